@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench parts pins
+
+demo: .venv/installed
+	@scripts/demo $(BIN)/mps-agent
+
+# Most tests wait on real deadlines, so there are more workers than cores.
+test: .venv/installed-dev parts
+	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev parts
+	$(BIN)/python -m benchmarks $(ARGS)
+
+parts:
+	@scripts/fetch-parts
+
+# Moves every pin to the newest release that pyproject.toml allows.
+pins:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/pip install -q '.[dev]'
+	build/pins/bin/pip freeze --exclude mps-agent >constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	@touch $@

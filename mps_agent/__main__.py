@@ -1,0 +1,20 @@
+"""The entry point. It acts before any slow import, so that an early signal is not lost."""
+
+import signal
+import sys
+
+SUPERVISING_COMMANDS = ("run", "reserve")
+
+
+def main() -> None:
+    if sys.argv[1:2] and sys.argv[1] in SUPERVISING_COMMANDS:
+        # PID 1 drops signals that have no handler yet, but blocked ones wait for the loop.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+
+    from mps_agent.cli.app import dispatch
+
+    dispatch(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

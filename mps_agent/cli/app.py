@@ -1,0 +1,63 @@
+"""The table of commands, and the one place where errors become messages and exit statuses."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from mps_agent import __version__
+from mps_agent.errors import AgentError
+from mps_agent.text import plain
+
+# Command: the module that has it as a function of the same name.
+COMMANDS = {
+    "run": "supervise",
+    "reserve": "supervise",
+    "status": "observe",
+    "restart": "operate",
+    "simulate-client": "simulate",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mps-agent {__version__}")
+        raise typer.Exit
+
+
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Supervise NVIDIA MPS daemons, one per GPU, and keep their limits in force.
+
+    Every option is also a variable: --memory-limit is MPS_AGENT_MEMORY_LIMIT.
+    """
+
+
+def build(commands: Sequence[str] = tuple(COMMANDS)) -> typer.Typer:
+    app = typer.Typer(
+        callback=_main,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        module = importlib.import_module(f"mps_agent.cli.{COMMANDS[name]}")
+        function = getattr(module, name.replace("-", "_"))
+        app.command(name, context_settings={"auto_envvar_prefix": "MPS_AGENT"})(function)
+    return app
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    # Building only the command that was named keeps start-up flat as commands are added.
+    app = build(arguments[:1]) if arguments and arguments[0] in COMMANDS else build()
+    try:
+        app(list(arguments), prog_name="mps-agent")
+    except AgentError as error:
+        print(f"mps-agent: {plain(str(error), 4000)}", file=sys.stderr)
+        sys.exit(error.exit_status)

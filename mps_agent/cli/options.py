@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mps_agent.errors import UsageError
+from mps_agent.groups.paths import GroupPaths, groups_under
+from mps_agent.text import listing
+
+Root = Annotated[Path, Option(metavar="DIR", readable=False, help="Where groups live.")]
+Group = Annotated[str, Argument(metavar="GROUP", help="A group, as `status` names it.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Memory = Annotated[
+    str | None,
+    Option(metavar="Q", help="Memory for each client: a size (2G, 512M) or a share (25%)."),
+]
+Threads = Annotated[str | None, Option(metavar="P", help="GPU threads for each client: 1 to 100.")]
+NoStartServer = Annotated[
+    bool,
+    Option("--no-start-server/--start-server", help="Leave the first client to start the server."),
+]
+NoMultiUser = Annotated[
+    bool,
+    Option("--no-multi-user/--multi-user", help="Serve one uid at a time, even on driver 555+."),
+]
+Simulate = Annotated[
+    bool, Option("--simulate", help="Use a simulated GPU and MPS. Nothing real is limited.")
+]
+
+
+def existing_group(root: Path, name: str) -> GroupPaths:
+    wanted, known = GroupPaths(root, name), [paths.name for paths in groups_under(root)]
+    if name not in known:
+        cure = f"The groups are {listing(known)}." if known else "Start an agent, or check --root."
+        raise UsageError(f"there is no group {name} in {wanted.root}. {cure}")
+    return wanted

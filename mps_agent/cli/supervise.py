@@ -1,0 +1,115 @@
+"""The commands that run supervisors."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mps_agent.cli.options import Memory, NoMultiUser, NoStartServer, Root, Simulate, Threads
+from mps_agent.errors import UsageError
+from mps_agent.groups.paths import DEFAULT_ROOT, check_group_name
+from mps_agent.kube.names import GROUP_LABEL
+from mps_agent.limits import LimitRequest
+
+if TYPE_CHECKING:
+    from mps_agent.supervisor.spec import Driver
+
+
+def run(
+    gpu: Annotated[
+        list[str] | None,
+        Option(metavar="INDEX|UUID", help="A GPU to supervise; repeatable. Default: all."),
+    ] = None,
+    group: Annotated[
+        str | None, Option(metavar="NAME", help="Name for a single GPU's group. Default: gpuN.")
+    ] = None,
+    memory_limit: Memory = None,
+    thread_percentage: Threads = None,
+    no_start_server: NoStartServer = False,
+    no_multi_user: NoMultiUser = False,
+    drain_timeout: Annotated[
+        float,
+        Option(min=0, metavar="SECONDS", help="On SIGTERM, keep serving clients for this long."),
+    ] = 0,
+    simulate: Simulate = False,
+    simulated_gpus: Annotated[
+        int, Option(min=1, max=128, metavar="N", help="How many GPUs --simulate has.")
+    ] = 1,
+    root: Root = DEFAULT_ROOT,
+) -> None:
+    """Supervise this host's GPUs, one MPS daemon each.
+
+    \b
+    Examples:
+      mps-agent run --memory-limit 25% --thread-percentage 25
+      mps-agent run --gpu 0 --group inference --memory-limit 4G
+      mps-agent run --simulate
+    """
+    from mps_agent.host.plan import Settings, parse_gpu
+    from mps_agent.host.run import Host
+    from mps_agent.supervisor.spec import Options
+    from mps_agent.system.service import serve
+
+    if simulate and root == DEFAULT_ROOT and os.geteuid() != 0:
+        root = Path(f"/tmp/mps-agent-simulated-{os.geteuid()}")
+        print(f"For the other commands: export MPS_AGENT_ROOT={root}", file=sys.stderr)
+    settings = Settings(
+        root=root,
+        gpus=[parse_gpu(word) for words in gpu or [] for word in words.split(",")],
+        group=None if group is None else check_group_name(group),
+        limits=LimitRequest.parse(memory_limit, thread_percentage),
+        options=Options(not no_start_server, not no_multi_user),
+        drain_timeout=drain_timeout,
+    )
+    serve(Host(settings, _driver(root, simulated_gpus if simulate else 0)).run)
+
+
+def reserve(
+    memory_limit: Memory = None,
+    thread_percentage: Threads = None,
+    no_start_server: NoStartServer = False,
+    no_multi_user: NoMultiUser = False,
+    group_label: Annotated[
+        str, Option(metavar="KEY", help="The label by which KAI names a pod's group.")
+    ] = GROUP_LABEL,
+    simulate: Simulate = False,
+    root: Root = DEFAULT_ROOT,
+) -> None:
+    """Be the entrypoint of a KAI reservation pod.
+
+    Takes POD_NAME, POD_NAMESPACE, and in-cluster credentials or KUBECONFIG.
+    """
+    from mps_agent.kube.reserve import Reservation, Settings
+    from mps_agent.supervisor.spec import Options
+    from mps_agent.system.service import serve
+
+    if missing := [name for name in ("POD_NAME", "POD_NAMESPACE") if not os.environ.get(name)]:
+        raise UsageError(
+            f"`reserve` needs {' and '.join(missing)}, as KAI sets for a reservation pod. "
+            "On a plain host, use `mps-agent run`."
+        )
+    settings = Settings(
+        root=root,
+        namespace=os.environ["POD_NAMESPACE"],
+        pod_name=os.environ["POD_NAME"],
+        group_label=group_label,
+        limits=LimitRequest.parse(memory_limit, thread_percentage),
+        options=Options(not no_start_server, not no_multi_user),
+    )
+    serve(Reservation(settings, _driver(root, int(simulate))).run)
+
+
+def _driver(root: Path, simulated_gpus: int) -> "Driver":
+    from mps_agent.supervisor.spec import Driver
+
+    if simulated_gpus:
+        from mps_agent.simulator.driver import PROGRAMS, SimulatedGpus
+
+        return Driver(SimulatedGpus(root, simulated_gpus), lambda: PROGRAMS, simulated=True)
+
+    from mps_agent.gpu.nvml import Nvml
+    from mps_agent.mps.programs import find_programs
+
+    return Driver(Nvml(), find_programs)

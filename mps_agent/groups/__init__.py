@@ -1,0 +1,1 @@
+"""A group on disk: its paths, its lock, and the files that it publishes."""

@@ -1,0 +1,1 @@
+"""Supervising the GPUs of a plain host."""

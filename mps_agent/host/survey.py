@@ -1,0 +1,58 @@
+"""Finds the GPUs to supervise. Each is read in its own thread, so a sick one delays no other."""
+
+import asyncio
+from collections.abc import Sequence
+
+from mps_agent.errors import AgentError, UsageError
+from mps_agent.gpu.meter import answer
+from mps_agent.gpu.model import Gpu, Gpus
+from mps_agent.system.logs import log
+from mps_agent.system.waiting import in_thread, within
+
+STRAGGLER_AFTER = 0.5
+
+
+async def survey(
+    source: Gpus, named: Sequence[int | str]
+) -> tuple[list[Gpu], list["asyncio.Task[Gpu | None]"]]:
+    """The suitable GPUs that have answered, and those that are still to."""
+    total = await answer(in_thread(source.count))
+    if not total:
+        raise AgentError(
+            "NVML shows no GPU. Check `nvidia-smi -L`; in a container, NVIDIA_VISIBLE_DEVICES."
+        )
+    objections: list[str] = []
+
+    async def look(which: int | str) -> Gpu | None:
+        try:
+            gpu = await answer(in_thread(source.describe, which))
+            if gpu.objection:
+                raise UsageError(gpu.objection)
+        except AgentError as error:
+            if named and isinstance(error, UsageError):
+                raise
+            if started:
+                log.warning("skipping a GPU: %s", error)
+            objections.append(str(error))
+            return None
+        return gpu
+
+    started = False
+    tasks = [asyncio.create_task(look(which)) for which in named or range(total)]
+    try:
+        for task in asyncio.as_completed(tasks):
+            if await task:
+                break
+        await within(STRAGGLER_AFTER, tasks)
+        found = [gpu for task in tasks if task.done() and (gpu := task.result())]
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+    if not found or (named and objections):
+        raise AgentError(" ".join(sorted(objections)))
+    for objection in sorted(objections):
+        log.warning("skipping a GPU: %s", objection)
+    started = True
+    return found, [task for task in tasks if not task.done()]

@@ -1,0 +1,1 @@
+"""Everything that talks to Kubernetes, or knows KAI Scheduler's conventions."""

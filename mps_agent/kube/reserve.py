@@ -1,0 +1,106 @@
+"""`mps-agent reserve`: KAI's reservation entrypoint, with an MPS daemon behind it.
+
+Pods without MPS wait for this pod's UUID annotation too. So once the GPU is known, whatever
+goes wrong with MPS is reported as `down`, and never ends the process.
+"""
+
+import asyncio
+from pathlib import Path
+
+from msgspec import Struct
+
+from mps_agent.errors import AgentError
+from mps_agent.gpu.meter import answer
+from mps_agent.gpu.model import Gpu, Gpus
+from mps_agent.groups.paths import GroupPaths
+from mps_agent.groups.status import GpuStatus, GroupStatus, State
+from mps_agent.kube import names
+from mps_agent.kube.annotator import Annotator
+from mps_agent.kube.api import Api, persist
+from mps_agent.kube.departure import Departure
+from mps_agent.kube.pod import Pod
+from mps_agent.limits import LimitRequest, Limits
+from mps_agent.supervisor.group import Supervisor
+from mps_agent.supervisor.spec import Driver, GroupSpec, Options
+from mps_agent.system.logs import Complaint, log
+from mps_agent.system.service import Signals
+from mps_agent.system.waiting import Changes, in_thread
+
+
+class Settings(Struct, frozen=True):
+    root: Path
+    namespace: str
+    pod_name: str
+    group_label: str
+    limits: LimitRequest
+    options: Options
+
+
+class Reservation:
+    def __init__(self, settings: Settings, driver: Driver) -> None:
+        self._settings, self._driver = settings, driver
+        self._departure: Departure | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def run(self, signals: Signals) -> None:
+        await signals.race(self._start())
+        await signals.changes.until(lambda: signals.stops)
+        if self._departure:
+            await self._departure.run()
+        log.info("stopped")
+
+    async def _start(self) -> None:
+        finding, connecting = in_thread(_the_only_gpu, self._driver.gpus), in_thread(Api)
+        gpu, api = await answer(finding), await connecting
+        pod = await self._own_pod(api)
+        try:
+            group = Supervisor(self._spec(pod, gpu), self._driver)
+        except AgentError as error:
+            log.error("no MPS daemon can run: %s", error)
+            found = GpuStatus(gpu.uuid, gpu.name, gpu.memory_mib)
+            down = GroupStatus(name="", state=State.DOWN, reason=str(error), gpu=found)
+            annotator = Annotator(api, pod, lambda: down, Changes())
+        else:
+            self._departure = Departure(api, pod, group, self._settings.group_label)
+            group.start()
+            annotator = Annotator(api, pod, lambda: group.status, group.changes)
+        self._tasks.append(asyncio.create_task(annotator.run()))
+
+    async def _own_pod(self, api: Api) -> Pod:
+        namespace, name = self._settings.namespace, self._settings.pod_name
+        pod = await persist(lambda: api.get_pod(namespace, name), Complaint(log, "reading the pod"))
+        if pod is None:
+            raise AgentError(
+                f"there is no pod {namespace}/{name}. Check POD_NAME and POD_NAMESPACE."
+            )
+        return pod
+
+    def _spec(self, pod: Pod, gpu: Gpu) -> GroupSpec:
+        settings = self._settings
+        name = pod.metadata.labels.get(settings.group_label)
+        if not name:
+            raise AgentError(
+                f"the pod has no {settings.group_label} label to name its group. "
+                "If KAI uses another label, set --group-label."
+            )
+        veto, limits = gpu.objection, Limits()
+        try:
+            limits = settings.limits.on(gpu.memory_mib)
+        except AgentError as error:
+            veto = str(error)
+        reserved = pod.metadata.annotations.get(names.GPU_UUID)
+        if reserved and reserved != gpu.uuid:
+            veto = (
+                f"this pod reserved {reserved}, but now has {gpu.uuid}. "
+                "Delete it, so that KAI reschedules the group's pods."
+            )
+        return GroupSpec(GroupPaths(settings.root, name), gpu, limits, settings.options, veto)
+
+
+def _the_only_gpu(gpus: Gpus) -> Gpu:
+    if (total := gpus.count()) != 1:
+        raise AgentError(
+            f"NVML shows {total} GPUs, and a reservation pod must see exactly one. "
+            "Check its nvidia.com/gpu limit and runtime class, and that it is not privileged."
+        )
+    return gpus.describe(0)

@@ -1,0 +1,1 @@
+"""NVIDIA's MPS programs: how to start them, talk to them and read their log."""

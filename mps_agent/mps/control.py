@@ -1,0 +1,94 @@
+"""The control pipe, spoken through NVIDIA's front end.
+
+The front end exits 0 whether a command worked, failed or never arrived, and its replies have
+no delimiter. But the daemon echoes any unknown word, so a marker word around each command both
+frames the reply and proves delivery.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mps_agent.errors import AgentError
+from mps_agent.mps.programs import Programs, converse
+
+DEADLINE = 2.0
+MAX_COMMAND = 1024  # the front end splits longer lines into two commands at 4095 bytes
+MARKER = "agent-mark-"
+_PAUSES = (0.002, 0.005, 0.015, 0.05, None)
+
+
+class ControlError(AgentError):
+    """The commands may not have been carried out."""
+
+
+class NoAnswer(ControlError):
+    """The daemon let the deadline pass."""
+
+
+class NoDaemon(ControlError):
+    """Nothing listens on the socket."""
+
+
+class TurnedAway(ControlError):
+    """We were not served, which says nothing against the daemon."""
+
+
+def split_replies(output: str, markers: Sequence[str]) -> list[str] | None:
+    """The text between consecutive markers, or None unless every marker came back."""
+    parts = []
+    for marker in markers:
+        part, echo, output = output.partition(f'Unknown command "{marker}"')
+        if not echo:
+            return None
+        parts.append(part.strip())
+    return parts[1:]
+
+
+class ControlPipe:
+    """The daemon serves one front end at a time, so ours queue here."""
+
+    def __init__(self, programs: Programs, pipe: Path) -> None:
+        self._argv = programs.control
+        self._env = programs.environment(pipe)
+        self._turn = asyncio.Lock()
+
+    async def ask(self, *commands: str) -> list[str]:
+        """One reply per command."""
+        if any(len(c.encode()) > MAX_COMMAND or not c.isprintable() for c in commands):
+            raise ValueError("a control command must be one short, printable line")
+        # Random, because replies can quote a client's command name.
+        prefix = f"{MARKER}{os.urandom(3).hex()}-"
+        markers = [f"{prefix}{n}" for n in range(len(commands) + 1)]
+        lines = [line for pair in zip(markers, commands, strict=False) for line in pair]
+        async with self._turn:
+            for pause in _PAUSES:
+                output = await self._run("\n".join([*lines, markers[-1], ""]), DEADLINE)
+                if (replies := split_replies(output, markers)) is not None:
+                    return replies
+                if pause is None or prefix in output:  # never repeat what may have arrived
+                    break
+                await asyncio.sleep(pause)
+        if "Cannot find MPS control daemon" in output:
+            raise NoDaemon("the daemon does not listen on its socket")
+        if output.strip() and not output.startswith(("Cannot send", "Unknown command")):
+            raise TurnedAway(f"the front end fails: {output.strip()[:200]}")
+        raise TurnedAway(
+            "another nvidia-cuda-mps-control holds the control pipe; close that front end"
+        )
+
+    async def quit(self, deadline: float) -> None:
+        """Ask the daemon to end its servers and itself. The caller checks that it did."""
+        with contextlib.suppress(ControlError):
+            await self._run("quit\n", deadline)
+
+    async def _run(self, text: str, deadline: float) -> str:
+        try:
+            output = await converse(self._argv, self._env, text, deadline)
+        except OSError as error:
+            raise TurnedAway(f"cannot run {self._argv[0]}: {error.strerror}") from error
+        if output is None:
+            raise NoAnswer("the daemon does not answer")
+        return output

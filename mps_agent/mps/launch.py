@@ -1,0 +1,103 @@
+"""Starting a control daemon, and recognising one that an earlier agent started."""
+
+import asyncio
+import contextlib
+import os
+
+import psutil
+
+from mps_agent.errors import AgentError
+from mps_agent.groups.paths import GroupPaths
+from mps_agent.limits import Limits
+from mps_agent.mps.control import DEADLINE, ControlError, ControlPipe, NoDaemon
+from mps_agent.mps.programs import Programs, converse
+from mps_agent.system import files
+from mps_agent.system.process import Process
+from mps_agent.system.waiting import within
+
+MULTI_USER_FLAGS = ("-multiuser-server", "--multiuser-server", "-M")
+_flags: dict[tuple[Programs, int], "asyncio.Task[str | None]"] = {}
+
+
+async def multi_user_flag(programs: Programs) -> str | None:
+    """How this binary spells multi-user mode, if it has one. Asked once for all GPUs."""
+    key = programs, os.stat(programs.control[0]).st_ctime_ns  # a driver upgrade asks again
+    task = _flags.get(key)
+    if task is None or (task.done() and (task.cancelled() or task.exception())):
+        task = _flags[key] = asyncio.create_task(_try_flags(programs))
+    return await asyncio.shield(task)
+
+
+async def _try_flags(programs: Programs) -> str | None:
+    # `-v` prints no version. But on a directory that cannot exist, a daemon that knows the
+    # flag fails exactly as it does without it, and any other prints something else.
+    nowhere = "/dev/null/none"
+    env = programs.environment(nowhere) | {"CUDA_MPS_LOG_DIRECTORY": nowhere}
+    plain, *flagged = await asyncio.gather(
+        *(
+            converse([*programs.control, "-f", *flag], env, "", DEADLINE)
+            for flag in ([], *([flag] for flag in MULTI_USER_FLAGS))
+        )
+    )
+    pairs = zip(MULTI_USER_FLAGS, flagged, strict=True)
+    return next((flag for flag, output in pairs if plain and output == plain), None)
+
+
+async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
+    """Clearing the directory would cut off the clients of a daemon that is not ours."""
+    with contextlib.suppress(ControlError):
+        try:
+            await pipe.ask()
+        except NoDaemon:
+            return
+    raise AgentError(
+        f"a daemon that mps-agent did not start is serving {paths.pipe}. Stop it with "
+        f"`echo quit | CUDA_MPS_PIPE_DIRECTORY={paths.pipe} nvidia-cuda-mps-control`."
+    )
+
+
+def clear_pipe(paths: GroupPaths) -> None:
+    """Also frees `control_lock`, which any client can lock to keep a new daemon out."""
+    for path in paths.daemon_files():
+        files.remove(path)
+
+
+def spawn_daemon(
+    programs: Programs, paths: GroupPaths, uuid: str, limits: Limits, flag: str | None, log: int
+) -> Process:
+    env = programs.environment(paths.pipe) | {
+        "CUDA_VISIBLE_DEVICES": uuid,
+        "CUDA_MPS_LOG_DIRECTORY": str(paths.logs),
+    }
+    # A client that beats our first command would otherwise start an unlimited server.
+    if limits.memory_mib:
+        env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={limits.memory_mib}M"
+    if limits.thread_percentage:
+        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(limits.thread_percentage)
+
+    with contextlib.ExitStack() as cleanup:
+        # Newer daemons leave at the end of input. A pipe open for both reading and writing has
+        # no end, even after the agent has died.
+        ends = os.pipe()
+        for end in ends:
+            cleanup.callback(os.close, end)
+        stdin = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR)
+        cleanup.callback(os.close, stdin)
+        return Process.spawn([*programs.control, "-f", *filter(None, [flag])], env, stdin, log)
+
+
+async def await_socket(daemon: Process, paths: GroupPaths) -> None:
+    """Return once the socket is there, the daemon is dead, or five seconds have passed."""
+    for pause in (0.001,) * 50 + (0.025,) * 200:
+        if files.socket_inode(paths.control_socket) or await within(pause, [daemon.ended]):
+            return
+
+
+def launch_settings(pid: int) -> tuple[str | None, bool]:
+    """The GPU of a running daemon, and whether it is in multi-user mode."""
+    try:
+        process = psutil.Process(pid)
+        multi_user = any(word in MULTI_USER_FLAGS for word in process.cmdline())
+        return process.environ().get("CUDA_VISIBLE_DEVICES"), multi_user
+    except psutil.Error:
+        return None, False

@@ -1,0 +1,148 @@
+"""The daemon's log: the only place that says why a server failed. Read as it grows, and capped.
+
+It is a file and not a pipe, because an undrained pipe hangs the daemon, and the daemon must
+outlive the agent.
+"""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from mps_agent.groups.paths import GroupPaths
+from mps_agent.mps.control import MARKER
+from mps_agent.system import files
+from mps_agent.text import plain
+
+MAX_BYTES = 1 << 20
+OLDER_MAX_BYTES = 1 << 18
+
+_PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
+_NOISE = re.compile(
+    rf"^{_PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
+    r"|User did not send valid credentials"
+    rf"|Cmd: ?(?:{MARKER}|get_|set_\w*(?:pinned_mem_limit|thread_percentage)).*"
+    rf'|Unknown command "(?:{MARKER}.*|get_server_status)"'
+    r"|No default pinned memory limit.*|Server [0-9]+ is <busy>"
+    r"|[.0-9]*[MG]?|ACTIVE|INITIALIZING|FAULT) *\n|^\n",
+    re.MULTILINE,
+)
+
+
+class ServerFailed(Struct, frozen=True):
+    cause: str
+
+
+class ClientQueued(Struct, frozen=True):
+    pid: int
+    uid: int
+
+
+class GpuFault(Struct, frozen=True):
+    text: str
+
+
+Note = ServerFailed | ClientQueued | GpuFault
+
+
+def without_noise(text: str) -> str:
+    """Drop the lines that our own probes cause."""
+    return _NOISE.sub("", text)
+
+
+class NoteReader:
+    """Turns log lines into notes. A failure's cause and its exit are separate lines."""
+
+    def __init__(self) -> None:
+        self._cause = ""
+        self.last_line = ""
+
+    def read(self, text: str) -> list[Note]:
+        lines = without_noise(text).split("\n")
+        return [note for line in lines if line and (note := self._note(line)) is not None]
+
+    def _note(self, line: str) -> Note | None:
+        line = plain(re.sub(f"^{_PREFIX}", "", line).strip(), 200)
+        if line.startswith(("Starting control daemon", "To connect CUDA")):
+            self.last_line = ""
+            return None
+        self.last_line = line
+        if line.startswith("Starting new server"):
+            self._cause = ""
+        elif match := re.match(r"Failed to start ?: (.+)", line):
+            self._cause = match[1]
+        elif line.startswith("Failed to start server"):
+            return ServerFailed(line)
+        elif match := re.match(r"Server [0-9]+ (exited with status (?!0$).+)", line):
+            silent = f"it {match[1]}; check that nvidia-cuda-mps-server can load libcuda.so.1"
+            return ServerFailed(self._cause or silent)
+        elif match := re.match(r"NEW CLIENT ([0-9]+) from user ([0-9]+): Server is not", line):
+            return ClientQueued(int(match[1]), int(match[2]))
+        elif re.match(r"(Client|Server|The following).* fatal GPU error", line):
+            return GpuFault(line)
+        return None
+
+
+class DaemonLog:
+    def __init__(self, paths: GroupPaths) -> None:
+        self._paths = paths
+        self._fd: int | None = None
+        self._offset = 0
+        self._reader = NoteReader()
+
+    @property
+    def last_line(self) -> str:
+        return self._reader.last_line
+
+    def open(self) -> int:
+        """The descriptor for a new daemon. With O_APPEND it survives truncation."""
+        return self._open(self._paths.log, os.O_CREAT | os.O_NOFOLLOW)
+
+    def follow(self, pid: int) -> None:
+        """Read what an adopted daemon writes, even if its file has been deleted."""
+        output = Path(f"/proc/{pid}/fd/1")
+        if not self._paths.log.exists() and output.is_file():
+            self._open(output, 0)
+        else:
+            self.open()
+
+    def notes(self) -> list[Note]:
+        """What has happened since the last call. Also keeps the file under its cap."""
+        if self._fd is None:
+            return []
+        size = os.fstat(self._fd).st_size
+        start = max(self._offset if self._offset <= size else 0, size - MAX_BYTES)
+        data = os.pread(self._fd, size - start, start)
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset = start + len(whole)
+        if size > MAX_BYTES:
+            whole += self._rotate(self._fd, size)
+        return self._reader.read(whole.decode(errors="replace"))
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _open(self, path: Path, flags: int) -> int:
+        fd = os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o644)
+        self.close()
+        self._fd, self._offset, self._reader = fd, os.fstat(fd).st_size, NoteReader()
+        return fd
+
+    def _rotate(self, fd: int, size: int) -> bytes:
+        """Empty the log, keep its real events in the older one, and return any unread tail."""
+        text = os.pread(fd, 2 * MAX_BYTES, max(0, size - MAX_BYTES * 3 // 2))
+        unread = os.pread(fd, MAX_BYTES, self._offset)
+        os.ftruncate(fd, 0)
+        self._offset = 0
+        kept = without_noise(text.decode(errors="replace")).encode()
+        with contextlib.suppress(OSError):
+            kept = files.read_live(self._paths.older_log, OLDER_MAX_BYTES)[0] + kept
+        if len(kept) > OLDER_MAX_BYTES:
+            kept = kept[-OLDER_MAX_BYTES:].partition(b"\n")[2]
+        with contextlib.suppress(OSError):  # a full disk costs history, nothing more
+            files.replace(self._paths.older_log, kept)
+        return unread

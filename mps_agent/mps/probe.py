@@ -1,0 +1,157 @@
+"""One probe: read the limits, assert them, read them back, and list servers and clients."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from mps_agent.limits import Limits
+from mps_agent.mps.control import ControlPipe
+
+INITIALIZING, ACTIVE, FAULT = "INITIALIZING", "ACTIVE", "FAULT"
+_ROUNDS = 3  # a new server takes one round to be seen, and one more if it has a limit to lift
+
+
+class Server(Struct, frozen=True):
+    pid: int
+    state: str
+    limits: Limits | None  # None while it is too busy to say
+    clients: tuple[int, ...] = ()
+    reports_faults: bool = True  # 535 has no get_server_status
+
+
+class Reading(Struct, frozen=True):
+    wanted: Limits
+    defaults: Limits
+    servers: tuple[Server, ...] = ()
+    repaired: tuple[str, ...] = ()  # who had drifted, and to what
+
+    @property
+    def in_force(self) -> Limits:
+        """What the next client gets: a live server's limits outrank the defaults."""
+        return next((s.limits for s in self.servers if s.limits is not None), self.defaults)
+
+    @property
+    def mismatch(self) -> str | None:
+        found = [("the daemon", self.defaults), *(("the server", s.limits) for s in self.servers)]
+        for who, limits in found:
+            if limits is not None and limits != self.wanted:
+                return f"{who} reads back {limits}, after being set to {self.wanted}"
+        return None
+
+
+def parse_pids(reply: str) -> tuple[int, ...]:
+    return tuple(int(pid) for pid in re.findall(r"^ *([0-9]{1,9}) *$", reply, re.MULTILINE))
+
+
+def read_limits(memory: str, threads: str, wanted: Limits, total_mib: int) -> Limits | None:
+    """Two getters' replies as limits, or None if they are not an answer.
+
+    The daemon rounds down to whole G from 1024M up. A reply that agrees at its own precision
+    stands for the exact value that was just set.
+    """
+    percent = re.fullmatch(r"([0-9]{1,3})(\.[0-9]*)?", threads)
+    if not percent:
+        return None
+    percentage: int | None = int(percent[1])
+    if percentage == 100 and wanted.thread_percentage != 100:
+        percentage = None
+
+    size = re.fullmatch(r"([0-9]{1,20}) ?([MG])B?", memory)
+    if not size or not int(size[1]):
+        return Limits(None, percentage)
+    number, unit = int(size[1]), 1024 if size[2] == "G" else 1
+    if wanted.memory_mib is not None and wanted.memory_mib // unit == number:
+        return Limits(wanted.memory_mib, percentage)
+    return Limits(None if number >= total_mib // unit else number * unit, percentage)
+
+
+class _Scope:
+    """The same four commands exist for the defaults and for each server."""
+
+    def __init__(self, pid: int | None) -> None:
+        self._kind, self._pid = ("_default", "") if pid is None else ("", f" {pid}")
+
+    def commands(self, memory_mib: int | None, threads: int) -> dict[str, str]:
+        # Device 0, always: the daemon sees one GPU, and a UUID here would erase the limit.
+        memory = f"{self._kind}_device_pinned_mem_limit{self._pid} 0"
+        thread = f"{self._kind}_active_thread_percentage{self._pid}"
+        return {
+            "memory before": f"get{memory}",
+            "threads before": f"get{thread}",
+            # Set every time, since drift within one G cannot be read.
+            **({"set memory": f"set{memory} {memory_mib}M"} if memory_mib else {}),
+            "set threads": f"set{thread} {threads}",
+            "memory": f"get{memory}",
+            "threads": f"get{thread}",
+        }
+
+
+class Prober:
+    """Probes one daemon, and remembers what it needs from one probe to the next."""
+
+    def __init__(self, pipe: ControlPipe, total_mib: int) -> None:
+        self._pipe, self._total = pipe, total_mib
+        self._pids: tuple[int, ...] = ()
+        self._limited = False  # a memory limit has been seen on this daemon
+        self._last: Reading | None = None
+
+    async def probe(self, wanted: Limits) -> Reading:
+        repaired: tuple[str, ...] = ()
+        for _ in range(_ROUNDS):
+            before = self._pids, self._limited
+            reading = self._last = await self._round(wanted)
+            repaired += reading.repaired
+            lifts = wanted.memory_mib is None and self._limited and not before[1]
+            if self._pids == before[0] and not lifts:
+                break
+        return Reading(wanted, reading.defaults, reading.servers, repaired)
+
+    async def _round(self, wanted: Limits) -> Reading:
+        # A limit is lifted by raising it to the whole GPU: what `0M` does to a server is unknown.
+        memory = wanted.memory_mib or (self._total if self._limited else None)
+        batch = {
+            pid: _Scope(pid).commands(memory, wanted.thread_percentage or 100)
+            for pid in (None, *self._pids)
+        }
+        batch[None]["servers"] = "get_server_list"
+        for pid in self._pids:
+            batch[pid] |= {"state": f"get_server_status {pid}", "clients": f"get_client_list {pid}"}
+        answers = iter(await self._pipe.ask(*(c for s in batch.values() for c in s.values())))
+        replies = {pid: {key: next(answers) for key in scope} for pid, scope in batch.items()}
+
+        self._pids = parse_pids(replies[None]["servers"])
+        self._limited |= any(reply["memory"][:1].isdigit() for reply in replies.values())
+        return interpret(replies, wanted, self._total, self._last)
+
+
+def interpret(
+    replies: Mapping[int | None, Mapping[str, str]],
+    wanted: Limits,
+    total_mib: int,
+    last: Reading | None,
+) -> Reading:
+    """Replies by scope (None for the defaults, else a server's pid) as a reading."""
+    known = {server.pid: server for server in last.servers} if last else {}
+    confirmed: dict[int | None, Limits | None] = {pid: s.limits for pid, s in known.items()}
+    confirmed[None] = last.defaults if last else None
+
+    after, repaired = {}, []
+    for pid, reply in replies.items():
+        before = read_limits(reply["memory before"], reply["threads before"], wanted, total_mib)
+        after[pid] = read_limits(reply["memory"], reply["threads"], wanted, total_mib)
+        if before not in (None, wanted) and confirmed.get(pid) == wanted:
+            repaired.append(f"{f'server {pid}' if pid else 'the defaults'} had drifted to {before}")
+
+    servers = []
+    for pid in parse_pids(replies[None]["servers"]):
+        reply, limits = replies.get(pid, {}), after.get(pid)
+        state = reply.get("state", "")
+        reports = state in (INITIALIZING, ACTIVE, FAULT)
+        if not reports:
+            state = INITIALIZING if limits is None else ACTIVE
+        clients = parse_pids(reply.get("clients", ""))
+        if limits is None and not clients and pid in known:
+            clients = known[pid].clients  # a busy server says nothing, which is not "none"
+        servers.append(Server(pid, state, limits, clients, reports))
+    return Reading(wanted, after[None] or Limits(), tuple(servers), tuple(repaired))

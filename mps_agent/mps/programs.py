@@ -1,0 +1,75 @@
+"""Finds NVIDIA's programs, and runs the short-lived ones under a deadline."""
+
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from mps_agent.errors import AgentError
+from mps_agent.system.process import Process
+from mps_agent.system.waiting import within
+
+CONTROL = "nvidia-cuda-mps-control"
+SERVER = "nvidia-cuda-mps-server"
+_USUAL_PLACES = ("/usr/bin", "/usr/sbin", "/usr/local/nvidia/bin")  # Debian's sbin; GKE's path
+_MAX_OUTPUT = 1 << 20
+
+
+class Programs(Struct, frozen=True):
+    control: tuple[str, ...]
+    server_directory: str
+
+    def environment(self, pipe: os.PathLike[str] | str) -> dict[str, str]:
+        """Servers run as other users and inherit this, so little of our own gets in."""
+        kept = {
+            name: value
+            for name, value in os.environ.items()
+            if name == "TZ" or name.startswith(("LD_", "CUDA_", "NVIDIA_"))
+            if not name.startswith("CUDA_MPS_")
+        }
+        return kept | {
+            # The daemon finds its server through PATH only.
+            "PATH": os.pathsep.join([self.server_directory, *os.get_exec_path()]),
+            "CUDA_MPS_PIPE_DIRECTORY": os.fspath(pipe),
+        }
+
+
+def find_programs() -> Programs:
+    return Programs((_find(CONTROL),), os.path.dirname(_find(SERVER)))
+
+
+def _find(name: str) -> str:
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_USUAL_PLACES]))
+    if not found:
+        raise AgentError(
+            f"{name} was not found on PATH. Install it (nvidia-cuda-mps on Debian, "
+            "nvidia-compute-utils on Ubuntu); in a container, add `compute` to "
+            "NVIDIA_DRIVER_CAPABILITIES."
+        )
+    return os.path.abspath(found)
+
+
+async def converse(
+    argv: Sequence[str], env: Mapping[str, str], text: str, deadline: float
+) -> str | None:
+    """Give a program its input and return its output, or kill it and return None.
+
+    Memory files stand in for pipes: neither side can block on the other, or on a full disk.
+    """
+    with open(os.memfd_create("in"), "w+b", 0) as stdin:
+        stdin.write(text.encode())
+        stdin.seek(0)
+        with open(os.memfd_create("out"), "w+b", 0) as output:
+            process = Process.spawn(argv, env, stdin.fileno(), output.fileno())
+            try:
+                if not await within(deadline, [process.ended]):
+                    return None
+            finally:
+                if not process.ended.done():
+                    process.send(signal.SIGKILL)
+                    await within(0.1, [process.ended])
+            return os.pread(output.fileno(), min(output.tell(), _MAX_OUTPUT), 0).decode(
+                errors="replace"
+            )

@@ -1,0 +1,71 @@
+"""A simulated CUDA process: it joins the daemon if there is one, and holds memory until killed."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from mps_agent.errors import AgentError
+from mps_agent.groups.paths import GroupPaths
+from mps_agent.groups.status import read_status
+from mps_agent.limits import Limits, MemoryLimit
+from mps_agent.simulator.driver import Allocation, table
+from mps_agent.system import files, procfs
+
+
+def hold(
+    paths: GroupPaths, memory: MemoryLimit, uid: int, fault: bool, say: Callable[[str], None]
+) -> None:
+    status = read_status(paths)
+    if not (status.simulated and status.gpu.uuid and status.gpu.memory_mib):
+        raise AgentError(
+            f"{paths.name} is not a simulated group. Start `mps-agent run --simulate`."
+        )
+    mib = memory.mib(status.gpu.memory_mib)
+    pipe = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", paths.pipe)
+
+    with socket.socket(socket.AF_UNIX) as daemon, socket.socket(socket.AF_UNIX) as server:
+        # Like CUDA, it carries on without limits when it finds no daemon.
+        joined = daemon.connect_ex(f"{pipe}/control") == 0
+        limits = _join(daemon, server, uid) if joined else Limits()
+        if limits.memory_mib and mib > limits.memory_mib:
+            raise AgentError(
+                f"simulated CUDA: out of memory, at the limit of {limits.memory_mib} MiB"
+            )
+        directory, me = table(paths.root, status.gpu.uuid), procfs.identify(os.getpid())
+        assert me
+        directory.mkdir(parents=True, exist_ok=True)
+        files.replace(directory / str(me.pid), msgspec.json.encode(Allocation(me, mib, joined)))
+        if fault and joined:
+            daemon.sendall(b"fault\n")
+        how = "through" if joined else "WITHOUT"
+        say(f"simulated client {me.pid} holds {mib} MiB {how} MPS, with {limits}")
+        if not joined:
+            signal.pause()
+        with contextlib.suppress(OSError):
+            server.recv(1)
+    raise AgentError("simulated CUDA: error 806, the MPS server is gone")
+
+
+def _join(daemon: socket.socket, server: socket.socket, uid: int) -> Limits:
+    try:
+        daemon.sendall(f"client {os.getpid()} {uid}\n".encode())
+        code, *granted = daemon.makefile().readline().split() or ["805"]
+        if code != "0":
+            raise AgentError(f"simulated CUDA: error {code}, MPS takes no new client")
+        server.connect(f"\0simulated-mps-server-{granted[0]}")
+    except OSError:
+        raise AgentError("simulated CUDA: error 805, the connection to MPS failed") from None
+    # A client's own variables can only lower what the server grants.
+    memory = _lowest(int(granted[1]), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", r"0=(\d+)M")
+    threads = _lowest(int(granted[2]), "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", r"(\d+)")
+    return Limits(memory, None if threads == 100 else threads)
+
+
+def _lowest(granted: int, variable: str, pattern: str) -> int | None:
+    own = re.fullmatch(pattern, os.environ.get(variable, ""))
+    return min(filter(None, [granted, int(own[1]) if own else 0]), default=None)

@@ -1,0 +1,56 @@
+"""The simulated side of `Driver`: Tesla T4s whose processes are files under the root."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from mps_agent.errors import UsageError
+from mps_agent.gpu.model import Gpu, Usage
+from mps_agent.mps.programs import Programs
+from mps_agent.system.procfs import Identity
+
+HERE = Path(__file__).parent
+PROGRAMS = Programs((sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE))
+
+
+class Allocation(Struct, frozen=True):
+    process: Identity
+    memory_mib: int
+    through_mps: bool
+
+
+def table(root: Path, uuid: str) -> Path:
+    return root / ".simulated" / uuid
+
+
+class SimulatedGpus:
+    def __init__(self, root: Path, number: int) -> None:
+        self._root = root
+        self._gpus = [
+            Gpu(i, f"GPU-51301a7e-0000-0000-0000-{i:012x}", "Simulated T4", 15360, None, (7, 5))
+            for i in range(number)
+        ]
+
+    def count(self) -> int:
+        return len(self._gpus)
+
+    def describe(self, which: int | str) -> Gpu:
+        for gpu in self._gpus:
+            if which in (gpu.index, gpu.uuid):
+                return gpu
+        raise UsageError(f"there is no simulated GPU {which}. Add more with --simulated-gpus.")
+
+    def usage(self, uuid: str) -> Usage:
+        usage = Usage()
+        for path in table(self._root, uuid).glob("[0-9]*"):
+            with contextlib.suppress(OSError, ValueError):
+                held = msgspec.json.decode(path.read_bytes(), type=Allocation)
+                if held.process.is_running():
+                    kind = usage.mps_clients if held.through_mps else usage.others
+                    kind[held.process.pid] = held.memory_mib
+                else:
+                    path.unlink()
+        return usage

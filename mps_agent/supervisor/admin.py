@@ -1,0 +1,92 @@
+"""The answering side of `agent.sock`."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import msgspec
+
+from mps_agent import __version__
+from mps_agent.errors import AgentError, UsageError
+from mps_agent.groups.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Reply, Request
+from mps_agent.system import files
+
+Progress = Callable[[str], None]
+
+
+class AdminServer:
+    def __init__(self, path: Path, answer: Callable[[Request, Progress], Awaitable[str]]) -> None:
+        self._path, self._answer = path, answer
+        self._server: asyncio.Server | None = None
+        self._inode: int | None = None
+        self.started = False
+
+    async def listen(self) -> None:
+        """Safe to repeat: it listens anew only if the socket has been deleted."""
+        if self._inode is not None and files.socket_inode(self._path) == self._inode:
+            return
+        self.close(unlink=True)
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            os.fchmod(listener.fileno(), 0o600)  # before bind, so it is never open to others
+            listener.bind(str(self._path))
+            self._inode = files.socket_inode(self._path)
+            self._server = await asyncio.start_unix_server(
+                self._serve, sock=listener, limit=MAX_REQUEST_BYTES, backlog=512
+            )
+            on_failure.pop_all()
+
+    def close(self, unlink: bool) -> None:
+        if self._server:
+            self._server.close()
+        self._server = self._inode = None
+        if unlink:
+            with contextlib.suppress(OSError):
+                files.remove(self._path)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def send(message: str = "", exit_status: int | None = None) -> None:
+            writer.write(msgspec.json.encode(Reply(message, exit_status)) + b"\n")
+
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
+            send()
+            try:
+                work = asyncio.ensure_future(self._answer(await _read(reader), send))
+                hung_up = asyncio.ensure_future(_end_of(reader))
+                try:
+                    while not work.done() and not hung_up.done():
+                        send()
+                        await asyncio.wait(
+                            [work, hung_up], timeout=1, return_when="FIRST_COMPLETED"
+                        )
+                    if work.done():
+                        send(work.result(), 0)
+                finally:
+                    work.cancel()  # Ctrl-C calls off whatever is still being waited for
+                    hung_up.cancel()
+            except AgentError as error:
+                send(str(error), error.exit_status)
+
+
+async def _end_of(reader: asyncio.StreamReader) -> None:
+    with contextlib.suppress(OSError):
+        while await reader.read(4096):
+            pass
+
+
+async def _read(reader: asyncio.StreamReader) -> Request:
+    try:
+        async with asyncio.timeout(SILENCE_LIMIT):
+            line = await reader.readline()
+    except ValueError:
+        raise UsageError(f"the request is larger than {MAX_REQUEST_BYTES} bytes.") from None
+    try:
+        request: Request = msgspec.json.decode(line, type=Request)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"this agent (version {__version__}) does not understand the request: {error}."
+        ) from None
+    return request

@@ -1,0 +1,127 @@
+"""Whether a daemon that answers can also serve. Pure.
+
+The daemon answers normally even when no server can start, so this joins its replies with its
+log. Nothing found here restarts anything: a new daemon would not cure it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mps_agent.mps.log import ClientQueued, GpuFault, Note, ServerFailed
+from mps_agent.mps.probe import FAULT, INITIALIZING, Reading, Server
+
+STUCK_AFTER = 10.0
+WAITING_AFTER = 3.0
+FORGET_FAILURE_AFTER = 60.0  # longer than the longest pause between attempts
+MAX_SERVER_BACKOFF = 30.0
+MAX_QUEUED = 100
+
+
+class Queued(Struct, frozen=True):
+    pid: int
+    uid: int
+    since: float
+
+
+class Health(Struct, frozen=True):
+    servers: tuple[Server, ...] = ()
+    mismatch: str | None = None
+    has_served: bool = False
+    unready: tuple[int, float] | None = None  # a server's pid, and since when
+    failure: tuple[str, float] | None = None
+    attempts: int = 0
+    next_attempt: float = 0.0
+    fault: str | None = None
+    faulted_clients: frozenset[int] = frozenset()
+    queued: tuple[Queued, ...] = ()
+
+
+def observe(
+    h: Health, reading: Reading, notes: Sequence[Note], uids: Mapping[int, int], now: float
+) -> Health:
+    """Fold in one probe. `uids` has the servers and queued clients that are alive."""
+    earlier_clients = {pid for server in h.servers for pid in server.clients}
+    h = replace(h, servers=reading.servers, mismatch=reading.mismatch)
+    for note in notes:
+        match note:
+            case ServerFailed(cause):
+                h = replace(h, failure=(cause, now))
+            case GpuFault(text):
+                h = replace(h, fault=h.fault or text, faulted_clients=frozenset(earlier_clients))
+            case ClientQueued(pid, uid):
+                h = replace(h, queued=(*h.queued, Queued(pid, uid, now))[-MAX_QUEUED:])
+    return _follow_queue(_follow_fault(_follow_servers(h, now)), uids)
+
+
+def _follow_servers(h: Health, now: float) -> Health:
+    unready = next((s.pid for s in h.servers if s.state == INITIALIZING or s.limits is None), None)
+    if unready is None:
+        h = replace(h, unready=None)
+    elif h.unready is None or h.unready[0] != unready:
+        h = replace(h, unready=(unready, now))
+    if h.servers and unready is None:
+        return replace(h, has_served=True, failure=None, attempts=0, next_attempt=0.0)
+    if h.failure and now - h.failure[1] > FORGET_FAILURE_AFTER:
+        return replace(h, failure=None)
+    return h
+
+
+def _follow_fault(h: Health) -> Health:
+    clients = frozenset(pid for server in h.servers for pid in server.clients)
+    if any(server.state == FAULT for server in h.servers):
+        return replace(h, fault=h.fault or "a fatal GPU error", faulted_clients=clients)
+    # Where the server cannot be asked, FAULT lasts until the clients that it hit have left.
+    hit = h.faulted_clients & clients
+    if hit and not all(server.reports_faults for server in h.servers):
+        return replace(h, faulted_clients=hit)
+    return replace(h, fault=None, faulted_clients=frozenset())
+
+
+def _follow_queue(h: Health, uids: Mapping[int, int]) -> Health:
+    served = {uids.get(server.pid) for server in h.servers if server.limits is not None}
+    clients = {pid for server in h.servers for pid in server.clients}
+    waiting = [
+        q
+        for q in h.queued
+        # A client outside the daemon's PID namespace is pid 0, and cannot be followed.
+        if (q.pid in uids and q.pid not in clients) or (q.pid == 0 and h.servers)
+        if q.uid not in served
+    ]
+    return replace(h, queued=tuple(waiting))
+
+
+def wants_server(h: Health, now: float) -> bool:
+    return not h.servers and now >= h.next_attempt
+
+
+def attempted(h: Health, now: float) -> Health:
+    pause = min(MAX_SERVER_BACKOFF, 2.0 ** min(h.attempts, 16))
+    return replace(h, attempts=h.attempts + 1, next_attempt=now + pause)
+
+
+def problem(h: Health, now: float) -> str | None:
+    """What needs attention, worst first."""
+    if h.fault:
+        return (
+            f"the server is in FAULT ({h.fault.rstrip('.')}); "
+            "it takes no new clients until those it hit have exited"
+        )
+    if h.mismatch:
+        return h.mismatch
+    if h.unready and now - h.unready[1] >= STUCK_AFTER:
+        state = next(server.state for server in h.servers if server.pid == h.unready[0])
+        what = "is stuck in INITIALIZING" if state == INITIALIZING else "does not report its limits"
+        return f"server {h.unready[0]} {what}, so new clients wait"
+    if h.failure:
+        return f"the MPS server fails: {h.failure[0]}"
+    if h.attempts > 1 and not h.servers:
+        return "the MPS server exits at once, and the log does not say why"
+    waiting = sorted({q.uid for q in h.queued if now - q.since >= WAITING_AFTER})
+    if waiting and any(server.clients for server in h.servers):
+        return (
+            f"uid {waiting[0]} is waiting until another uid's clients have left; "
+            "run all clients as one uid, or use multi-user mode (driver 555 or later)"
+        )
+    return None

@@ -1,0 +1,194 @@
+"""The life of one daemon, as `(state, event, now) -> (state, action)`. No I/O happens here.
+
+    STOPPED -> LAUNCHING -> RUNNING -> RETIRING -> (WAITING) -> LAUNCHING -> ...
+       ^----------- REAPING <--- Stop, in any phase
+
+Each action ends in exactly one event, and a new action cancels the one in progress.
+"""
+
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+PROBE_INTERVAL = 2.0
+SETTLING_INTERVAL = 0.1  # while a server starts or limits change
+RETRY_INTERVAL = 0.25  # after a probe that got no answer
+MAX_MISSES = 3
+STABLE_AFTER = 1.0  # a daemon that answered and lived this long was not crash-looping
+FREE_RETRIES = 3
+FIRST_BACKOFF = 0.1
+MAX_BACKOFF = 5.0
+
+
+class Phase(Enum):
+    STOPPED = auto()
+    LAUNCHING = auto()
+    RUNNING = auto()
+    RETIRING = auto()
+    WAITING = auto()
+    REAPING = auto()
+
+
+class Cause(StrEnum):
+    DIED = "died"
+    HUNG = "hung"
+    UNREACHABLE = "unreachable"
+    REQUESTED = "requested"
+
+
+class Action(Enum):
+    LAUNCH = auto()  # -> Launched, LaunchFailed
+    PROBE = auto()  # -> Answered, Blocked, Missed, Unreachable
+    RETIRE = auto()  # -> Ended. The daemon only: its servers keep their clients.
+    REAP = auto()  # -> Ended. Every process.
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class Start(Event, frozen=True):
+    pass
+
+
+class Stop(Event, frozen=True):
+    pass
+
+
+class Restart(Event, frozen=True):
+    cut_off_clients: bool
+
+
+class Timer(Event, frozen=True):
+    """`wake_at` has come."""
+
+
+class Nudge(Event, frozen=True):
+    """Someone wants a fresh probe."""
+
+
+class Launched(Event, frozen=True):
+    pass
+
+
+class LaunchFailed(Event, frozen=True):
+    why: str
+
+
+class Answered(Event, frozen=True):
+    settled: bool
+
+
+class Blocked(Event, frozen=True):
+    """The probe did not reach the daemon, through no fault of the daemon's."""
+
+    why: str
+
+
+class Missed(Event, frozen=True):
+    why: str
+
+
+class Unreachable(Event, frozen=True):
+    """The socket that clients use is gone."""
+
+
+class Died(Event, frozen=True):
+    how: str
+
+
+class Ended(Event, frozen=True):
+    pass
+
+
+class Machine(Struct, frozen=True):
+    phase: Phase = Phase.STOPPED
+    wake_at: float | None = None
+    reason: str = ""
+    # About the present daemon:
+    launched_at: float = 0.0
+    answered: bool = False
+    misses: int = 0
+    blocks: int = 0
+    # About its predecessors:
+    failures: int = 0  # in a row
+    failing: bool = False  # the last attempt never got as far as an answer
+    restarts: tuple[tuple[Cause, int], ...] = ()
+
+
+Step = tuple[Machine, Action | None]
+
+
+def step(m: Machine, event: Event, now: float) -> Step:
+    match m.phase, event:
+        case Phase.STOPPED, Start():
+            return Machine(Phase.LAUNCHING, restarts=m.restarts), Action.LAUNCH
+        case Phase.REAPING, Ended():
+            return Machine(restarts=m.restarts), None
+        case Phase.STOPPED | Phase.REAPING, _:
+            return m, None
+        case _, Stop():
+            return Machine(Phase.REAPING, restarts=m.restarts), Action.REAP
+        case _, Restart(cut_off_clients):
+            m = _retiring(m, Cause.REQUESTED, "an operator asked for a restart")
+            return replace(m, failures=0), Action.REAP if cut_off_clients else Action.RETIRE
+
+        case Phase.LAUNCHING, Launched():
+            return replace(m, phase=Phase.RUNNING, launched_at=now), Action.PROBE
+        case Phase.LAUNCHING, LaunchFailed(why):
+            return _try_again(replace(m, reason=why, failures=m.failures + 1, failing=True), now)
+
+        case Phase.RUNNING, Timer() | Nudge() if m.wake_at is not None:
+            return replace(m, wake_at=None), Action.PROBE
+        case Phase.RUNNING, Answered(settled):
+            m = replace(m, answered=True, failing=False, misses=0, blocks=0, reason="")
+            return _probe_in(m, PROBE_INTERVAL if settled else SETTLING_INTERVAL, now)
+        case Phase.RUNNING, Blocked(why):
+            m = replace(m, misses=0, blocks=m.blocks + 1, reason=why)
+            return _probe_in(m, min(RETRY_INTERVAL * m.blocks, PROBE_INTERVAL / 2), now)
+        case Phase.RUNNING, Missed(why) if m.misses + 1 < MAX_MISSES:
+            return _probe_in(replace(m, misses=m.misses + 1, reason=why), RETRY_INTERVAL, now)
+        case Phase.RUNNING, Missed():
+            return _lost(m, Cause.HUNG, f"the daemon missed {MAX_MISSES} probes in a row", now)
+        case Phase.RUNNING, Unreachable():
+            return _lost(m, Cause.UNREACHABLE, "the daemon's control socket is gone", now)
+        case Phase.RUNNING, Died(how):
+            return _lost(m, Cause.DIED, f"the daemon {how}", now)
+
+        case Phase.RETIRING, Ended():
+            return _try_again(m, now)
+        case Phase.WAITING, Timer():
+            return replace(m, phase=Phase.LAUNCHING, wake_at=None), Action.LAUNCH
+    return m, None
+
+
+def backoff(failures: int) -> float:
+    """None at first: while there is no daemon, new clients run without limits."""
+    if failures <= FREE_RETRIES:
+        return 0.0
+    return min(MAX_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures - FREE_RETRIES - 1, 16))
+
+
+def _probe_in(m: Machine, seconds: float, now: float) -> Step:
+    return replace(m, wake_at=now + seconds), None
+
+
+def _lost(m: Machine, cause: Cause, why: str, now: float) -> Step:
+    stable = m.answered and now - m.launched_at >= STABLE_AFTER
+    failures = 1 if stable else m.failures + 1
+    # One early death may be chance; a second in a row is an outage.
+    failing = not m.answered and failures > 1
+    return replace(_retiring(m, cause, why), failures=failures, failing=failing), Action.RETIRE
+
+
+def _retiring(m: Machine, cause: Cause, why: str) -> Machine:
+    restarts = dict(m.restarts)
+    restarts[cause] = restarts.get(cause, 0) + 1
+    return Machine(Phase.RETIRING, reason=why, failing=m.failing, restarts=tuple(restarts.items()))
+
+
+def _try_again(m: Machine, now: float) -> Step:
+    if delay := backoff(m.failures):
+        return replace(m, phase=Phase.WAITING, wake_at=now + delay), None
+    return replace(m, phase=Phase.LAUNCHING), Action.LAUNCH

@@ -1,0 +1,49 @@
+"""Makes a group's status known: in its file, and as one log line per change of state."""
+
+import time
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from mps_agent.groups.claim import Claim
+from mps_agent.groups.status import HEARTBEAT_INTERVAL, GroupStatus, State
+from mps_agent.system.files import LiveFile
+from mps_agent.system.logs import Complaint, Log
+
+
+class Publisher:
+    def __init__(self, claim: Claim, log: Log) -> None:
+        self._claim, self._log = claim, log
+        self._file = LiveFile(claim.paths.status)
+        self._complaint = Complaint(log, "writing status.json")
+        self._written: GroupStatus | None = None
+        self._written_at = 0.0
+        self._said = ""
+
+    def publish(self, status: GroupStatus, heartbeat: bool = False) -> None:
+        self._say(status)
+        due = heartbeat and time.monotonic() - self._written_at >= HEARTBEAT_INTERVAL / 2
+        if (status == self._written and not due) or not self._claim.held:
+            return
+        try:
+            self._file.write(msgspec.json.encode(replace(status, updated_at=datetime.now(UTC))))
+        except OSError as error:
+            self._complaint.failed(error.strerror)
+        else:
+            self._complaint.worked()
+            self._written, self._written_at = status, time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _say(self, status: GroupStatus) -> None:
+        line = f"{status.state}: {status.reason}" if status.reason else str(status.state)
+        if status.state is State.READY:
+            line += f": daemon {status.daemon_pid} gives each client {status.limits}"
+        elif status.state is State.DOWN:
+            line = line.rstrip(".") + "; retrying"
+        if line != self._said:
+            self._said = line
+            bad = status.state in (State.DOWN, State.DEGRADED)
+            (self._log.warning if bad else self._log.info)("%s", line)

@@ -1,0 +1,103 @@
+"""Files that are replaced atomically, and that show whether their writer is still alive."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import struct
+from pathlib import Path
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+def try_lock(fd: int) -> bool:
+    """Take a write lock that lasts until the descriptor closes, at the latest by death."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_locked(fd: int) -> bool:
+    """Look without taking the lock, so that a reader never gets in a writer's way."""
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def is_at(fd: int, path: Path) -> bool:
+    """Whether `path` still names the open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    except OSError:
+        return False
+
+
+def socket_inode(path: Path) -> int | None:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_ino if stat.S_ISSOCK(found.st_mode) else None
+
+
+def remove(path: Path) -> None:
+    """Remove whatever is there, following no symlink."""
+    try:
+        path.unlink(missing_ok=True)
+    except IsADirectoryError:
+        import shutil
+
+        shutil.rmtree(path)
+
+
+class LiveFile:
+    """A file that its writer keeps locked, so readers can tell a live report from a relic."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._draft = path.with_name(f".{path.name}.new")
+        self._fd: int | None = None
+
+    def write(self, data: bytes) -> None:
+        remove(self._draft)
+        # Private until locked: anyone who can open a file can lock it first.
+        fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            try_lock(fd)
+            if os.write(fd, data) != len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.fchmod(fd, 0o644)
+            os.replace(self._draft, self._path)
+        except OSError:
+            os.close(fd)
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+            raise
+        self.close()
+        self._fd = fd
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+
+def replace(path: Path, data: bytes) -> None:
+    with contextlib.closing(LiveFile(path)) as file:
+        file.write(data)
+
+
+def read_live(path: Path, limit: int) -> tuple[bytes, bool]:
+    """A `LiveFile`'s content, and whether its writer is alive."""
+    while True:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            alive = is_locked(file.fileno())
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode):
+                raise OSError(errno.EINVAL, "not a regular file")
+            if found.st_size > limit:
+                raise OSError(errno.EFBIG, f"larger than {limit} bytes")
+            if alive or found.st_nlink:  # otherwise it was replaced just as we opened it
+                return file.read(limit), alive

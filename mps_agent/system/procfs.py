@@ -1,0 +1,63 @@
+"""Who a process is. A pid alone is never enough: the kernel reuses it."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Identity(Struct, frozen=True, order=True):
+    pid: int
+    started: int  # clock ticks since boot, which unlike psutil's time survive a clock step
+
+    def is_running(self) -> bool:
+        return identify(self.pid) == self
+
+
+def identify(pid: int) -> Identity | None:
+    """None for a process that is gone or a zombie."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            # The command name before the last `)` may hold anything.
+            fields = file.read(4096).rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if not fields or fields[0] in b"ZX" else Identity(pid, int(fields[19]))
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def exists(pid: int) -> bool:
+    return pid > 0 and session_of(pid) is not None
+
+
+def uid_of(pid: int) -> int | None:
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        return int(status.rpartition(b"\nUid:")[2].split()[1])
+    except (OSError, IndexError):
+        return None
+
+
+def pid_universe() -> str:
+    """Identities mean something only within one boot and one PID namespace."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def describe(pid: int) -> str:
+    """A process as an operator would look for it."""
+    try:
+        name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return f"pid {pid}"
+    return f"pid {pid} ({name}, uid {uid_of(pid)})"

@@ -1,0 +1,57 @@
+"""The frame around every long-running command: log, signals, child reaping, event loop."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Awaitable, Callable
+
+from mps_agent.system.logs import flush_log, start_logging
+from mps_agent.system.process import become_reaper, reap_children
+from mps_agent.system.waiting import Changes
+
+
+class Signals:
+    """The signals received so far."""
+
+    def __init__(self) -> None:
+        self.stops = 0
+        self.changes = Changes()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stop)
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGHUP, lambda: None)  # a closed terminal ends nothing
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _stop(self) -> None:
+        self.stops += 1
+        self.changes.announce()
+
+    async def race(self, work: Awaitable[object], stops: int = 1) -> None:
+        """Do the work, but abandon it at the given number of stop signals."""
+        task = asyncio.ensure_future(work)
+        stop = asyncio.ensure_future(self.changes.until(lambda: self.stops >= stops))
+        await asyncio.wait({task, stop}, return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        if task.done():
+            task.result()
+        else:
+            task.cancel()
+            await asyncio.wait({task})
+
+
+def serve(main: Callable[[Signals], Awaitable[None]]) -> None:
+    async def framed() -> None:
+        become_reaper()
+        try:
+            await main(Signals())
+        finally:
+            # A late signal must not turn an orderly exit into death by that signal.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+            reap_children()
+
+    os.umask(0o022)  # under 0 the daemon turns every non-root front end away
+    start_logging()
+    try:
+        asyncio.run(framed())
+    finally:
+        flush_log()

@@ -1,0 +1,123 @@
+/* A stand-in for libnvidia-ml.so.1, so that the real pynvml runs without a GPU.
+ * Every call reads the directory $NVML_STAND_IN afresh:
+ *   gpus        one a line: UUID MIB MAJOR MIG NAME
+ *   processes   one a line: GPU-INDEX mps|compute PID MIB SM-PERCENT  (MIB -1: unknown)
+ *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, processes)
+ *   fail-WHAT   that call returns the error number in the file
+ */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
+typedef struct { char uuid[96], name[96]; unsigned long long mib; int major, mig; } gpu;
+typedef struct { unsigned pid; unsigned long long bytes; unsigned gi, ci; } process;
+
+static FILE *file(const char *prefix, const char *name, const char *mode) {
+  char path[512];
+  const char *dir = getenv("NVML_STAND_IN");
+  snprintf(path, sizeof path, "%s/%s%s", dir ? dir : "/usr/local/nvidia/nvml", prefix, name);
+  return fopen(path, mode);
+}
+
+static int number(const char *prefix, const char *name) {
+  int value = 0;
+  FILE *f = file(prefix, name, "re");
+  if (f) { if (fscanf(f, "%d", &value) != 1) value = 0; fclose(f); }
+  return value;
+}
+
+static int trouble(const char *what) {
+  for (FILE *f; (f = file("hang-", what, "re")); usleep(20000)) fclose(f);
+  return number("fail-", what);
+}
+
+static int load(int index, gpu *g) {
+  int found = 0;
+  FILE *f = file("", "gpus", "re");
+  if (!f) return 0;
+  for (int i = 0; i <= index; i++)
+    found = fscanf(f, "%95s %llu %d %d %95[^\n]", g->uuid, &g->mib, &g->major, &g->mig, g->name) == 5;
+  fclose(f);
+  return found;
+}
+
+#define INDEX(device) ((int)(intptr_t)(device) - 1)
+#define GPU(device) gpu g; if (!load(INDEX(device), &g)) return INVALID
+
+int nvmlInitWithFlags(unsigned flags) { return trouble("init"); }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int error) { return "stand-in error"; }
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+  int major = number("", "driver");
+  snprintf(out, size, "%d.163.01", major ? major : 550);
+  return OK;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+  gpu g;
+  for (*count = 0; load(*count, &g);) ++*count;
+  return OK;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
+  char what[32];
+  snprintf(what, sizeof what, "gpu%u", index);
+  *device = (void *)(intptr_t)(index + 1);
+  GPU(*device);
+  return trouble(what);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) {
+  gpu g;
+  for (int i = 0; load(i, &g); i++)
+    if (!strcmp(g.uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, device);
+  return NOT_FOUND;
+}
+
+int nvmlDeviceGetIndex(void *d, unsigned *index) { *index = INDEX(d); return OK; }
+int nvmlDeviceGetUUID(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.uuid); return OK; }
+int nvmlDeviceGetName(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.name); return OK; }
+
+int nvmlDeviceGetMemoryInfo(void *d, unsigned long long memory[3]) {
+  GPU(d);
+  memory[0] = memory[1] = g.mib << 20;
+  memory[2] = 0;
+  return OK;
+}
+
+int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) {
+  GPU(d);
+  *major = g.major;
+  *minor = 0;
+  return OK;
+}
+
+int nvmlDeviceGetMigMode(void *d, unsigned *current, unsigned *pending) {
+  GPU(d);
+  *current = *pending = g.mig;
+  return g.major < 8 ? NOT_SUPPORTED : OK;
+}
+
+static int list(void *device, const char *wanted, unsigned *count, process *out) {
+  int error = trouble("processes"), index, sm;
+  unsigned room = out ? *count : 0, pid;
+  long long mib;
+  char kind[16];
+  if (error) return error;
+  *count = 0;
+  FILE *f = file("", "processes", "re");
+  while (f && fscanf(f, "%d %15s %u %lld %d", &index, kind, &pid, &mib, &sm) == 5) {
+    if (index != INDEX(device) || strcmp(kind, wanted)) continue;
+    if (*count < room) out[*count] = (process){pid, mib < 0 ? ~0ULL : (unsigned long long)mib << 20};
+    ++*count;
+  }
+  if (f) fclose(f);
+  return *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "mps", n, out); }
+int nvmlDeviceGetComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "compute", n, out); }
