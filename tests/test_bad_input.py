@@ -56,7 +56,7 @@ def test_unsuitable_gpus_are_skipped_unless_there_is_no_other(rig):
 
 
 def test_nvidias_own_nvml_without_a_driver(real):
-    if os.path.exists("/dev/nvidiactl"):
+    if os.path.exists("/proc/driver/nvidia"):
         pytest.skip("this machine has a driver")
     env = {"LD_LIBRARY_PATH": str(real.nvidia / "lib")}
     assert "driver is not loaded" in refused(real, status=1, env=env)

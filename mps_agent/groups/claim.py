@@ -74,11 +74,9 @@ class Claim:
 
     def undo(self) -> None:
         """Release the group, and remove only what `take` made."""
-        if self.held and self.paths.directory in self._made:
-            self.paths.lock.unlink()
-        for directory in reversed(self._made):
+        for path in reversed(self._made):
             with contextlib.suppress(OSError):
-                directory.rmdir()
+                path.unlink() if path == self.paths.lock else path.rmdir()
         self.release()
 
     def remove(self) -> None:
@@ -101,6 +99,7 @@ class Claim:
             if not directory.exists():
                 self._make(directory)
         self._make(paths.directory)
+        is_new = not os.path.lexists(paths.lock)
         try:
             lock = os.open(paths.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except FileNotFoundError:
@@ -112,6 +111,7 @@ class Claim:
                 "Stop that one first, or see it with `mps-agent status`."
             )
         self._lock = lock
+        self._made += [paths.lock] * is_new
 
     def _make(self, directory: Path) -> None:
         """An existing directory keeps its inode: containers may have it mounted."""
