@@ -27,7 +27,7 @@ LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
 SHELL_LOOP = r"""
 while :; do
   nvidia-cuda-mps-control -f >/dev/null & daemon=$!
-  until printf 'set_default_device_pinned_mem_limit 0 2048M\nget_default_device_pinned_mem_limit 0\n' |
+  until printf '%s_default_device_pinned_mem_limit 0 %s\n' set 2048M get '' |
     nvidia-cuda-mps-control 2>/dev/null | grep -q 2G; do :; done
   echo $daemon; wait $daemon
 done 2>/dev/null

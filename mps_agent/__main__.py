@@ -3,11 +3,11 @@
 import signal
 import sys
 
-SUPERVISING_COMMANDS = ("run", "reserve")
+SERVICES = ("run", "reserve", "webhook")
 
 
 def main() -> None:
-    if sys.argv[1:2] and sys.argv[1] in SUPERVISING_COMMANDS:
+    if sys.argv[1:2] and sys.argv[1] in SERVICES:
         # PID 1 drops signals that have no handler yet, but blocked ones wait for the loop.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
 

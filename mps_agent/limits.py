@@ -5,12 +5,16 @@ reaches it: everything becomes whole MiB and whole percent here.
 """
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from mps_agent.errors import UsageError
 
 MIB = 1 << 20
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
 _QUANTITY = re.compile(r"(?=\.?\d)(\d{0,18})(?:\.(\d{0,18}))? ?(%|[kmgt]i?b?|)", re.ASCII)
 _SIZE_CURE = "Write a size such as 2G or 512M, or a share of the GPU such as 25%."
@@ -28,6 +32,51 @@ class Limits(Struct, frozen=True):
             "no memory limit" if memory is None else f"{memory} MiB",
             "no thread limit" if threads is None else f"{threads}% of threads",
         )
+
+    def covers(self, share: "Limits") -> bool:
+        """Whether a client under these limits can get all of the share."""
+        return highest([self, share]).normal() == self.normal()
+
+    def normal(self) -> "Limits":
+        threads = self.thread_percentage
+        return Limits(self.memory_mib, None if threads == 100 else threads)
+
+    def variables(self) -> dict[str, str]:
+        """Device 0 is the only one that the daemon, or a client of it, sees."""
+        memory, threads = self.memory_mib, self.thread_percentage
+        return {
+            **({MEMORY_VARIABLE: f"0={memory}M"} if memory else {}),
+            **({THREADS_VARIABLE: str(threads)} if threads else {}),
+        }
+
+    @classmethod
+    def from_variables(cls, memory: str | None, threads: str | None) -> "Limits":
+        size = re.fullmatch(r"0=([1-9][0-9]{0,8})([MG])B?", memory or "")
+        if memory is not None and not size:
+            raise UsageError(f"{MEMORY_VARIABLE} is {memory!r}, and not of the form 0=7680M.")
+        return cls(
+            int(size[1]) * (1024 if size[2] == "G" else 1) if size else None,
+            None if threads is None else parse_percentage(threads),
+        )
+
+
+def highest(limits: Sequence[Limits]) -> Limits:
+    def top(values: list[int | None]) -> int | None:
+        return None if None in values else max(filter(None, values), default=None)
+
+    return Limits(top([x.memory_mib for x in limits]), top([x.thread_percentage for x in limits]))
+
+
+def lowest(limits: Sequence[Limits]) -> Limits:
+    return Limits(
+        min(filter(None, (x.memory_mib for x in limits)), default=None),
+        min(filter(None, (x.thread_percentage for x in limits)), default=None),
+    )
+
+
+def share(numerator: int, denominator: int, total_mib: int) -> Limits:
+    """A part of a GPU. Rounded down, so that shares that fit never add up to more than it."""
+    return Limits(total_mib * numerator // denominator, max(1, 100 * numerator // denominator))
 
 
 class MemoryLimit(Struct, frozen=True):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.cluster import Cluster, Link
+from tests.support.node import Node
 from tests.support.rig import SIMULATED, Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -40,6 +41,13 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def node():
+    with contextlib.closing(Node()) as node:
+        node.start()
+        yield node
+
+
 @pytest.fixture
 def link(cluster):
     with contextlib.closing(Link(cluster.port)) as link:
@@ -48,6 +56,6 @@ def link(cluster):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:  # one worker, and so one API server, for all that need it
-        if "cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("cluster"))
+    for item in items:  # all that share a cluster run in one worker, which starts it once
+        for shared in {"cluster", "installed", "node"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(shared))

@@ -17,6 +17,8 @@ COMMANDS = {
     "reserve": "supervise",
     "status": "observe",
     "restart": "operate",
+    "wait": "gate",
+    "webhook": "admit",
     "simulate-client": "simulate",
 }
 

@@ -28,6 +28,12 @@ NoMultiUser = Annotated[
 Simulate = Annotated[
     bool, Option("--simulate", help="Use a simulated GPU and MPS. Nothing real is limited.")
 ]
+Address = Annotated[str | None, Option(metavar="IP", help="Listen here only. Default: everywhere.")]
+GroupLabel = Annotated[str, Option(metavar="KEY", help="The label by which KAI names a group.")]
+KaiNamespace = Annotated[str, Option(metavar="NAME", help="Where KAI keeps reservation pods.")]
+SelinuxLabel = Annotated[
+    str | None, Option(metavar="LABEL", help="SELinux context for what containers mount.")
+]
 
 
 def existing_group(root: Path, name: str) -> GroupPaths:

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mps_agent.cli.options import Memory, NoMultiUser, NoStartServer, Root, Simulate, Threads
+from mps_agent.cli.options import (
+    GroupLabel,
+    Memory,
+    NoMultiUser,
+    NoStartServer,
+    Root,
+    SelinuxLabel,
+    Simulate,
+    Threads,
+)
 from mps_agent.errors import UsageError
 from mps_agent.groups.paths import DEFAULT_ROOT, check_group_name
 from mps_agent.kube.names import GROUP_LABEL
@@ -71,9 +80,15 @@ def reserve(
     thread_percentage: Threads = None,
     no_start_server: NoStartServer = False,
     no_multi_user: NoMultiUser = False,
-    group_label: Annotated[
-        str, Option(metavar="KEY", help="The label by which KAI names a pod's group.")
-    ] = GROUP_LABEL,
+    hold_down: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
+    ] = 10,
+    resync: Annotated[
+        int,
+        Option(min=1, metavar="SECONDS", help="Renew the watch on tenants at least this often."),
+    ] = 45,
+    selinux_label: SelinuxLabel = None,
+    group_label: GroupLabel = GROUP_LABEL,
     simulate: Simulate = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
@@ -81,6 +96,7 @@ def reserve(
 
     Takes POD_NAME, POD_NAMESPACE, and in-cluster credentials or KUBECONFIG.
     """
+    from mps_agent.groups.claim import Mounts
     from mps_agent.kube.reserve import Reservation, Settings
     from mps_agent.supervisor.spec import Options
     from mps_agent.system.service import serve
@@ -97,6 +113,9 @@ def reserve(
         group_label=group_label,
         limits=LimitRequest.parse(memory_limit, thread_percentage),
         options=Options(not no_start_server, not no_multi_user),
+        mounts=Mounts(selinux_label),
+        hold_down=hold_down,
+        resync=resync,
     )
     serve(Reservation(settings, _driver(root, int(simulate))).run)
 

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mps_agent.groups.status import GroupStatus, State
+from mps_agent.limits import Limits
 from mps_agent.text import plain
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
@@ -41,25 +42,33 @@ def size(mib: int | None) -> str | None:
     return None if mib is None else f"{mib}M"
 
 
+def _limits(limits: Limits) -> tuple[str | None, str | None]:
+    threads = limits.thread_percentage
+    return size(limits.memory_mib), None if threads is None else f"{threads}%"
+
+
+def _state(group: GroupStatus) -> Text:
+    return _text(group.state, _COLOURS.get(group.state, "yellow"))
+
+
 def overview(groups: Sequence[GroupStatus]) -> RenderableType:
-    rows = [
-        (
-            group.name,
-            _text(group.state, _COLOURS.get(group.state, "yellow")),
-            group.gpu.name,
-            size(group.limits.memory_mib),
-            group.limits.thread_percentage and f"{group.limits.thread_percentage}%",
-            len(group.clients),
-            group.restarts,
-            group.daemon_pid,
-        )
-        for group in groups
+    headings = ["GROUP", "STATE", "GPU", "MEMORY", "THREADS", "CLIENTS", "RESTARTS"]
+    rows: list[list[object]] = [
+        [g.name, _state(g), g.gpu.name, *_limits(g.limits), len(g.clients), g.restarts]
+        for g in groups
     ]
-    headings = ("GROUP", "STATE", "GPU", "MEMORY", "THREADS", "CLIENTS", "RESTARTS", "PID")
+    if any(group.tenants_known is not None for group in groups):
+        headings.insert(-2, "PODS")
+        for row, group in zip(rows, groups, strict=True):
+            row.insert(-2, len(group.tenants))
+    return _with_notes(table(headings, rows), groups)
+
+
+def _with_notes(grid: Table, groups: Sequence[GroupStatus]) -> RenderableType:
     notes = [_text(f"{group.name}: {note}") for group in groups for note in _notes(group)]
     if any(group.simulated for group in groups):
         notes.append(_text("Simulated GPUs are in use: nothing real is limited on them."))
-    return Group(table(headings, rows), *([Text(), *notes] if notes else []))
+    return Group(grid, *([Text(), *notes] if notes else []))
 
 
 def _notes(group: GroupStatus) -> Iterable[str]:
@@ -67,3 +76,25 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield group.reason
     if group.limits != group.wanted_limits and group.state is not State.UNSUPERVISED:
         yield f"wanted, but not in force: {group.wanted_limits}"
+    if group.tenants_known is False and group.state is not State.UNSUPERVISED:
+        yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
+
+
+def detail(groups: Sequence[GroupStatus]) -> RenderableType:
+    (group,) = groups
+    parts = [overview(groups)]
+    if group.tenants:
+        rows = [
+            (f"{t.namespace}/{t.name}", "yes" if t.mps else "no", *_limits(t.share))
+            for t in group.tenants
+        ]
+        parts += [Text(), table(("TENANT", "MPS", "MEMORY", "THREADS"), rows)]
+    return Group(*parts)
+
+
+def cluster(groups: Sequence[GroupStatus]) -> RenderableType:
+    rows = [
+        (g.node, g.name, _state(g), sum(t.mps for t in g.tenants), len(g.tenants), g.agent_version)
+        for g in groups
+    ]
+    return _with_notes(table(("NODE", "GROUP", "STATE", "MPS", "PODS", "VERSION"), rows), groups)

@@ -1,9 +1,12 @@
 """A group's directory and lock: made, checked and repaired by whoever holds the group."""
 
 import contextlib
+import errno
 import os
 import stat
 from pathlib import Path
+
+from msgspec import Struct
 
 from mps_agent.errors import AgentError, UsageError
 from mps_agent.groups.paths import MAX_PIPE_PATH, GroupPaths
@@ -12,6 +15,12 @@ from mps_agent.system import files
 
 class GroupBusy(AgentError):
     """Another agent holds the group."""
+
+
+class Mounts(Struct, frozen=True):
+    """Containers will mount `pipe/`, and `shm/` as the /dev/shm that older drivers share."""
+
+    selinux_label: str | None = None
 
 
 def check_location(paths: GroupPaths) -> None:
@@ -44,8 +53,9 @@ def check_location(paths: GroupPaths) -> None:
 class Claim:
     """The right to act on a group. The kernel takes it back when its holder dies."""
 
-    def __init__(self, paths: GroupPaths) -> None:
+    def __init__(self, paths: GroupPaths, for_containers: Mounts | None = None) -> None:
         self.paths = paths
+        self._mounts = for_containers
         self._lock: int | None = None
         self._made: list[Path] = []
 
@@ -61,6 +71,9 @@ class Claim:
                 self._take_lock()
             self._make(paths.pipe)
             self._make(paths.logs)
+            if self._mounts:
+                self._make(paths.shm, 0o1777)
+                _label(self._mounts.selinux_label, paths.pipe, paths.shm)
         except OSError as error:
             raise UsageError(
                 f"cannot write to {paths.directory}: {error.strerror}. "
@@ -113,7 +126,7 @@ class Claim:
         self._lock = lock
         self._made += [paths.lock] * is_new
 
-    def _make(self, directory: Path) -> None:
+    def _make(self, directory: Path, mode: int = 0o755) -> None:
         """An existing directory keeps its inode: containers may have it mounted."""
         with contextlib.suppress(FileExistsError):
             directory.mkdir(0o755)
@@ -125,5 +138,20 @@ class Claim:
                 f"{directory} is a symlink, a file or another user's directory. "
                 "Remove it, or choose another --root."
             )
-        if stat.S_IMODE(found.st_mode) != 0o755:
-            directory.chmod(0o755)
+        if stat.S_IMODE(found.st_mode) != mode:
+            directory.chmod(mode)
+
+
+def _label(label: str | None, *directories: Path) -> None:
+    """Files made in them later inherit the label."""
+    for directory in directories if label else ():
+        try:
+            os.setxattr(
+                directory, "security.selinux", os.fsencode(label or ""), follow_symlinks=False
+            )
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:  # this node has no SELinux
+                raise UsageError(
+                    f"cannot give {directory} the SELinux label {label}: {error.strerror}. "
+                    "Check the label, and that the agent runs as spc_t."
+                ) from error

@@ -9,6 +9,8 @@ from mps_agent.errors import UsageError
 DEFAULT_ROOT = Path("/run/mps-agent")
 MAX_PIPE_PATH = 87  # at 88 bytes NVIDIA's daemon exits without a word
 CEILING_FILE = "ceiling.json"
+# Where a container gets its group's pipe/. The second is where CUDA looks without being told.
+PIPE_MOUNTS = ("/run/nvidia-mps", "/tmp/nvidia-mps")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -38,6 +40,7 @@ class GroupPaths:
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"
         self.pipe = self.directory / "pipe"
+        self.shm = self.directory / "shm"
         self.control_socket = self.pipe / "control"
         self.ceiling = self.pipe / CEILING_FILE
 

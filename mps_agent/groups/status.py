@@ -58,6 +58,9 @@ class ClientStatus(Struct, frozen=True):
 class TenantStatus(Struct, frozen=True):
     namespace: str
     name: str
+    uid: str = ""
+    mps: bool = False  # False: it shares the GPU, but never asked for MPS
+    share: Limits = Limits()
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
@@ -77,7 +80,11 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     wanted_limits: Limits = Limits()
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
+    waiting_clients: list[int] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
+    tenants_known: bool | None = None  # None where limits do not follow tenants
+    node: str | None = None  # these two only in `status --cluster`
+    reservation: str | None = None
 
 
 class _Versioned(Struct):

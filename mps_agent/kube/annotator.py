@@ -1,4 +1,4 @@
-"""Keeps the reservation pod's annotations in step with its group."""
+"""Keeps the reservation pod's annotations in step with its group, with an Event per change."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from mps_agent import __version__
 from mps_agent.groups.status import GroupStatus, State
 from mps_agent.kube import names
 from mps_agent.kube.api import Api, ApiError, persist, pod_path
+from mps_agent.kube.events import Events
 from mps_agent.kube.pod import Pod
 from mps_agent.system.logs import Complaint, log
 from mps_agent.system.waiting import Changes
@@ -34,9 +35,15 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
 
 class Annotator:
     def __init__(
-        self, api: Api, pod: Pod, status: Callable[[], GroupStatus], changes: Changes
+        self,
+        api: Api,
+        events: Events,
+        pod: Pod,
+        status: Callable[[], GroupStatus],
+        changes: Changes,
     ) -> None:
         self._api, self._meta, self._status, self._changes = api, pod.metadata, status, changes
+        self._events = events
         self._written = self._meta.annotations
 
     async def run(self) -> None:
@@ -70,4 +77,7 @@ class Annotator:
                     return False
             raise
         self._written = wanted
+        state, reason = wanted[names.STATE], wanted[names.REASON]
+        message = f"MPS is {state}: {reason}" if reason else f"MPS is {state}"
+        self._events.post(meta, f"Mps{state.title()}", message, state in ("down", "degraded"))
         return True

@@ -31,6 +31,11 @@ class ApiError(AgentError):
         self.status = status
 
 
+class _WatchEvent(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
 def pod_path(namespace: str, name: str = "") -> str:
     path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods"
     return f"{path}/{quote(name, safe='')}" if name else path
@@ -51,7 +56,24 @@ class Api:
             raise
 
     async def list_pods(self, path: str = "/api/v1/pods", **query: str) -> PodList:
-        return await self.call("GET", path, PodList, query=query)
+        pods: list[Pod] = []
+        while True:
+            page = await self.call("GET", path, PodList, query=query)
+            pods += page.items
+            if not page.metadata.next_page:
+                return PodList(page.metadata, pods)
+            query["continue"] = page.metadata.next_page
+
+    def watch_pods(self, seconds: int, **query: str) -> Iterator[tuple[str, Pod]]:
+        """The server ends the watch after `seconds`. A longer silence is a dead connection."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        with self._open("GET", "/api/v1/pods", query, None, (TIMEOUT[0], seconds + 3)) as response:
+            for line in response:
+                event = msgspec.json.decode(line, type=_WatchEvent)
+                if event.type == "ERROR":
+                    code = msgspec.json.decode(event.object).get("code", 500)
+                    raise ApiError(_message(code, bytes(event.object)), code)
+                yield event.type, msgspec.json.decode(event.object, type=Pod)
 
     async def call(
         self,

@@ -21,6 +21,7 @@ class Departure:
     def __init__(self, api: Api, pod: Pod, group: Supervisor, label: str) -> None:
         self._api, self._own, self._group, self._label = api, pod, group, label
         self._pod: Pod | None = pod  # None once it is gone
+        self._succeeded = False
         self._changes = Changes()
 
     async def run(self) -> None:
@@ -53,12 +54,15 @@ class Departure:
             with contextlib.suppress(ApiError):
                 pod = await self._api.get_pod(own.namespace, own.name)
                 self._pod = pod if pod and pod.metadata.uid == own.uid else None
+                self._succeeded = pod is not None and self._pod is None
                 self._changes.announce()
             await asyncio.sleep(POLL_INTERVAL)
 
     async def _vacant(self) -> bool:
         """Whether nobody can have `pipe/` mounted. Never returns while the pod stays."""
         await self._changes.until(lambda: self._pod is None or self._pod.deleted)
+        if self._succeeded:
+            return False  # the successor's container may have mounted shm/ already
         own = self._own
         try:
             pods = await self._api.list_pods(
@@ -68,11 +72,6 @@ class Departure:
             )
         except ApiError as error:
             # KAI's own permissions do not reach other namespaces. Without our chart's, there is
-            # no webhook either, and so no pod that mounts the directory.
+            # no webhook to add tenants and no node service to sweep up later.
             return error.status == 403
-        return all(
-            pod.finished
-            or (pod.metadata.namespace, pod.metadata.name)
-            == (own.metadata.namespace, own.metadata.name)
-            for pod in pods.items
-        )
+        return all(pod.finished or pod.metadata.uid == own.metadata.uid for pod in pods.items)

@@ -1,10 +1,33 @@
-"""Labels and annotations: KAI's, and our public ones."""
+"""Labels, annotations and other names in pods: KAI's, and ours."""
 
+KAI_NAMESPACE = "kai-resource-reservation"
 GROUP_LABEL = "runai-gpu-group"
 GPU_UUID = "run.ai/reserve_for_gpu_index"
 
+# What a pod asks for.
+MPS = "mps"
+FRACTION = "gpu-fraction"
+MEMORY = "gpu-memory"
+DEVICES = "gpu-fraction-num-devices"
+CONTAINER = "gpu-fraction-container-name"
+SHARED_SHM = "mps-agent.io/shared-shm"
+
+# What a reservation says about itself.
 STATE = "mps-agent.io/state"
 REASON = "mps-agent.io/reason"
 GPU_MEMORY = "mps-agent.io/gpu-memory-mib"
 VERSION = "mps-agent.io/version"
 SIMULATED = "mps-agent.io/simulated"
+
+# What the webhook stamps on a tenant.
+GROUP_STAMP = "mps-agent.io/group"
+MEMORY_STAMP = "mps-agent.io/pinned-memory"
+THREADS_STAMP = "mps-agent.io/thread-percentage"
+STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP)
+
+# What the webhook adds to a pod's spec.
+VOLUME = "mps-agent"
+GATE = "mps-agent-gate"
+GROUP_VARIABLE = "MPS_AGENT_GROUP"
+RESERVED_GPU_VARIABLE = "MPS_AGENT_RESERVED_GPU"
+SHM = "/dev/shm"

@@ -8,24 +8,56 @@ class Metadata(Struct, frozen=True, rename="camel"):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    creation_timestamp: str = ""
+    next_page: str = field(default="", name="continue")  # on a list
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     deletion_grace_period_seconds: int | None = None
 
 
+class Mount(Struct, frozen=True, rename="camel"):
+    name: str = ""
+    mount_path: str = ""
+
+
+class Security(Struct, frozen=True, rename="camel"):
+    run_as_user: int | None = None
+
+
+class Container(Struct, frozen=True, rename="camel"):
+    name: str = ""
+    volume_mounts: list[Mount] = []
+    security_context: Security = Security()
+
+
 class Spec(Struct, frozen=True, rename="camel"):
     node_name: str = ""
+    service_account_name: str = ""
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    security_context: Security = Security()
     termination_grace_period_seconds: int = 30
 
 
-class Status(Struct, frozen=True):
+class ContainerStatus(Struct, frozen=True):
+    name: str = ""
+    id: str = field(default="", name="containerID")
+    state: dict[str, object] = {}
+
+
+class Status(Struct, frozen=True, rename="camel"):
     phase: str = "Pending"
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
 
 
 class Pod(Struct, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
-    spec: Spec = Spec()
-    status: Status = Status()
+    spec: Spec = field(default_factory=Spec)
+    status: Status = field(default_factory=Status)
+
+    def __str__(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def deleted(self) -> bool:

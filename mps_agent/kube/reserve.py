@@ -5,6 +5,7 @@ goes wrong with MPS is reported as `down`, and never ends the process.
 """
 
 import asyncio
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,19 +13,25 @@ from msgspec import Struct
 from mps_agent.errors import AgentError
 from mps_agent.gpu.meter import answer
 from mps_agent.gpu.model import Gpu, Gpus
+from mps_agent.groups.claim import Claim, Mounts
 from mps_agent.groups.paths import GroupPaths
 from mps_agent.groups.status import GpuStatus, GroupStatus, State
 from mps_agent.kube import names
 from mps_agent.kube.annotator import Annotator
 from mps_agent.kube.api import Api, persist
 from mps_agent.kube.departure import Departure
-from mps_agent.kube.pod import Pod
+from mps_agent.kube.events import Events
+from mps_agent.kube.pod import Metadata, Pod, Spec
+from mps_agent.kube.tenancy import Tenancy
+from mps_agent.kube.watch import PodWatch
 from mps_agent.limits import LimitRequest, Limits
 from mps_agent.supervisor.group import Supervisor
 from mps_agent.supervisor.spec import Driver, GroupSpec, Options
 from mps_agent.system.logs import Complaint, log
-from mps_agent.system.service import Signals
+from mps_agent.system.service import Background, Signals
 from mps_agent.system.waiting import Changes, in_thread
+
+API_PATIENCE = 2.0
 
 
 class Settings(Struct, frozen=True):
@@ -34,13 +41,31 @@ class Settings(Struct, frozen=True):
     group_label: str
     limits: LimitRequest
     options: Options
+    mounts: Mounts
+    hold_down: float
+    resync: int
+
+    @property
+    def pod_as_told(self) -> Pod | None:
+        """The pod as far as the webhook's variables tell it."""
+        uid, node, group = (os.getenv(n) for n in ("POD_UID", "NODE_NAME", names.GROUP_VARIABLE))
+        if not (uid and node and group):
+            return None
+        metadata = Metadata(
+            self.pod_name,
+            self.namespace,
+            uid,
+            labels={self.group_label: group},
+            annotations={names.GPU_UUID: os.getenv(names.RESERVED_GPU_VARIABLE, "")},
+        )
+        return Pod(metadata, Spec(node_name=node))
 
 
 class Reservation:
     def __init__(self, settings: Settings, driver: Driver) -> None:
         self._settings, self._driver = settings, driver
         self._departure: Departure | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Background()
 
     async def run(self, signals: Signals) -> None:
         await signals.race(self._start())
@@ -50,28 +75,42 @@ class Reservation:
         log.info("stopped")
 
     async def _start(self) -> None:
+        settings = self._settings
         finding, connecting = in_thread(_the_only_gpu, self._driver.gpus), in_thread(Api)
         gpu, api = await answer(finding), await connecting
         pod = await self._own_pod(api)
+        events = Events(api)
         try:
-            group = Supervisor(self._spec(pod, gpu), self._driver)
+            spec = self._spec(pod, gpu)
         except AgentError as error:
             log.error("no MPS daemon can run: %s", error)
             found = GpuStatus(gpu.uuid, gpu.name, gpu.memory_mib)
             down = GroupStatus(name="", state=State.DOWN, reason=str(error), gpu=found)
-            annotator = Annotator(api, pod, lambda: down, Changes())
-        else:
-            self._departure = Departure(api, pod, group, self._settings.group_label)
-            group.start()
-            annotator = Annotator(api, pod, lambda: group.status, group.changes)
-        self._tasks.append(asyncio.create_task(annotator.run()))
+            self._tasks.run(Annotator(api, events, pod, lambda: down, Changes()).run())
+            return
+        group = Supervisor(spec, self._driver, Claim(spec.paths, settings.mounts))
+        self._departure = Departure(api, pod, group, settings.group_label)
+        group.start()
+        selector = f"{settings.group_label}={group.name}"
+        watch = PodWatch(api, selector, pod.spec.node_name, settings.resync)
+        self._tasks.run(Annotator(api, events, pod, lambda: group.status, group.changes).run())
+        self._tasks.run(watch.run())
+        self._tasks.run(Tenancy(group, watch, events, pod, settings.hold_down).run())
 
     async def _own_pod(self, api: Api) -> Pod:
         namespace, name = self._settings.namespace, self._settings.pod_name
-        pod = await persist(lambda: api.get_pod(namespace, name), Complaint(log, "reading the pod"))
-        if pod is None:
+        told = self._settings.pod_as_told
+        try:
+            # A container that restarts during an API outage has tenants waiting for its daemon.
+            async with asyncio.timeout(API_PATIENCE if told else None):
+                complaint = Complaint(log, "reading the pod")
+                pod = await persist(lambda: api.get_pod(namespace, name), complaint)
+        except TimeoutError:
+            pod = told
+        if pod is None or (told and told.metadata.uid != pod.metadata.uid):
             raise AgentError(
-                f"there is no pod {namespace}/{name}. Check POD_NAME and POD_NAMESPACE."
+                f"pod {namespace}/{name} is gone or has been replaced. "
+                "If it should exist, check POD_NAME and POD_NAMESPACE."
             )
         return pod
 

@@ -70,10 +70,7 @@ def spawn_daemon(
         "CUDA_MPS_LOG_DIRECTORY": str(paths.logs),
     }
     # A client that beats our first command would otherwise start an unlimited server.
-    if limits.memory_mib:
-        env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={limits.memory_mib}M"
-    if limits.thread_percentage:
-        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(limits.thread_percentage)
+    env |= limits.variables()
 
     with contextlib.ExitStack() as cleanup:
         # Newer daemons leave at the end of input. A pipe open for both reading and writing has

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import msgspec
 from mps_agent.errors import AgentError
 from mps_agent.groups.paths import GroupPaths
 from mps_agent.groups.status import read_status
-from mps_agent.limits import Limits, MemoryLimit
+from mps_agent.limits import MEMORY_VARIABLE, THREADS_VARIABLE, Limits, MemoryLimit, lowest
 from mps_agent.simulator.driver import Allocation, table
 from mps_agent.system import files, procfs
 
@@ -61,11 +60,5 @@ def _join(daemon: socket.socket, server: socket.socket, uid: int) -> Limits:
     except OSError:
         raise AgentError("simulated CUDA: error 805, the connection to MPS failed") from None
     # A client's own variables can only lower what the server grants.
-    memory = _lowest(int(granted[1]), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", r"0=(\d+)M")
-    threads = _lowest(int(granted[2]), "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", r"(\d+)")
-    return Limits(memory, None if threads == 100 else threads)
-
-
-def _lowest(granted: int, variable: str, pattern: str) -> int | None:
-    own = re.fullmatch(pattern, os.environ.get(variable, ""))
-    return min(filter(None, [granted, int(own[1]) if own else 0]), default=None)
+    own = Limits.from_variables(os.getenv(MEMORY_VARIABLE), os.getenv(THREADS_VARIABLE))
+    return lowest([Limits(int(granted[1]), int(granted[2])), own]).normal()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -17,15 +18,16 @@ from mps_agent.groups.status import (
     GroupStatus,
     ServerStatus,
     State,
+    TenantStatus,
 )
 from mps_agent.limits import Limits
-from mps_agent.supervisor import machine
+from mps_agent.supervisor import health, machine
 from mps_agent.supervisor.admin import AdminServer
 from mps_agent.supervisor.loop import Loop
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.publisher import Publisher
 from mps_agent.supervisor.requests import Requests
-from mps_agent.supervisor.spec import Driver, GroupSpec
+from mps_agent.supervisor.spec import Driver, GroupSpec, Tenant
 from mps_agent.supervisor.verdict import Orphans, verdict
 from mps_agent.system import procfs
 from mps_agent.system.logs import Complaint, group_log
@@ -43,6 +45,8 @@ class Supervisor:
         self.changes = Changes()
         self.loop = Loop(spec, driver, self.claim, self.log, self._changed)
         self.status = GroupStatus(name=self.name, state=State.STARTING)
+        self.tenants: Sequence[Tenant] = ()
+        self.tenants_known: bool | None = None
         self._driver = driver
         self._meter = Meter(driver.gpus, spec.gpu.uuid, self.log)
         self._publisher = Publisher(self.claim, self.log)
@@ -63,6 +67,11 @@ class Supervisor:
         if limits != self.loop.spec.limits:
             self.loop.spec = replace(self.loop.spec, limits=limits)
             self.loop.handle(machine.Nudge())
+
+    def set_tenants(self, tenants: Sequence[Tenant], known: bool) -> None:
+        if (tenants, known) != (self.tenants, self.tenants_known):
+            self.tenants, self.tenants_known = tenants, known
+            self._changed()
 
     def clients(self) -> list[int]:
         """Everyone who may be a client, by any account: a doubt must not cut anyone off."""
@@ -153,7 +162,8 @@ class Supervisor:
 
     def _changed(self, heartbeat: bool = False) -> None:
         self.status = self._describe()
-        self._publisher.publish(self.status, heartbeat)
+        m = self.loop.machine
+        self._publisher.publish(self.status, m.answered and not m.misses, heartbeat)
         self.changes.announce()
 
     def _describe(self) -> GroupStatus:
@@ -193,4 +203,9 @@ class Supervisor:
                 for pid, server_state, limits in servers
             ],
             clients=[ClientStatus(pid, usage.mps_clients.get(pid)) for pid in self.clients()],
+            waiting_clients=[q.pid for q in health.waiting(loop.health, time.monotonic())],
+            tenants=[
+                TenantStatus(t.namespace, t.name, t.uid, t.mps, t.share) for t in self.tenants
+            ],
+            tenants_known=self.tenants_known,
         )

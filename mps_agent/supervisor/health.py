@@ -101,6 +101,11 @@ def attempted(h: Health, now: float) -> Health:
     return replace(h, attempts=h.attempts + 1, next_attempt=now + pause)
 
 
+def waiting(h: Health, now: float) -> list[Queued]:
+    busy = any(server.clients for server in h.servers)
+    return [q for q in h.queued if busy and now - q.since >= WAITING_AFTER]
+
+
 def problem(h: Health, now: float) -> str | None:
     """What needs attention, worst first."""
     if h.fault:
@@ -118,10 +123,9 @@ def problem(h: Health, now: float) -> str | None:
         return f"the MPS server fails: {h.failure[0]}"
     if h.attempts > 1 and not h.servers:
         return "the MPS server exits at once, and the log does not say why"
-    waiting = sorted({q.uid for q in h.queued if now - q.since >= WAITING_AFTER})
-    if waiting and any(server.clients for server in h.servers):
+    if held := waiting(h, now):
         return (
-            f"uid {waiting[0]} is waiting until another uid's clients have left; "
+            f"uid {held[0].uid} is waiting until another uid's clients have left; "
             "run all clients as one uid, or use multi-user mode (driver 555 or later)"
         )
     return None

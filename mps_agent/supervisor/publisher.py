@@ -1,5 +1,6 @@
-"""Makes a group's status known: in its file, and as one log line per change of state."""
+"""Makes a group's status known: in its files, and as one log line per change of state."""
 
+import contextlib
 import time
 from datetime import UTC, datetime
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from mps_agent.groups.claim import Claim
+from mps_agent.groups.gate import Ceiling
 from mps_agent.groups.status import HEARTBEAT_INTERVAL, GroupStatus, State
 from mps_agent.system.files import LiveFile
 from mps_agent.system.logs import Complaint, Log
@@ -16,19 +18,24 @@ class Publisher:
     def __init__(self, claim: Claim, log: Log) -> None:
         self._claim, self._log = claim, log
         self._file = LiveFile(claim.paths.status)
+        self._gate = LiveFile(claim.paths.ceiling)
         self._complaint = Complaint(log, "writing status.json")
         self._written: GroupStatus | None = None
         self._written_at = 0.0
         self._said = ""
 
-    def publish(self, status: GroupStatus, heartbeat: bool = False) -> None:
+    def publish(self, status: GroupStatus, answering: bool, heartbeat: bool) -> None:
         self._say(status)
         due = heartbeat and time.monotonic() - self._written_at >= HEARTBEAT_INTERVAL / 2
         if (status == self._written and not due) or not self._claim.held:
             return
+        stamped = replace(status, updated_at=datetime.now(UTC))
         try:
-            self._file.write(msgspec.json.encode(replace(status, updated_at=datetime.now(UTC))))
+            self._file.write(msgspec.json.encode(stamped))
+            with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
+                self._gate.write(msgspec.json.encode(Ceiling.of(stamped, answering)))
         except OSError as error:
+            self._gate.close()  # what it says may be out of date, so let nobody through on it
             self._complaint.failed(error.strerror)
         else:
             self._complaint.worked()
@@ -36,6 +43,7 @@ class Publisher:
 
     def close(self) -> None:
         self._file.close()
+        self._gate.close()
 
     def _say(self, status: GroupStatus) -> None:
         line = f"{status.state}: {status.reason}" if status.reason else str(status.state)

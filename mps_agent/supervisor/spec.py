@@ -23,6 +23,16 @@ class Options(Struct, frozen=True):
     multi_user: bool = True
 
 
+class Tenant(Struct, frozen=True):
+    """A pod on the group's GPU."""
+
+    namespace: str
+    name: str
+    uid: str
+    mps: bool
+    share: Limits
+
+
 class GroupSpec(Struct, frozen=True):
     paths: GroupPaths
     gpu: Gpu

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 
-from mps_agent.system.logs import flush_log, start_logging
+from mps_agent.system.logs import flush_log, log, start_logging
 from mps_agent.system.process import become_reaper, reap_children
 from mps_agent.system.waiting import Changes
 
@@ -37,6 +37,26 @@ class Signals:
         else:
             task.cancel()
             await asyncio.wait({task})
+
+
+class Background:
+    """Tasks that run beside supervision. One that fails is logged, and ends nothing else."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def run(self, work: Coroutine[object, object, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+
+    def _done(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("internal error", exc_info=task.exception())
 
 
 def serve(main: Callable[[Signals], Awaitable[None]]) -> None:

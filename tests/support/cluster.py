@@ -8,8 +8,7 @@ import ssl
 import subprocess
 import tempfile
 import threading
-import urllib.error
-import urllib.request
+import http.client
 from pathlib import Path
 from uuid import uuid4
 
@@ -90,79 +89,48 @@ def reservation_pod(group, name=None, node="node1"):
     }
 
 
+def tenant_pod(namespace="default", spec=None, labels=None, **annotations):
+    """`gpu_fraction="0.5"` is the annotation `gpu-fraction`."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": f"tenant-{uuid4().hex[:8]}",
+            "namespace": namespace,
+            "labels": labels or {},
+            "annotations": {key.replace("_", "-"): text for key, text in annotations.items()},
+        },
+        "spec": {
+            "schedulerName": "kai-scheduler",
+            "containers": [{"name": "main", "image": "workload"}],
+            **(spec or {}),
+        },
+    }
+
+
 class Refused(Exception):
     def __init__(self, status, message):
         super().__init__(f"{status}: {message}")
         self.status = status
 
 
-class Cluster:
-    def __init__(self):
-        self.tools = parts.kubernetes()
-        self.dir = Path(tempfile.mkdtemp(prefix="mps-k8s-", dir="/tmp"))
-        self.port, self.processes = free_port(), []
-        self.cert, key = certificate(self.dir, "apiserver")
-        self.admin_token = uuid4().hex
-        (self.dir / "tokens").write_text(f"{self.admin_token},admin,admin,system:masters\n")
-        etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        self._start(
-            f"etcd --data-dir {self.dir}/etcd --listen-client-urls {etcd} "
-            f"--advertise-client-urls {etcd} --listen-peer-urls {peers}"
-        )
-        self._start(
-            f"kube-apiserver --etcd-servers {etcd} --secure-port {self.port} "
-            "--bind-address 127.0.0.1 --advertise-address 127.0.0.1 "
-            "--endpoint-reconciler-type none --service-cluster-ip-range 10.96.0.0/24 "
-            f"--tls-cert-file {self.cert} --tls-private-key-file {key} "
-            f"--token-auth-file {self.dir}/tokens --authorization-mode RBAC "
-            f"--service-account-issuer https://test --service-account-key-file {self.cert} "
-            f"--service-account-signing-key-file {key} --allow-privileged "
-            "--disable-admission-plugins ServiceAccount"
-        )
-        self._tls = ssl.create_default_context(cafile=self.cert)
-        self.admin = self.kubeconfig(self.dir / "admin", self.admin_token)
-        try:
-            eventually(self._ready, lambda: (self.dir / "log").read_text()[-3000:], 120, 0.2)
-            self.apply(*kai_objects())
-        except BaseException:
-            self.close()
-            raise
+class Kube:
+    """What tests do with any cluster."""
 
-    def _start(self, command):
-        program, *arguments = command.split()
-        with (self.dir / "log").open("ab") as log:
-            argv = [self.tools / program, *arguments]
-            self.processes.append(subprocess.Popen(argv, stdout=log, stderr=log))
+    headers = ()
 
-    def _ready(self):
-        with contextlib.suppress(OSError, Refused):
-            return self.call("GET", "/readyz") and self.call("GET", "/api/v1/namespaces/default")
-
-    def close(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
-        shutil.rmtree(self.dir)
-
-    def call(self, method, path, body=None):
-        kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {
-            "Authorization": f"Bearer {self.admin_token}",
-            "Content-Type": f"application/{kind}",
-        }
-        data = None if body is None else json.dumps(body).encode()
-        url = f"https://127.0.0.1:{self.port}{path}"
-        try:
-            request = urllib.request.Request(url, data, headers, method=method)
-            with urllib.request.urlopen(request, context=self._tls, timeout=30) as response:
-                text = response.read()
-        except urllib.error.HTTPError as error:
-            raise Refused(error.code, error.read().decode()) from None
-        return json.loads(text) if text.startswith(b"{") else text.decode()
-
-    def kubectl(self, *words, stdin=None):
-        argv = [self.tools / "kubectl", "--kubeconfig", self.admin, "--cache-dir", self.dir, *words]
-        return subprocess.check_output(argv, input=stdin, text=True)
+    def call(self, method, path, body=None, kind=None):
+        kind = kind or ("merge-patch+json" if method == "PATCH" else "json")
+        headers = {"Content-Type": f"application/{kind}", **dict(self.headers)}
+        with contextlib.closing(self.connect()) as connection:
+            connection.request(method, path, None if body is None else json.dumps(body), headers)
+            response = connection.getresponse()
+            text = response.read().decode()
+        self.warnings = response.headers.get_all("Warning", [])
+        found = json.loads(text) if text.startswith("{") else text
+        if response.status >= 300:
+            raise Refused(response.status, found["message"] if text.startswith("{") else text)
+        return found
 
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", stdin="\n".join(map(json.dumps, objects)))
@@ -170,24 +138,6 @@ class Cluster:
     def token(self, account=KAI, namespace=KAI):
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return self.call("POST", path, {"spec": {}})["status"]["token"]
-
-    def kubeconfig(self, path, token=None, port=None):
-        server = f"https://127.0.0.1:{port or self.port}"
-        config = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "clusters": [
-                {
-                    "name": "t",
-                    "cluster": {"server": server, "certificate-authority": str(self.cert)},
-                }
-            ],
-            "users": [{"name": "t", "user": {"token": token or self.token()}}],
-            "contexts": [{"name": "t", "context": {"cluster": "t", "user": "t"}}],
-            "current-context": "t",
-        }
-        path.with_suffix(".new").write_text(json.dumps(config))
-        return path.with_suffix(".new").replace(path)
 
     @staticmethod
     def path(pod):
@@ -216,6 +166,99 @@ class Cluster:
             return found.get("mps-agent.io/state") == state and found
 
         return eventually(reached, lambda: f"{state}: {self.annotations(pod)}", **options)
+
+    def namespace(self, name, **labels):
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+
+    def account(self, namespace):
+        """Pods need it, and here no controller makes it."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+        self.call("POST", path, {"metadata": {"name": "default"}})
+
+    def bind(self, pod, node="node1"):
+        binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}}
+        self.call("POST", f"{self.path(pod)}/binding", binding)
+
+    def events(self, pod, reason):
+        meta = pod["metadata"]
+        query = f"fieldSelector=involvedObject.name={meta['name']},reason={reason}"
+        found = self.call("GET", f"/api/v1/namespaces/{meta['namespace']}/events?{query}")
+        return [event["message"] for event in found["items"]]
+
+
+class Cluster(Kube):
+    def __init__(self):
+        self.tools = parts.kubernetes()
+        self.dir = Path(tempfile.mkdtemp(prefix="mps-k8s-", dir="/tmp"))
+        self.port, self.processes = free_port(), []
+        self.cert, key = certificate(self.dir, "apiserver")
+        self.admin_token = uuid4().hex
+        self.headers = {"Authorization": f"Bearer {self.admin_token}"}
+        (self.dir / "tokens").write_text(f"{self.admin_token},admin,admin,system:masters\n")
+        etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        self._start(
+            f"etcd --data-dir {self.dir}/etcd --listen-client-urls {etcd} "
+            f"--advertise-client-urls {etcd} --listen-peer-urls {peers}"
+        )
+        self._start(
+            f"kube-apiserver --etcd-servers {etcd} --secure-port {self.port} "
+            "--bind-address 127.0.0.1 --advertise-address 127.0.0.1 "
+            "--endpoint-reconciler-type none --service-cluster-ip-range 10.96.0.0/24 "
+            f"--tls-cert-file {self.cert} --tls-private-key-file {key} "
+            f"--token-auth-file {self.dir}/tokens --authorization-mode RBAC "
+            f"--service-account-issuer https://test --service-account-key-file {self.cert} "
+            f"--service-account-signing-key-file {key} --allow-privileged "
+        )
+        self._tls = ssl.create_default_context(cafile=self.cert)
+        self.admin = self.kubeconfig(self.dir / "admin", self.admin_token)
+        try:
+            eventually(self._ready, lambda: (self.dir / "log").read_text()[-3000:], 120, 0.2)
+            self.apply(*kai_objects())
+            self.account("default")
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, command):
+        program, *arguments = command.split()
+        with (self.dir / "log").open("ab") as log:
+            argv = [self.tools / program, *arguments]
+            self.processes.append(subprocess.Popen(argv, stdout=log, stderr=log))
+
+    def _ready(self):
+        with contextlib.suppress(OSError, Refused):
+            return self.call("GET", "/readyz") and self.call("GET", "/api/v1/namespaces/default")
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        shutil.rmtree(self.dir)
+
+    def connect(self):
+        return http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls, timeout=30)
+
+    def kubectl(self, *words, stdin=None):
+        argv = [self.tools / "kubectl", "--kubeconfig", self.admin, "--cache-dir", self.dir, *words]
+        return subprocess.check_output(argv, input=stdin, text=True)
+
+    def kubeconfig(self, path, token=None, port=None):
+        server = f"https://127.0.0.1:{port or self.port}"
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [
+                {
+                    "name": "t",
+                    "cluster": {"server": server, "certificate-authority": str(self.cert)},
+                }
+            ],
+            "users": [{"name": "t", "user": {"token": token or self.token()}}],
+            "contexts": [{"name": "t", "context": {"cluster": "t", "user": "t"}}],
+            "current-context": "t",
+        }
+        path.with_suffix(".new").write_text(json.dumps(config))
+        return path.with_suffix(".new").replace(path)
 
     def reserve(self, rig, pod, *words, port=None, token=None, **options):
         """Start the pod's entrypoint, as the kubelet would."""

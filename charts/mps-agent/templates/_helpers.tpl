@@ -1,0 +1,71 @@
+{{- define "mps-agent.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "mps-agent.labels" -}}
+app.kubernetes.io/name: mps-agent
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes a component's name. */}}
+{{- define "mps-agent.selector" -}}
+app.kubernetes.io/name: mps-agent
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (list $ NAME), for an object in the release's namespace. */}}
+{{- define "mps-agent.metadata" -}}
+{{- $ := first . -}}
+name: mps-agent-{{ last . }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "mps-agent.labels" $ | nindent 2 }}
+  app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "mps-agent.pod" -}}
+{{/* Service links would set variables that read as options, such as MPS_AGENT_WEBHOOK_PORT. */ -}}
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "mps-agent.container" -}}
+image: {{ include "mps-agent.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* What a reservation gets. The webhook's own list is in webhook/reservation.py. */}}
+{{- define "mps-agent.capabilities" -}}
+[SETUID, KILL, DAC_OVERRIDE]
+{{- end }}
+
+{{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). */}}
+{{- define "mps-agent.clusterRole" -}}
+{{- $ := first . -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: mps-agent-{{ index . 1 }}
+  labels: {{- include "mps-agent.labels" $ | nindent 4 }}
+rules:
+  {{- range $resource, $verbs := last . }}
+  - {apiGroups: [""], resources: [{{ $resource }}], verbs: {{ toJson $verbs }}}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mps-agent-{{ index . 1 }}
+  labels: {{- include "mps-agent.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mps-agent-{{ index . 1 }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ index . 2 | quote }}, name: {{ index . 3 | quote }}}
+{{- end }}

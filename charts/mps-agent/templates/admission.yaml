@@ -1,0 +1,104 @@
+{{- /* The certificate is made here because the Secret and the caBundle need the same one. */}}
+{{- $host := printf "mps-agent-webhook.%s.svc" .Release.Namespace }}
+{{- $certificate := .Values.certificate }}
+{{- $ca := "" }}
+{{- if eq $certificate.source "self" }}
+{{- $data := (lookup "v1" "Secret" .Release.Namespace "mps-agent-webhook").data | default dict }}
+{{- if not (hasKey $data "ca.crt") }}
+{{- $authority := genCA "mps-agent" 3650 }}
+{{- $pair := genSignedCert "mps-agent-webhook" nil (list $host) 3650 $authority }}
+{{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
+{{- end }}
+{{- $ca = get $data "ca.crt" }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
+type: kubernetes.io/tls
+data: {{- toYaml $data | nindent 2 }}
+{{- else if eq $certificate.source "certManager" }}
+{{- if not $certificate.issuerRef }}
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
+spec:
+  selfSigned: {}
+---
+{{- end }}
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
+spec:
+  secretName: mps-agent-webhook
+  dnsNames: [{{ $host }}]
+  issuerRef: {{ $certificate.issuerRef | default (dict "name" "mps-agent-webhook") | toJson }}
+  {{- if not $certificate.issuerRef }}
+  # Its own CA: a renewal changes the caBundle before the pods have the new files.
+  duration: 87600h
+  {{- end }}
+{{- else }}
+{{- $_ := required "certificate.source=secret needs certificate.secretName" $certificate.secretName }}
+{{- $ca = required "certificate.source=secret needs certificate.caBundle, the CA as PEM" $certificate.caBundle | b64enc }}
+{{- end }}
+---
+{{- define "mps-agent.hook" }}
+{{- $ := .root }}
+- name: {{ .name }}.mps-agent.io
+  admissionReviewVersions: [v1]
+  sideEffects: NoneOnDryRun
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 5
+  failurePolicy: {{ .failurePolicy | default "Fail" }}
+  clientConfig:
+    service: {namespace: {{ $.Release.Namespace | quote }}, name: mps-agent-webhook, path: {{ .path | default "/mutate" }}}
+    {{- with .ca }}
+    caBundle: {{ . }}
+    {{- end }}
+  rules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [{{ .operation | default "CREATE" }}]}
+{{- end }}
+{{- $common := dict "root" . "ca" $ca }}
+{{- $label := .Values.kai.groupLabel }}
+{{- $asks := `object.metadata.?annotations.mps.orValue("false").lowerAscii() != "false"` }}
+{{- $shares := `object.metadata.?annotations.orValue({}).exists(k, k in ["gpu-fraction", "gpu-memory"])` }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  # Configurations run in name order. This one must precede KAI's mutating-kai-admission, which
+  # names a ConfigMap after a container's position.
+  name: mps-agent
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+  {{- if eq $certificate.source "certManager" }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/mps-agent-webhook
+  {{- end }}
+webhooks:
+{{- include "mps-agent.hook" (merge (dict "name" "reservations" "failurePolicy" .Values.reservation.failurePolicy) $common) }}
+  namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ .Values.kai.namespace | quote }}}
+  matchConditions:
+    - name: is-a-reservation
+      expression: >-
+        object.metadata.?labels.app.orValue("") == {{ .Values.kai.appLabel | quote }} &&
+        object.metadata.?labels[{{ $label | quote }}].hasValue()
+{{- include "mps-agent.hook" (merge (dict "name" "required" "path" "/mutate/required") $common) }}
+  namespaceSelector:
+    matchLabels: {mps-agent.io/mps: required}
+  matchConditions:
+    - name: shares-a-gpu
+      expression: {{ $shares | quote }}
+{{- include "mps-agent.hook" (merge (dict "name" "tenants") $common) }}
+  matchConditions:
+    - name: asks-for-mps
+      expression: {{ $asks | quote }}
+{{- include "mps-agent.hook" (merge (dict "name" "stamps" "operation" "UPDATE") $common) }}
+  matchConditions:
+    - name: is-an-unbound-mps-pod
+      expression: >-
+        !has(oldObject.spec.nodeName) && ({{ $asks }} ||
+        object.spec.?initContainers.orValue([]).exists(c, c.name == "mps-agent-gate"))
+    - name: gets-a-new-group
+      expression: >-
+        has(object.metadata.labels) && object.metadata.labels.exists(k,
+        (k == {{ $label | quote }} || k.startsWith({{ printf "%s/" $label | quote }})) &&
+        object.metadata.labels[k] != "" &&
+        object.metadata.labels[k] != oldObject.metadata.?labels[k].orValue(""))

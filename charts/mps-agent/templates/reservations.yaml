@@ -1,0 +1,40 @@
+# What KAI's reservation account needs beyond KAI's own grants: to see its tenants, and tell them.
+{{- $rules := dict "pods" (list "list" "watch") "events" (list "create") }}
+{{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
+{{- with .Values.reservation.priorityClass }}
+{{- if and .create .name }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: {{ .name }}
+  labels: {{- include "mps-agent.labels" $ | nindent 4 }}
+value: 1000000000
+description: Reservation pods that host an MPS server. Evicting one kills every pod on its GPU.
+{{- end }}
+{{- end }}
+{{- if .Values.openshift.scc }}
+---
+apiVersion: security.openshift.io/v1
+kind: SecurityContextConstraints
+metadata:
+  name: mps-agent
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+allowHostDirVolumePlugin: true
+allowHostPID: true
+allowHostIPC: false
+allowHostNetwork: false
+allowHostPorts: false
+allowPrivilegedContainer: false
+allowPrivilegeEscalation: false
+allowedCapabilities: {{ include "mps-agent.capabilities" . }}
+readOnlyRootFilesystem: false
+runAsUser: {type: RunAsAny}
+seLinuxContext: {type: RunAsAny}
+fsGroup: {type: RunAsAny}
+supplementalGroups: {type: RunAsAny}
+seccompProfiles: ["*"]
+volumes: [configMap, downwardAPI, emptyDir, hostPath, projected, secret]
+users:
+  - system:serviceaccount:{{ .Values.kai.namespace }}:{{ .Values.kai.serviceAccount }}
+{{- end }}

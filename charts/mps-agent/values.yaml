@@ -1,0 +1,78 @@
+image:
+  # Build Dockerfile.ubuntu, and push it where your nodes can pull from.
+  repository: localhost/mps-agent
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They must exist here, in KAI's reservation namespace, and in each namespace
+  # with MPS pods, whose gate runs this image.
+  pullSecrets: []
+
+# Confines mps-agent to a pool: only reservations on these nodes run MPS, and MPS pods go only there.
+nodeSelector: {}
+
+# Where groups live on each node. Every parent must be searchable by all users.
+root: /run/mps-agent
+
+# Must match KAI's own settings.
+kai:
+  namespace: kai-resource-reservation
+  serviceAccount: kai-resource-reservation
+  appLabel: kai-resource-reservation
+  groupLabel: runai-gpu-group
+
+tenants:
+  # false limits memory only, and lets each pod use all of an idle GPU's threads.
+  threadLimit: true
+  # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
+  # A pod overrides it with the annotation mps-agent.io/shared-shm.
+  sharedShm: false
+
+reservation:
+  # Room for the agent and an MPS server. Requests stay as KAI sets them.
+  limits:
+    cpu: "2"
+    memory: 2Gi
+  # In a node drain, how long MPS goes on serving clients that are still there.
+  gracePeriodSeconds: 300
+  priorityClass:
+    # Evicting a reservation kills every pod on its GPU, so it should go last.
+    create: true
+    name: mps-agent-reservation
+  # Options of `mps-agent reserve`, as variables: {MPS_AGENT_NO_MULTI_USER: "true"}.
+  env: {}
+  # While the webhook is down. Ignore: new reservations run without MPS, so that pods without MPS
+  # still bind. Fail: no GPU is newly shared until it is back.
+  failurePolicy: Ignore
+
+webhook:
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+    limits: {memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+certificate:
+  # self: made by Helm, and kept over upgrades. certManager or secret: every render is the same,
+  # as GitOps needs.
+  source: self
+  # For certManager. Default: a self-signed Issuer.
+  issuerRef: {}
+  # For secret: a kubernetes.io/tls Secret for <name>-webhook.<namespace>.svc, and its CA as PEM.
+  secretName: ""
+  caBundle: ""
+
+# Before each install and upgrade, check that a reservation pod would be admitted and could pull
+# the image. If it would not, all GPU sharing would stop.
+preflight: true
+
+openshift:
+  # A SecurityContextConstraints that admits our reservations.
+  scc: false
+
+selinux:
+  # Label what tenants mount, and run reservations as spc_t.
+  enabled: false
+  label: system_u:object_r:container_file_t:s0

@@ -1,0 +1,66 @@
+"""`pipe/ceiling.json`: what a tenant may know about its group, and whether it may start.
+
+The kubelet makes a missing mount source, empty, so a mounted directory proves nothing.
+Reservations run for months, so fields are only ever added.
+"""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from mps_agent.groups.paths import CEILING_FILE
+from mps_agent.groups.status import STALE_AFTER, GroupStatus, State, Timestamp, age
+from mps_agent.limits import Limits, lowest
+from mps_agent.system.files import read_live, socket_inode
+
+
+class Ceiling(Struct, frozen=True):
+    version: int = 1
+    updated_at: Timestamp | None = None
+    open: bool = False  # a daemon answers, and is not on its way out
+    state: str = ""
+    reason: str = ""
+    gpu_memory_mib: int | None = None
+    limits: Limits = Limits()  # in force
+
+    @classmethod
+    def of(cls, status: GroupStatus, answering: bool) -> "Ceiling":
+        return cls(
+            updated_at=status.updated_at,
+            open=answering and status.state is not State.STOPPING,
+            state=status.state,
+            reason=status.reason,
+            gpu_memory_mib=status.gpu.memory_mib,
+            limits=status.limits,
+        )
+
+
+def read_ceiling(pipe: Path) -> Ceiling:
+    """Closed, with the reason, unless a live agent vouches for a live daemon."""
+    try:
+        data, alive = read_live(pipe / CEILING_FILE, 1 << 16)
+        ceiling = msgspec.json.decode(data, type=Ceiling)
+    except FileNotFoundError:
+        return Ceiling(reason="the group's agent has not started yet")
+    except (OSError, ValueError) as error:
+        return Ceiling(reason=f"cannot read {pipe / CEILING_FILE}: {error}")
+    if not alive:
+        return Ceiling(reason="the group's agent is not running")
+    if age(ceiling.updated_at) > STALE_AFTER:
+        return Ceiling(reason="the heartbeat of the group's agent is stale")
+    if not ceiling.open:
+        return Ceiling(reason=f"MPS is {ceiling.state}: {ceiling.reason}".removesuffix(": "))
+    if not socket_inode(pipe / "control"):
+        return Ceiling(reason="the daemon's control socket is missing")
+    return ceiling
+
+
+def obstacle(pipe: Path, share: Limits) -> str | None:
+    """Why a client that started now would not get exactly its share."""
+    ceiling = read_ceiling(pipe)
+    if not ceiling.open:
+        return ceiling.reason
+    if not ceiling.limits.covers(lowest([share, Limits(ceiling.gpu_memory_mib)])):
+        return f"the ceiling ({ceiling.limits}) does not cover this share ({share})"
+    return None

@@ -1,0 +1,83 @@
+"""The pods on one node, kept current by list and watch."""
+
+import asyncio
+import contextlib
+import random
+import time
+
+from mps_agent.kube.api import Api, ApiError, persist
+from mps_agent.kube.pod import Pod
+from mps_agent.system.logs import Complaint, log
+from mps_agent.system.waiting import Changes, in_thread
+
+TRUST_FOR = 10.0  # after the connection is lost
+FORBIDDEN_PAUSE = 20.0
+
+
+class PodWatch:
+    def __init__(self, api: Api, label_selector: str, node: str, resync: int) -> None:
+        self._api, self._resync = api, resync
+        # Only a watch by node is indexed; any other costs the server work for every pod event.
+        self._query = {"labelSelector": label_selector, "fieldSelector": f"spec.nodeName={node}"}
+        self.pods: dict[str, Pod] = {}
+        self.changes = Changes()
+        self._version = ""
+        self._lost_at: float | None = float("-inf")
+
+    @property
+    def known(self) -> bool:
+        return self._lost_at is None or time.monotonic() - self._lost_at < TRUST_FOR
+
+    async def run(self) -> None:
+        complaint = Complaint(log, "watching the node's pods")
+
+        async def session() -> None:
+            try:
+                await self._list()
+                complaint.worked()
+                while True:
+                    await self._watch()
+            except ApiError as error:
+                self._lost_at = self._lost_at or time.monotonic()
+                if error.status == 403:
+                    complaint.failed(error)
+                    await asyncio.sleep(FORBIDDEN_PAUSE)
+                elif error.status == 410:  # routine: the server has forgotten our version
+                    await asyncio.sleep(random.random())
+                else:
+                    raise
+
+        while True:
+            await persist(session, complaint)
+
+    async def _list(self) -> None:
+        # From the server's cache, but never older than what we have seen.
+        try:
+            found = await self._api.list_pods(resourceVersion=self._version or "0", **self._query)
+        except ApiError as error:
+            if error.status in (410, 504):  # etcd was restored to before that version
+                self._version = ""
+            raise
+        self.pods = {pod.metadata.uid: pod for pod in found.items}
+        self._version, self._lost_at = found.metadata.resource_version, None
+        self.changes.announce()
+
+    async def _watch(self) -> None:
+        loop, began = asyncio.get_running_loop(), time.monotonic()
+        seconds = random.randint(max(1, self._resync * 2 // 3), self._resync)
+
+        def follow(version: str) -> None:
+            for event in self._api.watch_pods(seconds, resourceVersion=version, **self._query):
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self._apply, *event)
+
+        await in_thread(follow, self._version)
+        await asyncio.sleep(began + 1 - time.monotonic())  # a proxy may end each watch at once
+
+    def _apply(self, kind: str, pod: Pod) -> None:
+        self._version = pod.metadata.resource_version
+        if kind == "DELETED":
+            self.pods.pop(pod.metadata.uid, None)
+        elif kind != "BOOKMARK":
+            self.pods[pod.metadata.uid] = pod
+        self.changes.announce()

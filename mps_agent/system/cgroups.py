@@ -1,0 +1,34 @@
+"""Which pod and container a process is in, from `/proc/PID/cgroup`."""
+
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+_UID = r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12}"  # a static pod's has no dashes
+# cgroupfs: /kubepods/burstable/pod<uid>/<id>
+# systemd:  /kubepods.slice/.../kubepods-burstable-pod<uid>.slice/cri-containerd-<id>.scope
+# From a private cgroup namespace, `/..` stands for the levels that reader and process share.
+_IN_POD = re.compile(
+    rf"[/-]pod({_UID})(?:\.slice)?(?:[/:](?:[-a-z]+[-:])?([0-9a-f]{{64}})(?:\.scope)?)?(?=/|$)"
+)
+
+
+class Placement(Struct, frozen=True):
+    pod_uid: str
+    container_id: str | None
+
+
+def parse_placement(text: str) -> Placement | None:
+    """The outermost pod: a container can name the cgroups below its own as it likes."""
+    for line in text.split("\n"):
+        if match := _IN_POD.search(line):
+            return Placement(match[1].replace("_", "-"), match[2])
+    return None
+
+
+def placement_of(pid: int) -> Placement | None:
+    try:
+        return parse_placement(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
+    except OSError:
+        return None

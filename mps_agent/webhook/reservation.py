@@ -1,0 +1,91 @@
+"""Turns KAI's reservation pod into an MPS host. Pure."""
+
+from kubernetes.utils import parse_quantity
+
+from mps_agent.kube import names
+from mps_agent.kube.pod import Pod
+from mps_agent.webhook.draft import Draft, Json, from_annotation, from_field, group_mount, value
+from mps_agent.webhook.policy import Policy
+
+# tests/test_capabilities.py shows what fails without each.
+CAPABILITIES = (
+    "SETUID",  # the daemon starts each server as its client's user
+    "KILL",  # and the agent ends those servers
+    "DAC_OVERRIDE",  # and removes what tenants left in the shared /dev/shm
+)
+# With nodeName preset, a larger request could fail the kubelet's admission.
+SMALL_REQUESTS = {"cpu": "1m", "memory": "10Mi"}
+
+
+def is_reservation(pod: Pod, policy: Policy) -> bool:
+    labels = pod.metadata.labels
+    return (
+        pod.metadata.namespace == policy.kai_namespace
+        and pod.spec.service_account_name == policy.kai_account
+        and labels.get("app") == policy.kai_app
+        and bool(labels.get(policy.group_label) and pod.spec.containers)
+    )
+
+
+def host_mps(draft: Draft, policy: Policy) -> None:
+    spec, container = draft.spec, draft.spec["containers"][0]
+    draft.add_image_and_volume(container, "reserve", policy)
+    for variable in _variables(policy):
+        draft.put(container, "env", variable)
+    # shm/ is always there, since any one tenant may ask for it.
+    root = {"name": names.VOLUME, "mountPath": policy.root}
+    draft.mount(container, [root, group_mount(names.SHM, "shm", read_only=False)])
+    # A container restart would kill every client, and the agent heals the daemon itself.
+    for probe in ("livenessProbe", "startupProbe"):
+        container.pop(probe, None)
+    _make_room(container.setdefault("resources", {}), policy)
+    _run_as_root(spec, container, policy)
+
+    spec["terminationGracePeriodSeconds"] = policy.grace_period
+    if policy.priority_class and spec.get("priorityClassName") != policy.priority_class:
+        spec["priorityClassName"] = policy.priority_class
+        for derived in ("priority", "preemptionPolicy"):  # the API server fills them in again
+            spec.pop(derived, None)
+
+
+def _variables(policy: Policy) -> list[Json]:
+    settings = {
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+        "MPS_AGENT_ROOT": policy.root,
+        "MPS_AGENT_GROUP_LABEL": policy.group_label,
+        **({"MPS_AGENT_SELINUX_LABEL": policy.selinux_label} if policy.selinux_label else {}),
+        **policy.reservation_env,
+    }
+    return [
+        *(value(name, text) for name, text in settings.items()),
+        # Enough to start the daemon while the API server is away.
+        from_field("POD_UID", "metadata.uid"),
+        from_field("NODE_NAME", "spec.nodeName"),
+        from_field(names.GROUP_VARIABLE, f"metadata.labels['{policy.group_label}']"),
+        from_annotation(names.RESERVED_GPU_VARIABLE, names.GPU_UUID),
+    ]
+
+
+def _make_room(resources: Json, policy: Policy) -> None:
+    limits, requests = resources.setdefault("limits", {}), resources.setdefault("requests", {})
+    for name, wanted in policy.resource_limits.items():
+        # A missing request would default to the new limit.
+        requests.setdefault(name, SMALL_REQUESTS[name])
+        limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)
+
+
+def _run_as_root(spec: Json, container: Json, policy: Policy) -> None:
+    spec["hostPID"] = True  # the daemon and NVML name clients by their host pids
+    for conflicting in ("shareProcessNamespace", "hostUsers"):
+        spec.pop(conflicting, None)
+    root = {"runAsUser": 0, "runAsGroup": 0, "runAsNonRoot": False}
+    spec.setdefault("securityContext", {}).update(root)
+    security = container.setdefault("securityContext", {})
+    security.update(
+        root,
+        privileged=False,
+        allowPrivilegeEscalation=False,
+        capabilities={"drop": ["ALL"], "add": [*CAPABILITIES, *policy.extra_capabilities]},
+    )
+    if policy.selinux_label:
+        security["seLinuxOptions"] = {"type": "spc_t"}  # may write to, and label, a hostPath

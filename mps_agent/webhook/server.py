@@ -1,0 +1,69 @@
+"""The webhook's HTTPS server."""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from mps_agent.errors import AgentError
+from mps_agent.kube.api import Api, ApiError
+from mps_agent.system.logs import log
+from mps_agent.system.service import Background, Signals
+from mps_agent.text import plain
+from mps_agent.webhook.policy import Policy
+from mps_agent.webhook.review import Review, Reviewer
+from mps_agent.webhook.tls import Certificate
+
+MAX_REVIEW_BYTES = 4 << 20  # two copies of the largest pod that etcd stores
+DEADLINE = 4.0  # within the chart's timeoutSeconds
+
+
+def _error(status: int, message: str) -> web.Response:
+    log.warning("answered a review with %d: %s", status, message)
+    return web.json_response({"message": plain(message), "code": status}, status=status)
+
+
+def application(reviewer: Reviewer) -> web.Application:
+    async def mutate(request: web.Request) -> web.Response:
+        too_large = f"the review is larger than {MAX_REVIEW_BYTES} bytes"
+        if (request.content_length or 0) > MAX_REVIEW_BYTES:
+            return _error(413, too_large)
+        try:
+            async with asyncio.timeout(DEADLINE):
+                review = msgspec.json.decode(await request.read(), type=Review)
+                answer = await reviewer.answer(review.request, request.path.endswith("/required"))
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, too_large)
+        except (ApiError, TimeoutError) as error:
+            return _error(503, str(error) or "the review took too long")
+        # The pod's lists are edited as they came, so any of these can mean a malformed one.
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            return _error(400, f"this is not an AdmissionReview of a pod: {error}")
+        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application(client_max_size=MAX_REVIEW_BYTES)
+    app.add_routes([web.post(path, mutate) for path in ("/mutate", "/mutate/required")])
+    app.add_routes([web.get(path, healthy) for path in ("/healthz", "/readyz")])
+    return app
+
+
+async def serve_webhook(
+    policy: Policy, address: str | None, port: int, cert: Path, key: Path, signals: Signals
+) -> None:
+    certificate, tasks = Certificate(cert, key), Background()
+    app = application(Reviewer(policy, Api()))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=DEADLINE + 1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, address, port, ssl_context=certificate.context).start()
+    except OSError as error:
+        raise AgentError(f"cannot listen on port {port}: {error.strerror}.") from error
+    tasks.run(certificate.follow())
+    log.info("serving admission reviews on port %d", port)
+    await signals.changes.until(lambda: signals.stops)
+    await runner.cleanup()  # finishes the reviews in flight
+    log.info("stopped")

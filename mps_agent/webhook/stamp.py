@@ -1,0 +1,50 @@
+"""Stamps group and share on an MPS pod, in the same write in which KAI labels it. Pure.
+
+KAI hides a refusal here, and tends to pick the same group again. So only what can never work is
+refused; a group that is merely down is admitted, and the gate waits.
+"""
+
+from mps_agent.errors import UsageError
+from mps_agent.groups.paths import check_group_name
+from mps_agent.kube import names
+from mps_agent.kube.census import gpu_memory, is_ours
+from mps_agent.kube.pod import Pod
+from mps_agent.kube.sharing import gpu_container
+from mps_agent.limits import MEMORY_VARIABLE, THREADS_VARIABLE
+from mps_agent.webhook.draft import Draft
+from mps_agent.webhook.tenant import PIPE, THREADS, VARIABLES, mps_ask
+
+
+def is_wired(draft: Draft) -> bool:
+    return any(each.name == names.GATE for each in draft.pod.spec.init_containers)
+
+
+def stamp(draft: Draft, group: str, reservation: Pod | None) -> None:
+    ask = mps_ask(draft)
+    container = draft.container(gpu_container(draft.pod).name)
+    variables, mounts = container.get("env", []), container.get("volumeMounts", [])
+    if not (is_wired(draft) and all(v in variables for v in VARIABLES) and PIPE[0] in mounts):
+        raise UsageError(
+            "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
+            "annotations were changed afterwards. Delete it and create it again."
+        )
+    limits = ask.on(total_memory(group, reservation)).variables()
+    draft.annotate(names.GROUP_STAMP, check_group_name(group))
+    draft.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
+    # By the pod and not by today's policy, which may have changed since its creation.
+    draft.annotate(names.THREADS_STAMP, limits[THREADS_VARIABLE] if THREADS in variables else None)
+
+
+def total_memory(group: str, reservation: Pod | None) -> int:
+    if reservation is None:
+        raise UsageError(f"group {group} has no reservation pod. KAI will try again.")
+    if not is_ours(reservation):
+        raise UsageError(
+            f"reservation {reservation} does not run mps-agent: it is from before the install, or "
+            "was made without the webhook. It goes when the pods that hold it do, and "
+            "`mps-agent status --cluster` names them. Restart those, or use another node."
+        )
+    total = gpu_memory(reservation)
+    if total is None:
+        raise UsageError(f"reservation {reservation} has not reported yet. KAI will try again.")
+    return total

@@ -1,0 +1,160 @@
+"""A one-node cluster with a real kubelet and containerd, our image and our chart.
+
+Only KAI is played, by making its binder's API calls in its binder's order, and the GPU, by the
+NVML stand-in. NVIDIA's real daemon and libcuda are mounted where GKE has them.
+"""
+
+import hashlib
+import http.client
+import json
+import os
+import shutil
+import socket
+from uuid import uuid4
+
+from tests.support import parts
+from tests.support.cluster import Kube, kai_objects, reservation_pod, tenant_pod
+from tests.support.rig import uuid
+from tests.support.sandbox import TESTBED, Sandbox
+from tests.support.waiting import eventually
+
+IMAGE = "localhost/mps-agent:test"
+CHART = parts.REPO / "charts/mps-agent"
+DRIVER = "/usr/local/nvidia"
+BASE = parts.PARTS / "base.tar"
+
+
+def build_image(box):
+    """From the Dockerfile, on a Debian base since no registry need be reachable."""
+    names = ["Dockerfile.ubuntu", "pyproject.toml", "constraints.txt"]
+    sources = [*map(parts.REPO.joinpath, names), *sorted(parts.REPO.glob("mps_agent/**/*.py"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    archive = parts.PARTS / f"image-{digest[:12]}.tar"
+    if not BASE.exists():
+        box.outside(TESTBED / "base-rootfs.sh", box.work / "base.tar")
+        shutil.move(box.work / "base.tar", BASE)
+    if not archive.exists():
+        for old in parts.PARTS.glob("image-*.tar"):
+            old.unlink()
+        env = {"WORK": str(parts.PARTS), "CA_BUNDLE": os.environ.get("SSL_CERT_FILE", "")}
+        script, draft = TESTBED / "build-image.sh", box.work / "image.tar"
+        box.outside(script, BASE, parts.REPO, IMAGE, draft, "-f", names[0], env=env)
+        shutil.move(draft, archive)
+    return archive
+
+
+class Node(Kube):
+    def __init__(self):
+        parts.kubernetes()
+        self.box = Sandbox("buildah", "containerd", "curl", "iptables", "jq", "mmdebstrap", "runc")
+
+    def start(self):
+        box, self.driver = self.box, self.box.work / "driver"
+        image = build_image(box)
+        shutil.copytree(parts.nvidia("550") / "bin", self.driver / "bin")
+        ignore = shutil.ignore_patterns("libnvidia-ml*")
+        shutil.copytree(parts.nvidia("550") / "lib", self.driver / "lib64", True, ignore)
+        shutil.copy(parts.nvml_stand_in(), self.driver / "lib64")
+        shutil.copy(parts.cuinit(), self.driver / "bin")
+        (self.driver / "nvml").mkdir()
+        (self.driver / "nvml/gpus").write_text(f"{uuid(0)} 15360 7 0 Tesla T4\n")
+
+        box.up()
+        self.root = box.files / "run/mps-agent"
+        box.inside(TESTBED / "control-plane.sh")
+        box.inside(TESTBED / "node.sh")
+        box.inside("ctr", "-n", "k8s.io", "images", "import", image)
+        self.apply(*kai_objects())
+
+    def close(self):
+        self.box.close()
+
+    def connect(self):
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(60)
+        connection.sock.connect(str(self.box.work / "api.sock"))
+        return connection
+
+    def kubectl(self, *words, **options):
+        return self.box.inside("kubectl", *words, **options).stdout
+
+    def helm(self, *settings, check=True):
+        """Install, or upgrade to exactly these settings."""
+        settings = "image.tag=test", "reservation.env.MPS_AGENT_HOLD_DOWN=1", *settings
+        words = [
+            "upgrade",
+            "--install",
+            "mps-agent",
+            CHART,
+            "-n",
+            "mps-agent",
+            "--create-namespace",
+        ]
+        words += ["--reset-values", *(f"--set={setting}" for setting in settings)]
+        result = self.box.inside("helm", *words, check=check)
+        if check:
+            self.kubectl("-n", "mps-agent", "rollout", "status", "deployment/mps-agent-webhook")
+        return result
+
+    def with_driver(self, pod):
+        """What the container toolkit would do."""
+        pod["spec"]["volumes"] = [{"name": "driver", "hostPath": {"path": str(self.driver)}}]
+        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
+            container["volumeMounts"] = [{"name": "driver", "mountPath": DRIVER, "readOnly": True}]
+        return pod
+
+    def reserve(self, group=None):
+        """The binder's first two steps."""
+        pod = self.create(self.with_driver(reservation_pod(group or str(uuid4()))))
+        self.until(
+            pod, lambda p: "run.ai/reserve_for_gpu_index" in p["metadata"].get("annotations", {})
+        )
+        return pod
+
+    def workload(self, uid=0, namespace="default", **annotations):
+        main = {"name": "main", "image": IMAGE, "command": ["sleep", "infinity"]}
+        spec = {"containers": [main], "securityContext": {"runAsUser": uid}}
+        spec["terminationGracePeriodSeconds"] = 1
+        return self.with_driver(tenant_pod(namespace, spec, **annotations))
+
+    def place(self, pod, reservation):
+        """Create the pod, and make the binder's other steps."""
+        self.create(pod)
+        self.patch(pod, labels={"runai-gpu-group": group_of(reservation)})
+        self.bind(pod)
+        return pod
+
+    def until(self, pod, condition):
+        def story():
+            meta = pod["metadata"]
+            words = "-n", meta["namespace"], meta["name"]
+            logs = self.kubectl("logs", "--all-containers", *words, check=False)
+            return self.kubectl("describe", "pod", *words, check=False)[-3000:] + logs
+
+        return eventually(lambda: condition(self.get(pod)), story, 120, 0.1)
+
+    def running(self, *pods):
+        for pod in pods:
+            self.until(pod, lambda found: found["status"]["phase"] == "Running")
+
+    def sh(self, pod, script):
+        meta = pod["metadata"]
+        words = "exec", "-n", meta["namespace"], meta["name"], "--", "sh", "-c", script
+        return self.kubectl(*words).strip()
+
+    def logs(self, pod, container):
+        return self.call("GET", f"{self.path(pod)}/log?container={container}")
+
+    def status(self, reservation):
+        return json.loads((self.root / group_of(reservation) / "status.json").read_text())
+
+    def wait(self, reservation, condition):
+        def reached():
+            return condition(status := self.status(reservation)) and status
+
+        return eventually(reached, lambda: self.status(reservation), 120, 0.1)
+
+
+def group_of(reservation):
+    return reservation["metadata"]["labels"]["runai-gpu-group"]
