@@ -75,7 +75,7 @@ def webhook(
         shared_shm=shared_shm,
         grace_period=grace_period,
         priority_class=priority_class,
-        resource_limits=limits,
+        resource_limits=tuple(limits.items()),
         reservation_env=_pairs("--reservation-env", reservation_env),
         extra_capabilities=tuple(capability or ()),
         selinux_label=selinux_label,

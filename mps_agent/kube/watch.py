@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import random
 import time
 
@@ -28,27 +29,32 @@ class PodWatch:
     def known(self) -> bool:
         return self._lost_at is None or time.monotonic() - self._lost_at < TRUST_FOR
 
+    @property
+    def connected(self) -> bool:
+        return self._lost_at is None
+
     async def run(self) -> None:
         complaint = Complaint(log, "watching the node's pods")
 
-        async def session() -> None:
+        while True:
+            await persist(functools.partial(self._list_patiently, complaint), complaint)
             try:
-                await self._list()
-                complaint.worked()
                 while True:
                     await self._watch()
             except ApiError as error:
-                self._lost_at = self._lost_at or time.monotonic()
-                if error.status == 403:
+                self._lost_at = time.monotonic()
+                if error.status != 410:  # routine: the server has forgotten our version
                     complaint.failed(error)
-                    await asyncio.sleep(FORBIDDEN_PAUSE)
-                elif error.status == 410:  # routine: the server has forgotten our version
-                    await asyncio.sleep(random.random())
-                else:
-                    raise
+                await asyncio.sleep(random.uniform(0.2, 1))
 
-        while True:
-            await persist(session, complaint)
+    async def _list_patiently(self, complaint: Complaint) -> None:
+        try:
+            await self._list()
+        except ApiError as error:
+            if error.status == 403:  # without our chart this lasts, so ask seldom
+                complaint.failed(error)
+                await asyncio.sleep(FORBIDDEN_PAUSE)
+            raise
 
     async def _list(self) -> None:
         # From the server's cache, but never older than what we have seen.

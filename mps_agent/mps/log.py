@@ -74,6 +74,7 @@ class NoteReader:
         elif match := re.match(r"Failed to start ?: (.+)", line):
             self._cause = match[1]
         elif line.startswith("Failed to start server"):
+            self._cause = line
             return ServerFailed(line)
         elif match := re.match(r"Server [0-9]+ (exited with status (?!0$).+)", line):
             silent = f"it {match[1]}; check that nvidia-cuda-mps-server can load libcuda.so.1"

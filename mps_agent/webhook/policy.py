@@ -22,7 +22,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     # Reservations
     grace_period: int = 300
     priority_class: str | None = None
-    resource_limits: dict[str, str] = {"cpu": "2", "memory": "2Gi"}
+    resource_limits: tuple[tuple[str, str], ...] = (("cpu", "2"), ("memory", "2Gi"))
     reservation_env: dict[str, str] = {}
     extra_capabilities: tuple[str, ...] = ()
     selinux_label: str | None = None

@@ -68,7 +68,7 @@ def _variables(policy: Policy) -> list[Json]:
 
 def _make_room(resources: Json, policy: Policy) -> None:
     limits, requests = resources.setdefault("limits", {}), resources.setdefault("requests", {})
-    for name, wanted in policy.resource_limits.items():
+    for name, wanted in policy.resource_limits:
         # A missing request would default to the new limit.
         requests.setdefault(name, SMALL_REQUESTS[name])
         limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)

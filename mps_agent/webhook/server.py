@@ -10,7 +10,8 @@ from mps_agent.errors import AgentError
 from mps_agent.kube.api import Api, ApiError
 from mps_agent.system.logs import log
 from mps_agent.system.service import Background, Signals
-from mps_agent.text import plain
+from mps_agent.system.waiting import within
+from mps_agent.text import count, plain
 from mps_agent.webhook.policy import Policy
 from mps_agent.webhook.review import Review, Reviewer
 from mps_agent.webhook.tls import Certificate
@@ -24,8 +25,16 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"message": plain(message), "code": status}, status=status)
 
 
-def application(reviewer: Reviewer) -> web.Application:
+def application(reviewer: Reviewer, in_flight: set["asyncio.Future[None]"]) -> web.Application:
     async def mutate(request: web.Request) -> web.Response:
+        in_flight.add(answered := asyncio.get_running_loop().create_future())
+        try:
+            return await decide(request)
+        finally:
+            in_flight.remove(answered)
+            answered.set_result(None)
+
+    async def decide(request: web.Request) -> web.Response:
         too_large = f"the review is larger than {MAX_REVIEW_BYTES} bytes"
         if (request.content_length or 0) > MAX_REVIEW_BYTES:
             return _error(413, too_large)
@@ -55,15 +64,20 @@ async def serve_webhook(
     policy: Policy, address: str | None, port: int, cert: Path, key: Path, signals: Signals
 ) -> None:
     certificate, tasks = Certificate(cert, key), Background()
-    app = application(Reviewer(policy, Api()))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=DEADLINE + 1)
+    in_flight: set[asyncio.Future[None]] = set()
+    app = application(Reviewer(policy, Api()), in_flight)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
+    site = web.TCPSite(runner, address, port, ssl_context=certificate.context)
     try:
-        await web.TCPSite(runner, address, port, ssl_context=certificate.context).start()
+        await site.start()
     except OSError as error:
         raise AgentError(f"cannot listen on port {port}: {error.strerror}.") from error
     tasks.run(certificate.follow())
     log.info("serving admission reviews on port %d", port)
     await signals.changes.until(lambda: signals.stops)
-    await runner.cleanup()  # finishes the reviews in flight
+    await site.stop()
+    log.info("stopping, after %s in flight", count(len(in_flight), "review"))
+    await within(DEADLINE, list(in_flight))  # aiohttp's own shutdown stops reading their bodies
+    await runner.cleanup()
     log.info("stopped")

@@ -86,8 +86,8 @@ def _shares_shm(draft: Draft, container: Json, policy: Policy) -> bool:
     asked = flag(draft.pod.metadata.annotations, names.SHARED_SHM)
     if asked is not None or not policy.shared_shm:
         return bool(asked)
-    mounts = container.get("volumeMounts", [])
-    if any(m != SHM and is_within(m.get("mountPath", ""), names.SHM) for m in mounts):
+    own = [m for m in container.get("volumeMounts", []) if m.get("name") != names.VOLUME]
+    if any(is_within(mount.get("mountPath", ""), names.SHM) for mount in own):
         draft.warnings.append(
             "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
             f'{names.SHARED_SHM}: "true" replaces it'

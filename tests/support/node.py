@@ -94,7 +94,14 @@ class Node(Kube):
         words += ["--reset-values", *(f"--set={setting}" for setting in settings)]
         result = self.box.inside("helm", *words, check=check)
         if check:
-            self.kubectl("-n", "mps-agent", "rollout", "status", "deployment/mps-agent-webhook")
+            self.kubectl(
+                "-n",
+                "mps-agent",
+                "rollout",
+                "status",
+                "--timeout=120s",
+                "deployment/mps-agent-webhook",
+            )
         return result
 
     def with_driver(self, pod):
