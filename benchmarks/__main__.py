@@ -8,7 +8,7 @@ import sys
 
 from benchmarks.measure import HEADING
 
-MODULES = ("supervision",)
+MODULES = ("supervision", "admission", "accounting")
 
 
 def main(words):

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-SERVICES = ("run", "reserve", "webhook")
+SERVICES = ("run", "reserve", "webhook", "node")
 
 
 def main() -> None:

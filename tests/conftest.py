@@ -6,6 +6,7 @@ from hypothesis import settings
 from tests.support.cluster import Cluster, Link
 from tests.support.node import Node
 from tests.support.rig import SIMULATED, Rig
+from tests.support.shared_gpu import ACCOUNT, PodCgroups, grant_reservations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,6 +40,23 @@ def sim(make_rig):
 def cluster():
     with contextlib.closing(Cluster()) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def grants(cluster):
+    grant_reservations(cluster)
+
+
+@pytest.fixture
+def token(cluster, grants):
+    """Of a reservation account that has the chart's permissions too."""
+    return cluster.token(ACCOUNT)
+
+
+@pytest.fixture
+def pod_cgroups():
+    with contextlib.closing(PodCgroups()) as cgroups:
+        yield cgroups
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,8 @@ def gpu(node):
         node.workload(1000, gpu_memory="2000", mps="true", **SHARED_SHM), reservation
     )
     node.running(half, small)
-    return types.SimpleNamespace(reservation=reservation, half=half, small=small)
+    yield types.SimpleNamespace(reservation=reservation, half=half, small=small)
+    node.uninstall()
 
 
 def test_two_pods_share_one_daemon(node, gpu):
@@ -164,6 +165,6 @@ def test_a_delete_without_grace_leaves_no_process_and_no_directory(node, gpu):
     group = group_of(gpu.reservation)
     for pod in (gpu.half, gpu.small, gpu.reservation):
         node.delete(pod)
-    eventually(lambda: not (node.root / group).exists(), timeout=120)
+    eventually(lambda: not (node.root / group).exists(), timeout=60)
     eventually(lambda: "nvidia-cuda" not in node.box.inside("ps", "-eo", "comm").stdout, pause=0.2)
     assert json.loads(node.kubectl("get", "pods", "-n", KAI, "-o", "json"))["items"] == []

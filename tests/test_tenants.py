@@ -3,65 +3,14 @@
 import json
 import os
 from signal import SIGKILL, SIGSTOP
-from uuid import uuid4
 
 import pytest
 
 from mps_agent.system.cgroups import Placement, parse_placement
 from tests.support.cluster import KAI, reservation_pod, tenant_pod
 from tests.support.parts import need_root
+from tests.support.shared_gpu import ACCOUNT, LABEL, Shared
 from tests.support.waiting import eventually
-from tests.support.webhook import one, render
-
-ACCOUNT = "with-the-charts-grants"
-LABEL = "runai-gpu-group"
-
-
-@pytest.fixture(scope="module")
-def grants(cluster):
-    """A second account, so that other tests keep KAI's bare one."""
-    objects = render(f"kai.serviceAccount={ACCOUNT}")
-    cluster.kubectl("create", "serviceaccount", "-n", KAI, ACCOUNT)
-    subject = f"--serviceaccount={KAI}:{ACCOUNT}"
-    cluster.kubectl("create", "rolebinding", "-n", KAI, ACCOUNT, f"--role={KAI}", subject)
-    cluster.apply(
-        *(one(objects, kind, "reservation") for kind in ("ClusterRole", "ClusterRoleBinding"))
-    )
-
-
-@pytest.fixture
-def token(cluster, grants):
-    return cluster.token(ACCOUNT)
-
-
-class Shared:
-    def __init__(self, rig, cluster, token, *words, **options):
-        self.rig, self.cluster, self.name = rig, cluster, str(uuid4())
-        self.pod = cluster.create(reservation_pod(self.name))
-        self.agent = cluster.reserve(
-            rig, self.pod, "--hold-down=0.2", *words, token=token, **options
-        )
-        self.wait(lambda status: status["tenants_known"] and status["state"] == "ready")
-
-    def join(self, memory=None, threads=None, node="node1", **annotations):
-        if memory:
-            stamps = {
-                "group": self.name,
-                "pinned-memory": f"0={memory}M",
-                "thread-percentage": str(threads),
-            }
-            annotations |= {f"mps-agent.io/{key}": text for key, text in stamps.items()}
-        return self.cluster.create(
-            tenant_pod(spec={"nodeName": node}, labels={LABEL: self.name}, **annotations)
-        )
-
-    def wait(self, condition):
-        return self.rig.wait(group=self.name, until=condition)
-
-    def ceiling(self, memory, threads):
-        return self.wait(
-            lambda s: s["limits"] == {"memory_mib": memory, "thread_percentage": threads}
-        )
 
 
 def test_the_ceiling_is_the_largest_mps_share_on_this_node(rig, cluster, token):

@@ -45,6 +45,39 @@ reservation:
   # still bind. Fail: no GPU is newly shared until it is back.
   failurePolicy: Ignore
 
+enforcement:
+  # report, or evict a pod that stays over its share or outside MPS for graceSeconds.
+  onViolation: report
+  graceSeconds: 60
+  # With evict: end the pod's GPU work first. That protects its neighbours, but can hang the daemon.
+  terminateClients: false
+  # These two give the agent CAP_SYS_ADMIN.
+  # Have the driver (615 or later, cgroup v2) cap each tenant container's total.
+  driverTotals: false
+  # keep, or exclusive: shut processes without MPS out while all of a GPU's pods use MPS.
+  computeMode: keep
+
+# On each node that matches nodeSelector: metrics, sweeping, and a place to run `mps-agent status`.
+node:
+  enabled: true
+  port: 9450
+  # In addition to the one above; for example {nvidia.com/gpu.present: "true"}.
+  nodeSelector: {}
+  tolerations: [{operator: Exists}]
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+# serviceMonitor and rules need the Prometheus Operator; dashboard is for Grafana's sidecar.
+monitoring:
+  serviceMonitor: false
+  rules: false
+  dashboard: false
+  # Labels by which your Prometheus selects them.
+  labels: {}
+  # Where your copy of docs/runbook.md is published. Alerts link to its sections.
+  runbookUrl: docs/runbook.md
+
 webhook:
   replicas: 2
   resources:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mps_agent.cli.options import Address, GroupLabel, KaiNamespace, Root, SelinuxLabel
+from mps_agent.cli.options import Address, GroupLabel, KaiNamespace, MetricsPort, Root, SelinuxLabel
 from mps_agent.errors import UsageError
 from mps_agent.groups.paths import DEFAULT_ROOT
 from mps_agent.kube.names import GROUP_LABEL, KAI_NAMESPACE
@@ -21,6 +21,7 @@ def webhook(
     tls_key: Annotated[Path, Option(metavar="FILE", help="The certificate's key.")],
     image: Annotated[str, Option(metavar="REF", help="Image for reservations and gates.")],
     port: Annotated[int, Option(min=1, max=65535, metavar="N", help="HTTPS port.")] = 8443,
+    metrics_port: MetricsPort = None,
     address: Address = None,
     pull_policy: Annotated[str, Option(metavar="POLICY", help="For the image.")] = "IfNotPresent",
     pull_secret: Annotated[list[str] | None, _many("NAME", "A pull secret for the image.")] = None,
@@ -39,6 +40,9 @@ def webhook(
     reservation_memory: Annotated[str, Option(metavar="SIZE", help="Likewise.")] = "2Gi",
     reservation_env: Annotated[list[str] | None, _many("NAME=VALUE", "For reservations.")] = None,
     capability: Annotated[list[str] | None, _many("NAME", "One more for reservations.")] = None,
+    mount_cgroups: Annotated[
+        bool, Option("--mount-cgroups", help="Show reservations the node's cgroups.")
+    ] = False,
     selinux_label: SelinuxLabel = None,
     kai_namespace: KaiNamespace = KAI_NAMESPACE,
     kai_account: Annotated[
@@ -78,9 +82,10 @@ def webhook(
         resource_limits=tuple(limits.items()),
         reservation_env=_pairs("--reservation-env", reservation_env),
         extra_capabilities=tuple(capability or ()),
+        mount_cgroups=mount_cgroups,
         selinux_label=selinux_label,
     )
-    serve(functools.partial(serve_webhook, policy, address, port, tls_cert, tls_key))
+    serve(functools.partial(serve_webhook, policy, address, port, metrics_port, tls_cert, tls_key))
 
 
 def _pairs(option: str, words: list[str] | None) -> dict[str, str]:

@@ -19,6 +19,7 @@ COMMANDS = {
     "restart": "operate",
     "wait": "gate",
     "webhook": "admit",
+    "node": "monitor",
     "simulate-client": "simulate",
 }
 

@@ -8,8 +8,8 @@ import msgspec
 from typer import Argument, Exit, Option
 
 from mps_agent.cli.options import GroupLabel, Json, KaiNamespace, Root, existing_group
-from mps_agent.groups.paths import DEFAULT_ROOT, groups_under
-from mps_agent.groups.status import VERSION, GroupStatus, State, read_status
+from mps_agent.groups.paths import DEFAULT_ROOT
+from mps_agent.groups.status import VERSION, GroupStatus, State, read_all, read_status
 from mps_agent.kube.names import GROUP_LABEL, KAI_NAMESPACE
 
 
@@ -39,8 +39,7 @@ def status(
 
         groups = census(kai_namespace, group_label, group)
     else:
-        paths = groups_under(root) if group is None else [existing_group(root, group)]
-        groups = [read_status(each) for each in paths]
+        groups = read_all(root) if group is None else [read_status(existing_group(root, group))]
     if json:
         print_json({"version": VERSION, "groups": groups})
     elif groups:

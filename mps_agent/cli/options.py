@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,39 @@ NoMultiUser = Annotated[
 ]
 Simulate = Annotated[
     bool, Option("--simulate", help="Use a simulated GPU and MPS. Nothing real is limited.")
+]
+
+
+class ComputeMode(StrEnum):
+    KEEP = "keep"
+    EXCLUSIVE = "exclusive"
+
+
+class Sanction(StrEnum):
+    REPORT = "report"
+    EVICT = "evict"
+
+
+Mode = Annotated[
+    ComputeMode,
+    Option(help="`exclusive` shuts processes without MPS out, instead of unlimited in."),
+]
+HoldDown = Annotated[
+    float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
+]
+OnViolation = Annotated[Sanction, Option(help="For a pod over its share, or outside MPS.")]
+ViolationGrace = Annotated[
+    float, Option(min=0, metavar="SECONDS", help="How long a violation lasts before an eviction.")
+]
+TerminateClients = Annotated[
+    bool, Option("--terminate-clients", help="End a pod's GPU work first. Can hang the daemon.")
+]
+DriverTotals = Annotated[
+    bool, Option("--driver-totals", help="Have the driver (615+) cap each container's total.")
+]
+CgroupRoot = Annotated[Path, Option(metavar="DIR", help="The node's cgroups, for --driver-totals.")]
+MetricsPort = Annotated[
+    int | None, Option(min=1, max=65535, metavar="N", help="Serve Prometheus metrics here.")
 ]
 Address = Annotated[str | None, Option(metavar="IP", help="Listen here only. Default: everywhere.")]
 GroupLabel = Annotated[str, Option(metavar="KEY", help="The label by which KAI names a group.")]

@@ -8,14 +8,25 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from mps_agent.cli.options import (
+    Address,
+    CgroupRoot,
+    ComputeMode,
+    DriverTotals,
     GroupLabel,
+    HoldDown,
     Memory,
+    MetricsPort,
+    Mode,
     NoMultiUser,
     NoStartServer,
+    OnViolation,
     Root,
+    Sanction,
     SelinuxLabel,
     Simulate,
+    TerminateClients,
     Threads,
+    ViolationGrace,
 )
 from mps_agent.errors import UsageError
 from mps_agent.groups.paths import DEFAULT_ROOT, check_group_name
@@ -23,6 +34,7 @@ from mps_agent.kube.names import GROUP_LABEL
 from mps_agent.limits import LimitRequest
 
 if TYPE_CHECKING:
+    from mps_agent.kube.tenancy import Rules
     from mps_agent.supervisor.spec import Driver
 
 
@@ -38,6 +50,9 @@ def run(
     thread_percentage: Threads = None,
     no_start_server: NoStartServer = False,
     no_multi_user: NoMultiUser = False,
+    compute_mode: Mode = ComputeMode.KEEP,
+    metrics_port: MetricsPort = None,
+    address: Address = None,
     drain_timeout: Annotated[
         float,
         Option(min=0, metavar="SECONDS", help="On SIGTERM, keep serving clients for this long."),
@@ -69,8 +84,10 @@ def run(
         gpus=[parse_gpu(word) for words in gpu or [] for word in words.split(",")],
         group=None if group is None else check_group_name(group),
         limits=LimitRequest.parse(memory_limit, thread_percentage),
-        options=Options(not no_start_server, not no_multi_user),
+        options=Options(not no_start_server, not no_multi_user, compute_mode == "exclusive"),
         drain_timeout=drain_timeout,
+        metrics_port=metrics_port,
+        address=address,
     )
     serve(Host(settings, _driver(root, simulated_gpus if simulate else 0)).run)
 
@@ -80,9 +97,13 @@ def reserve(
     thread_percentage: Threads = None,
     no_start_server: NoStartServer = False,
     no_multi_user: NoMultiUser = False,
-    hold_down: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
-    ] = 10,
+    compute_mode: Mode = ComputeMode.KEEP,
+    on_violation: OnViolation = Sanction.REPORT,
+    violation_grace: ViolationGrace = 60,
+    terminate_clients: TerminateClients = False,
+    driver_totals: DriverTotals = False,
+    cgroup_root: CgroupRoot = Path("/sys/fs/cgroup"),
+    hold_down: HoldDown = 10,
     resync: Annotated[
         int,
         Option(min=1, metavar="SECONDS", help="Renew the watch on tenants at least this often."),
@@ -112,12 +133,30 @@ def reserve(
         pod_name=os.environ["POD_NAME"],
         group_label=group_label,
         limits=LimitRequest.parse(memory_limit, thread_percentage),
-        options=Options(not no_start_server, not no_multi_user),
+        options=Options(
+            not no_start_server, not no_multi_user, compute_mode == "exclusive", "reserve"
+        ),
         mounts=Mounts(selinux_label),
-        hold_down=hold_down,
+        rules=_rules(
+            hold_down,
+            on_violation,
+            violation_grace,
+            terminate_clients,
+            cgroup_root if driver_totals else None,
+        ),
         resync=resync,
     )
     serve(Reservation(settings, _driver(root, int(simulate))).run)
+
+
+def _rules(
+    hold_down: float, sanction: Sanction, grace: float, terminate: bool, cgroups: Path | None
+) -> "Rules":
+    from mps_agent.kube.tenancy import Rules
+
+    if terminate and sanction is not Sanction.EVICT:
+        raise UsageError("--terminate-clients is a step of eviction. Add --on-violation evict.")
+    return Rules(hold_down, grace if sanction is Sanction.EVICT else None, terminate, cgroups)
 
 
 def _driver(root: Path, simulated_gpus: int) -> "Driver":

@@ -1,16 +1,18 @@
 """Status for people. Every cell is `Text`, so that nobody's text is read as markup."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mps_agent.groups.status import GroupStatus, State
+from mps_agent.groups.status import ClientStatus, GroupStatus, State
 from mps_agent.limits import Limits
 from mps_agent.text import plain
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
+_FOLDING = ("GROUP", "GPU", "NODE", "TENANT", "OWNER", "COMMAND")  # give way on a narrow screen
 
 
 def show(content: RenderableType) -> None:
@@ -28,7 +30,7 @@ def show(content: RenderableType) -> None:
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        grid.add_column(heading, overflow="fold")
+        grid.add_column(heading, overflow="fold", no_wrap=heading not in _FOLDING)
     for row in rows:
         grid.add_row(*(c if isinstance(c, Text) else _text("-" if c is None else c) for c in row))
     return grid
@@ -43,8 +45,7 @@ def size(mib: int | None) -> str | None:
 
 
 def _limits(limits: Limits) -> tuple[str | None, str | None]:
-    threads = limits.thread_percentage
-    return size(limits.memory_mib), None if threads is None else f"{threads}%"
+    return size(limits.memory_mib), _percent(limits.thread_percentage)
 
 
 def _state(group: GroupStatus) -> Text:
@@ -78,17 +79,64 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"wanted, but not in force: {group.wanted_limits}"
     if group.tenants_known is False and group.state is not State.UNSUPERVISED:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
+    if group.state is not State.UNSUPERVISED:
+        for violation in group.violations:
+            yield f"{violation.kind}: {violation.message} {violation.action or ''}".strip()
+
+
+def _bar(used: int | None, limit: int | None) -> Text:
+    """Used against limit. In ASCII, which every terminal and ticket can show."""
+    if used is None or not limit:
+        return _text(f"{size(used) or '?'} of {size(limit) or '-'}")
+    filled = max(0, min(10, math.ceil(10 * used / limit)))
+    bar = _text(f"[{'#' * filled:.<10}]", "red" if used > limit else "green")
+    return bar + _text(f" {used}/{limit}M")
+
+
+def _percent(value: int | None) -> str | None:
+    return None if value is None else f"{value}%"
 
 
 def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     (group,) = groups
-    parts = [overview(groups)]
+    daemon = f"daemon {group.daemon_pid or '-'}"
+    servers = "".join(f", server {server.pid} {server.state}" for server in group.servers)
+    parts = [
+        overview(groups),
+        Text(),
+        _text(f"{group.gpu.uuid or 'GPU unknown'}: {daemon}{servers}"),
+    ]
     if group.tenants:
         rows = [
-            (f"{t.namespace}/{t.name}", "yes" if t.mps else "no", *_limits(t.share))
+            (
+                "/".join(filter(None, [t.namespace, t.name, t.container])),
+                "yes" if t.mps else "no",
+                _bar(t.memory_mib, t.share.memory_mib),
+                _percent(t.sm_percent),
+                _percent(t.share.thread_percentage if t.mps else None),
+            )
             for t in group.tenants
         ]
-        parts += [Text(), table(("TENANT", "MPS", "MEMORY", "THREADS"), rows)]
+        parts += [Text(), table(("TENANT", "MPS", "MEMORY", "SM", "THREADS"), rows)]
+    shares = {(t.namespace, t.name): t.share.memory_mib for t in group.tenants}
+
+    def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
+        ceiling = group.limits.memory_mib if through_mps else None
+        limit = shares.get((process.namespace or "", process.pod or ""), ceiling)
+        return (
+            process.pid,
+            "yes" if through_mps else "no",
+            _bar(process.memory_mib, limit or group.gpu.memory_mib),
+            _percent(process.sm_percent),
+            "/".join(filter(None, [process.pod, process.container])) or process.user,
+            process.command and plain(process.command, 60),
+        )
+
+    processes = [row(p, True) for p in group.clients] + [
+        row(p, False) for p in group.other_processes
+    ]
+    if processes:
+        parts += [Text(), table(("PID", "MPS", "MEMORY", "SM", "OWNER", "COMMAND"), processes)]
     return Group(*parts)
 
 

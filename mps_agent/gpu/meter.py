@@ -1,16 +1,22 @@
 """Asks the driver about a GPU without ever waiting on it for long."""
 
 import asyncio
+import time
+from collections.abc import Collection
 from typing import TypeVar
+
+from msgspec import Struct
 
 from mps_agent.errors import AgentError
 from mps_agent.gpu.model import Gpus, Usage
 from mps_agent.system import procfs
+from mps_agent.system.facts import Facts, facts_of
 from mps_agent.system.logs import Complaint, Log
-from mps_agent.system.waiting import in_thread, within
+from mps_agent.system.waiting import Errand, within
 
 T = TypeVar("T")
 START_DEADLINE = 60.0  # without persistence mode the driver takes seconds per GPU
+SAMPLE_DEADLINE = 2.0
 
 
 async def answer(call: "asyncio.Future[T]") -> T:
@@ -22,31 +28,44 @@ async def answer(call: "asyncio.Future[T]") -> T:
     return call.result()
 
 
-class Meter:
-    """At most one call is in flight, so a hung driver costs one thread."""
+class Sample(Struct, frozen=True):
+    usage: Usage | None = None  # None is unknown, which never means unused
+    facts: dict[int, Facts] = {}
+    taken_at: float = 0.0
 
+
+class Meter:
     def __init__(self, gpus: Gpus, uuid: str, log: Log) -> None:
         self._gpus, self._uuid = gpus, uuid
         self._complaint = Complaint(log, "reading the GPU's processes")
-        self._call: asyncio.Future[Usage] | None = None
-        self.usage: Usage | None = None  # None is unknown, which never means unused
-        self._visible: set[int] = set()
+        self._errand = Errand()
+        self.last = Sample()
 
     def clients(self) -> set[int]:
         """The last sample's MPS clients, less those seen to have exited since."""
-        if self.usage is None:
-            return set()
-        return self.usage.mps_clients.keys() - {p for p in self._visible if not procfs.exists(p)}
+        usage, facts = self.last.usage or Usage(), self.last.facts
+        return {pid for pid in usage.mps_clients if pid not in facts or procfs.exists(pid)}
 
-    async def sample(self, deadline: float = 1.0) -> Usage | None:
-        if self._call is None or self._call.done():
-            self._call = in_thread(self._gpus.usage, self._uuid)
-        call = self._call
-        if await within(deadline, [call]) and not call.exception():
-            self._complaint.worked()
-            self.usage = call.result()
-            self._visible = set(filter(procfs.exists, self.usage.mps_clients))
+    async def sample(self, also: Collection[int]) -> Sample:
+        """`also`: processes to identify even if the driver does not list them."""
+        failure: object
+        try:
+            self.last, failure = await self._errand.run(SAMPLE_DEADLINE, self._take, also)
+        except TimeoutError:
+            self.last, failure = Sample(facts=self.last.facts), "NVML does not answer"
+        if failure:
+            self._complaint.failed(failure)
         else:
-            self._complaint.failed(call.exception() if call.done() else "NVML does not answer")
-            self.usage = None
-        return self.usage
+            self._complaint.worked()
+        return self.last
+
+    def _take(self, also: Collection[int]) -> tuple[Sample, AgentError | None]:
+        now, usage, failure = time.monotonic(), None, None
+        try:
+            usage = self._gpus.usage(self._uuid)
+        except AgentError as error:
+            failure = error
+        pids = {*also, *usage.mps_clients, *usage.others} if usage else also
+        known = self.last.facts
+        facts = {pid: found for pid in pids if (found := facts_of(pid, known.get(pid)))}
+        return Sample(usage, facts, now), failure

@@ -4,6 +4,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from mps_agent.errors import AgentError
+
+EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
+
 
 class Gpu(Struct, frozen=True):
     index: int
@@ -16,6 +20,11 @@ class Gpu(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
+
+    @property
+    def driver_major(self) -> int | None:
+        major = (self.driver_version or "").partition(".")[0]
+        return int(major) if major.isdecimal() else None
 
     @property
     def objection(self) -> str | None:
@@ -39,6 +48,11 @@ class Usage(Struct, frozen=True):
 
     mps_clients: dict[int, int | None] = {}
     others: dict[int, int | None] = {}  # MPS servers among them
+    sm_percent: dict[int, int] = {}
+
+
+class Unsupported(AgentError):
+    """This driver lacks the call, so asking again is pointless."""
 
 
 class Gpus(Protocol):
@@ -53,3 +67,13 @@ class Gpus(Protocol):
         """By index or UUID."""
 
     def usage(self, uuid: str) -> Usage: ...
+
+    def compute_mode(self, uuid: str) -> int: ...
+
+    def set_compute_mode(self, uuid: str, mode: int) -> None: ...
+
+    def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
+        """Set the driver's hard limit on a cgroup's total, and return what reads back."""
+
+    def let_go(self, uuid: str) -> None:
+        """Close our handle on a GPU, until the next call about it."""

@@ -63,12 +63,14 @@ class Claim:
     def held(self) -> bool:
         return self._lock is not None and files.is_at(self._lock, self.paths.lock)
 
-    def take(self) -> None:
+    def take(self, furnish: bool = True) -> None:
         """Hold the group, and make whatever is missing. Safe to repeat."""
         paths = self.paths
         try:
             while not self.held:  # again, if the last holder removed the directory under us
                 self._take_lock()
+            if not furnish:
+                return
             self._make(paths.pipe)
             self._make(paths.logs)
             if self._mounts:

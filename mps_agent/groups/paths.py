@@ -50,6 +50,11 @@ class GroupPaths:
         return [self.control_socket, *(self.pipe / name for name in others)]
 
 
+def compute_mode_record(root: Path, uuid: str = "") -> Path:
+    """By GPU and not by group, since the next group on that GPU must find it."""
+    return root / ".compute-mode" / uuid
+
+
 def groups_under(root: Path) -> list[GroupPaths]:
     """The root's groups, with gpu2 before gpu10."""
     try:

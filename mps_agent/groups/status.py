@@ -6,13 +6,14 @@ other's files.
 
 from datetime import UTC, datetime
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from mps_agent.groups.paths import GroupPaths
+from mps_agent.groups.paths import GroupPaths, groups_under
 from mps_agent.limits import Limits
 from mps_agent.system.files import read_live
 from mps_agent.text import duration
@@ -23,6 +24,15 @@ HEARTBEAT_INTERVAL = 2.0
 STALE_AFTER = 10.0
 
 Timestamp = Annotated[datetime, Meta(tz=True)]
+
+
+class Offence(StrEnum):
+    OVER_SHARE = "over_share"
+    OUTSIDE_MPS = "outside_mps"
+    SHORT_SHARE = "short_share"
+    OVERSUBSCRIBED = "oversubscribed"
+    CLIENT_CAP = "client_cap"
+    FOREIGN_SERVER = "foreign_server"
 
 
 class State(StrEnum):
@@ -51,8 +61,22 @@ class ServerStatus(Struct, frozen=True):
 
 
 class ClientStatus(Struct, frozen=True):
+    """A process on the GPU. None is unknown."""
+
     pid: int
     memory_mib: int | None = None
+    sm_percent: int | None = None
+    user: str | None = None
+    command: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+
+
+class ContainerUse(Struct, frozen=True):
+    name: str
+    memory_mib: int | None = None
+    sm_percent: int | None = None
 
 
 class TenantStatus(Struct, frozen=True):
@@ -61,6 +85,22 @@ class TenantStatus(Struct, frozen=True):
     uid: str = ""
     mps: bool = False  # False: it shares the GPU, but never asked for MPS
     share: Limits = Limits()
+    container: str | None = None  # where the share is one container's, not the pod's
+    memory_mib: int | None = None  # in use
+    sm_percent: int | None = None
+    containers: list[ContainerUse] = []
+    driver_limit_mib: int | None = None  # read back from the driver
+    must_restart: bool = False  # it was hit by a FAULT
+
+
+class Violation(Struct, frozen=True):
+    kind: str
+    message: str
+    namespace: str | None = None
+    pod: str | None = None
+    pod_uid: str | None = None
+    pids: list[int] = []
+    action: str | None = None  # what enforcement did about it
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
@@ -73,6 +113,8 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     simulated: bool = False
     gpu: GpuStatus = GpuStatus()
     daemon_pid: int | None = None
+    source: str | None = None  # the command that supervises it
+    probe_seconds: float | None = None
     multi_user: bool = False
     restarts: int = 0
     restart_causes: dict[str, int] = {}
@@ -80,6 +122,9 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     wanted_limits: Limits = Limits()
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
+    other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS
+    usage_known: bool = False  # whether NVML answered
+    violations: list[Violation] = []
     waiting_clients: list[int] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
     tenants_known: bool | None = None  # None where limits do not follow tenants
@@ -120,3 +165,7 @@ def read_status(paths: GroupPaths) -> GroupStatus:
     cause = "the agent's heartbeat is stale" if alive else "no agent holds this group"
     last = f"; it was {status.state} {duration(seconds)} ago" if status.updated_at else ""
     return replace(status, state=State.UNSUPERVISED, reason=cause + last)
+
+
+def read_all(root: Path) -> list[GroupStatus]:
+    return [read_status(paths) for paths in groups_under(root)]

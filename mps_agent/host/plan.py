@@ -30,6 +30,8 @@ class Settings(Struct, frozen=True):
     limits: LimitRequest
     options: Options
     drain_timeout: float
+    metrics_port: int | None
+    address: str | None
 
     def spec(self, gpu: Gpu) -> GroupSpec:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mps_agent.errors import AgentError
 from mps_agent.gpu.model import Gpu
 from mps_agent.groups.claim import Claim, check_location
+from mps_agent.groups.status import read_all
 from mps_agent.host.plan import Settings
 from mps_agent.host.survey import survey
 from mps_agent.supervisor.group import Supervisor
@@ -29,6 +30,11 @@ class Host:
         gpus, stragglers = await survey(self._driver.gpus, self._settings.gpus)
         specs = self._settings.plan(gpus)
         self._driver.find_programs()
+        if port := self._settings.metrics_port:
+            from mps_agent.metrics import GroupCollector, serve_metrics
+
+            root = self._settings.root
+            serve_metrics(GroupCollector(lambda: read_all(root)), self._settings.address, port)
         self._start(specs)
         await asyncio.gather(*map(self._start_late, stragglers), asyncio.Event().wait())
 

@@ -1,14 +1,17 @@
 """How a reservation ends: how long it may go on serving, and whether its directory goes too.
 
 SIGTERM alone does not tell a deleted pod from a restarted container, so the API server is asked.
+But a deleted pod's token stops working, and then only the watch that is already open can tell.
 """
 
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterable
 
 from mps_agent.kube.api import Api, ApiError
 from mps_agent.kube.pod import Pod
+from mps_agent.kube.watch import PodWatch
 from mps_agent.supervisor.group import Supervisor
 from mps_agent.system.waiting import Changes, within
 
@@ -18,8 +21,8 @@ POLL_INTERVAL = 0.5
 
 
 class Departure:
-    def __init__(self, api: Api, pod: Pod, group: Supervisor, label: str) -> None:
-        self._api, self._own, self._group, self._label = api, pod, group, label
+    def __init__(self, api: Api, watch: PodWatch, pod: Pod, group: Supervisor, label: str) -> None:
+        self._api, self._watch, self._own, self._group, self._label = api, watch, pod, group, label
         self._pod: Pod | None = pod  # None once it is gone
         self._succeeded = False
         self._changes = Changes()
@@ -51,27 +54,34 @@ class Departure:
         """A drain can turn into a deletion without grace, and no second signal need come."""
         own = self._own.metadata
         while self._pod:
-            with contextlib.suppress(ApiError):
+            try:
                 pod = await self._api.get_pod(own.namespace, own.name)
-                self._pod = pod if pod and pod.metadata.uid == own.uid else None
-                self._succeeded = pod is not None and self._pod is None
-                self._changes.announce()
-            await asyncio.sleep(POLL_INTERVAL)
+                self._succeeded = pod is not None and pod.metadata.uid != own.uid
+                self._pod = None if self._succeeded else pod
+            except ApiError as error:
+                if error.status == 401:
+                    self._pod = self._watch.pods.get(own.uid) if self._watch.connected else None
+            self._changes.announce()
+            await self._watch.changes.next(POLL_INTERVAL)
 
     async def _vacant(self) -> bool:
         """Whether nobody can have `pipe/` mounted. Never returns while the pod stays."""
         await self._changes.until(lambda: self._pod is None or self._pod.deleted)
         if self._succeeded:
             return False  # the successor's container may have mounted shm/ already
-        own = self._own
         try:
-            pods = await self._api.list_pods(
+            found = await self._api.list_pods(
                 labelSelector=f"{self._label}={self._group.name}",
-                fieldSelector=f"spec.nodeName={own.spec.node_name}",
+                fieldSelector=f"spec.nodeName={self._own.spec.node_name}",
                 resourceVersion="0",
             )
         except ApiError as error:
+            if self._watch.known:
+                return self._only_us(self._watch.pods.values())
             # KAI's own permissions do not reach other namespaces. Without our chart's, there is
             # no webhook to add tenants and no node service to sweep up later.
-            return error.status == 403
-        return all(pod.finished or pod.metadata.uid == own.metadata.uid for pod in pods.items)
+            return error.status == 403 or self._watch.forbidden
+        return self._only_us(found.items)
+
+    def _only_us(self, pods: Iterable[Pod]) -> bool:
+        return all(pod.finished or pod.metadata.uid == self._own.metadata.uid for pod in pods)

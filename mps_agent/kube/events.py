@@ -25,15 +25,17 @@ class Events:
         self._posting = Background()
         self._complaint = Complaint(log, "posting an Event")
 
-    def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> None:
+    def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
+        """False if it was held back."""
         now = time.monotonic()
         self._recent = {key: at for key, at in self._recent.items() if now - at < REPEAT_AFTER}
         key = pod.uid or f"{pod.namespace}/{pod.name}", reason, message
         alike = sum(other[:2] == key[:2] for other in self._recent)
         if key in self._recent or alike >= PER_SUBJECT or len(self._recent) >= BURST:
-            return
+            return False
         self._recent[key] = now
         self._posting.run(self._send(pod, reason, plain(message), warning))
+        return True
 
     async def _send(self, pod: Metadata, reason: str, message: str, warning: bool) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

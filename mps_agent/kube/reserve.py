@@ -22,7 +22,9 @@ from mps_agent.kube.api import Api, persist
 from mps_agent.kube.departure import Departure
 from mps_agent.kube.events import Events
 from mps_agent.kube.pod import Metadata, Pod, Spec
-from mps_agent.kube.tenancy import Tenancy
+from mps_agent.kube.roster import KaiRoster
+from mps_agent.kube.sharing import groups_of
+from mps_agent.kube.tenancy import Rules, Tenancy
 from mps_agent.kube.watch import PodWatch
 from mps_agent.limits import LimitRequest, Limits
 from mps_agent.supervisor.group import Supervisor
@@ -42,7 +44,7 @@ class Settings(Struct, frozen=True):
     limits: LimitRequest
     options: Options
     mounts: Mounts
-    hold_down: float
+    rules: Rules
     resync: int
 
     @property
@@ -89,13 +91,18 @@ class Reservation:
             self._tasks.run(Annotator(api, events, pod, lambda: down, Changes()).run())
             return
         group = Supervisor(spec, self._driver, Claim(spec.paths, settings.mounts))
-        self._departure = Departure(api, pod, group, settings.group_label)
+        label = settings.group_label
+
+        def in_group(other: Pod) -> bool:
+            return group.name in groups_of(other.metadata.labels, label)
+
+        watch = PodWatch(api, pod.spec.node_name, settings.resync, in_group)
+        self._departure = Departure(api, watch, pod, group, label)
+        tenancy = Tenancy(group, KaiRoster(watch, pod), settings.rules, events, pod.metadata)
         group.start()
-        selector = f"{settings.group_label}={group.name}"
-        watch = PodWatch(api, selector, pod.spec.node_name, settings.resync)
         self._tasks.run(Annotator(api, events, pod, lambda: group.status, group.changes).run())
         self._tasks.run(watch.run())
-        self._tasks.run(Tenancy(group, watch, events, pod, settings.hold_down).run())
+        self._tasks.run(tenancy.run(api))
 
     async def _own_pod(self, api: Api) -> Pod:
         namespace, name = self._settings.namespace, self._settings.pod_name

@@ -1,71 +1,92 @@
 """Joins a group to its tenants: their shares set its ceiling, and its findings reach them."""
 
+import asyncio
 import time
-from collections.abc import Iterable
+from pathlib import Path
 
-from mps_agent.kube.advice import advice
+from msgspec import Struct
+
+from mps_agent.kube.advice import notices
+from mps_agent.kube.api import Api
 from mps_agent.kube.ceiling import Ceiling
 from mps_agent.kube.events import Events
-from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import asked_for_mps, share_of
-from mps_agent.kube.watch import PodWatch
+from mps_agent.kube.eviction import Evictor
+from mps_agent.kube.pod import Metadata
+from mps_agent.kube.roster import Roster
 from mps_agent.limits import lowest
 from mps_agent.supervisor.group import Supervisor
-from mps_agent.supervisor.spec import Tenant
+from mps_agent.supervisor.totals import DriverTotals
 from mps_agent.system.cgroups import placement_of
+
+
+class Rules(Struct, frozen=True):
+    hold_down: float
+    evict_after: float | None  # None: report only
+    terminate_clients: bool
+    cgroup_root: Path | None  # None: no driver-enforced totals
 
 
 class Tenancy:
     def __init__(
-        self, group: Supervisor, watch: PodWatch, events: Events, own: Pod, hold_down: float
+        self,
+        group: Supervisor,
+        roster: Roster,
+        rules: Rules,
+        events: Events | None,
+        own: Metadata | None,
     ) -> None:
-        self._group, self._watch, self._events, self._own = group, watch, events, own
-        self._hold_down = hold_down
+        self._group, self._roster, self._rules, self._events, self._own = (
+            group,
+            roster,
+            rules,
+            events,
+            own,
+        )
         self._configured = group.loop.spec.limits
         self._ceiling = Ceiling()
-        self._told: set[tuple[str, str]] = set()
+        self._told: set[tuple[str | None, str]] = set()
         self._restarts = 0
+        self._follow()  # before the group starts, so that it is never taken for a plain host's
 
-    async def run(self) -> None:
+    async def run(self, api: Api | None) -> None:
+        group, rules, jobs = self._group, self._rules, [self._keep_up()]
+        if api and self._events and rules.evict_after is not None:
+            evictor = Evictor(group, self._roster, api, self._events, rules.terminate_clients)
+            jobs.append(evictor.run(rules.evict_after))
+        if rules.cgroup_root:
+            jobs.append(DriverTotals(group, rules.cgroup_root).run())
+        await asyncio.gather(*jobs)
+
+    async def _keep_up(self) -> None:
         while True:
-            self._update()
-            await self._watch.changes.next(timeout=1)
+            self._follow()
+            if self._events:
+                self._tell(self._events)
+            await self._roster.changes.next(timeout=1)
 
-    def _update(self) -> None:
-        group, known = self._group, self._watch.known
-        total = group.loop.spec.gpu.memory_mib
-        pods = sorted(
-            # By name, which also leaves out a predecessor or successor of this reservation.
-            (p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)),
-            key=lambda pod: (pod.metadata.creation_timestamp, str(pod)),
-        )
-        tenants = [
-            Tenant(
-                p.metadata.namespace,
-                p.metadata.name,
-                p.metadata.uid,
-                asked_for_mps(p),
-                share_of(p, total),
-            )
-            for p in pods
-        ]
+    def _follow(self) -> None:
+        group, known = self._group, self._roster.known
+        tenants = self._roster.tenants(group.loop.spec)
         shares = [tenant.share for tenant in tenants if tenant.mps and known]
-        self._ceiling = self._ceiling.after(shares, time.monotonic(), self._hold_down)
+        self._ceiling = self._ceiling.after(shares, time.monotonic(), self._rules.hold_down)
         group.set_limits(lowest([self._ceiling.limits, self._configured]))
         group.set_tenants(tenants, known)
 
-        waiting = {at.pod_uid for at in map(placement_of, group.status.waiting_clients) if at}
-        self._tell(advice(list(filter(asked_for_mps, pods)), group.status, waiting))
-        if group.status.restarts > self._restarts:
-            self._restarts = group.status.restarts
-            causes = ", ".join(f"{n} {cause}" for cause, n in group.status.restart_causes.items())
-            message = f"The MPS daemon was replaced. So far: {causes}."
-            self._events.post(self._own.metadata, "MpsDaemonRestarted", message)
-
-    def _tell(self, findings: Iterable[tuple[Pod, str, str]]) -> None:
+    def _tell(self, events: Events) -> None:
         """Once for each pod and reason."""
-        self._told = {key for key in self._told if key[0] in self._watch.pods}
-        for pod, reason, message in findings:
-            if (pod.metadata.uid, reason) not in self._told:
-                self._told.add((pod.metadata.uid, reason))
-                self._events.post(pod.metadata, reason, message)
+        group, status, tenants = self._group, self._group.status, self._group.ledger.tenants
+        pods: dict[str | None, Metadata | None] = {None: self._own}
+        pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants}
+        self._told = {key for key in self._told if key[0] in pods}
+        waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
+        for notice in notices(tenants, group.loop.spec.gpu, status, waiting):
+            key, pod = (notice.pod_uid, notice.reason), pods.get(notice.pod_uid)
+            if pod and key not in self._told and events.post(pod, notice.reason, notice.message):
+                self._told.add(key)
+
+        if self._own and status.restarts > self._restarts:
+            self._restarts = status.restarts
+            causes = ", ".join(f"{n} {cause}" for cause, n in status.restart_causes.items())
+            events.post(
+                self._own, "MpsDaemonRestarted", f"The daemon was replaced. So far: {causes}."
+            )

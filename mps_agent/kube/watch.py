@@ -5,6 +5,7 @@ import contextlib
 import functools
 import random
 import time
+from collections.abc import Callable
 
 from mps_agent.kube.api import Api, ApiError, persist
 from mps_agent.kube.pod import Pod
@@ -16,10 +17,12 @@ FORBIDDEN_PAUSE = 20.0
 
 
 class PodWatch:
-    def __init__(self, api: Api, label_selector: str, node: str, resync: int) -> None:
-        self._api, self._resync = api, resync
+    def __init__(self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool]) -> None:
+        self._api, self._resync, self._keep = api, resync, keep
         # Only a watch by node is indexed; any other costs the server work for every pod event.
-        self._query = {"labelSelector": label_selector, "fieldSelector": f"spec.nodeName={node}"}
+        # And no label selector matches both of the ways in which KAI names a pod's group.
+        self._query = {"fieldSelector": f"spec.nodeName={node}"}
+        self.forbidden = False
         self.pods: dict[str, Pod] = {}
         self.changes = Changes()
         self._version = ""
@@ -52,6 +55,7 @@ class PodWatch:
             await self._list()
         except ApiError as error:
             if error.status == 403:  # without our chart this lasts, so ask seldom
+                self.forbidden = True
                 complaint.failed(error)
                 await asyncio.sleep(FORBIDDEN_PAUSE)
             raise
@@ -64,7 +68,8 @@ class PodWatch:
             if error.status in (410, 504):  # etcd was restored to before that version
                 self._version = ""
             raise
-        self.pods = {pod.metadata.uid: pod for pod in found.items}
+        self.pods = {pod.metadata.uid: pod for pod in found.items if self._keep(pod)}
+        self.forbidden = False
         self._version, self._lost_at = found.metadata.resource_version, None
         self.changes.announce()
 
@@ -82,8 +87,8 @@ class PodWatch:
 
     def _apply(self, kind: str, pod: Pod) -> None:
         self._version = pod.metadata.resource_version
-        if kind == "DELETED":
-            self.pods.pop(pod.metadata.uid, None)
-        elif kind != "BOOKMARK":
+        if kind in ("ADDED", "MODIFIED") and self._keep(pod):
             self.pods[pod.metadata.uid] = pod
+        elif not self.pods.pop(pod.metadata.uid, None):
+            return
         self.changes.announce()

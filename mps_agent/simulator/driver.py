@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.errors import UsageError
-from mps_agent.gpu.model import Gpu, Usage
+from mps_agent.gpu.model import Gpu, Unsupported, Usage
 from mps_agent.mps.programs import Programs
 from mps_agent.system.procfs import Identity
 
@@ -33,6 +33,7 @@ class SimulatedGpus:
             Gpu(i, f"GPU-51301a7e-0000-0000-0000-{i:012x}", "Simulated T4", 15360, None, (7, 5))
             for i in range(number)
         ]
+        self._modes: dict[str, int] = {}
 
     def count(self) -> int:
         return len(self._gpus)
@@ -54,3 +55,15 @@ class SimulatedGpus:
                 else:
                     path.unlink()
         return usage
+
+    def compute_mode(self, uuid: str) -> int:
+        return self._modes.get(uuid, 0)
+
+    def set_compute_mode(self, uuid: str, mode: int) -> None:
+        self._modes[uuid] = mode
+
+    def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
+        raise Unsupported("the simulated driver has no cgroup limits.")
+
+    def let_go(self, uuid: str) -> None:
+        """There is no handle to close."""

@@ -22,7 +22,6 @@ class AdminServer:
         self._path, self._answer = path, answer
         self._server: asyncio.Server | None = None
         self._inode: int | None = None
-        self.started = False
 
     async def listen(self) -> None:
         """Safe to repeat: it listens anew only if the socket has been deleted."""

@@ -29,6 +29,7 @@ class Loop:
         self.machine = machine.Machine()
         self.health = health.Health()
         self.probes = 0
+        self.probe_seconds: float | None = None
         self._claim, self._log, self._changed = claim, log, changed
         self._job: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -113,6 +114,7 @@ class Loop:
     async def _probe(self) -> Event:
         if not self.daemon.has_socket:
             return machine.Unreachable()
+        began = time.monotonic()
         try:
             reading = await self.daemon.probe(self.spec.limits)
         except ControlError as error:
@@ -123,6 +125,7 @@ class Loop:
             self._log.warning("%s; set back to %s", drift, reading.wanted)
 
         now, notes = time.monotonic(), self.daemon.log.notes()
+        self.probe_seconds = round(now - began, 4)
         pids = [server.pid for server in reading.servers] + [q.pid for q in self.health.queued]
         pids += [note.pid for note in notes if isinstance(note, ClientQueued)]
         uids = {pid: uid for pid in pids if (uid := procfs.uid_of(pid)) is not None}

@@ -21,6 +21,8 @@ class Driver(Struct, frozen=True):
 class Options(Struct, frozen=True):
     start_server: bool = True
     multi_user: bool = True
+    exclusive: bool = False  # the compute mode
+    source: str = "run"
 
 
 class Tenant(Struct, frozen=True):
@@ -31,6 +33,18 @@ class Tenant(Struct, frozen=True):
     uid: str
     mps: bool
     share: Limits
+    container: str | None = None  # where the share is one container's, not the pod's
+    containers: dict[str, str] = {}  # the running ones: id to name
+    run_as_user: int | None = None
+    shares_shm: bool = False
+    leaving: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.uid or str(self), self.container
 
 
 class GroupSpec(Struct, frozen=True):

@@ -1,5 +1,7 @@
 """Which pod and container a process is in, from `/proc/PID/cgroup`."""
 
+import errno
+import os
 import re
 from pathlib import Path
 
@@ -25,6 +27,23 @@ def parse_placement(text: str) -> Placement | None:
         if match := _IN_POD.search(line):
             return Placement(match[1].replace("_", "-"), match[2])
     return None
+
+
+def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
+    """A pod's containers' own cgroup v2 directories, by container id."""
+    root = root / "unified" if (root / "unified").is_dir() else root
+    if not (root / "cgroup.controllers").exists():
+        raise FileNotFoundError(errno.ENOENT, f"{root} is not a cgroup v2 mount")
+    found = {}
+    for directory, children, _ in os.walk(root):
+        at = parse_placement(directory)
+        if at and at.pod_uid == pod_uid and at.container_id and "conmon" not in directory:
+            leaf = Path(directory, "container")  # where crun puts the processes
+            found[at.container_id] = leaf if leaf.is_dir() else Path(directory)
+            children.clear()
+        elif at.pod_uid != pod_uid if at else directory != str(root) and "kube" not in directory:
+            children.clear()
+    return found
 
 
 def placement_of(pid: int) -> Placement | None:

@@ -42,6 +42,16 @@ def socket_inode(path: Path) -> int | None:
     return found.st_ino if stat.S_ISSOCK(found.st_mode) else None
 
 
+def is_listening(path: Path) -> bool:
+    """Whether a process, even a hung one, holds the socket. Nothing is sent to it."""
+    if not socket_inode(path):
+        return False
+    import socket
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(os.fspath(path)) not in (errno.ECONNREFUSED, errno.ENOENT)
+
+
 def remove(path: Path) -> None:
     """Remove whatever is there, following no symlink."""
     try:

@@ -45,8 +45,9 @@ class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def __len__(self) -> int:
-        return len(self._tasks)
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     def run(self, work: Coroutine[object, object, None]) -> None:
         task = asyncio.create_task(work)

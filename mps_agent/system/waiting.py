@@ -49,6 +49,24 @@ def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
     return future
 
 
+class Errand:
+    """Blocking calls, at most one in flight, so that a hung driver costs one thread."""
+
+    def __init__(self) -> None:
+        self._call: asyncio.Future[Any] | None = None
+
+    async def run(self, deadline: float, function: Callable[..., T], *args: Any) -> T:
+        """Raises TimeoutError when this call, or the one before it, takes too long."""
+        while self._call and not self._call.done():
+            if not await within(deadline, [self._call]):
+                raise TimeoutError
+        call = in_thread(function, *args)
+        self._call = call
+        if not await within(deadline, [call]):
+            raise TimeoutError
+        return call.result()
+
+
 class Changes:
     """Lets any number of tasks sleep until some state is as they want it."""
 

@@ -25,4 +25,5 @@ class Policy(Struct, frozen=True, kw_only=True):
     resource_limits: tuple[tuple[str, str], ...] = (("cpu", "2"), ("memory", "2Gi"))
     reservation_env: dict[str, str] = {}
     extra_capabilities: tuple[str, ...] = ()
+    mount_cgroups: bool = False
     selinux_label: str | None = None

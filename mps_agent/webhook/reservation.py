@@ -34,7 +34,12 @@ def host_mps(draft: Draft, policy: Policy) -> None:
         draft.put(container, "env", variable)
     # shm/ is always there, since any one tenant may ask for it.
     root = {"name": names.VOLUME, "mountPath": policy.root}
-    draft.mount(container, [root, group_mount(names.SHM, "shm", read_only=False)])
+    mounts = [root, group_mount(names.SHM, "shm", read_only=False)]
+    if policy.mount_cgroups:  # at the path that the driver expects
+        name, path = f"{names.VOLUME}-cgroups", "/sys/fs/cgroup"
+        draft.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
+        mounts.append({"name": name, "mountPath": path})
+    draft.mount(container, mounts)
     # A container restart would kill every client, and the agent heals the daemon itself.
     for probe in ("livenessProbe", "startupProbe"):
         container.pop(probe, None)

@@ -1,11 +1,13 @@
 """One admission review: choose the pure function, fetch what it needs, and word the answer."""
 
 import base64
+import itertools
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+from prometheus_client import Counter
 
 from mps_agent.errors import UsageError
 from mps_agent.kube import names
@@ -36,6 +38,11 @@ class Review(Struct, frozen=True):
 class Reviewer:
     def __init__(self, policy: Policy, api: Api) -> None:
         self._policy, self._api, self._events = policy, api, Events(api)
+        self.admissions = Counter(
+            "mps_agent_admissions", "Reviews answered.", ["operation", "outcome"], registry=None
+        )
+        for labels in itertools.product(("create", "update"), ("admitted", "refused")):
+            self.admissions.labels(*labels)  # a series that begins at 1 shows no increase
 
     async def answer(self, request: Request, required: bool) -> Json:
         """Raises where it cannot decide, which leaves the decision to the failure policy."""
@@ -57,6 +64,10 @@ class Reviewer:
                 response |= {"patchType": "JSONPatch", "patch": encoded}
             if draft.warnings:
                 response["warnings"] = [plain(text, 250) for text in dict.fromkeys(draft.warnings)]
+        outcome = "admitted" if response["allowed"] else "refused"
+        self.admissions.labels(
+            "create" if request.operation == "CREATE" else "update", outcome
+        ).inc()
         return {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",

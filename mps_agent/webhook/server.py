@@ -8,6 +8,7 @@ from aiohttp import web
 
 from mps_agent.errors import AgentError
 from mps_agent.kube.api import Api, ApiError
+from mps_agent.metrics import serve_metrics
 from mps_agent.system.logs import log
 from mps_agent.system.service import Background, Signals
 from mps_agent.system.waiting import within
@@ -61,11 +62,20 @@ def application(reviewer: Reviewer, in_flight: set["asyncio.Future[None]"]) -> w
 
 
 async def serve_webhook(
-    policy: Policy, address: str | None, port: int, cert: Path, key: Path, signals: Signals
+    policy: Policy,
+    address: str | None,
+    port: int,
+    metrics_port: int | None,
+    cert: Path,
+    key: Path,
+    signals: Signals,
 ) -> None:
     certificate, tasks = Certificate(cert, key), Background()
     in_flight: set[asyncio.Future[None]] = set()
-    app = application(Reviewer(policy, Api()), in_flight)
+    reviewer = Reviewer(policy, Api())
+    if metrics_port:
+        serve_metrics(reviewer.admissions, address, metrics_port)
+    app = application(reviewer, in_flight)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     site = web.TCPSite(runner, address, port, ssl_context=certificate.context)

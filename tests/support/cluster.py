@@ -1,6 +1,7 @@
 """A real etcd and kube-apiserver on loopback, with the account that KAI gives reservations."""
 
 import contextlib
+import http.client
 import json
 import shutil
 import socket
@@ -8,7 +9,6 @@ import ssl
 import subprocess
 import tempfile
 import threading
-import http.client
 from pathlib import Path
 from uuid import uuid4
 

@@ -13,7 +13,7 @@ import socket
 from uuid import uuid4
 
 from tests.support import parts
-from tests.support.cluster import Kube, kai_objects, reservation_pod, tenant_pod
+from tests.support.cluster import KAI, Kube, kai_objects, reservation_pod, tenant_pod
 from tests.support.rig import uuid
 from tests.support.sandbox import TESTBED, Sandbox
 from tests.support.waiting import eventually
@@ -103,6 +103,41 @@ class Node(Kube):
                 "deployment/mps-agent-webhook",
             )
         return result
+
+    def uninstall(self):
+        """Leave nothing for the next test module."""
+        self.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent", "--ignore-not-found")
+        for namespace in ("default", KAI, "mps-agent"):
+            self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+        self.gpu_processes()
+
+    def gpu_processes(self, *lines):
+        (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))
+        (self.driver / "nvml/draft").replace(self.driver / "nvml/processes")
+
+    def pids(self, pod):
+        """The pod's `sleep` processes, as the node and NVML number them."""
+        uid = self.get(pod)["metadata"]["uid"]
+        rows = self.box.inside("ps", "-ww", "-C", "sleep", "-o", "pid=,cgroup:9999=").stdout
+        return [int(row.split()[0]) for row in rows.splitlines() if uid in row]
+
+    def ours(self, component):
+        """A ready pod of the chart."""
+        path = f"/api/v1/namespaces/mps-agent/pods?labelSelector=app.kubernetes.io/component={component}"
+
+        def ready():
+            pods = [
+                p
+                for p in self.call("GET", path)["items"]
+                if "deletionTimestamp" not in p["metadata"]
+            ]
+            return [
+                p for p in pods if any(c["ready"] for c in p["status"].get("containerStatuses", []))
+            ]
+
+        return eventually(
+            ready, lambda: self.kubectl("describe", "pods", "-n", "mps-agent"), 120, 0.2
+        )[0]
 
     def with_driver(self, pod):
         """What the container toolkit would do."""

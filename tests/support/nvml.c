@@ -1,8 +1,12 @@
 /* A stand-in for libnvidia-ml.so.1, so that the real pynvml runs without a GPU.
  * Every call reads the directory $NVML_STAND_IN afresh:
  *   gpus        one a line: UUID MIB MAJOR MIG NAME
- *   processes   one a line: GPU-INDEX mps|compute PID MIB SM-PERCENT  (MIB -1: unknown)
- *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, processes)
+ *   processes   one a line: GPU-INDEX mps|compute PID MIB SM-PERCENT  (-1: unknown)
+ *   processes-N the same, for GPU N alone
+ *   driver      its major version
+ *   mode-N      GPU N's compute mode
+ *   limits      written here, one a line: CGROUP SOFT HARD
+ *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
  */
 #include <stdint.h>
@@ -47,8 +51,17 @@ static int load(int index, gpu *g) {
 #define INDEX(device) ((int)(intptr_t)(device) - 1)
 #define GPU(device) gpu g; if (!load(INDEX(device), &g)) return INVALID
 
+/* As the real library holds /dev/nvidiaN, this holds device-N from first use until shutdown. */
+static FILE *devices[256];
+
 int nvmlInitWithFlags(unsigned flags) { return trouble("init"); }
-int nvmlShutdown(void) { return OK; }
+
+int nvmlShutdown(void) {
+  for (int i = 0; i < 256; i++)
+    if (devices[i]) fclose(devices[i]), devices[i] = NULL;
+  return OK;
+}
+
 const char *nvmlErrorString(int error) { return "stand-in error"; }
 
 int nvmlSystemGetDriverVersion(char *out, unsigned size) {
@@ -68,6 +81,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
   snprintf(what, sizeof what, "gpu%u", index);
   *device = (void *)(intptr_t)(index + 1);
   GPU(*device);
+  if (!devices[index]) devices[index] = file("device-", what + 3, "re");
   return trouble(what);
 }
 
@@ -102,6 +116,13 @@ int nvmlDeviceGetMigMode(void *d, unsigned *current, unsigned *pending) {
   return g.major < 8 ? NOT_SUPPORTED : OK;
 }
 
+static FILE *processes(void *device) {
+  char index[16];
+  snprintf(index, sizeof index, "%d", INDEX(device));
+  FILE *own = file("processes-", index, "re");
+  return own ? own : file("", "processes", "re");
+}
+
 static int list(void *device, const char *wanted, unsigned *count, process *out) {
   int error = trouble("processes"), index, sm;
   unsigned room = out ? *count : 0, pid;
@@ -109,7 +130,7 @@ static int list(void *device, const char *wanted, unsigned *count, process *out)
   char kind[16];
   if (error) return error;
   *count = 0;
-  FILE *f = file("", "processes", "re");
+  FILE *f = processes(device);
   while (f && fscanf(f, "%d %15s %u %lld %d", &index, kind, &pid, &mib, &sm) == 5) {
     if (index != INDEX(device) || strcmp(kind, wanted)) continue;
     if (*count < room) out[*count] = (process){pid, mib < 0 ? ~0ULL : (unsigned long long)mib << 20};
@@ -121,3 +142,56 @@ static int list(void *device, const char *wanted, unsigned *count, process *out)
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "mps", n, out); }
 int nvmlDeviceGetComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "compute", n, out); }
+
+typedef struct { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; } sample;
+
+int nvmlDeviceGetProcessUtilization(void *d, sample *out, unsigned *count, unsigned long long since) {
+  unsigned room = out ? *count : 0, pid;
+  int index, sm;
+  *count = 0;
+  FILE *f = processes(d);
+  while (f && fscanf(f, "%d %*s %u %*d %d", &index, &pid, &sm) == 3) {
+    if (index != INDEX(d) || sm < 0) continue;
+    if (*count < room) out[*count] = (sample){pid, since + 1, sm};
+    ++*count;
+  }
+  if (f) fclose(f);
+  return !*count ? NOT_FOUND : *count > room ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetComputeMode(void *d, int *mode) {
+  char index[16];
+  snprintf(index, sizeof index, "%d", INDEX(d));
+  *mode = number("mode-", index);
+  return OK;
+}
+
+int nvmlDeviceSetComputeMode(void *d, int mode) {
+  char index[16];
+  int error = trouble("mode");
+  if (error) return error;
+  snprintf(index, sizeof index, "%d", INDEX(d));
+  FILE *f = file("mode-", index, "we");
+  if (!f) return NOT_SUPPORTED;
+  fprintf(f, "%d", mode);
+  return fclose(f);
+}
+
+typedef struct { const char *cgroup; unsigned long long soft, hard; } limits;
+
+int nvmlDeviceSetMemoryLimits_v1(void *d, limits *in) {
+  int error = trouble("limits");
+  FILE *f = error ? NULL : file("", "limits", "ae");
+  if (!f) return error ? error : NOT_SUPPORTED;
+  fprintf(f, "%s %llu %llu\n", in->cgroup, in->soft, in->hard);
+  return fclose(f);
+}
+
+int nvmlDeviceGetMemoryLimits_v1(void *d, limits *out) {
+  char cgroup[512];
+  unsigned long long soft, hard;
+  FILE *f = file("", "limits", "re");
+  while (f && fscanf(f, "%511s %llu %llu", cgroup, &soft, &hard) == 3)
+    if (!strcmp(cgroup, out->cgroup)) out->soft = soft, out->hard = hard;
+  return f ? fclose(f) : NOT_FOUND;
+}

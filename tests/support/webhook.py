@@ -49,6 +49,8 @@ class Webhook:
         self.port, (self.cert, self.key) = free_port(), certificate(rig.dir, "webhook")
         arguments = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"]
         arguments = [*arguments, f"--port={self.port}", "--address=127.0.0.1"]
+        self.metrics_port = free_port()
+        arguments += [f"--metrics-port={self.metrics_port}"]
         arguments += [f"--tls-cert={self.cert}", f"--tls-key={self.key}"]
         token = cluster.token("mps-agent-webhook", "mps-agent")
         env = {"KUBECONFIG": str(cluster.kubeconfig(rig.dir / "webhook-kubeconfig", token))}

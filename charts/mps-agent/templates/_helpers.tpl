@@ -44,7 +44,32 @@ terminationMessagePolicy: FallbackToLogsOnError
 
 {{/* What a reservation gets. The webhook's own list is in webhook/reservation.py. */}}
 {{- define "mps-agent.capabilities" -}}
-[SETUID, KILL, DAC_OVERRIDE]
+[SETUID, KILL, DAC_OVERRIDE{{ if include "mps-agent.needsSysAdmin" . }}, SYS_ADMIN{{ end }}]
+{{- end }}
+
+{{- define "mps-agent.needsSysAdmin" -}}
+{{ if or .Values.enforcement.driverTotals (eq .Values.enforcement.computeMode "exclusive") }}true{{ end }}
+{{- end }}
+
+{{/* The supervisor's options, as a map of variables. */}}
+{{- define "mps-agent.enforcement" -}}
+{{- with .Values.enforcement -}}
+{{- if and .terminateClients (ne .onViolation "evict") }}{{ fail "enforcement.terminateClients needs enforcement.onViolation=evict" }}{{ end -}}
+MPS_AGENT_ON_VIOLATION: {{ .onViolation }}
+MPS_AGENT_VIOLATION_GRACE: "{{ int .graceSeconds }}"
+MPS_AGENT_TERMINATE_CLIENTS: "{{ .terminateClients }}"
+MPS_AGENT_DRIVER_TOTALS: "{{ .driverTotals }}"
+MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
+{{- end }}
+{{- end }}
+
+{{/* What a supervisor may do: see its tenants, tell them, and evict them only if that is on. */}}
+{{- define "mps-agent.supervisorRules" -}}
+pods: [list, watch]
+events: [create]
+{{- if eq .Values.enforcement.onViolation "evict" }}
+pods/eviction: [create]
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). */}}

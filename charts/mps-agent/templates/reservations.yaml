@@ -1,5 +1,5 @@
-# What KAI's reservation account needs beyond KAI's own grants: to see its tenants, and tell them.
-{{- $rules := dict "pods" (list "list" "watch") "events" (list "create") }}
+# What KAI's reservation account needs beyond KAI's own grants.
+{{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
 {{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
 {{- with .Values.reservation.priorityClass }}
 {{- if and .create .name }}
@@ -37,4 +37,5 @@ seccompProfiles: ["*"]
 volumes: [configMap, downwardAPI, emptyDir, hostPath, projected, secret]
 users:
   - system:serviceaccount:{{ .Values.kai.namespace }}:{{ .Values.kai.serviceAccount }}
+  - system:serviceaccount:{{ .Release.Namespace }}:mps-agent-node
 {{- end }}

@@ -32,6 +32,7 @@ spec:
   selector: {{- include "mps-agent.selector" "webhook" | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: https}
+    - {name: metrics, port: 9450, targetPort: metrics}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -78,6 +79,7 @@ spec:
           command: [mps-agent, webhook]
           args:
             - --port=8443
+            - --metrics-port=9450
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             - {{ printf "--image=%s" (include "mps-agent.image" .) | quote }}
@@ -99,8 +101,14 @@ spec:
             {{- range $key, $value := .Values.nodeSelector }}
             - {{ printf "--node-selector=%s=%v" $key $value | quote }}
             {{- end }}
-            {{- range $name, $value := .Values.reservation.env }}
+            {{- range $name, $value := merge (deepCopy .Values.reservation.env) (include "mps-agent.enforcement" . | fromYaml) }}
             - {{ printf "--reservation-env=%s=%v" $name $value | quote }}
+            {{- end }}
+            {{- if include "mps-agent.needsSysAdmin" . }}
+            - --capability=SYS_ADMIN
+            {{- end }}
+            {{- if .Values.enforcement.driverTotals }}
+            - --mount-cgroups
             {{- end }}
             {{- if not .Values.tenants.threadLimit }}
             - --no-thread-limit
@@ -113,6 +121,7 @@ spec:
             {{- end }}
           ports:
             - {name: https, containerPort: 8443}
+            - {name: metrics, containerPort: 9450}
           startupProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
             periodSeconds: 1

@@ -1,0 +1,35 @@
+{{- define "mps-agent.monitoring" -}}
+name: mps-agent
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- merge (include "mps-agent.labels" . | fromYaml) .Values.monitoring.labels | toYaml | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.serviceMonitor }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: mps-agent}
+  endpoints:
+    - port: metrics
+      # `namespace`, `pod` and `container` name the tenant, not the exporter.
+      honorLabels: true
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.monitoring.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
+spec: {{- .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" .Values.monitoring.runbookUrl | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  mps-agent.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}

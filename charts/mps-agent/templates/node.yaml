@@ -1,0 +1,64 @@
+{{- if .Values.node.enabled }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+---
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace "mps-agent-node" (dict "pods" (list "list"))) }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "mps-agent.selector" "node" | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ .Values.node.port }}, targetPort: metrics}
+---
+# It also keeps the image on the node: KAI's binder gives a new reservation only 40 s.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+spec:
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 25%}
+  selector:
+    matchLabels: {{- include "mps-agent.selector" "node" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "mps-agent.selector" "node" | nindent 8 }}
+    spec:
+      {{- include "mps-agent.pod" . | nindent 6 }}
+      serviceAccountName: mps-agent-node
+      nodeSelector: {{ merge (dict) .Values.nodeSelector .Values.node.nodeSelector | toJson }}
+      tolerations: {{ toJson .Values.node.tolerations }}
+      containers:
+        - name: node
+          {{- include "mps-agent.container" . | nindent 10 }}
+          command: [mps-agent, node, --port={{ .Values.node.port }}]
+          # As variables, so that commands under `kubectl exec` get them too.
+          env:
+            - {name: MPS_AGENT_ROOT, value: {{ .Values.root | quote }}}
+            - {name: MPS_AGENT_GROUP_LABEL, value: {{ .Values.kai.groupLabel | quote }}}
+            - {name: MPS_AGENT_KAI_NAMESPACE, value: {{ .Values.kai.namespace | quote }}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.node.port }}}
+          readinessProbe:
+            tcpSocket: {port: metrics}
+          resources: {{ toJson .Values.node.resources }}
+          securityContext:
+            # Root owns agent.sock and the groups. Tenants own what they left in shm/.
+            runAsUser: 0
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            {{- if .Values.selinux.enabled }}
+            seLinuxOptions: {type: spc_t}
+            {{- end }}
+          volumeMounts:
+            - {name: root, mountPath: {{ .Values.root | quote }}}
+      volumes:
+        - name: root
+          hostPath: {path: {{ .Values.root | quote }}, type: DirectoryOrCreate}
+{{- end }}

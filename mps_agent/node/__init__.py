@@ -1,0 +1,1 @@
+"""The service on each GPU node: metrics, and sweeping up after reservations."""

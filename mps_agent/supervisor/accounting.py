@@ -1,0 +1,94 @@
+"""Who uses what: NVML's processes, the daemon's clients and cgroups, joined by pid. Pure."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import Struct
+
+from mps_agent.gpu.meter import Sample
+from mps_agent.gpu.model import Usage
+from mps_agent.groups.status import ClientStatus, ContainerUse, TenantStatus
+from mps_agent.supervisor.spec import Tenant
+
+
+class Holding(Struct):
+    """One tenant's processes."""
+
+    tenant: Tenant
+    clients: list[ClientStatus] = []
+    others: list[ClientStatus] = []
+
+
+class Account(Struct, frozen=True):
+    known: bool = False
+    clients: list[ClientStatus] = []
+    others: list[ClientStatus] = []  # neither clients nor our servers
+    holdings: list[Holding] = []
+
+
+def account(
+    sample: Sample, clients: Collection[int], servers: Collection[int], tenants: Sequence[Tenant]
+) -> Account:
+    usage = sample.usage or Usage()
+    holdings = [Holding(tenant) for tenant in tenants]
+    by_pod = defaultdict(list)
+    for holding in holdings:
+        by_pod[holding.tenant.uid].append(holding)
+
+    def describe(pid: int, is_client: bool) -> ClientStatus:
+        used = usage.mps_clients.get(pid, usage.others.get(pid)), usage.sm_percent.get(pid)
+        facts = sample.facts.get(pid)
+        if facts is None:
+            return ClientStatus(pid, *used)
+        at = facts.placement
+        for holding in by_pod.get(at.pod_uid, ()) if at else ():
+            tenant = holding.tenant
+            container = tenant.containers.get(at.container_id or "") if at else None
+            if tenant.container in (None, container):
+                where = tenant.namespace, tenant.name, container
+                process = ClientStatus(pid, *used, facts.user, facts.command, *where)
+                (holding.clients if is_client else holding.others).append(process)
+                return process
+        return ClientStatus(pid, *used, facts.user, facts.command)
+
+    strangers = sorted(usage.others.keys() - clients - set(servers))
+    return Account(
+        known=sample.usage is not None,
+        clients=[describe(pid, is_client=True) for pid in sorted(clients)],
+        others=[describe(pid, is_client=False) for pid in strangers],
+        holdings=holdings,
+    )
+
+
+def total(values: Iterable[int | None]) -> int | None:
+    """The sum of what is known, which is a lower bound. None if there is only the unknown."""
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return sum(known) if known or not values else None
+
+
+def tenant_status(
+    holding: Holding, known: bool, driver_limit: int | None, faulted: Collection[int]
+) -> TenantStatus:
+    tenant, processes = holding.tenant, holding.clients + holding.others
+    by_container = defaultdict(list)
+    for process in processes:
+        by_container[process.container or ""].append(process)
+    memory, sm = _use(processes) if known else (None, None)
+    return TenantStatus(
+        namespace=tenant.namespace,
+        name=tenant.name,
+        uid=tenant.uid,
+        mps=tenant.mps,
+        share=tenant.share,
+        container=tenant.container,
+        memory_mib=memory,
+        sm_percent=sm,
+        containers=[ContainerUse(name, *_use(own)) for name, own in sorted(by_container.items())],
+        driver_limit_mib=driver_limit,
+        must_restart=any(client.pid in faulted for client in holding.clients),
+    )
+
+
+def _use(processes: Sequence[ClientStatus]) -> tuple[int | None, int | None]:
+    return total(p.memory_mib for p in processes), total(p.sm_percent for p in processes)

@@ -1,0 +1,73 @@
+"""Driver-enforced totals: from r615 the driver can cap a whole cgroup, however many processes."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from mps_agent.errors import AgentError
+from mps_agent.gpu.model import Unsupported
+from mps_agent.supervisor.group import Supervisor
+from mps_agent.supervisor.spec import Tenant
+from mps_agent.system.cgroups import container_cgroups
+from mps_agent.system.logs import Complaint
+from mps_agent.system.waiting import Errand
+
+DEADLINE = 5.0
+
+
+class DriverTotals:
+    def __init__(self, group: Supervisor, cgroup_root: Path) -> None:
+        self._group, self._root = group, cgroup_root
+        self._errand = Errand()
+        self._capped: set[str] = set()  # container ids; the limit goes with the cgroup
+
+    async def run(self) -> None:
+        group, complaint = self._group, Complaint(self._group.log, "setting a driver limit")
+        while True:
+            tenants = [t for t in group.ledger.tenants if t.mps and t.share.memory_mib]
+            self._capped &= {each for tenant in tenants for each in _containers(tenant)}
+            try:
+                if failures := await self._cap_all(tenants):
+                    complaint.failed(failures[0])
+                    await asyncio.sleep(2)
+                else:
+                    complaint.worked()
+            except Unsupported as error:
+                group.log.warning("no driver-enforced totals, which need driver 615: %s", error)
+                return
+            group.ledger.driver_limits = {
+                tenant.uid: tenant.share.memory_mib or 0
+                for tenant in tenants
+                if _containers(tenant) and _containers(tenant) <= self._capped
+            }
+            await group.changes.next()
+
+    async def _cap_all(self, tenants: Sequence[Tenant]) -> list[object]:
+        failures: list[object] = []
+        for tenant in tenants:
+            if wanted := _containers(tenant) - self._capped:
+                try:
+                    self._capped |= await self._errand.run(DEADLINE, self._cap, tenant, wanted)
+                except Unsupported:
+                    raise
+                except (AgentError, OSError) as error:
+                    failures.append(str(error) or "NVML does not answer")
+        return failures
+
+    def _cap(self, tenant: Tenant, wanted: set[str]) -> set[str]:
+        gpus, uuid, mib = (
+            self._group.driver.gpus,
+            self._group.loop.spec.gpu.uuid,
+            tenant.share.memory_mib,
+        )
+        cgroups = container_cgroups(self._root, tenant.uid)
+        if not wanted <= cgroups.keys():
+            raise AgentError(f"{self._root} has no cgroup for a container of {tenant}")
+        for container in wanted:
+            if (found := gpus.cap_cgroup(uuid, str(cgroups[container]), mib or 0)) != mib:
+                raise AgentError(f"the limit of {tenant} reads back {found} MiB, not {mib}")
+        return wanted
+
+
+def _containers(tenant: Tenant) -> set[str]:
+    return {id for id, name in tenant.containers.items() if tenant.container in (None, name)}

@@ -1,0 +1,135 @@
+"""What breaks the rules of a shared GPU. Pure. What is unknown is never a violation."""
+
+from collections.abc import Iterator, Sequence
+
+from mps_agent.gpu.meter import Sample
+from mps_agent.gpu.model import Gpu
+from mps_agent.groups.status import ClientStatus, Offence, Violation
+from mps_agent.limits import Limits, highest
+from mps_agent.supervisor.accounting import Account, Holding, total
+from mps_agent.supervisor.spec import Tenant
+from mps_agent.text import count, listing
+
+SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it
+SLOW_START = 3.0  # from missing the daemon to showing on the GPU
+
+
+class Arrivals:
+    """What held when each process first showed on the GPU, since it keeps that for life."""
+
+    def __init__(self) -> None:
+        self.granted: dict[int, Limits | None] = {}  # at most; None if it was there before us
+        self.missed_the_daemon: dict[int, bool] = {}
+        self._limits: Limits | None = None
+        self._most: Limits | None = None  # since the last sample
+        self._outage_until = float("-inf")
+        self._sampled_at: float | None = None
+
+    def note_daemon(self, limits: Limits | None, now: float) -> None:
+        """`limits` is None while no daemon answers."""
+        if self._limits is None and self._sampled_at is not None:
+            self._outage_until = now
+        if limits is not None:
+            self._most = highest([limits, self._most or limits])
+        self._limits = limits
+
+    def note_sample(self, sample: Sample, clients: Sequence[int], now: float) -> None:
+        self.note_daemon(self._limits, now)
+        most = self._most if self._sampled_at is not None else None
+        self.granted = {pid: self.granted.get(pid, most) for pid in clients}
+        if sample.usage is None:
+            return
+
+        def missed(pid: int) -> bool:
+            if self._sampled_at is None or self._outage_until < self._sampled_at - SLOW_START:
+                return False
+            facts = sample.facts.get(pid)
+            return facts.started_at <= self._outage_until if facts else self._limits is None
+
+        known = self.missed_the_daemon
+        self.missed_the_daemon = {
+            pid: known[pid] if pid in known else missed(pid) for pid in sample.usage.others
+        }
+        self._most, self._sampled_at = self._limits, now
+
+
+def violations(
+    account: Account, sample: Sample, arrivals: Arrivals, gpu: Gpu, on_host: bool
+) -> Iterator[Violation]:
+    servers = {pid for pid, facts in sample.facts.items() if facts.name.startswith(SERVER_NAME)}
+    for holding in account.holdings:
+        if holding.tenant.mps:
+            yield from _of_tenant(holding, arrivals)
+    for process in account.others:
+        if process.pid in servers:
+            holders = (h.tenant for h in account.holdings if process in h.others)
+            message = (
+                f"MPS server {process.pid} on this GPU is not ours, and its clients have none of "
+                "our limits. Stop the daemon that started it."
+            )
+            yield _violation(Offence.FOREIGN_SERVER, message, next(holders, None), [process])
+        elif on_host and arrivals.missed_the_daemon.get(process.pid):
+            message = (
+                f"process {process.pid} ({process.command}, user {process.user}) appeared while "
+                "the daemon was down, and has no limits. Restart it."
+            )
+            yield _violation(Offence.OUTSIDE_MPS, message, None, [process])
+    yield from _of_group(account, gpu)
+
+
+def _of_tenant(holding: Holding, arrivals: Arrivals) -> Iterator[Violation]:
+    tenant, processes = holding.tenant, holding.clients + holding.others
+    used, allowed = total(process.memory_mib for process in processes), tenant.share.memory_mib
+    if used and allowed and used > allowed:
+        message = (
+            f"{tenant} uses {used} MiB in {len(processes)} of the GPU's processes, over its share "
+            f"of {allowed} MiB. MPS limits each process alone: divide the share, or ask for more."
+        )
+        yield _violation(Offence.OVER_SHARE, message, tenant, processes)
+    if holding.others:
+        message = (
+            f"{tenant} uses the GPU outside MPS, without limits (pid {_pids(holding.others)}). "
+            "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process."
+        )
+        yield _violation(Offence.OUTSIDE_MPS, message, tenant, holding.others)
+    granted = [(client, arrivals.granted.get(client.pid)) for client in holding.clients]
+    short = [(client, got) for client, got in granted if got and not got.covers(tenant.share)]
+    if short and tenant.share.memory_mib:
+        clients = [client for client, _ in short]
+        message = (
+            f"{tenant} connected when the ceiling was {short[0][1]}, below its share of "
+            f"{tenant.share} (pid {_pids(clients)}). Restart the process to get all of it."
+        )
+        yield _violation(Offence.SHORT_SHARE, message, tenant, clients)
+
+
+def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
+    staying = [holding.tenant for holding in account.holdings if not holding.tenant.leaving]
+    promised = sum(tenant.share.memory_mib or 0 for tenant in staying)
+    if promised > gpu.memory_mib:
+        message = (
+            f"the shares of {count(len(staying), 'pod')} add up to {promised} MiB, and the GPU has "
+            f"{gpu.memory_mib}. Check that the node's nvidia.com/gpu.memory label is right."
+        )
+        newest = next((tenant for tenant in reversed(staying) if tenant.mps), None)
+        yield _violation(Offence.OVERSUBSCRIBED, message, newest, [])
+
+    cap = 60 if (gpu.driver_major or 0) >= 590 else 48  # 590 is the first after CUDA 13.0
+    if len(account.clients) >= 0.9 * cap:
+        message = f"{len(account.clients)} clients are connected, and MPS takes {cap} per GPU."
+        busy = (holding for holding in account.holdings if holding.clients)
+        busiest = max(busy, key=lambda holding: len(holding.clients), default=None)
+        yield _violation(Offence.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
+
+
+def _pids(processes: Sequence[ClientStatus]) -> str:
+    return listing(process.pid for process in processes)
+
+
+def _violation(
+    kind: Offence, message: str, tenant: Tenant | None, processes: Sequence[ClientStatus]
+) -> Violation:
+    pids = [process.pid for process in processes]
+    if tenant is None:
+        return Violation(kind.value, message, pids=pids)
+    return Violation(kind.value, message, tenant.namespace, tenant.name, tenant.uid, pids)
