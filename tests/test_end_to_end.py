@@ -163,8 +163,10 @@ def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):
 
 def test_a_delete_without_grace_leaves_no_process_and_no_directory(node, gpu):
     group = group_of(gpu.reservation)
-    for pod in (gpu.half, gpu.small, gpu.reservation):
-        node.delete(pod)
-    eventually(lambda: not (node.root / group).exists(), timeout=60)
+    logs = node.box.files.glob(f"var/log/pods/*{gpu.reservation['metadata']['name']}*/*/*.log")
+    with max(logs).open() as log:  # the kubelet removes it with the pod
+        for pod in (gpu.half, gpu.small, gpu.reservation):
+            node.delete(pod)
+        eventually(lambda: not (node.root / group).exists(), log.read, timeout=60)
     eventually(lambda: "nvidia-cuda" not in node.box.inside("ps", "-eo", "comm").stdout, pause=0.2)
     assert json.loads(node.kubectl("get", "pods", "-n", KAI, "-o", "json"))["items"] == []

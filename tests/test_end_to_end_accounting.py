@@ -78,11 +78,8 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (box.work / "prometheus.yml").write_text(json.dumps(config))
     start = f"{program('prometheus')} --config.file=prometheus.yml --storage.tsdb.path=tsdb"
-    box.inside(
-        "sh",
-        "-c",
-        f"cd {box.work}; setsid {start} --web.listen-address=127.0.0.1:9090 >log/prometheus.log 2>&1 &",
-    )
+    start += " --web.listen-address=127.0.0.1:9090"
+    box.inside("sh", "-c", f"cd {box.work}; setsid {start} >log/prometheus.log 2>&1 &")
 
     def answer(query):
         words = "curl", "-s", "127.0.0.1:9090/api/v1/query", "--data-urlencode", f"query={query}"

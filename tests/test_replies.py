@@ -67,6 +67,12 @@ def test_without_get_server_status_a_fault_lasts_until_its_clients_have_left():
     assert problem(observe(h, seen("43"), [], {}, 2), 2) is None
 
 
+def test_a_server_that_failed_to_start_is_no_gpu_fault():
+    failed = Reading(WANTED, WANTED, (Server(9, "FAULT", None),))
+    h = observe(Health(), failed, [ServerFailed("no device")], {}, 0)
+    assert problem(h, 0) == "the MPS server fails: no device"
+
+
 def test_a_queued_client_that_gave_up_is_forgotten():
     busy = Reading(WANTED, WANTED, (Server(9, "ACTIVE", WANTED, (41,)),))
     h = observe(Health(), busy, [ClientQueued(50, 1000)], {9: 0, 50: 1000}, 0)

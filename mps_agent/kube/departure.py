@@ -5,7 +5,6 @@ But a deleted pod's token stops working, and then only the watch that is already
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Iterable
 
@@ -46,8 +45,12 @@ class Departure:
 
         if vacant.done() and vacant.result() and not had_clients and group.claim.held:
             group.log.info("the pod is gone and no tenant is left; removing the group")
-            with contextlib.suppress(OSError):
+            try:
                 group.claim.remove()
+            except OSError as error:
+                group.log.warning("cannot remove the group: %s", error)
+        else:
+            group.log.info("keeping the group's directory, which may be in use")
         group.claim.release()
 
     async def _follow_pod(self) -> None:
@@ -76,7 +79,7 @@ class Departure:
                 resourceVersion="0",
             )
         except ApiError as error:
-            if self._watch.known:
+            if self._watch.connected:
                 return self._only_us(self._watch.pods.values())
             # KAI's own permissions do not reach other namespaces. Without our chart's, there is
             # no webhook to add tenants and no node service to sweep up later.

@@ -45,7 +45,7 @@ class PodWatch:
                 while True:
                     await self._watch()
             except ApiError as error:
-                self._lost_at = time.monotonic()
+                self._lost_at, self.forbidden = time.monotonic(), error.status == 403
                 if error.status != 410:  # routine: the server has forgotten our version
                     complaint.failed(error)
                 await asyncio.sleep(random.uniform(0.2, 1))

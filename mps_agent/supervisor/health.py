@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.mps.log import ClientQueued, GpuFault, Note, ServerFailed
-from mps_agent.mps.probe import FAULT, INITIALIZING, Reading, Server
+from mps_agent.mps.probe import ACTIVE, FAULT, Reading, Server
 
 STUCK_AFTER = 10.0
 WAITING_AFTER = 3.0
@@ -55,8 +55,13 @@ def observe(
     return _follow_queue(_follow_fault(_follow_servers(h, now)), uids)
 
 
+def _is_unready(server: Server) -> bool:
+    """A server that fails to start reads FAULT too, but has no clients."""
+    return server.limits is None or (server.state != ACTIVE and not server.clients)
+
+
 def _follow_servers(h: Health, now: float) -> Health:
-    unready = next((s.pid for s in h.servers if s.state == INITIALIZING or s.limits is None), None)
+    unready = next((s.pid for s in h.servers if _is_unready(s)), None)
     if unready is None:
         h = replace(h, unready=None)
     elif h.unready is None or h.unready[0] != unready:
@@ -70,7 +75,7 @@ def _follow_servers(h: Health, now: float) -> Health:
 
 def _follow_fault(h: Health) -> Health:
     clients = frozenset(pid for server in h.servers for pid in server.clients)
-    if any(server.state == FAULT for server in h.servers):
+    if (clients or h.fault) and any(server.state == FAULT for server in h.servers):
         return replace(h, fault=h.fault or "a fatal GPU error", faulted_clients=clients)
     # Where the server cannot be asked, FAULT lasts until the clients that it hit have left.
     hit = h.faulted_clients & clients
@@ -117,7 +122,7 @@ def problem(h: Health, now: float) -> str | None:
         return h.mismatch
     if h.unready and now - h.unready[1] >= STUCK_AFTER:
         state = next(server.state for server in h.servers if server.pid == h.unready[0])
-        what = "is stuck in INITIALIZING" if state == INITIALIZING else "does not report its limits"
+        what = "does not report its limits" if state == ACTIVE else f"is stuck in {state}"
         return f"server {h.unready[0]} {what}, so new clients wait"
     if h.failure:
         return f"the MPS server fails: {h.failure[0]}"

@@ -76,7 +76,7 @@ class Complaint:
     def failed(self, cause: object) -> None:
         if str(cause) != self._last:
             self._last = str(cause)
-            self._log.warning("%s failed: %s; trying again", self._subject, cause)
+            self._log.warning("%s fails: %s", self._subject, cause)
 
     def worked(self) -> None:
         if self._last:

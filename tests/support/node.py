@@ -82,26 +82,14 @@ class Node(Kube):
     def helm(self, *settings, check=True):
         """Install, or upgrade to exactly these settings."""
         settings = "image.tag=test", "reservation.env.MPS_AGENT_HOLD_DOWN=1", *settings
-        words = [
-            "upgrade",
-            "--install",
-            "mps-agent",
-            CHART,
-            "-n",
-            "mps-agent",
-            "--create-namespace",
-        ]
-        words += ["--reset-values", *(f"--set={setting}" for setting in settings)]
+        words = ["upgrade", "--install", "mps-agent", CHART, "-n", "mps-agent"]
+        words += ["--create-namespace", "--reset-values", *(f"--set={s}" for s in settings)]
         result = self.box.inside("helm", *words, check=check)
         if check:
-            self.kubectl(
-                "-n",
-                "mps-agent",
-                "rollout",
-                "status",
-                "--timeout=120s",
-                "deployment/mps-agent-webhook",
-            )
+            rollout = "rollout", "status", "--timeout=120s", "deployment/mps-agent-webhook"
+            self.kubectl("-n", "mps-agent", *rollout)
+            # The API server keeps its connection to an old webhook for as long as that lives.
+            eventually(lambda: not any(map(is_leaving, self.pods_of("webhook"))), None, 60, 0.2)
         return result
 
     def uninstall(self):
@@ -121,23 +109,24 @@ class Node(Kube):
         rows = self.box.inside("ps", "-ww", "-C", "sleep", "-o", "pid=,cgroup:9999=").stdout
         return [int(row.split()[0]) for row in rows.splitlines() if uid in row]
 
+    def pods_of(self, component):
+        query = f"labelSelector=app.kubernetes.io/component={component}"
+        return self.call("GET", f"/api/v1/namespaces/mps-agent/pods?{query}")["items"]
+
     def ours(self, component):
         """A ready pod of the chart."""
-        path = f"/api/v1/namespaces/mps-agent/pods?labelSelector=app.kubernetes.io/component={component}"
 
         def ready():
-            pods = [
-                p
-                for p in self.call("GET", path)["items"]
-                if "deletionTimestamp" not in p["metadata"]
-            ]
-            return [
-                p for p in pods if any(c["ready"] for c in p["status"].get("containerStatuses", []))
-            ]
+            for pod in self.pods_of(component):
+                containers = pod["status"].get("containerStatuses", [])
+                if not is_leaving(pod) and any(each["ready"] for each in containers):
+                    return pod
+            return None
 
-        return eventually(
-            ready, lambda: self.kubectl("describe", "pods", "-n", "mps-agent"), 120, 0.2
-        )[0]
+        def story():
+            return self.kubectl("describe", "pods", "-n", "mps-agent")
+
+        return eventually(ready, story, 120, 0.2)
 
     def with_driver(self, pod):
         """What the container toolkit would do."""
@@ -200,3 +189,7 @@ class Node(Kube):
 
 def group_of(reservation):
     return reservation["metadata"]["labels"]["runai-gpu-group"]
+
+
+def is_leaving(pod):
+    return "deletionTimestamp" in pod["metadata"]
