@@ -15,6 +15,7 @@ MIB = 1 << 20
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+PRIORITIES = ("normal", "below-normal")  # by NVIDIA's number
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
 _QUANTITY = re.compile(r"(?=\.?\d)(\d{0,18})(?:\.(\d{0,18}))? ?(%|[kmgt]i?b?|)", re.ASCII)
 _SIZE_CURE = "Write a size such as 2G or 512M, or a share of the GPU such as 25%."
@@ -129,6 +130,10 @@ def parse_percentage(text: str) -> int:
     return int(match[1])
 
 
+def is_none(text: str) -> bool:
+    return text.strip().lower() == "none"
+
+
 class LimitRequest(Struct, frozen=True):
     """Limits as asked for, before the GPU is known."""
 
@@ -138,8 +143,8 @@ class LimitRequest(Struct, frozen=True):
     @classmethod
     def parse(cls, memory: str | None, threads: str | None) -> "LimitRequest":
         return cls(
-            None if memory is None else parse_memory(memory),
-            None if threads is None else parse_percentage(threads),
+            None if memory is None or is_none(memory) else parse_memory(memory),
+            None if threads is None or is_none(threads) else parse_percentage(threads),
         )
 
     def on(self, total_mib: int) -> Limits:

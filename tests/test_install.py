@@ -22,6 +22,10 @@ def test_an_installed_copy_runs(sim, tmp_path, way):
     daemon = sim.wait("ready")["daemon_pid"]
     with open(f"/proc/{daemon}/cmdline") as command:
         assert str(target) in command.read()
+    argv, env = [target / "bin/mps-agent", "template"], {"PYTHONPATH": str(target)}
+    unit, config = (subprocess.check_output([*argv, w], env=env) for w in ("unit", "config"))
+    assert f"ExecStart={target}/bin/mps-agent run".encode() in unit
+    assert config == (REPO / "systemd/config.toml").read_bytes()
 
 
 def test_the_demo():

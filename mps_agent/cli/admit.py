@@ -6,7 +6,15 @@ from typing import Annotated
 
 from typer import Option
 
-from mps_agent.cli.options import Address, GroupLabel, KaiNamespace, MetricsPort, Root, SelinuxLabel
+from mps_agent.cli.options import (
+    Address,
+    GroupLabel,
+    KaiNamespace,
+    Logs,
+    MetricsPort,
+    Root,
+    SelinuxLabel,
+)
 from mps_agent.errors import UsageError
 from mps_agent.groups.paths import DEFAULT_ROOT
 from mps_agent.kube.names import GROUP_LABEL, KAI_NAMESPACE
@@ -50,6 +58,7 @@ def webhook(
     ] = KAI_NAMESPACE,
     kai_app: Annotated[str, Option(metavar="VALUE", help="Their `app` label.")] = KAI_NAMESPACE,
     group_label: GroupLabel = GROUP_LABEL,
+    log_format: Logs = None,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Serve the admission webhook. The chart runs this."""
@@ -85,7 +94,10 @@ def webhook(
         mount_cgroups=mount_cgroups,
         selinux_label=selinux_label,
     )
-    serve(functools.partial(serve_webhook, policy, address, port, metrics_port, tls_cert, tls_key))
+    serve(
+        functools.partial(serve_webhook, policy, address, port, metrics_port, tls_cert, tls_key),
+        log_format,
+    )
 
 
 def _pairs(option: str, words: list[str] | None) -> dict[str, str]:

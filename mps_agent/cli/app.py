@@ -1,6 +1,7 @@
 """The table of commands, and the one place where errors become messages and exit statuses."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -16,7 +17,16 @@ COMMANDS = {
     "run": "supervise",
     "reserve": "supervise",
     "status": "observe",
+    "logs": "observe",
     "restart": "operate",
+    "limits": "operate",
+    "stop": "operate",
+    "start": "operate",
+    "ctl": "operate",
+    "exec": "launch",
+    "doctor": "upkeep",
+    "reap": "upkeep",
+    "template": "upkeep",
     "wait": "gate",
     "webhook": "admit",
     "node": "monitor",
@@ -52,7 +62,9 @@ def build(commands: Sequence[str] = tuple(COMMANDS)) -> typer.Typer:
     for name in commands:
         module = importlib.import_module(f"mps_agent.cli.{COMMANDS[name]}")
         function = getattr(module, name.replace("-", "_"))
-        app.command(name, context_settings={"auto_envvar_prefix": "MPS_AGENT"})(function)
+        # A control command has words such as `-uid`.
+        settings = {"auto_envvar_prefix": "MPS_AGENT", "ignore_unknown_options": name == "ctl"}
+        app.command(name, context_settings=settings)(function)
     return app
 
 
@@ -64,3 +76,8 @@ def dispatch(arguments: Sequence[str]) -> None:
     except AgentError as error:
         print(f"mps-agent: {plain(str(error), 4000)}", file=sys.stderr)
         sys.exit(error.exit_status)
+    finally:
+        try:
+            print(end="", flush=True)
+        except BrokenPipeError:  # the reader has seen enough; do not fail again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,29 +1,51 @@
 """Options that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from mps_agent.errors import UsageError
-from mps_agent.groups.paths import GroupPaths, groups_under
+from mps_agent.groups.paths import DEFAULT_ROOT, GroupPaths, groups_under
 from mps_agent.text import listing
 
+
+def _groups(context: Context, incomplete: str) -> list[str]:
+    root = context.params.get("root") or os.environ.get("MPS_AGENT_ROOT") or DEFAULT_ROOT
+    try:
+        return [g.name for g in groups_under(Path(root)) if g.name.startswith(incomplete)]
+    except UsageError:
+        return []
+
+
 Root = Annotated[Path, Option(metavar="DIR", readable=False, help="Where groups live.")]
-Group = Annotated[str, Argument(metavar="GROUP", help="A group, as `status` names it.")]
+Group = Annotated[
+    str, Argument(metavar="GROUP", help="A group, as `status` names it.", autocompletion=_groups)
+]
+OneGroup = Annotated[
+    str | None, Argument(metavar="[GROUP]", help="Only this group.", autocompletion=_groups)
+]
+Config = Annotated[
+    Path | None,
+    Option(metavar="FILE", readable=False, help="Default: /etc/mps-agent/config.toml, if there."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Memory = Annotated[
     str | None,
-    Option(metavar="Q", help="Memory for each client: a size (2G, 512M) or a share (25%)."),
+    Option(metavar="Q", help="Memory for each client: 2G, 512M, 25% or none."),
 ]
-Threads = Annotated[str | None, Option(metavar="P", help="GPU threads for each client: 1 to 100.")]
+Threads = Annotated[
+    str | None, Option(metavar="P", help="Threads for each client: 1 to 100, or none.")
+]
+# None is "not given", which leaves the choice to the config file.
 NoStartServer = Annotated[
-    bool,
+    bool | None,
     Option("--no-start-server/--start-server", help="Leave the first client to start the server."),
 ]
 NoMultiUser = Annotated[
-    bool,
+    bool | None,
     Option("--no-multi-user/--multi-user", help="Serve one uid at a time, even on driver 555+."),
 ]
 Simulate = Annotated[
@@ -36,15 +58,21 @@ class ComputeMode(StrEnum):
     EXCLUSIVE = "exclusive"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 class Sanction(StrEnum):
     REPORT = "report"
     EVICT = "evict"
 
 
 Mode = Annotated[
-    ComputeMode,
-    Option(help="`exclusive` shuts processes without MPS out, instead of unlimited in."),
+    ComputeMode | None,
+    Option(help="`exclusive` shuts processes without MPS out. Default: keep."),
 ]
+Logs = Annotated[LogFormat | None, Option(help="One line per event. Default: text.")]
 HoldDown = Annotated[
     float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
 ]

@@ -10,10 +10,11 @@ from typer import Option
 from mps_agent.cli.options import (
     Address,
     CgroupRoot,
-    ComputeMode,
+    Config,
     DriverTotals,
     GroupLabel,
     HoldDown,
+    Logs,
     Memory,
     MetricsPort,
     Mode,
@@ -29,9 +30,10 @@ from mps_agent.cli.options import (
     ViolationGrace,
 )
 from mps_agent.errors import UsageError
-from mps_agent.groups.paths import DEFAULT_ROOT, check_group_name
+from mps_agent.groups.paths import DEFAULT_ROOT
 from mps_agent.kube.names import GROUP_LABEL
-from mps_agent.limits import LimitRequest
+from mps_agent.limits import PRIORITIES, LimitRequest
+from mps_agent.text import plain
 
 if TYPE_CHECKING:
     from mps_agent.kube.tenancy import Rules
@@ -48,15 +50,22 @@ def run(
     ] = None,
     memory_limit: Memory = None,
     thread_percentage: Threads = None,
-    no_start_server: NoStartServer = False,
-    no_multi_user: NoMultiUser = False,
-    compute_mode: Mode = ComputeMode.KEEP,
+    client_priority: Annotated[
+        str | None, Option(metavar="normal|below-normal", help="A hint to the GPU's scheduler.")
+    ] = None,
+    no_start_server: NoStartServer = None,
+    no_multi_user: NoMultiUser = None,
+    compute_mode: Mode = None,
     metrics_port: MetricsPort = None,
     address: Address = None,
     drain_timeout: Annotated[
-        float,
-        Option(min=0, metavar="SECONDS", help="On SIGTERM, keep serving clients for this long."),
-    ] = 0,
+        str | None, Option(metavar="SECONDS", help="On SIGTERM, serve clients on. Default: 0.")
+    ] = None,
+    config: Config = None,
+    check: Annotated[
+        bool, Option("--check", help="Print what would be supervised, and start nothing.")
+    ] = False,
+    log_format: Logs = None,
     simulate: Simulate = False,
     simulated_gpus: Annotated[
         int, Option(min=1, max=128, metavar="N", help="How many GPUs --simulate has.")
@@ -65,39 +74,64 @@ def run(
 ) -> None:
     """Supervise this host's GPUs, one MPS daemon each.
 
+    SIGHUP reads the config file again. Flags and variables beat it.
+
     \b
     Examples:
       mps-agent run --memory-limit 25% --thread-percentage 25
       mps-agent run --gpu 0 --group inference --memory-limit 4G
+      mps-agent run --config new.toml --check
       mps-agent run --simulate
     """
-    from mps_agent.host.plan import Settings, parse_gpu
-    from mps_agent.host.run import Host
-    from mps_agent.supervisor.spec import Options
+    import asyncio
+
+    from mps_agent.host import config as file
+    from mps_agent.host.plan import Settings
+    from mps_agent.host.run import Host, make_plan
     from mps_agent.system.service import serve
 
     if simulate and root == DEFAULT_ROOT and os.geteuid() != 0:
         root = Path(f"/tmp/mps-agent-simulated-{os.geteuid()}")
         print(f"For the other commands: export MPS_AGENT_ROOT={root}", file=sys.stderr)
-    settings = Settings(
-        root=root,
-        gpus=[parse_gpu(word) for words in gpu or [] for word in words.split(",")],
-        group=None if group is None else check_group_name(group),
-        limits=LimitRequest.parse(memory_limit, thread_percentage),
-        options=Options(not no_start_server, not no_multi_user, compute_mode == "exclusive"),
-        drain_timeout=drain_timeout,
+    flags = file.parse_flags(
+        gpus=gpu or None,
+        group=group,
+        memory_limit=memory_limit,
+        thread_percentage=thread_percentage,
+        client_priority=client_priority,
+        start_server=None if no_start_server is None else not no_start_server,
+        multi_user=None if no_multi_user is None else not no_multi_user,
+        compute_mode=compute_mode,
         metrics_port=metrics_port,
         address=address,
+        drain_timeout=drain_timeout,
+        log_format=log_format,
     )
-    serve(Host(settings, _driver(root, simulated_gpus if simulate else 0)).run)
+    # Once there, the default file must stay: its loss would lift every limit at the next reload.
+    path = config
+
+    def read() -> Settings:
+        nonlocal path
+        path = path or (
+            file.DEFAULT_PATH if os.path.lexists(file.DEFAULT_PATH) and not simulate else None
+        )
+        return Settings(root, flags, file.read_config(path) if path else file.Config())
+
+    settings, driver = read(), _driver(root, simulated_gpus if simulate else 0)
+    if not check:
+        serve(Host(settings, read, driver).run, settings["log_format"])
+        return
+    for spec in asyncio.run(make_plan(settings, driver))[0]:
+        priority = PRIORITIES[spec.options.client_priority]
+        print(plain(f"{spec.paths.name}: {spec.gpu}, {spec.limits}, {priority} priority"))
 
 
 def reserve(
     memory_limit: Memory = None,
     thread_percentage: Threads = None,
-    no_start_server: NoStartServer = False,
-    no_multi_user: NoMultiUser = False,
-    compute_mode: Mode = ComputeMode.KEEP,
+    no_start_server: NoStartServer = None,
+    no_multi_user: NoMultiUser = None,
+    compute_mode: Mode = None,
     on_violation: OnViolation = Sanction.REPORT,
     violation_grace: ViolationGrace = 60,
     terminate_clients: TerminateClients = False,
@@ -110,6 +144,7 @@ def reserve(
     ] = 45,
     selinux_label: SelinuxLabel = None,
     group_label: GroupLabel = GROUP_LABEL,
+    log_format: Logs = None,
     simulate: Simulate = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
@@ -146,7 +181,7 @@ def reserve(
         ),
         resync=resync,
     )
-    serve(Reservation(settings, _driver(root, int(simulate))).run)
+    serve(Reservation(settings, _driver(root, int(simulate))).run, log_format)
 
 
 def _rules(

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -11,20 +12,12 @@ from mps_agent.groups.status import ClientStatus, GroupStatus, State
 from mps_agent.limits import Limits
 from mps_agent.text import plain
 
+if TYPE_CHECKING:
+    from mps_agent.doctor.findings import Report
+
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
+_IDLE = (State.STOPPED, State.UNSUPERVISED)
 _FOLDING = ("GROUP", "GPU", "NODE", "TENANT", "OWNER", "COMMAND")  # give way on a narrow screen
-
-
-def show(content: RenderableType) -> None:
-    console = Console(highlight=False)
-    if console.is_terminal:
-        console.print(content)
-        return
-    console.width = 10_000  # in a pipe, one row is one line
-    with console.capture() as captured:
-        console.print(content)
-    for line in captured.get().splitlines():
-        print(line.rstrip())
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -32,11 +25,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for heading in headings:
         grid.add_column(heading, overflow="fold", no_wrap=heading not in _FOLDING)
     for row in rows:
-        grid.add_row(*(c if isinstance(c, Text) else _text("-" if c is None else c) for c in row))
+        grid.add_row(*(c if isinstance(c, Text) else text("-" if c is None else c) for c in row))
     return grid
 
 
-def _text(value: object, style: str = "") -> Text:
+def text(value: object, style: str = "") -> Text:
     return Text(plain(str(value)), style)
 
 
@@ -49,7 +42,7 @@ def _limits(limits: Limits) -> tuple[str | None, str | None]:
 
 
 def _state(group: GroupStatus) -> Text:
-    return _text(group.state, _COLOURS.get(group.state, "yellow"))
+    return text(group.state, _COLOURS.get(group.state, "yellow"))
 
 
 def overview(groups: Sequence[GroupStatus]) -> RenderableType:
@@ -66,17 +59,23 @@ def overview(groups: Sequence[GroupStatus]) -> RenderableType:
 
 
 def _with_notes(grid: Table, groups: Sequence[GroupStatus]) -> RenderableType:
-    notes = [_text(f"{group.name}: {note}") for group in groups for note in _notes(group)]
+    notes = [text(f"{group.name}: {note}") for group in groups for note in _notes(group)]
     if any(group.simulated for group in groups):
-        notes.append(_text("Simulated GPUs are in use: nothing real is limited on them."))
+        notes.append(text("Simulated GPUs are in use: nothing real is limited on them."))
     return Group(grid, *([Text(), *notes] if notes else []))
 
 
 def _notes(group: GroupStatus) -> Iterable[str]:
     if group.reason:
         yield group.reason
-    if group.limits != group.wanted_limits and group.state is not State.UNSUPERVISED:
+    if group.limits != group.wanted_limits and group.state not in _IDLE:
         yield f"wanted, but not in force: {group.wanted_limits}"
+    if group.configured_limits is not None:
+        yield f"limits were set by hand; configured: {group.configured_limits}"
+    if group.draining and group.state is not State.UNSUPERVISED:
+        yield "a restart or stop is waiting for the clients; `exec` and new pods are held"
+    if group.pending:
+        yield group.pending
     if group.tenants_known is False and group.state is not State.UNSUPERVISED:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
     if group.state is not State.UNSUPERVISED:
@@ -87,10 +86,10 @@ def _notes(group: GroupStatus) -> Iterable[str]:
 def _bar(used: int | None, limit: int | None) -> Text:
     """Used against limit. In ASCII, which every terminal and ticket can show."""
     if used is None or not limit:
-        return _text(f"{size(used) or '?'} of {size(limit) or '-'}")
+        return text(f"{size(used) or '?'} of {size(limit) or '-'}")
     filled = max(0, min(10, math.ceil(10 * used / limit)))
-    bar = _text(f"[{'#' * filled:.<10}]", "red" if used > limit else "green")
-    return bar + _text(f" {used}/{limit}M")
+    bar = text(f"[{'#' * filled:.<10}]", "red" if used > limit else "green")
+    return bar + text(f" {used}/{limit}M")
 
 
 def _percent(value: int | None) -> str | None:
@@ -104,7 +103,7 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     parts = [
         overview(groups),
         Text(),
-        _text(f"{group.gpu.uuid or 'GPU unknown'}: {daemon}{servers}"),
+        text(f"{group.gpu.uuid or 'GPU unknown'}: {daemon}{servers}"),
     ]
     if group.tenants:
         rows = [
@@ -146,3 +145,16 @@ def cluster(groups: Sequence[GroupStatus]) -> RenderableType:
         for g in groups
     ]
     return _with_notes(table(("NODE", "GROUP", "STATE", "MPS", "PODS", "VERSION"), rows), groups)
+
+
+def diagnosis(report: "Report") -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for each in report.findings:
+        about = f"{each.group}: " if each.group else ""
+        severity = text(each.severity, "bold red" if each.severity == "error" else "yellow")
+        grid.add_row(severity, text(f"{about}{each.message.rstrip('.')} [{each.id}]"))
+        grid.add_row(Text(), text(f"Cure: {each.cure}", "dim"))
+    summary = text(report.summary, "bold")
+    return Group(grid, Text(), summary) if report.findings else summary

@@ -20,12 +20,12 @@ class ComputeMode:
 
     def needs_restoring(self) -> bool:
         """After our own change, or that of an agent that crashed."""
-        return self._previous is not None or self._abandoned() is not None
+        return self._previous is not None or _abandoned(self._path) is not None
 
     def make_exclusive(self) -> None:
         mode = self._gpus.compute_mode(self._uuid)
         if self._previous is None or not self._path.exists():
-            previous = self._abandoned() if self._previous is None else self._previous
+            previous = _abandoned(self._path) if self._previous is None else self._previous
             if previous is None and self._path.exists():
                 raise AgentError("another mps-agent holds this GPU's compute mode. Stop it.")
             previous = mode if previous is None else previous
@@ -38,7 +38,7 @@ class ComputeMode:
         self._set(EXCLUSIVE_PROCESS, mode)
 
     def restore(self) -> None:
-        previous = self._abandoned() if self._previous is None else self._previous
+        previous = _abandoned(self._path) if self._previous is None else self._previous
         if previous is not None:
             self._set(previous, self._gpus.compute_mode(self._uuid))
             with contextlib.suppress(OSError):
@@ -54,9 +54,16 @@ class ComputeMode:
                     f"the compute mode reads back {found} after being set to {wanted}."
                 )
 
-    def _abandoned(self) -> int | None:
-        try:
-            text, alive = read_live(self._path, 16)
-        except OSError:
-            return None
-        return None if alive else int(text) if text.strip().isdigit() else 0
+
+def abandoned_modes(root: Path) -> list[str]:
+    """The GPUs that a dead agent left in exclusive mode."""
+    records = compute_mode_record(root).glob("GPU-*")
+    return [path.name for path in records if _abandoned(path) is not None]
+
+
+def _abandoned(record: Path) -> int | None:
+    try:
+        text, alive = read_live(record, 16)
+    except OSError:
+        return None
+    return None if alive else int(text) if text.strip().isdigit() else 0

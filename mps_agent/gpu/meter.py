@@ -46,6 +46,9 @@ class Meter:
         usage, facts = self.last.usage or Usage(), self.last.facts
         return {pid for pid in usage.mps_clients if pid not in facts or procfs.exists(pid)}
 
+    def forget(self) -> None:
+        self.last = Sample()
+
     async def sample(self, also: Collection[int]) -> Sample:
         """`also`: processes to identify even if the driver does not list them."""
         failure: object

@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from mps_agent.errors import AgentError
+from mps_agent.groups.status import driver_major
 
 EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
 
@@ -23,8 +24,7 @@ class Gpu(Struct, frozen=True):
 
     @property
     def driver_major(self) -> int | None:
-        major = (self.driver_version or "").partition(".")[0]
-        return int(major) if major.isdecimal() else None
+        return driver_major(self.driver_version)
 
     @property
     def objection(self) -> str | None:

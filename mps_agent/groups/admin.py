@@ -13,11 +13,43 @@ MAX_REQUEST_BYTES = 1 << 14
 SILENCE_LIMIT = 5.0  # a working agent sends a line every second
 
 
-class Restart(Struct, tag="restart", tag_field="command", frozen=True):
+class _Request(Struct, tag=str.lower, tag_field="command", frozen=True, omit_defaults=True):
+    pass
+
+
+class Interruption(_Request, frozen=True):
+    """What to do about clients. With neither `force` nor `drain`, refuse."""
+
     force: bool = False
+    drain: bool = False
+    timeout: float | None = None  # of the drain
 
 
-Request = Restart
+class Restart(Interruption, frozen=True):
+    pass
+
+
+class Stop(Interruption, frozen=True):
+    pass
+
+
+class Start(_Request, frozen=True):
+    pass
+
+
+class Limit(_Request, frozen=True):
+    """As typed. None leaves a limit as it is, or with `reset` as it is configured."""
+
+    memory: str | None = None
+    threads: str | None = None
+    reset: bool = False
+
+
+class Control(_Request, frozen=True):
+    line: str
+
+
+Request = Restart | Stop | Start | Limit | Control
 
 
 class Reply(Struct, frozen=True):
@@ -27,7 +59,9 @@ class Reply(Struct, frozen=True):
 
 def ask(paths: GroupPaths, request: Request, progress: Callable[[str], None]) -> str:
     """The agent's answer. A refusal is raised."""
-    group = f"group {paths.name}"
+    group, message = f"group {paths.name}", msgspec.json.encode(request) + b"\n"
+    if len(message) > MAX_REQUEST_BYTES:
+        raise UsageError(f"the request is larger than {MAX_REQUEST_BYTES} bytes.")
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(SILENCE_LIMIT)
@@ -35,7 +69,7 @@ def ask(paths: GroupPaths, request: Request, progress: Callable[[str], None]) ->
             lines = connection.makefile("rb")
             # Wait for the greeting, or a hung agent would act on this long after we gave up.
             lines.readline()
-            connection.sendall(msgspec.json.encode(request) + b"\n")
+            connection.sendall(message)
             for line in lines:
                 reply = msgspec.json.decode(line, type=Reply)
                 if reply.exit_status == 0:

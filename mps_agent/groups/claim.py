@@ -50,6 +50,14 @@ def check_location(paths: GroupPaths) -> None:
         )
 
 
+def is_claimed(paths: GroupPaths) -> bool:
+    """Whether an agent, even a hung one, holds the group."""
+    try:
+        return files.read_live(paths.lock, 0)[1]
+    except FileNotFoundError:
+        return False
+
+
 class Claim:
     """The right to act on a group. The kernel takes it back when its holder dies."""
 

@@ -10,9 +10,14 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.groups.paths import CEILING_FILE
-from mps_agent.groups.status import STALE_AFTER, GroupStatus, State, Timestamp, age
+from mps_agent.groups.status import STALE_AFTER, GroupStatus, State, Timestamp, age, driver_major
 from mps_agent.limits import Limits, lowest
 from mps_agent.system.files import read_live, socket_inode
+
+
+def needs_shared_shm(driver_version: str | None) -> bool:
+    """Whether a client must have its server's /dev/shm."""
+    return (driver_major(driver_version) or 580) < 580
 
 
 class Ceiling(Struct, frozen=True):
@@ -23,16 +28,24 @@ class Ceiling(Struct, frozen=True):
     reason: str = ""
     gpu_memory_mib: int | None = None
     limits: Limits = Limits()  # in force
+    # For `doctor` in a client's container:
+    driver_version: str | None = None
+    busy_uid: int | None = None  # the only one that is served just now
+    shm: str | None = None  # the servers' /dev/shm, by `inode_of`
 
     @classmethod
-    def of(cls, status: GroupStatus, answering: bool) -> "Ceiling":
+    def of(cls, status: GroupStatus, answering: bool, shm: str | None) -> "Ceiling":
+        one_uid = status.clients and status.servers and not status.multi_user
         return cls(
             updated_at=status.updated_at,
-            open=answering and status.state is not State.STOPPING,
-            state=status.state,
+            open=answering and status.state is not State.STOPPING and not status.draining,
+            state="draining" if status.draining else status.state,
             reason=status.reason,
             gpu_memory_mib=status.gpu.memory_mib,
             limits=status.limits,
+            driver_version=status.gpu.driver_version,
+            busy_uid=status.servers[0].uid if one_uid else None,
+            shm=shm,
         )
 
 

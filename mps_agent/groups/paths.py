@@ -36,6 +36,7 @@ class GroupPaths:
         self.admin_socket = self.directory / "agent.sock"
         self.status = self.directory / "status.json"
         self.processes = self.directory / "processes.json"
+        self.orders = self.directory / "orders.json"
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"

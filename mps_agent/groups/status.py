@@ -120,6 +120,10 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     restart_causes: dict[str, int] = {}
     limits: Limits = Limits()  # in force: read back from the daemon
     wanted_limits: Limits = Limits()
+    configured_limits: Limits | None = None  # only while `mps-agent limits` overrides them
+    client_priority: str | None = None
+    draining: bool = False  # a restart or stop is waiting for the clients
+    pending: str | None = None  # a change of configuration that is waiting for them
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
     other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS
@@ -134,6 +138,11 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
 
 class _Versioned(Struct):
     version: int
+
+
+def driver_major(version: str | None) -> int | None:
+    major = (version or "").partition(".")[0]
+    return int(major) if major.isdecimal() and len(major) < 9 else None
 
 
 def age(updated_at: datetime | None) -> float:

@@ -1,50 +1,77 @@
 """Which GPUs `run` supervises, under which names and limits. Pure."""
 
-import re
+from collections import ChainMap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from mps_agent.errors import UsageError
 from mps_agent.gpu.model import Gpu
 from mps_agent.groups.paths import GroupPaths
+from mps_agent.host.config import Config, Layer
 from mps_agent.limits import LimitRequest
 from mps_agent.supervisor.spec import GroupSpec, Options
 
-
-def parse_gpu(text: str) -> int | str:
-    """An index, or a UUID in NVML's spelling."""
-    text = text.strip()
-    if re.fullmatch(r"[0-9]{1,4}", text):
-        return int(text)
-    if match := re.fullmatch(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-z]+)+)|gpu-([-\w]+)", text.lower()):
-        return f"GPU-{match[1] or match[2]}"
-    raise UsageError(f"{text!r} is not a GPU's index or UUID. `nvidia-smi -L` lists them.")
+DEFAULTS: Layer = {
+    "gpus": [],  # every suitable one
+    "group": None,
+    "memory_limit": None,
+    "thread_percentage": None,
+    "client_priority": 0,
+    "start_server": True,
+    "multi_user": True,
+    "compute_mode": "keep",
+    "drain_timeout": 0.0,
+    "metrics_port": None,
+    "address": None,
+    "log_format": "text",
+}
 
 
 class Settings(Struct, frozen=True):
-    root: Path
-    gpus: Sequence[int | str]  # empty: every suitable one
-    group: str | None
-    limits: LimitRequest
-    options: Options
-    drain_timeout: float
-    metrics_port: int | None
-    address: str | None
+    """A flag beats a GPU's table, which beats the top of the file."""
 
-    def spec(self, gpu: Gpu) -> GroupSpec:
-        try:
-            limits = self.limits.on(gpu.memory_mib)
-        except UsageError as error:
-            raise UsageError(f"{gpu}: {error}") from None
-        paths = GroupPaths(self.root, self.group or f"gpu{gpu.index}")
-        return GroupSpec(paths, gpu, limits, self.options)
+    root: Path
+    flags: Layer
+    config: Config
+
+    def __getitem__(self, key: str) -> Any:
+        return self._layered({})[key]
 
     def plan(self, gpus: Sequence[Gpu]) -> list[GroupSpec]:
         unique = list({gpu.uuid: gpu for gpu in gpus}.values())
-        if self.group and len(unique) > 1:
+        if "group" in self.flags and len(unique) > 1:
             raise UsageError(
                 f"--group names one group, but there are {len(unique)} GPUs. Choose one with --gpu."
             )
-        return [self.spec(gpu) for gpu in unique]
+        specs: dict[str, GroupSpec] = {}
+        for spec in map(self._spec, unique):
+            if (other := specs.setdefault(spec.paths.name, spec)) is not spec:
+                raise UsageError(
+                    f"{other.gpu} and {spec.gpu} are both in group {spec.paths.name}. "
+                    "A group is one GPU: give each its own name."
+                )
+        return list(specs.values())
+
+    def _spec(self, gpu: Gpu) -> GroupSpec:
+        tables = self.config.sections
+        if gpu.index in tables and gpu.uuid in tables:
+            raise UsageError(f"[gpu.{gpu.index}] and [gpu.{gpu.uuid}] are the same GPU. Keep one.")
+        own = self._layered(tables.get(gpu.index) or tables.get(gpu.uuid) or {})
+        try:
+            limits = LimitRequest(own["memory_limit"], own["thread_percentage"]).on(gpu.memory_mib)
+        except UsageError as error:
+            raise UsageError(f"{gpu}: {error}") from None
+        options = Options(
+            own["start_server"],
+            own["multi_user"],
+            own["compute_mode"] == "exclusive",
+            client_priority=own["client_priority"],
+        )
+        paths = GroupPaths(self.root, own["group"] or f"gpu{gpu.index}")
+        return GroupSpec(paths, gpu, limits, options)
+
+    def _layered(self, table: Layer) -> Layer:
+        return ChainMap(*map(dict, (self.flags, table, self.config.defaults, DEFAULTS)))

@@ -1,68 +1,109 @@
-"""`mps-agent run`: one supervisor per GPU, until a signal."""
+"""`mps-agent run`: one supervisor per GPU, until a signal. SIGHUP reads the settings again."""
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mps_agent.errors import AgentError
 from mps_agent.gpu.model import Gpu
-from mps_agent.groups.claim import Claim, check_location
+from mps_agent.groups.claim import check_location
 from mps_agent.groups.status import read_all
+from mps_agent.host import systemd
+from mps_agent.host.fleet import Fleet
 from mps_agent.host.plan import Settings
-from mps_agent.host.survey import survey
+from mps_agent.host.survey import refuse_unknown, survey
 from mps_agent.supervisor.group import Supervisor
 from mps_agent.supervisor.spec import Driver, GroupSpec
-from mps_agent.system.logs import log
-from mps_agent.system.service import Signals
+from mps_agent.system.logs import log, set_log_format
+from mps_agent.system.service import Background, Signals
+
+Stragglers = list["asyncio.Task[Gpu | None]"]
+CONVERGE_INTERVAL = 1.0
+
+
+async def make_plan(
+    settings: Settings, driver: Driver, known: Sequence[Gpu] = ()
+) -> tuple[list[GroupSpec], Stragglers]:
+    gpus, stragglers = await survey(driver.gpus, settings["gpus"], known)
+    await refuse_unknown(driver.gpus, settings.config.sections, [*gpus, *known])
+    specs = settings.plan(gpus)
+    driver.find_programs()
+    for spec in specs:
+        check_location(spec.paths)
+    return specs, stragglers
 
 
 class Host:
-    def __init__(self, settings: Settings, driver: Driver) -> None:
-        self._settings, self._driver = settings, driver
-        self._groups: list[Supervisor] = []
+    def __init__(self, settings: Settings, reread: Callable[[], Settings], driver: Driver) -> None:
+        self._settings, self._reread, self._driver = settings, reread, driver
+        self._fleet, self._tasks = Fleet(driver), Background()
+        self._specs: list[GroupSpec] = []
+        self._stragglers: Stragglers = []
+        self._remark = ""
 
     async def run(self, signals: Signals) -> None:
-        await signals.race(self._supervise())
-        await asyncio.gather(*(self._leave(group, signals) for group in self._groups))
+        await signals.race(self._supervise(signals))
+        timeout = self._settings["drain_timeout"]
+        systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={(timeout + 5) * 1e6:.0f}")
+        await asyncio.gather(*(leave(group, timeout, signals) for group in self._fleet.groups))
         log.info("stopped")
 
-    async def _supervise(self) -> None:
-        gpus, stragglers = await survey(self._driver.gpus, self._settings.gpus)
-        specs = self._settings.plan(gpus)
-        self._driver.find_programs()
-        if port := self._settings.metrics_port:
+    async def _supervise(self, signals: Signals) -> None:
+        settings, fleet = self._settings, self._fleet
+        self._specs, self._stragglers = await make_plan(settings, self._driver)
+        if port := settings["metrics_port"]:
             from mps_agent.metrics import GroupCollector, serve_metrics
 
-            root = self._settings.root
-            serve_metrics(GroupCollector(lambda: read_all(root)), self._settings.address, port)
-        self._start(specs)
-        await asyncio.gather(*map(self._start_late, stragglers), asyncio.Event().wait())
+            collector = GroupCollector(lambda: read_all(settings.root))
+            serve_metrics(collector, settings["address"], port)
+        fleet.start(self._specs)
+        self._tasks.run(
+            systemd.keep_informed(lambda: [g.status for g in fleet.groups], lambda: self._remark)
+        )
+        reloads = 0
+        while True:
+            if signals.hangups == reloads:
+                await signals.changes.next(CONVERGE_INTERVAL)
+            try:
+                if signals.hangups > reloads:
+                    reloads = signals.hangups
+                    await self._reload()
+                self._admit_stragglers()
+                await fleet.converge(self._specs)
+            except Exception:  # supervision goes on as it was
+                log.exception("internal error")
 
-    async def _start_late(self, straggler: "asyncio.Task[Gpu | None]") -> None:
+    async def _reload(self) -> None:
+        known = [group.loop.spec.gpu for group in self._fleet.groups]
         try:
-            if gpu := await straggler:
-                self._start([self._settings.spec(gpu)])
+            settings = self._reread()
+            self._specs, self._stragglers = await make_plan(settings, self._driver, known)
         except AgentError as error:
-            log.warning("skipping a GPU: %s", error)
+            self._remark = "the last reload failed; "
+            log.error("not reloaded, so the running configuration stays in force: %s", error)
+            return
+        set_log_format(settings["log_format"])
+        for key in ("metrics_port", "address"):
+            if settings[key] != self._settings[key]:
+                log.warning("%s changes only when the agent starts again", key)
+        self._settings, self._remark = settings, ""
+        log.info("reloaded the configuration")
 
-    def _start(self, specs: Sequence[GroupSpec]) -> None:
-        """All of them, or none and nothing left behind."""
-        for spec in specs:
-            check_location(spec.paths)
-        claims = [Claim(spec.paths) for spec in specs]
-        with contextlib.ExitStack() as on_failure:
-            for claim in claims:
-                on_failure.callback(claim.undo)
-                claim.take()
-            on_failure.pop_all()
-        for spec, claim in zip(specs, claims, strict=True):
-            self._groups.append(Supervisor(spec, self._driver, claim))
-            self._groups[-1].start()
+    def _admit_stragglers(self) -> None:
+        for straggler in [each for each in self._stragglers if each.done()]:
+            self._stragglers.remove(straggler)
+            try:
+                if gpu := straggler.result():
+                    self._specs = self._settings.plan([*(spec.gpu for spec in self._specs), gpu])
+            except AgentError as error:
+                log.warning("skipping a GPU: %s", error)
 
-    async def _leave(self, group: Supervisor, signals: Signals) -> None:
-        if self._settings.drain_timeout:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.drain_timeout):
-                    await signals.race(group.drain(), stops=2)
-        await group.stop()
-        group.claim.release()
+
+async def leave(group: Supervisor, drain_timeout: float, signals: Signals) -> None:
+    """A second signal cuts the drain short."""
+    if drain_timeout:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(drain_timeout):
+                await signals.race(group.drain(), stops=2)
+    await group.stop()
+    group.claim.release()

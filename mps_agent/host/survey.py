@@ -1,7 +1,7 @@
 """Finds the GPUs to supervise. Each is read in its own thread, so a sick one delays no other."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mps_agent.errors import AgentError, UsageError
 from mps_agent.gpu.meter import answer
@@ -13,9 +13,12 @@ STRAGGLER_AFTER = 0.5
 
 
 async def survey(
-    source: Gpus, named: Sequence[int | str]
+    source: Gpus, named: Sequence[int | str], known: Sequence[Gpu] = ()
 ) -> tuple[list[Gpu], list["asyncio.Task[Gpu | None]"]]:
-    """The suitable GPUs that have answered, and those that are still to."""
+    """The suitable GPUs that have answered, and those that are still to.
+
+    Those in `known` are not asked again: one may be stopped for a reset.
+    """
     total = await answer(in_thread(source.count))
     if not total:
         raise AgentError(
@@ -24,6 +27,8 @@ async def survey(
     objections: list[str] = []
 
     async def look(which: int | str) -> Gpu | None:
+        if same := [gpu for gpu in known if which in (gpu.index, gpu.uuid)]:
+            return same[0]
         try:
             gpu = await answer(in_thread(source.describe, which))
             if gpu.objection:
@@ -56,3 +61,11 @@ async def survey(
         log.warning("skipping a GPU: %s", objection)
     started = True
     return found, [task for task in tasks if not task.done()]
+
+
+async def refuse_unknown(source: Gpus, names: Iterable[int | str], found: Sequence[Gpu]) -> None:
+    """A misspelt UUID would leave its GPU with the defaults. A sick GPU is no reason to refuse."""
+    for name in set(names) - {each for gpu in found for each in (gpu.index, gpu.uuid)}:
+        call = in_thread(source.describe, name)
+        if await within(STRAGGLER_AFTER, [call]) and isinstance(call.exception(), UsageError):
+            raise UsageError(f"[gpu.{name}]: {call.exception()}")

@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec import Struct
 
 from mps_agent.gpu.model import Gpu
+from mps_agent.groups.gate import needs_shared_shm
 from mps_agent.groups.status import GroupStatus
 from mps_agent.kube import names
 from mps_agent.supervisor.spec import Tenant
-
-OWN_SHM_SINCE = 580
 
 
 class Notice(Struct, frozen=True):
@@ -35,7 +34,7 @@ def notices(
     first_user = next((t.run_as_user for t in tenants if t.mps and t.run_as_user is not None), None)
     one_uid_at_a_time = status.daemon_pid and not status.multi_user
     for tenant in (tenant for tenant in tenants if tenant.mps):
-        if (gpu.driver_major or OWN_SHM_SINCE) < OWN_SHM_SINCE and not tenant.shares_shm:
+        if needs_shared_shm(gpu.driver_version) and not tenant.shares_shm:
             message = (
                 f"On driver {gpu.driver_version}, an MPS client needs the same /dev/shm as its "
                 f'server. Recreate the pod with the annotation {names.SHARED_SHM}: "true", or use '

@@ -69,7 +69,7 @@ class Tenancy:
         tenants = self._roster.tenants(group.loop.spec)
         shares = [tenant.share for tenant in tenants if tenant.mps and known]
         self._ceiling = self._ceiling.after(shares, time.monotonic(), self._rules.hold_down)
-        group.set_limits(lowest([self._ceiling.limits, self._configured]))
+        group.configure(lowest([self._ceiling.limits, self._configured]))
         group.set_tenants(tenants, known)
 
     def _tell(self, events: Events) -> None:

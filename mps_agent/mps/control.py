@@ -36,6 +36,10 @@ class TurnedAway(ControlError):
     """We were not served, which says nothing against the daemon."""
 
 
+def is_sendable(command: str) -> bool:
+    return command.isprintable() and len(command.encode()) <= MAX_COMMAND
+
+
 def split_replies(output: str, markers: Sequence[str]) -> list[str] | None:
     """The text between consecutive markers, or None unless every marker came back."""
     parts = []
@@ -57,7 +61,7 @@ class ControlPipe:
 
     async def ask(self, *commands: str) -> list[str]:
         """One reply per command."""
-        if any(len(c.encode()) > MAX_COMMAND or not c.isprintable() for c in commands):
+        if not all(map(is_sendable, commands)):
             raise ValueError("a control command must be one short, printable line")
         # Random, because replies can quote a client's command name.
         prefix = f"{MARKER}{os.urandom(3).hex()}-"

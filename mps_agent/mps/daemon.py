@@ -20,6 +20,10 @@ from mps_agent.system.waiting import within
 QUIT_WAIT = 0.15
 
 
+async def _mode_flag(programs: Programs, multi_user: bool) -> str | None:
+    return await launch.multi_user_flag(programs) if multi_user and os.geteuid() == 0 else None
+
+
 class Daemon:
     def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
         self._paths, self._gpu, self._find_programs = paths, gpu, find_programs
@@ -56,7 +60,7 @@ class Daemon:
             self.family.orphans  # they may hold their dead daemon's socket open
         ):
             await launch.refuse_a_stranger(pipe, paths)
-        flag = await launch.multi_user_flag(programs) if multi_user and os.geteuid() == 0 else None
+        flag = await _mode_flag(programs, multi_user)
         launch.clear_pipe(paths)
         process = launch.spawn_daemon(
             programs, paths, self._gpu.uuid, limits, flag, self.log.open()
@@ -78,8 +82,14 @@ class Daemon:
         servers = self.reading.servers if self.reading else ()
         return {pid for server in servers for pid in server.clients}
 
-    async def probe(self, wanted: Limits) -> Reading:
-        reading = self.reading = await self._linked()[1].probe(wanted)
+    async def is_in_mode(self, multi_user: bool) -> bool:
+        """Whether a new daemon would be in the same mode as this one."""
+        if self.multi_user == multi_user:
+            return True
+        return self.multi_user == bool(await _mode_flag(self._find_programs(), multi_user))
+
+    async def probe(self, wanted: Limits, priority: int) -> Reading:
+        reading = self.reading = await self._linked()[1].probe(wanted, priority)
         self.family.note([server.pid for server in reading.servers], self.clients)
         return reading
 

@@ -6,13 +6,15 @@ NVIDIA's own pid file is writable by everyone, and is never read.
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from mps_agent.groups.paths import GroupPaths
+from mps_agent.groups.paths import GroupPaths, is_group_name
 from mps_agent.system import files, procfs
 from mps_agent.system.process import Process
 from mps_agent.system.procfs import Identity
@@ -49,8 +51,26 @@ def find_leftovers(paths: GroupPaths) -> Record:
                 daemon = found
             else:
                 servers.add(found)
+    if daemon:  # and those that it has started since
+        members = (pid for pid in procfs.pids() if procfs.session_of(pid) == daemon.pid)
+        servers |= {found for found in map(procfs.identify, members) if found and found != daemon}
     clients = [client for client in record.clients if client.is_running()]
     return Record(daemon=daemon, servers=sorted(servers), clients=clients)
+
+
+def groups_with_processes(root: Path) -> list[str]:
+    """Also those whose directory has been deleted."""
+    pattern = re.escape(os.path.realpath(root)) + r"/([^/]+)/log/control\.log( \(deleted\))?"
+    matches = (re.fullmatch(pattern, target) for target in _outputs().values())
+    return sorted({match[1] for match in matches if match and is_group_name(match[1])})
+
+
+def _outputs() -> dict[int, str]:
+    found = {}
+    for pid in procfs.pids():
+        with contextlib.suppress(OSError):
+            found[pid] = os.readlink(f"/proc/{pid}/fd/1")
+    return found
 
 
 def _writers_of_log(paths: GroupPaths) -> list[Identity]:
@@ -58,10 +78,9 @@ def _writers_of_log(paths: GroupPaths) -> list[Identity]:
     log = os.path.realpath(paths.log)
     pipe = b"CUDA_MPS_PIPE_DIRECTORY=" + os.fsencode(paths.pipe)
     found = []
-    for pid in procfs.pids():
+    for pid, target in _outputs().items():
         with contextlib.suppress(OSError):
             output = f"/proc/{pid}/fd/1"
-            target = os.readlink(output)
             if target not in (log, f"{log} (deleted)") or not (identity := procfs.identify(pid)):
                 continue
             # The same path in another container is another file, and anyone can read ours.

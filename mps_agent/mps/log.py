@@ -23,7 +23,7 @@ _PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
 _NOISE = re.compile(
     rf"^{_PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
-    rf"|Cmd: ?(?:{MARKER}|get_|set_\w*(?:pinned_mem_limit|thread_percentage)).*"
+    rf"|Cmd: ?(?:{MARKER}|get_|set_\w*(?:mem_limit|thread_percentage|client_priority)).*"
     rf'|Unknown command "(?:{MARKER}.*|get_server_status)"'
     r"|No default pinned memory limit.*|Server [0-9]+ is <busy>"
     r"|[.0-9]*[MG]?|ACTIVE|INITIALIZING|FAULT) *\n|^\n",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mps_agent.limits import Limits
 from mps_agent.mps.control import ControlPipe
@@ -25,6 +26,7 @@ class Reading(Struct, frozen=True):
     defaults: Limits
     servers: tuple[Server, ...] = ()
     repaired: tuple[str, ...] = ()  # who had drifted, and to what
+    priority: int | None = None  # for new clients
 
     @property
     def in_force(self) -> Limits:
@@ -96,25 +98,29 @@ class Prober:
         self._limited = False  # a memory limit has been seen on this daemon
         self._last: Reading | None = None
 
-    async def probe(self, wanted: Limits) -> Reading:
+    async def probe(self, wanted: Limits, priority: int = 0) -> Reading:
         repaired: tuple[str, ...] = ()
         for _ in range(_ROUNDS):
             before = self._pids, self._limited
-            reading = self._last = await self._round(wanted)
+            reading = self._last = await self._round(wanted, priority)
             repaired += reading.repaired
             lifts = wanted.memory_mib is None and self._limited and not before[1]
             if self._pids == before[0] and not lifts:
                 break
-        return Reading(wanted, reading.defaults, reading.servers, repaired)
+        return replace(reading, repaired=repaired)
 
-    async def _round(self, wanted: Limits) -> Reading:
+    async def _round(self, wanted: Limits, priority: int) -> Reading:
         # A limit is lifted by raising it to the whole GPU: what `0M` does to a server is unknown.
         memory = wanted.memory_mib or (self._total if self._limited else None)
         batch = {
             pid: _Scope(pid).commands(memory, wanted.thread_percentage or 100)
             for pid in (None, *self._pids)
         }
-        batch[None]["servers"] = "get_server_list"
+        batch[None] |= {
+            "set priority": f"set_default_client_priority {priority}",
+            "priority": "get_default_client_priority",
+            "servers": "get_server_list",
+        }
         for pid in self._pids:
             batch[pid] |= {"state": f"get_server_status {pid}", "clients": f"get_client_list {pid}"}
         answers = iter(await self._pipe.ask(*(c for s in batch.values() for c in s.values())))
@@ -154,4 +160,5 @@ def interpret(
         if limits is None and not clients and pid in known:
             clients = known[pid].clients  # a busy server says nothing, which is not "none"
         servers.append(Server(pid, state, limits, clients, reports))
-    return Reading(wanted, after[None] or Limits(), tuple(servers), tuple(repaired))
+    priority = {"0": 0, "1": 1}.get(replies[None].get("priority", ""))
+    return Reading(wanted, after[None] or Limits(), tuple(servers), tuple(repaired), priority)

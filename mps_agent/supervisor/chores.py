@@ -8,6 +8,7 @@ from mps_agent.errors import AgentError
 from mps_agent.gpu.compute_mode import ComputeMode
 from mps_agent.gpu.meter import SAMPLE_DEADLINE
 from mps_agent.groups.claim import Claim
+from mps_agent.groups.orders import OrderBook
 from mps_agent.groups.status import HEARTBEAT_INTERVAL
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.admin import AdminServer
@@ -26,8 +27,10 @@ class Chores:
         claim: Claim,
         admin: AdminServer,
         mode: ComputeMode,
+        book: OrderBook,
         log: Log,
     ) -> None:
+        self._book = book
         self._loop, self._ledger, self._claim, self._admin = loop, ledger, claim, admin
         self._mode, self._mode_errand, self._log = mode, Errand(), log
         self._repairs = Complaint(log, "repairing the group's directory")
@@ -82,10 +85,12 @@ class Chores:
         try:
             self._claim.take()
             await self._admin.listen()
+            self._book.save()
         except (AgentError, OSError) as error:
             self._repairs.failed(error)
         else:
             self._repairs.worked()
+        if self._claim.held:
             self._loop.daemon.inherit()
             self._loop.daemon.family.save()
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from mps_agent.errors import AgentError
 from mps_agent.gpu.compute_mode import ComputeMode
-from mps_agent.gpu.meter import Meter
+from mps_agent.gpu.meter import SAMPLE_DEADLINE, Meter
 from mps_agent.groups.claim import Claim
+from mps_agent.groups.orders import OrderBook
 from mps_agent.groups.status import GroupStatus, State
 from mps_agent.limits import Limits
 from mps_agent.supervisor import machine
@@ -19,14 +21,15 @@ from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.publisher import Publisher
 from mps_agent.supervisor.report import report
 from mps_agent.supervisor.requests import Requests
-from mps_agent.supervisor.spec import Driver, GroupSpec, Tenant
+from mps_agent.supervisor.spec import Driver, GroupSpec, Options, Tenant
 from mps_agent.supervisor.verdict import Orphans
 from mps_agent.system.logs import group_log
 from mps_agent.system.service import Background
-from mps_agent.system.waiting import Changes, within
+from mps_agent.system.waiting import Changes, in_thread, within
 from mps_agent.text import count
 
 QUICK_LOOK = 0.25  # all that a stop can spare for a daemon or driver that may be hung
+LET_GO_DEADLINE = 10.0
 
 
 class Supervisor:
@@ -42,7 +45,11 @@ class Supervisor:
         )
         self._admin = AdminServer(spec.paths.admin_socket, Requests(self).answer)
         mode = ComputeMode(driver.gpus, spec.paths.root, spec.gpu.uuid)
-        self.chores = Chores(self.loop, self.ledger, self.claim, self._admin, mode, log)
+        self.book = OrderBook(spec.paths, spec.gpu.uuid)
+        self.chores = Chores(self.loop, self.ledger, self.claim, self._admin, mode, self.book, log)
+        self.configured = spec.limits  # before an operator's overrides
+        self.drains = 0  # requests that are waiting for the clients
+        self.pending: str | None = None
         self._publisher = Publisher(self.claim, log)
         self._tasks = Background()
         self._sampling: asyncio.Task[object] | None = None
@@ -53,12 +60,24 @@ class Supervisor:
         spec, self._started = self.loop.spec, True
         simulated = "SIMULATED " if self.driver.simulated else ""
         self.log.info("supervising %s%s in %s", simulated, spec.gpu, spec.paths.directory)
-        self.loop.handle(machine.Start())
+        if self.book.problem:
+            self.log.warning("%s", self.book.problem)
+        self.configure(self.configured)
+        if self.book.orders.stopped:
+            self._tasks.run(self._stay_stopped())
+        else:
+            self.loop.handle(machine.Start())
         self._tasks.run(self.chores.run(self.changes, lambda: self.publish(heartbeat=True)))
 
-    def set_limits(self, limits: Limits) -> None:
-        if limits != self.loop.spec.limits:
-            self.loop.spec = replace(self.loop.spec, limits=limits)
+    def configure(self, limits: Limits, options: Options | None = None) -> None:
+        """Takes effect without a restart, but for multi-user mode."""
+        spec, book = self.loop.spec, self.book
+        self.configured, book.orders = limits, book.orders.under(limits)
+        wanted = replace(spec, limits=book.orders.limits(limits), options=options or spec.options)
+        if options:
+            self.chores.exclusive = options.exclusive
+        if wanted != spec:
+            self.loop.spec = wanted
             self.loop.handle(machine.Nudge())
 
     def set_tenants(self, tenants: Sequence[Tenant], known: bool) -> None:
@@ -77,6 +96,8 @@ class Supervisor:
     async def refresh(self, deadline: float) -> None:
         """Ask the daemon and the driver afresh, as far as they answer in time."""
         loop, probes = self.loop, self.loop.probes
+        if loop.machine.phase is Phase.STOPPED:
+            return  # a sample would open the GPU again
 
         def asked() -> bool:
             m = loop.machine
@@ -118,10 +139,39 @@ class Supervisor:
         if self.chores.mode_problem:
             self.log.error("%s; `mps-agent reap` tries again", self.chores.mode_problem.rstrip("."))
 
+    async def let_go(self) -> None:
+        """Leave nothing of ours on the GPU, so that it can be reset."""
+        await self.reap(SAMPLE_DEADLINE)
+        closing = in_thread(self.driver.gpus.let_go, self.loop.spec.gpu.uuid)
+        await within(LET_GO_DEADLINE, [closing])
+        self.ledger.forget()
+        self.publish()
+        if not closing.done():
+            raise AgentError("NVML hangs, so the agent still has the GPU open.")
+        closing.result()
+        if stuck := self.loop.daemon.family.orphans:
+            raise AgentError(f"{Orphans(stuck, (), unknown=False)}.")
+
+    async def _stay_stopped(self) -> None:
+        """The last agent may have died half-way through the stop."""
+        try:
+            await self.loop.take_group()
+            self.loop.handle(machine.Start())  # called off at once, before anything is launched
+            await self.let_go()
+        except AgentError as error:
+            self.log.error("%s", error)
+
     def publish(self, heartbeat: bool = False) -> None:
         if not self._started:
             return
         status = report(self.loop, self.ledger, self.chores, self.driver.simulated)
+        overridden = self.configured != self.loop.spec.limits
+        status = replace(
+            status,
+            configured_limits=self.configured if overridden else None,
+            draining=self.drains > 0,
+            pending=self.pending,
+        )
         if self._leaving is not None:
             status = replace(status, state=State.STOPPING, reason=self._leaving)
         self.status, m = status, self.loop.machine

@@ -43,6 +43,10 @@ class Ledger:
         self.arrivals.note_sample(sample, sorted(self.clients()), time.monotonic())
         return sample
 
+    def forget(self) -> None:
+        """Nothing is sampled while the group is stopped."""
+        self._meter.forget()
+
     def update(self) -> None:
         sample, clients, servers = self.last, self.clients(), self._our_servers()
         inputs = sample, clients, servers, self.tenants

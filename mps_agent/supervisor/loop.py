@@ -80,7 +80,7 @@ class Loop:
 
     async def _launch(self) -> Event:
         try:
-            await self._take_group()
+            await self.take_group()
             self.daemon.inherit()
             if self.spec.veto:
                 return machine.LaunchFailed(self.spec.veto)
@@ -103,7 +103,7 @@ class Loop:
         process.ended.add_done_callback(died)
         return machine.Launched()
 
-    async def _take_group(self) -> None:
+    async def take_group(self) -> None:
         for _ in range(LOCK_POLLS):
             with contextlib.suppress(GroupBusy):
                 self._claim.take()
@@ -114,9 +114,9 @@ class Loop:
     async def _probe(self) -> Event:
         if not self.daemon.has_socket:
             return machine.Unreachable()
-        began = time.monotonic()
+        began, spec = time.monotonic(), self.spec
         try:
-            reading = await self.daemon.probe(self.spec.limits)
+            reading = await self.daemon.probe(spec.limits, spec.options.client_priority)
         except ControlError as error:
             self.daemon.log.notes()  # keeps the log capped
             kind = machine.Blocked if isinstance(error, TurnedAway) else machine.Missed
@@ -134,7 +134,7 @@ class Loop:
         asked = await self._start_server(now)
         waiting = (self.expects_server and not self.health.has_served) or self.health.unready
         settling = asked or (waiting and not health.problem(self.health, now))
-        return machine.Answered(settled=not settling and reading.wanted == self.spec.limits)
+        return machine.Answered(settled=not settling and spec is self.spec)
 
     @property
     def expects_server(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from mps_agent.groups.claim import Claim
 from mps_agent.groups.gate import Ceiling
 from mps_agent.groups.status import HEARTBEAT_INTERVAL, GroupStatus, State
-from mps_agent.system.files import LiveFile
+from mps_agent.system.files import LiveFile, inode_of
 from mps_agent.system.logs import Complaint, Log
 
 
@@ -23,6 +24,7 @@ class Publisher:
         self._written: GroupStatus | None = None
         self._written_at = 0.0
         self._said = ""
+        self._shm = inode_of(Path("/dev/shm"))
 
     def publish(self, status: GroupStatus, answering: bool, heartbeat: bool) -> None:
         self._say(status)
@@ -33,7 +35,7 @@ class Publisher:
         try:
             self._file.write(msgspec.json.encode(stamped))
             with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
-                self._gate.write(msgspec.json.encode(Ceiling.of(stamped, answering)))
+                self._gate.write(msgspec.json.encode(Ceiling.of(stamped, answering, self._shm)))
         except OSError as error:
             self._gate.close()  # what it says may be out of date, so let nobody through on it
             self._complaint.failed(error.strerror)

@@ -5,7 +5,7 @@ import time
 from mps_agent import __version__
 from mps_agent.gpu.model import Usage
 from mps_agent.groups.status import GpuStatus, GroupStatus, ServerStatus, State
-from mps_agent.limits import Limits
+from mps_agent.limits import PRIORITIES, Limits
 from mps_agent.supervisor import health
 from mps_agent.supervisor.chores import Chores
 from mps_agent.supervisor.ledger import Ledger
@@ -36,6 +36,7 @@ def report(loop: Loop, ledger: Ledger, chores: Chores, simulated: bool) -> Group
 
     servers = [(s.pid, s.state, s.limits) for s in reading.servers] if reading else []
     servers += [(pid, "ORPHANED", None) for pid in daemon.family.orphans]
+    priority = reading.priority if reading else None
     memory, gpu = (ledger.last.usage or Usage()).others, spec.gpu
     return GroupStatus(
         name=spec.paths.name,
@@ -52,6 +53,7 @@ def report(loop: Loop, ledger: Ledger, chores: Chores, simulated: bool) -> Group
         restart_causes={cause.value: number for cause, number in m.restarts},
         limits=reading.in_force if reading else Limits(),
         wanted_limits=spec.limits,
+        client_priority=None if priority is None else PRIORITIES[priority],
         servers=[
             ServerStatus(pid, phase, procfs.uid_of(pid), memory.get(pid), limits)
             for pid, phase, limits in servers

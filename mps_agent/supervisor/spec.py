@@ -23,6 +23,7 @@ class Options(Struct, frozen=True):
     multi_user: bool = True
     exclusive: bool = False  # the compute mode
     source: str = "run"
+    client_priority: int = 0
 
 
 class Tenant(Struct, frozen=True):

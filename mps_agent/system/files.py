@@ -34,6 +34,15 @@ def is_at(fd: int, path: Path) -> bool:
         return False
 
 
+def inode_of(path: Path) -> str | None:
+    """The same through any mount, in any container."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return f"{found.st_dev}:{found.st_ino}"
+
+
 def socket_inode(path: Path) -> int | None:
     try:
         found = os.lstat(path)
@@ -43,13 +52,14 @@ def socket_inode(path: Path) -> int | None:
 
 
 def is_listening(path: Path) -> bool:
-    """Whether a process, even a hung one, holds the socket. Nothing is sent to it."""
+    """Whether a process, even a hung one, holds the socket."""
     if not socket_inode(path):
         return False
     import socket
 
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-        return probe.connect_ex(os.fspath(path)) not in (errno.ECONNREFUSED, errno.ENOENT)
+    # The wrong type on purpose: the kernel's refusal tells, and the holder notices nothing.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(os.fspath(path)) == errno.EPROTOTYPE
 
 
 def remove(path: Path) -> None:

@@ -7,6 +7,8 @@ import queue
 import threading
 from datetime import UTC, datetime
 
+import msgspec
+
 from mps_agent.text import plain
 
 log = logging.getLogger("mps_agent")
@@ -22,12 +24,13 @@ class _Handler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
+        self.as_json = False
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
         threading.Thread(target=self._write, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(_line(record).encode() + b"\n")
+            self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
 
     def flush(self) -> None:
         written = threading.Event()
@@ -45,13 +48,16 @@ class _Handler(logging.Handler):
                 os.write(2, line)
 
 
-def _line(record: logging.LogRecord) -> str:
+def _line(record: logging.LogRecord, as_json: bool) -> str:
     time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
     time, level = time.replace("+00:00", "Z"), record.levelname.lower()
     message = record.getMessage()
     if record.exc_info:
         message += ": " + logging.Formatter().formatException(record.exc_info)
     group = getattr(record, "group", None)
+    if as_json:
+        fields = {"time": time, "level": level, "group": group, "message": plain(message, 4000)}
+        return msgspec.json.encode(fields).decode()
     return f"{time} {level:7} " + plain(f"{group}: {message}" if group else message, 4000)
 
 
@@ -59,6 +65,12 @@ def start_logging() -> None:
     logging.basicConfig(level=logging.ERROR, handlers=[_Handler()], force=True)
     logging.captureWarnings(True)
     log.setLevel(logging.INFO)
+
+
+def set_log_format(name: str | None) -> None:
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.as_json = name == "json"
 
 
 def flush_log() -> None:

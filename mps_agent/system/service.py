@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 
-from mps_agent.system.logs import flush_log, log, start_logging
+from mps_agent.system.logs import flush_log, log, set_log_format, start_logging
 from mps_agent.system.process import become_reaper, reap_children
 from mps_agent.system.waiting import Changes
 
@@ -14,16 +14,20 @@ class Signals:
     """The signals received so far."""
 
     def __init__(self) -> None:
-        self.stops = 0
+        self.stops = self.hangups = 0
         self.changes = Changes()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
-        loop.add_signal_handler(signal.SIGHUP, lambda: None)  # a closed terminal ends nothing
+        loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _stop(self) -> None:
         self.stops += 1
+        self.changes.announce()
+
+    def _hang_up(self) -> None:
+        self.hangups += 1
         self.changes.announce()
 
     async def race(self, work: Awaitable[object], stops: int = 1) -> None:
@@ -60,18 +64,19 @@ class Background:
             log.error("internal error", exc_info=task.exception())
 
 
-def serve(main: Callable[[Signals], Awaitable[None]]) -> None:
+def serve(main: Callable[[Signals], Awaitable[None]], log_format: str | None = None) -> None:
     async def framed() -> None:
         become_reaper()
         try:
             await main(Signals())
         finally:
             # A late signal must not turn an orderly exit into death by that signal.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
             reap_children()
 
     os.umask(0o022)  # under 0 the daemon turns every non-root front end away
     start_logging()
+    set_log_format(log_format)
     try:
         asyncio.run(framed())
     finally:

@@ -17,6 +17,7 @@ from tests.support.waiting import eventually
 
 MPS_AGENT = str(Path(sys.executable).with_name("mps-agent"))
 SIMULATED = "simulated"
+AS_NOBODY = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
 
 
 def uuid(index):

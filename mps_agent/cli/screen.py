@@ -1,0 +1,46 @@
+"""Where tables go: fitted to a terminal, or one row to a line in a pipe."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+from mps_agent.errors import AgentError
+from mps_agent.text import plain
+
+
+def show(content: RenderableType) -> None:
+    console = Console(highlight=False)
+    if console.is_terminal:
+        console.print(content)
+    else:
+        print(_piped(content))
+
+
+def keep_showing(content: Callable[[], RenderableType], interval: float) -> NoReturn:
+    """In place on a terminal. In a pipe, again at each change."""
+    from rich.live import Live
+
+    console, last = Console(highlight=False), ""
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            try:
+                now = content()
+            except AgentError as error:
+                now = Text(plain(str(error)))
+            clock = time.strftime("%Y-%m-%d %H:%M:%S")
+            if console.is_terminal and not console.is_dumb_terminal:
+                live.update(Group(Text(clock, "dim"), now), refresh=True)
+            elif (text := _piped(now)) != last:
+                print(f"{clock}\n{text}\n", flush=True)
+                last = text
+            time.sleep(interval)
+
+
+def _piped(content: RenderableType) -> str:
+    console = Console(highlight=False, width=10_000)
+    with console.capture() as captured:
+        console.print(content)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

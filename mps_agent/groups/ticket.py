@@ -1,0 +1,48 @@
+"""What a client needs in order to join a group, handed out only while joining would work."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from mps_agent.errors import AgentError
+from mps_agent.groups.gate import needs_shared_shm, obstacle
+from mps_agent.groups.paths import PIPE_MOUNTS, GroupPaths
+from mps_agent.groups.status import GpuStatus, read_status
+from mps_agent.limits import PIPE_VARIABLE, LimitRequest, Limits
+from mps_agent.system.files import is_listening
+
+
+class Ticket(Struct, frozen=True):
+    pipe: Path
+    gpu: GpuStatus
+    share: Limits
+
+    def variables(self, pipe: str | None = None) -> dict[str, str]:
+        """By UUID: under MPS, a client's ordinals count the daemon's GPUs and not the host's."""
+        where = {"CUDA_VISIBLE_DEVICES": str(self.gpu.uuid), PIPE_VARIABLE: pipe or str(self.pipe)}
+        return where | self.share.variables()
+
+    def docker_options(self) -> list[str]:
+        return [
+            f"--gpus=device={self.gpu.uuid}",
+            *["--ipc=host"] * needs_shared_shm(self.gpu.driver_version),
+            *(f"--mount=type=bind,src={self.pipe},dst={path},readonly" for path in PIPE_MOUNTS),
+            *(f"--env={name}={value}" for name, value in self.variables(PIPE_MOUNTS[0]).items()),
+        ]
+
+
+def ticket(paths: GroupPaths, request: LimitRequest) -> Ticket:
+    status = read_status(paths)
+    asked = request.on(status.gpu.memory_mib) if status.gpu.memory_mib else Limits()
+    share = Limits(
+        asked.memory_mib or status.limits.memory_mib,
+        asked.thread_percentage or status.limits.thread_percentage,
+    )
+    why = obstacle(paths.pipe, share) if status.gpu.uuid else status.reason
+    if not why and not is_listening(paths.control_socket):  # its agent may not have noticed
+        why = "no daemon listens on its socket"
+    if why:
+        raise AgentError(
+            f"{paths.name} takes no such client now: {why}. See `mps-agent status {paths.name}`."
+        )
+    return Ticket(paths.pipe, status.gpu, share)
