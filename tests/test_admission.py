@@ -256,7 +256,7 @@ def test_bad_reviews_get_an_error_and_the_server_goes_on(installed):
 def test_certificate_reload_and_graceful_shutdown(installed, sim):
     webhook = Webhook(sim, installed.api, installed.objects)
     webhook.key.write_text("half written")
-    webhook.process.says("reloading the certificate failed")
+    webhook.process.says("reloading the certificate fails")
     assert webhook.request("GET", "/healthz")[0] == 200
     certificate(sim.dir, "webhook")
     webhook.process.says("loaded a new certificate")

@@ -161,7 +161,7 @@ def test_the_sweep_takes_only_what_is_surely_dead(rig, cluster, link):
     node = rig.start(
         "node", f"--port={free_port()}", "--address=127.0.0.1", "--sweep-interval=0.1", env=env
     )
-    node.says("sweeping failed")
+    node.says("sweeping fails")
     assert (rig.root / dead).exists()
     link.up = True
     node.says("sweeping works again")

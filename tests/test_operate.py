@@ -104,13 +104,13 @@ def test_stop_lets_go_of_one_gpu_until_start(rig):
     assert rig.cli("stop", "gpu0").returncode == 0
     assert (alive(old["daemon_pid"]), (rig.nvml / "mode-0").read_text()) == (False, "0")
     assert rig.heartbeats(2)["state"] == "stopped"
-    assert open_gpus() == ["1"]
+    eventually(lambda: open_gpus() == ["1"])  # the other reopens at its next sample
     assert "mps-agent start gpu0" in rig.cli("restart", "gpu0").stderr
 
     agent.stop(SIGKILL)
     agent = rig.run(*words, "--no-start-server", state="stopped")
     rig.heartbeats(2)
-    assert open_gpus() == ["1"]
+    eventually(lambda: open_gpus() == ["1"])  # the other reopens at its next sample
     assert rig.cli("start", "gpu0").returncode == 0
     assert rig.defaults() == ["2G", "100.0"]
     eventually(lambda: (rig.nvml / "mode-0").read_text() == "3")

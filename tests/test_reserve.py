@@ -77,7 +77,7 @@ def test_another_gpu_than_the_annotated_one_is_down(rig, cluster, pod, group):
 def test_it_rides_out_outages(rig, cluster, link, pod, group):
     link.cut()
     agent = cluster.reserve(rig, pod, port=link.port)
-    agent.says("reading the pod failed")
+    agent.says("reading the pod fails")
     link.up = True
     cluster.annotated(pod, "ready")
 
@@ -85,7 +85,7 @@ def test_it_rides_out_outages(rig, cluster, link, pod, group):
     rig.replaced(rig.signal_daemon(SIGKILL, group), group)
     (rig.bin / "nvidia-cuda-mps-server").unlink()
     rig.signal_daemon(SIGKILL, group)
-    agent.says("annotating the pod failed")
+    agent.says("annotating the pod fails")
     link.up = True
     assert "server was not found" in cluster.annotated(pod, "down")[REASON]
 

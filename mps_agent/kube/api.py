@@ -156,7 +156,7 @@ def _message(status: int, body: bytes) -> str:
 def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return str(error) or type(error).__name__
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 async def persist(work: Callable[[], Awaitable[T]], complaint: Complaint) -> T:

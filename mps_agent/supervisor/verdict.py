@@ -34,7 +34,7 @@ def verdict(
     m: Machine, h: Health, orphans: Orphans | None, expects_server: bool, now: float
 ) -> tuple[State, str]:
     if m.phase is Phase.STOPPED:
-        return State.STOPPED, "by an operator; `mps-agent start` takes the GPU again"
+        return State.STOPPED, "an operator stopped it; `mps-agent start` takes the GPU again"
     if m.phase is Phase.REAPING:
         return State.STOPPING, ""
     if m.misses or m.blocks > TOLERATED_BLOCKS:

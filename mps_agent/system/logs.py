@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+from collections import deque
 from datetime import UTC, datetime
 
 import msgspec
@@ -83,14 +84,14 @@ class Complaint:
 
     def __init__(self, to: Log | logging.Logger, subject: str) -> None:
         self._log, self._subject = to, subject
-        self._last = ""
+        self._said: deque[str] = deque(maxlen=4)  # one outage can alternate between causes
 
     def failed(self, cause: object) -> None:
-        if str(cause) != self._last:
-            self._last = str(cause)
+        if str(cause) not in self._said:
+            self._said.append(str(cause))
             self._log.warning("%s fails: %s", self._subject, cause)
 
     def worked(self) -> None:
-        if self._last:
-            self._last = ""
+        if self._said:
+            self._said.clear()
             self._log.info("%s works again", self._subject)
