@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench parts pins
+.PHONY: demo test lint bench parts pins protos
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -21,6 +21,9 @@ bench: .venv/installed-dev parts
 
 parts:
 	@scripts/fetch-parts
+
+protos: .venv/installed-dev
+	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. mps_agent/deviceplugin/wire/*.proto
 
 # Moves every pin to the newest release that pyproject.toml allows.
 pins:

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-SERVICES = ("run", "reserve", "webhook", "node")
+SERVICES = ("run", "reserve", "webhook", "node", "device-plugin")
 
 
 def main() -> None:

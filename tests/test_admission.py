@@ -241,6 +241,28 @@ def test_with_the_webhook_down_only_mps_pods_wait(installed, api):
         installed.point_at(installed.webhook.port)
 
 
+def test_hami_never_binds_a_pod_whose_limit_is_unknown(installed, api, sim):
+    key, objects = "mps-agent.io/hami-memory", render(*CHART_SETTINGS, "hami.enabled=true")
+    webhook = Webhook(sim, api, objects)
+    configuration = one(objects, "MutatingWebhookConfiguration")
+    assert configuration["metadata"]["name"] < "kai-resource-isolator"
+    api.apply(by_url(configuration, webhook.port, webhook.cert))
+    try:
+        eventually(lambda: key in str(dry_run(api, tenant_pod(gpu_fraction="0.5"))))
+        pod, labels = (
+            api.create(tenant_pod(gpu_fraction="0.5")),
+            {LABEL: reserved(api, node="node2")},
+        )
+        assert "memory is unknown" in refusal(api.patch, pod, labels=labels)
+        assert "nvidia.com/gpu.memory" in eventually(lambda: api.events(pod, "MpsRefused"))[0]
+        api.kubectl("label", "node", "node2", "nvidia.com/gpu.memory=23028")
+        assert api.patch(pod, labels=labels)["metadata"]["annotations"][key] == "11514m"
+        assert "cannot change" in refusal(api.patch, pod, annotations={key: None})
+    finally:
+        installed.point_at(installed.webhook.port)
+        eventually(lambda: refusal(dry_run, api, tenant_pod(gpu_fraction="nonsense")) == "")
+
+
 def test_bad_reviews_get_an_error_and_the_server_goes_on(installed):
     webhook = installed.webhook
     malformed = mps_pod(spec={"containers": [{"name": "main", "env": [5]}]})

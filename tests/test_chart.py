@@ -25,6 +25,8 @@ def test_two_renders_are_identical_for_gitops(settings):
         ("tenants.threadLimt=false", "threadLimt"),
         ("reservation.failurePolicy=ignore", "failurePolicy"),
         ("root=relative", "root"),
+        ("devicePlugin.slices=49", "slices"),
+        ("hami.enabled=true,kai.enabled=false", "needs kai.enabled"),
         ("certificate.source=secret", "certificate.secretName"),
     ],
 )

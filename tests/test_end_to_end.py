@@ -11,10 +11,9 @@ import types
 import pytest
 
 from tests.support.cluster import KAI, Refused, reservation_pod
-from tests.support.node import IMAGE, group_of
+from tests.support.node import IMAGE, SHARE, group_of
 from tests.support.waiting import eventually
 
-SHARE = 'echo "$CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"'
 SHARED_SHM = {"mps-agent.io/shared-shm": "true"}
 
 
@@ -146,6 +145,25 @@ def test_a_pod_without_mps_binds_while_mps_is_broken(node, gpu):
     assert node.sh(pod, "env | grep MPS; cuinit") == "100"
     node.delete(pod)
     node.delete(broken)
+
+
+def test_beside_hami_pods_without_mps_get_its_limit(node, gpu):
+    node.helm("hami.enabled=true")
+    other = node.reserve()
+    memory = node.place(node.workload(gpu_memory="4096"), other)
+    fraction = node.place(node.workload(gpu_fraction="0.27"), other)
+    both = node.create(node.workload(gpu_fraction="0.1", gpu_fraction_num_devices="2"))
+    for group in map(group_of, (other, gpu.reservation)):
+        node.patch(both, labels={f"runai-gpu-group/{group}": group})
+    node.bind(both)
+    mps = node.place(node.workload(gpu_fraction="0.1", mps="true"), other)
+    for pod, limit in ((memory, "4096m"), (fraction, "4147m"), (both, "1536m"), (mps, None)):
+        node.running(pod)
+        seen = node.sh(pod, "echo $CUDA_DEVICE_MEMORY_LIMIT $GPU_MEMORY_LIMIT").split()
+        opt_out = node.annotations(pod).get("kai-resource-isolator.io/inject")
+        assert (seen, opt_out) == (([limit] * 2, None) if limit else ([], "false"))
+        node.delete(pod)
+    node.delete(other)
 
 
 def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):

@@ -14,7 +14,7 @@ from mps_agent.kube.ceiling import Ceiling
 from mps_agent.kube.pod import Pod
 from mps_agent.kube.sharing import parse_ask
 from mps_agent.limits import Limits
-from mps_agent.webhook import reservation, stamp, tenant
+from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.draft import Draft
 from mps_agent.webhook.policy import Policy
 from tests.support.cluster import reservation_pod, tenant_pod
@@ -211,3 +211,33 @@ def test_any_pod_is_wired_once_and_behind_its_gate(containers, inits, data):
         edited(once, stamp.stamp, "g", T4)[0]["metadata"]["annotations"]["mps-agent.io/group"]
         == "g"
     )
+
+
+HAMI = "CUDA_DEVICE_MEMORY_LIMIT"
+OPTIONAL = {"name": HAMI, "valueFrom": {"configMapKeyRef": {"name": "kai", "optional": True}}}
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ([], "4096m"),
+        ([{"name": HAMI, "value": ""}], "4096m"),
+        ([OPTIONAL], "4096m"),
+        ([{"name": HAMI, "value": "1g"}, OPTIONAL], "1g"),
+    ],
+)
+def test_hami_keeps_only_a_literal_value(own, expected):
+    pod = tenant_pod(spec={"containers": [{"name": "main", "env": own}]}, gpu_memory="4096")
+    once, warnings = edited(pod, hami.inject)
+    found = sorted((v["name"], v["value"]) for v in once["spec"]["containers"][0]["env"])
+    assert found == [(HAMI, expected), ("GPU_MEMORY_LIMIT", "4096m")]
+    assert (bool(warnings), edited(once, hami.inject)[0]) == (expected == "1g", once)
+
+
+def test_a_hami_fraction_is_closed_until_the_smallest_gpu_is_known():
+    key = "mps-agent.io/hami-memory"
+    pod, _ = edited(tenant_pod(gpu_fraction="0.5", **{key: "99g"}), hami.inject)
+    assert pod["metadata"]["annotations"][key] == "1m"
+    assert edited(pod, hami.stamp, [40960, 15360])[0]["metadata"]["annotations"][key] == "7680m"
+    with pytest.raises(UsageError, match="Remove nodeName"):
+        edited(tenant_pod(spec={"nodeName": "node1"}, gpu_fraction="0.5"), hami.inject)

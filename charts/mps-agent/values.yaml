@@ -14,8 +14,10 @@ nodeSelector: {}
 # Where groups live on each node. Every parent must be searchable by all users.
 root: /run/mps-agent
 
-# Must match KAI's own settings.
 kai:
+  # false leaves the webhook out, for a cluster that has only the device plugin.
+  enabled: true
+  # These must match KAI's own settings.
   namespace: kai-resource-reservation
   serviceAccount: kai-resource-reservation
   appLabel: kai-resource-reservation
@@ -57,6 +59,38 @@ enforcement:
   # keep, or exclusive: shut processes without MPS out while all of a GPU's pods use MPS.
   computeMode: keep
 
+# Gives KAI's sharing pods without MPS their limit for HAMi-core. They then need the webhook too.
+hami:
+  enabled: false
+
+# Shares GPUs under the default scheduler. Keep it off nodes where another plugin offers them.
+devicePlugin:
+  enabled: false
+  # slices offers mps-agent.io/vgpu; memory offers mps-agent.io/vgpu-memory, in chunks.
+  unit: slices
+  slices: 10
+  chunk: 1Gi
+  # Name the resource after each GPU's model, or as given.
+  byModel: false
+  resourceName: ""
+  # A restart ends every MPS client on the node, so replace each pod yourself, after a drain.
+  updateStrategy: OnDelete
+  # Added to the nodeSelector above, and beats it.
+  nodeSelector: {}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+  priorityClassName: system-node-critical
+  # Where NVIDIA's runtime is not the default one. Tenants then need it too.
+  runtimeClassName: ""
+  # The kubelet's --root-dir.
+  kubeletDir: /var/lib/kubelet
+  # A node directory with the driver's bin/ and lib64/, to use instead of what the runtime mounts.
+  driverDir: ""
+  # Options of `mps-agent device-plugin`, as variables: {MPS_AGENT_GPU: "0 1"}.
+  env: {}
+  # It holds every GPU's MPS server, and running out of memory would end their clients.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
 # On each node that matches nodeSelector: metrics, sweeping, and a place to run `mps-agent status`.
 node:
   enabled: true
@@ -93,7 +127,7 @@ certificate:
   source: self
   # For certManager. Default: a self-signed Issuer.
   issuerRef: {}
-  # For secret: a kubernetes.io/tls Secret for <name>-webhook.<namespace>.svc, and its CA as PEM.
+  # For secret: a kubernetes.io/tls Secret for mps-agent-webhook.<namespace>.svc, and its CA as PEM.
   secretName: ""
   caBundle: ""
 

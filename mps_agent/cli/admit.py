@@ -40,6 +40,9 @@ def webhook(
     shared_shm: Annotated[
         bool, Option("--shared-shm", help="Give tenants the group's /dev/shm by default.")
     ] = False,
+    hami: Annotated[
+        bool, Option("--hami", help="Give sharing pods without MPS their HAMi-core limit.")
+    ] = False,
     grace_period: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long a drained reservation may serve on.")
     ] = 300,
@@ -86,6 +89,7 @@ def webhook(
         group_label=group_label,
         thread_limit=not no_thread_limit,
         shared_shm=shared_shm,
+        hami=hami,
         grace_period=grace_period,
         priority_class=priority_class,
         resource_limits=tuple(limits.items()),

@@ -30,6 +30,7 @@ COMMANDS = {
     "wait": "gate",
     "webhook": "admit",
     "node": "monitor",
+    "device-plugin": "plugin",
     "simulate-client": "simulate",
 }
 

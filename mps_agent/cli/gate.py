@@ -21,7 +21,7 @@ def wait(
         float | None, Option(min=0, metavar="SECONDS", help="Give up after this. Default: never.")
     ] = None,
 ) -> None:
-    """Hold a pod until its daemon is live and the ceiling covers its share.
+    """Hold a pod until it would get its share.
 
     The webhook adds this as an init container. It reads the CUDA_MPS_* variables, and needs
     only the pipe mount.

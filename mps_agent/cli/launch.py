@@ -29,7 +29,7 @@ def exec(
     ] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Run a command as a client of a group, with a share of its own.
+    """Run a command as a client, with a share of its own.
 
     Any user may. Where the command would not get exactly that share, it is not run. A limit
     that is not given is the group's.

@@ -20,7 +20,7 @@ def node(
     log_format: Logs = None,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Serve a node's metrics, and sweep up after reservations. The chart runs this."""
+    """Serve a node's metrics, and sweep up after reservations."""
     from mps_agent.node.service import serve_node
     from mps_agent.system.service import serve
 

@@ -106,7 +106,7 @@ def logs(
     raw: Annotated[bool, Option("--raw", help="Keep the lines that probes cause.")] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Show the log of a group's daemon and servers, without probe noise.
+    """Show a group's MPS log, without probe noise.
 
     \b
     Example:

@@ -30,7 +30,7 @@ def restart(
     timeout: Timeout = None,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Replace a group's daemon, and return when its limits are back.
+    """Replace a group's daemon, and wait for its limits.
 
     A hung daemon is replaced at once. A working one that has clients needs --drain or --force.
 
@@ -80,7 +80,7 @@ def stop(
 
 
 def start(group: Group, root: Root = DEFAULT_ROOT) -> None:
-    """Take a stopped GPU again, and return when its limits are back.
+    """Take a stopped GPU again, and wait for its limits.
 
     \b
     Example:
@@ -119,7 +119,7 @@ def ctl(
     words: Annotated[list[str], Argument(metavar="WORD...", help="One control command.")],
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Pass a raw command to a group's daemon, and print the reply.
+    """Pass a raw command to a group's daemon.
 
     It waits its turn in the supervisor's queue, so it cannot collide with a probe.
 

@@ -48,6 +48,18 @@ NoMultiUser = Annotated[
     bool | None,
     Option("--no-multi-user/--multi-user", help="Serve one uid at a time, even on driver 555+."),
 ]
+Gpus = Annotated[
+    list[str] | None, Option(metavar="INDEX|UUID", help="Only this GPU; repeatable. Default: all.")
+]
+Priority = Annotated[
+    str | None, Option(metavar="normal|below-normal", help="A hint to the GPU's scheduler.")
+]
+DrainTimeout = Annotated[
+    str | None, Option(metavar="SECONDS", help="On SIGTERM, serve clients on. Default: 0.")
+]
+SimulatedGpus = Annotated[
+    int, Option(min=1, max=128, metavar="N", help="How many GPUs --simulate has.")
+]
 Simulate = Annotated[
     bool, Option("--simulate", help="Use a simulated GPU and MPS. Nothing real is limited.")
 ]

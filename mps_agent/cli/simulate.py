@@ -17,7 +17,7 @@ def simulate_client(
     fault: Annotated[bool, Option("--fault", help="Cause a fatal GPU error.")] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Be a simulated CUDA process on a simulated group, until killed.
+    """Be a CUDA process on a simulated group, until killed.
 
     \b
     Example:

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -11,7 +11,9 @@ from mps_agent.cli.options import (
     Address,
     CgroupRoot,
     Config,
+    DrainTimeout,
     DriverTotals,
+    Gpus,
     GroupLabel,
     HoldDown,
     Logs,
@@ -21,10 +23,12 @@ from mps_agent.cli.options import (
     NoMultiUser,
     NoStartServer,
     OnViolation,
+    Priority,
     Root,
     Sanction,
     SelinuxLabel,
     Simulate,
+    SimulatedGpus,
     TerminateClients,
     Threads,
     ViolationGrace,
@@ -35,41 +39,28 @@ from mps_agent.kube.names import GROUP_LABEL
 from mps_agent.limits import PRIORITIES, LimitRequest
 from mps_agent.text import plain
 
-if TYPE_CHECKING:
-    from mps_agent.kube.tenancy import Rules
-    from mps_agent.supervisor.spec import Driver
-
 
 def run(
-    gpu: Annotated[
-        list[str] | None,
-        Option(metavar="INDEX|UUID", help="A GPU to supervise; repeatable. Default: all."),
-    ] = None,
+    gpu: Gpus = None,
     group: Annotated[
         str | None, Option(metavar="NAME", help="Name for a single GPU's group. Default: gpuN.")
     ] = None,
     memory_limit: Memory = None,
     thread_percentage: Threads = None,
-    client_priority: Annotated[
-        str | None, Option(metavar="normal|below-normal", help="A hint to the GPU's scheduler.")
-    ] = None,
+    client_priority: Priority = None,
     no_start_server: NoStartServer = None,
     no_multi_user: NoMultiUser = None,
     compute_mode: Mode = None,
     metrics_port: MetricsPort = None,
     address: Address = None,
-    drain_timeout: Annotated[
-        str | None, Option(metavar="SECONDS", help="On SIGTERM, serve clients on. Default: 0.")
-    ] = None,
+    drain_timeout: DrainTimeout = None,
     config: Config = None,
     check: Annotated[
         bool, Option("--check", help="Print what would be supervised, and start nothing.")
     ] = False,
     log_format: Logs = None,
     simulate: Simulate = False,
-    simulated_gpus: Annotated[
-        int, Option(min=1, max=128, metavar="N", help="How many GPUs --simulate has.")
-    ] = 1,
+    simulated_gpus: SimulatedGpus = 1,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Supervise this host's GPUs, one MPS daemon each.
@@ -85,7 +76,9 @@ def run(
     """
     import asyncio
 
+    from mps_agent.cli import wiring
     from mps_agent.host import config as file
+    from mps_agent.host.fleet import Fleet
     from mps_agent.host.plan import Settings
     from mps_agent.host.run import Host, make_plan
     from mps_agent.system.service import serve
@@ -99,8 +92,8 @@ def run(
         memory_limit=memory_limit,
         thread_percentage=thread_percentage,
         client_priority=client_priority,
-        start_server=None if no_start_server is None else not no_start_server,
-        multi_user=None if no_multi_user is None else not no_multi_user,
+        start_server=wiring.negated(no_start_server),
+        multi_user=wiring.negated(no_multi_user),
         compute_mode=compute_mode,
         metrics_port=metrics_port,
         address=address,
@@ -117,9 +110,9 @@ def run(
         )
         return Settings(root, flags, file.read_config(path) if path else file.Config())
 
-    settings, driver = read(), _driver(root, simulated_gpus if simulate else 0)
+    settings, driver = read(), wiring.driver(root, simulated_gpus if simulate else 0)
     if not check:
-        serve(Host(settings, read, driver).run, settings["log_format"])
+        serve(Host(settings, read, Fleet(driver)).run, settings["log_format"])
         return
     for spec in asyncio.run(make_plan(settings, driver))[0]:
         priority = PRIORITIES[spec.options.client_priority]
@@ -152,6 +145,7 @@ def reserve(
 
     Takes POD_NAME, POD_NAMESPACE, and in-cluster credentials or KUBECONFIG.
     """
+    from mps_agent.cli import wiring
     from mps_agent.groups.claim import Mounts
     from mps_agent.kube.reserve import Reservation, Settings
     from mps_agent.supervisor.spec import Options
@@ -172,7 +166,7 @@ def reserve(
             not no_start_server, not no_multi_user, compute_mode == "exclusive", "reserve"
         ),
         mounts=Mounts(selinux_label),
-        rules=_rules(
+        rules=wiring.rules(
             hold_down,
             on_violation,
             violation_grace,
@@ -181,28 +175,4 @@ def reserve(
         ),
         resync=resync,
     )
-    serve(Reservation(settings, _driver(root, int(simulate))).run, log_format)
-
-
-def _rules(
-    hold_down: float, sanction: Sanction, grace: float, terminate: bool, cgroups: Path | None
-) -> "Rules":
-    from mps_agent.kube.tenancy import Rules
-
-    if terminate and sanction is not Sanction.EVICT:
-        raise UsageError("--terminate-clients is a step of eviction. Add --on-violation evict.")
-    return Rules(hold_down, grace if sanction is Sanction.EVICT else None, terminate, cgroups)
-
-
-def _driver(root: Path, simulated_gpus: int) -> "Driver":
-    from mps_agent.supervisor.spec import Driver
-
-    if simulated_gpus:
-        from mps_agent.simulator.driver import PROGRAMS, SimulatedGpus
-
-        return Driver(SimulatedGpus(root, simulated_gpus), lambda: PROGRAMS, simulated=True)
-
-    from mps_agent.gpu.nvml import Nvml
-    from mps_agent.mps.programs import find_programs
-
-    return Driver(Nvml(), find_programs)
+    serve(Reservation(settings, wiring.driver(root, int(simulate))).run, log_format)

@@ -117,11 +117,16 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
             for t in group.tenants
         ]
         parts += [Text(), table(("TENANT", "MPS", "MEMORY", "SM", "THREADS"), rows)]
-    shares = {(t.namespace, t.name): t.share.memory_mib for t in group.tenants}
 
     def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
         ceiling = group.limits.memory_mib if through_mps else None
-        limit = shares.get((process.namespace or "", process.pod or ""), ceiling)
+        shares = (
+            t.share.memory_mib
+            for t in group.tenants
+            if (t.namespace, t.name) == (process.namespace, process.pod)
+            if t.container in (None, process.container)
+        )
+        limit = next(shares, ceiling)
         return (
             process.pid,
             "yes" if through_mps else "no",

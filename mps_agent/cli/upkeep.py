@@ -25,7 +25,7 @@ def doctor(
     config: Config = None,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Check for all that is known to go wrong, and name each cure.
+    """Look for known faults, and name each cure.
 
     It works out whether it is on a host, in a reservation pod or in a client's container, and
     changes nothing. Exits 1 if it finds an error; warnings leave the status at 0.
@@ -56,8 +56,9 @@ def reap(
     ] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Clean up after dead agents: processes, compute mode, directories.
+    """Clean up after dead agents.
 
+    It ends their processes, restores the compute mode and removes their directories.
     Supervised groups, other people's MPS daemons and directories that a container has mounted
     are left alone.
 

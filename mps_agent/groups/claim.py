@@ -152,6 +152,15 @@ class Claim:
             directory.chmod(mode)
 
 
+def make_shared(directory: Path, mounts: Mounts) -> None:
+    """Fit a directory that the kubelet made to be every container's /dev/shm."""
+    try:
+        directory.chmod(0o1777)
+    except OSError as error:
+        raise UsageError(f"cannot change {directory}: {error.strerror}. Run as root.") from error
+    _label(mounts.selinux_label, directory)
+
+
 def _label(label: str | None, *directories: Path) -> None:
     """Files made in them later inherit the label."""
     for directory in directories if label else ():

@@ -56,6 +56,10 @@ def compute_mode_record(root: Path, uuid: str = "") -> Path:
     return root / ".compute-mode" / uuid
 
 
+def node_shm(root: Path) -> Path:
+    return root.absolute() / ".shm"
+
+
 def groups_under(root: Path) -> list[GroupPaths]:
     """The root's groups, with gpu2 before gpu10."""
     try:

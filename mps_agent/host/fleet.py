@@ -1,10 +1,10 @@
 """A host's supervisors, brought in line with a plan without cutting any client off."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mps_agent.errors import AgentError
-from mps_agent.groups.claim import Claim, check_location
+from mps_agent.groups.claim import Claim, Mounts, check_location
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.group import QUICK_LOOK, Supervisor
 from mps_agent.supervisor.spec import Driver, GroupSpec
@@ -13,8 +13,13 @@ from mps_agent.system.mounts import is_mounted
 
 
 class Fleet:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(
+        self,
+        driver: Driver,
+        mounts: Mounts | None = None,
+        before_start: Callable[[Supervisor], None] = lambda group: None,
+    ) -> None:
+        self.driver, self._mounts, self._before_start = driver, mounts, before_start
         self._groups: dict[str, Supervisor] = {}  # by GPU UUID
         self._complaint = Complaint(log, "starting a group")
 
@@ -26,14 +31,15 @@ class Fleet:
         """All of them, or none and nothing left behind."""
         for spec in specs:
             check_location(spec.paths)
-        claims = [Claim(spec.paths) for spec in specs]
+        claims = [Claim(spec.paths, self._mounts) for spec in specs]
         with contextlib.ExitStack() as on_failure:
             for claim in claims:
                 on_failure.callback(claim.undo)
                 claim.take()
             on_failure.pop_all()
         for spec, claim in zip(specs, claims, strict=True):
-            group = self._groups[spec.gpu.uuid] = Supervisor(spec, self._driver, claim)
+            group = self._groups[spec.gpu.uuid] = Supervisor(spec, self.driver, claim)
+            self._before_start(group)
             group.start()
 
     async def converge(self, specs: Sequence[GroupSpec]) -> None:

@@ -36,6 +36,7 @@ class Settings(Struct, frozen=True):
     root: Path
     flags: Layer
     config: Config
+    source: str = "run"
 
     def __getitem__(self, key: str) -> Any:
         return self._layered({})[key]
@@ -68,7 +69,8 @@ class Settings(Struct, frozen=True):
             own["start_server"],
             own["multi_user"],
             own["compute_mode"] == "exclusive",
-            client_priority=own["client_priority"],
+            self.source,
+            own["client_priority"],
         )
         paths = GroupPaths(self.root, own["group"] or f"gpu{gpu.index}")
         return GroupSpec(paths, gpu, limits, options)

@@ -34,9 +34,9 @@ async def make_plan(
 
 
 class Host:
-    def __init__(self, settings: Settings, reread: Callable[[], Settings], driver: Driver) -> None:
-        self._settings, self._reread, self._driver = settings, reread, driver
-        self._fleet, self._tasks = Fleet(driver), Background()
+    def __init__(self, settings: Settings, reread: Callable[[], Settings], fleet: Fleet) -> None:
+        self._settings, self._reread = settings, reread
+        self._fleet, self._tasks = fleet, Background()
         self._specs: list[GroupSpec] = []
         self._stragglers: Stragglers = []
         self._remark = ""
@@ -50,7 +50,7 @@ class Host:
 
     async def _supervise(self, signals: Signals) -> None:
         settings, fleet = self._settings, self._fleet
-        self._specs, self._stragglers = await make_plan(settings, self._driver)
+        self._specs, self._stragglers = await make_plan(settings, fleet.driver)
         if port := settings["metrics_port"]:
             from mps_agent.metrics import GroupCollector, serve_metrics
 
@@ -77,7 +77,7 @@ class Host:
         known = [group.loop.spec.gpu for group in self._fleet.groups]
         try:
             settings = self._reread()
-            self._specs, self._stragglers = await make_plan(settings, self._driver, known)
+            self._specs, self._stragglers = await make_plan(settings, self._fleet.driver, known)
         except AgentError as error:
             self._remark = "the last reload failed; "
             log.error("not reloaded, so the running configuration stays in force: %s", error)

@@ -35,10 +35,14 @@ def notices(
     one_uid_at_a_time = status.daemon_pid and not status.multi_user
     for tenant in (tenant for tenant in tenants if tenant.mps):
         if needs_shared_shm(gpu.driver_version) and not tenant.shares_shm:
+            cure = (
+                f'Recreate the pod with the annotation {names.SHARED_SHM}: "true"'
+                if status.source == "reserve"
+                else "Set the chart's tenants.sharedShm"
+            )
             message = (
                 f"On driver {gpu.driver_version}, an MPS client needs the same /dev/shm as its "
-                f'server. Recreate the pod with the annotation {names.SHARED_SHM}: "true", or use '
-                "driver 580 or later."
+                f"server. {cure}, or use driver 580 or later."
             )
             yield Notice(tenant.uid, "MpsNeedsSharedShm", message)
         if tenant.uid in waiting or (

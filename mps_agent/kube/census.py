@@ -10,20 +10,9 @@ from mps_agent.groups.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.kube import names
 from mps_agent.kube.api import Api, pod_path
 from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import asked_for_mps, groups_of, share_of
+from mps_agent.kube.sharing import asked_for_mps, gpu_memory, groups_of, is_ours, share_of
 from mps_agent.limits import Limits
 from mps_agent.text import listing
-
-
-def is_ours(reservation: Pod) -> bool:
-    mounts = (m.name for c in reservation.spec.containers for m in c.volume_mounts)
-    annotations = reservation.metadata.annotations
-    return names.STATE in annotations or names.GPU_MEMORY in annotations or names.VOLUME in mounts
-
-
-def gpu_memory(reservation: Pod) -> int | None:
-    text = reservation.metadata.annotations.get(names.GPU_MEMORY, "")
-    return (int(text) or None) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
 def census(namespace: str, label: str, only: str | None) -> list[GroupStatus]:

@@ -24,11 +24,11 @@ from mps_agent.kube.events import Events
 from mps_agent.kube.pod import Metadata, Pod, Spec
 from mps_agent.kube.roster import KaiRoster
 from mps_agent.kube.sharing import groups_of
-from mps_agent.kube.tenancy import Rules, Tenancy
+from mps_agent.kube.tenancy import Tenancy
 from mps_agent.kube.watch import PodWatch
 from mps_agent.limits import LimitRequest, Limits
 from mps_agent.supervisor.group import Supervisor
-from mps_agent.supervisor.spec import Driver, GroupSpec, Options
+from mps_agent.supervisor.spec import Driver, GroupSpec, Options, Rules
 from mps_agent.system.logs import Complaint, log
 from mps_agent.system.service import Background, Signals
 from mps_agent.system.waiting import Changes, in_thread

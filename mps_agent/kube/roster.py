@@ -28,12 +28,13 @@ class Roster(Protocol):
     def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
         """Oldest first."""
 
+    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+        """Shares that the ceiling must cover, though no tenant is listed for them."""
+
 
 def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:
-    meta, statuses = (
-        pod.metadata,
-        pod.status.container_statuses + pod.status.init_container_statuses,
-    )
+    meta = pod.metadata
+    statuses = pod.status.container_statuses + pod.status.init_container_statuses
     uid = container.security_context.run_as_user
     return Tenant(
         meta.namespace,
@@ -72,6 +73,9 @@ class KaiRoster:
         return [
             as_tenant(p, asked_for_mps(p), share_of(p, total), _container(p), True) for p in pods
         ]
+
+    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+        return ()
 
 
 def _container(pod: Pod) -> Container:

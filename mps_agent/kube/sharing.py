@@ -1,4 +1,4 @@
-"""What a pod's annotations ask of KAI, as exact numbers. Pure."""
+"""What the annotations of sharing pods and reservations say, as exact numbers. Pure."""
 
 import re
 from collections.abc import Mapping
@@ -107,3 +107,17 @@ def share_of(pod: Pod, total_mib: int) -> Limits:
         return ask.on(total_mib) if ask else Limits()
     except UsageError:
         return Limits()
+
+
+def is_ours(reservation: Pod) -> bool:
+    mounts = (m.name for c in reservation.spec.containers for m in c.volume_mounts)
+    annotations = reservation.metadata.annotations
+    return names.STATE in annotations or names.GPU_MEMORY in annotations or names.VOLUME in mounts
+
+
+def gpu_memory(reservation: Pod) -> int | None:
+    return whole_mib(reservation.metadata.annotations, names.GPU_MEMORY)
+
+
+def whole_mib(texts: Mapping[str, str], key: str) -> int | None:
+    return int(texts[key]) if re.fullmatch(r"[1-9][0-9]{0,8}", texts.get(key, "")) else None

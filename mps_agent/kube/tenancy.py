@@ -2,9 +2,6 @@
 
 import asyncio
 import time
-from pathlib import Path
-
-from msgspec import Struct
 
 from mps_agent.kube.advice import notices
 from mps_agent.kube.api import Api
@@ -13,17 +10,10 @@ from mps_agent.kube.events import Events
 from mps_agent.kube.eviction import Evictor
 from mps_agent.kube.pod import Metadata
 from mps_agent.kube.roster import Roster
-from mps_agent.limits import lowest
 from mps_agent.supervisor.group import Supervisor
+from mps_agent.supervisor.spec import Rules
 from mps_agent.supervisor.totals import DriverTotals
 from mps_agent.system.cgroups import placement_of
-
-
-class Rules(Struct, frozen=True):
-    hold_down: float
-    evict_after: float | None  # None: report only
-    terminate_clients: bool
-    cgroup_root: Path | None  # None: no driver-enforced totals
 
 
 class Tenancy:
@@ -35,14 +25,8 @@ class Tenancy:
         events: Events | None,
         own: Metadata | None,
     ) -> None:
-        self._group, self._roster, self._rules, self._events, self._own = (
-            group,
-            roster,
-            rules,
-            events,
-            own,
-        )
-        self._configured = group.loop.spec.limits
+        self._group, self._roster, self._rules = group, roster, rules
+        self._events, self._own = events, own
         self._ceiling = Ceiling()
         self._told: set[tuple[str | None, str]] = set()
         self._restarts = 0
@@ -67,10 +51,10 @@ class Tenancy:
     def _follow(self) -> None:
         group, known = self._group, self._roster.known
         tenants = self._roster.tenants(group.loop.spec)
-        shares = [tenant.share for tenant in tenants if tenant.mps and known]
-        self._ceiling = self._ceiling.after(shares, time.monotonic(), self._rules.hold_down)
-        group.configure(lowest([self._ceiling.limits, self._configured]))
-        group.set_tenants(tenants, known)
+        shares = [*(t.share for t in tenants if t.mps), *self._roster.expected(group.loop.spec)]
+        now, hold_down = time.monotonic(), self._rules.hold_down
+        self._ceiling = self._ceiling.after(shares if known else (), now, hold_down)
+        group.set_tenants(tenants, known, self._ceiling.limits)
 
     def _tell(self, events: Events) -> None:
         """Once for each pod and reason."""

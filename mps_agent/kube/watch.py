@@ -12,6 +12,7 @@ from mps_agent.kube.pod import Pod
 from mps_agent.system.logs import Complaint, log
 from mps_agent.system.waiting import Changes, in_thread
 
+RESYNC = 45
 TRUST_FOR = 10.0  # after the connection is lost
 FORBIDDEN_PAUSE = 20.0
 

@@ -1,1 +1,1 @@
-"""The one supervisor behind `run` and `reserve`: pure decisions, and a thin loop."""
+"""The one supervisor behind every way in: pure decisions, and a thin loop."""

@@ -74,7 +74,8 @@ def tenant_status(
     by_container = defaultdict(list)
     for process in processes:
         by_container[process.container or ""].append(process)
-    memory, sm = _use(processes) if known else (None, None)
+    # Processes are matched by the pod's UID.
+    memory, sm = _use(processes) if known and tenant.uid else (None, None)
     return TenantStatus(
         namespace=tenant.namespace,
         name=tenant.name,

@@ -11,7 +11,7 @@ from mps_agent.gpu.meter import SAMPLE_DEADLINE, Meter
 from mps_agent.groups.claim import Claim
 from mps_agent.groups.orders import OrderBook
 from mps_agent.groups.status import GroupStatus, State
-from mps_agent.limits import Limits
+from mps_agent.limits import Limits, lowest
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.admin import AdminServer
 from mps_agent.supervisor.chores import Chores
@@ -50,6 +50,7 @@ class Supervisor:
         self.configured = spec.limits  # before an operator's overrides
         self.drains = 0  # requests that are waiting for the clients
         self.pending: str | None = None
+        self._ceiling = Limits()  # what its tenants need
         self._publisher = Publisher(self.claim, log)
         self._tasks = Background()
         self._sampling: asyncio.Task[object] | None = None
@@ -71,23 +72,24 @@ class Supervisor:
 
     def configure(self, limits: Limits, options: Options | None = None) -> None:
         """Takes effect without a restart, but for multi-user mode."""
-        spec, book = self.loop.spec, self.book
+        spec, book, ledger = self.loop.spec, self.book, self.ledger
         self.configured, book.orders = limits, book.orders.under(limits)
-        wanted = replace(spec, limits=book.orders.limits(limits), options=options or spec.options)
-        if options:
-            self.chores.exclusive = options.exclusive
+        limits = lowest([book.orders.limits(limits), self._ceiling])
+        wanted = replace(spec, limits=limits, options=options or spec.options)
+        # The exclusive mode would shut out a pod that never asked for MPS.
+        all_mps = bool(ledger.tenants) and all(tenant.mps for tenant in ledger.tenants)
+        harmless = ledger.tenants_known is None or (ledger.tenants_known and all_mps)
+        self.chores.exclusive = wanted.options.exclusive and harmless
         if wanted != spec:
             self.loop.spec = wanted
             self.loop.handle(machine.Nudge())
 
-    def set_tenants(self, tenants: Sequence[Tenant], known: bool) -> None:
+    def set_tenants(self, tenants: Sequence[Tenant], known: bool, ceiling: Limits) -> None:
         """Oldest first."""
         ledger = self.ledger
-        if (tenants, known) != (ledger.tenants, ledger.tenants_known):
-            ledger.tenants, ledger.tenants_known = tenants, known
-            # The exclusive mode would shut out a pod that never asked for MPS.
-            all_mps = known and bool(tenants) and all(tenant.mps for tenant in tenants)
-            self.chores.exclusive = self.loop.spec.options.exclusive and all_mps
+        if (tenants, known, ceiling) != (ledger.tenants, ledger.tenants_known, self._ceiling):
+            ledger.tenants, ledger.tenants_known, self._ceiling = tenants, known, ceiling
+            self.configure(self.configured)
             self.publish()
 
     def clients(self) -> list[int]:
@@ -165,7 +167,7 @@ class Supervisor:
         if not self._started:
             return
         status = report(self.loop, self.ledger, self.chores, self.driver.simulated)
-        overridden = self.configured != self.loop.spec.limits
+        overridden = self.configured != self.book.orders.limits(self.configured)
         status = replace(
             status,
             configured_limits=self.configured if overridden else None,

@@ -26,8 +26,8 @@ class Ledger:
         # Set by whoever knows the tenants.
         self.tenants: Sequence[Tenant] = ()
         self.tenants_known: bool | None = None
-        self.driver_limits: dict[str, int] = {}  # by pod UID
-        self.actions: dict[str, str] = {}  # likewise
+        self.driver_limits: dict[object, int] = {}  # by `Tenant.key`
+        self.actions: dict[str, str] = {}  # by pod UID
 
     @property
     def last(self) -> Sample:
@@ -65,10 +65,9 @@ class Ledger:
         return [replace(v, action=self.actions.get(v.pod_uid or "")) for v in self._violations]
 
     def tenant_statuses(self, faulted: Collection[int]) -> list[TenantStatus]:
+        known, caps = self.account.known, self.driver_limits
         return [
-            tenant_status(
-                each, self.account.known, self.driver_limits.get(each.tenant.uid), faulted
-            )
+            tenant_status(each, known, caps.get(each.tenant.key), faulted)
             for each in self.account.holdings
         ]
 

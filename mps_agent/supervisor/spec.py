@@ -1,6 +1,7 @@
 """What a caller tells a supervisor."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -46,6 +47,15 @@ class Tenant(Struct, frozen=True):
     @property
     def key(self) -> tuple[str, str | None]:
         return self.uid or str(self), self.container
+
+
+class Rules(Struct, frozen=True):
+    """For a group with tenants."""
+
+    hold_down: float
+    evict_after: float | None  # None: report only
+    terminate_clients: bool
+    cgroup_root: Path | None  # None: no driver-enforced totals
 
 
 class GroupSpec(Struct, frozen=True):

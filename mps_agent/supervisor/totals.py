@@ -36,7 +36,7 @@ class DriverTotals:
                 group.log.warning("no driver-enforced totals, which need driver 615: %s", error)
                 return
             group.ledger.driver_limits = {
-                tenant.uid: tenant.share.memory_mib or 0
+                tenant.key: tenant.share.memory_mib or 0
                 for tenant in tenants
                 if _containers(tenant) and _containers(tenant) <= self._capped
             }

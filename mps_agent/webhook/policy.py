@@ -19,6 +19,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     # Tenants
     thread_limit: bool = True
     shared_shm: bool = False
+    hami: bool = False
     # Reservations
     grace_period: int = 300
     priority_class: str | None = None

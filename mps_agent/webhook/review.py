@@ -2,7 +2,6 @@
 
 import base64
 import itertools
-from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
@@ -11,14 +10,15 @@ from prometheus_client import Counter
 
 from mps_agent.errors import UsageError
 from mps_agent.kube import names
-from mps_agent.kube.api import Api, ApiError, pod_path
+from mps_agent.kube.api import Api
 from mps_agent.kube.events import Events
-from mps_agent.kube.pod import Metadata, Pod
+from mps_agent.kube.pod import Pod
 from mps_agent.kube.sharing import asked_for_mps, groups_of
 from mps_agent.system.logs import log
 from mps_agent.text import plain
-from mps_agent.webhook import reservation, stamp, tenant
+from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.draft import Draft, Json
+from mps_agent.webhook.lookup import Lookup
 from mps_agent.webhook.policy import Policy
 
 
@@ -37,7 +37,7 @@ class Review(Struct, frozen=True):
 
 class Reviewer:
     def __init__(self, policy: Policy, api: Api) -> None:
-        self._policy, self._api, self._events = policy, api, Events(api)
+        self._policy, self._lookup, self._events = policy, Lookup(api, policy), Events(api)
         self.admissions = Counter(
             "mps_agent_admissions", "Reviews answered.", ["operation", "outcome"], registry=None
         )
@@ -81,52 +81,34 @@ class Reviewer:
                 reservation.host_mps(draft, policy)
         elif tenant.wants_mps(draft, required):
             tenant.inject(draft, policy)
+            if policy.hami:
+                hami.opt_out(draft)
+        elif policy.hami:
+            hami.inject(draft, policy)
 
     async def _update(self, draft: Draft, old: Pod, dry_run: bool) -> None:
         pod, label = draft.pod, self._policy.group_label
-        before = groups_of(old.metadata.labels, label)
-        groups = [group for group in groups_of(pod.metadata.labels, label) if group not in before]
-        if not groups or old.spec.node_name or not (asked_for_mps(pod) or stamp.is_wired(draft)):
+        groups = groups_of(pod.metadata.labels, label)
+        new = [group for group in groups if group not in groups_of(old.metadata.labels, label)]
+        if not new or old.spec.node_name:
             return
 
         def tell(reason: str, message: str) -> None:
             if not dry_run:  # KAI shows the pod's owner nothing
                 self._events.post(pod.metadata, reason, message)
 
-        found = await self._reservation(groups[0])
         try:
-            stamp.stamp(draft, groups[0], found)
+            if asked_for_mps(pod) or stamp.is_wired(draft):
+                stamp.stamp(draft, new[0], found := await self._lookup.reservation(new[0]))
+                if found and found.metadata.annotations.get(names.STATE) == "down":
+                    why = found.metadata.annotations.get(names.REASON, "")
+                    tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
+            elif hami.awaits_stamp(pod):
+                hami.stamp(draft, [await self._lookup.gpu_memory(group) for group in groups])
         except UsageError as error:
             tell("MpsRefused", f"The pod cannot be bound: {error}")
             raise
-        if found and found.metadata.annotations.get(names.STATE) == "down":
-            why = found.metadata.annotations.get(names.REASON, "")
-            tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
-
-    async def _reservation(self, group: str) -> Pod | None:
-        """Fresh: one of the same name may have been on another GPU a moment ago."""
-        namespace, label = self._policy.kai_namespace, self._policy.group_label
-        path, selector = pod_path(namespace), f"{label}={group}"
-        # A fresh list would make etcd read every reservation, so the cache supplies the name.
-        cached = await self._api.list_pods(path, labelSelector=selector, resourceVersion="0")
-        for each in cached.items:
-            pod = await self._api.get_pod(namespace, each.metadata.name)
-            if pod and not pod.deleted and pod.metadata.labels.get(label) == group:
-                return pod
-        fresh = await self._api.list_pods(path, labelSelector=selector)
-        return next((pod for pod in fresh.items if not pod.deleted), None)
 
     async def _in_pool(self, node: str) -> bool:
-        if not self._policy.node_selector:
-            return True
-        try:
-            found = await self._api.call("GET", f"/api/v1/nodes/{quote(node, safe='')}", _Node)
-        except ApiError as error:
-            if error.status == 404:
-                return False
-            raise
-        return self._policy.node_selector.items() <= found.metadata.labels.items()
-
-
-class _Node(Struct):
-    metadata: Metadata
+        wanted = self._policy.node_selector
+        return not wanted or wanted.items() <= (await self._lookup.node_labels(node)).items()

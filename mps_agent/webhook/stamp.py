@@ -7,9 +7,8 @@ refused; a group that is merely down is admitted, and the gate waits.
 from mps_agent.errors import UsageError
 from mps_agent.groups.paths import check_group_name
 from mps_agent.kube import names
-from mps_agent.kube.census import gpu_memory, is_ours
 from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import gpu_container
+from mps_agent.kube.sharing import gpu_container, gpu_memory, is_ours
 from mps_agent.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.webhook.draft import Draft
 from mps_agent.webhook.tenant import PIPE, THREADS, VARIABLES, mps_ask

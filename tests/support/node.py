@@ -21,6 +21,7 @@ from tests.support.waiting import eventually
 IMAGE = "localhost/mps-agent:test"
 CHART = parts.REPO / "charts/mps-agent"
 DRIVER = "/usr/local/nvidia"
+SHARE = 'echo "$CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"'
 BASE = parts.PARTS / "base.tar"
 
 
@@ -85,7 +86,7 @@ class Node(Kube):
         words = ["upgrade", "--install", "mps-agent", CHART, "-n", "mps-agent"]
         words += ["--create-namespace", "--reset-values", *(f"--set={s}" for s in settings)]
         result = self.box.inside("helm", *words, check=check)
-        if check:
+        if check and "kai.enabled=false" not in settings:
             rollout = "rollout", "status", "--timeout=120s", "deployment/mps-agent-webhook"
             self.kubectl("-n", "mps-agent", *rollout)
             # The API server keeps its connection to an old webhook for as long as that lives.

@@ -1,3 +1,20 @@
+{{- define "mps-agent.hook" }}
+{{- $ := .root }}
+- name: {{ .name }}.mps-agent.io
+  admissionReviewVersions: [v1]
+  sideEffects: NoneOnDryRun
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 5
+  failurePolicy: {{ .failurePolicy | default "Fail" }}
+  clientConfig:
+    service: {namespace: {{ $.Release.Namespace | quote }}, name: mps-agent-webhook, path: {{ .path | default "/mutate" }}}
+    {{- with .ca }}
+    caBundle: {{ . }}
+    {{- end }}
+  rules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [{{ .operation | default "CREATE" }}]}
+{{- end }}
+{{- if .Values.kai.enabled }}
 {{- /* The certificate is made here because the Secret and the caBundle need the same one. */}}
 {{- $host := printf "mps-agent-webhook.%s.svc" .Release.Namespace }}
 {{- $certificate := .Values.certificate }}
@@ -40,22 +57,6 @@ spec:
 {{- $ca = required "certificate.source=secret needs certificate.caBundle, the CA as PEM" $certificate.caBundle | b64enc }}
 {{- end }}
 ---
-{{- define "mps-agent.hook" }}
-{{- $ := .root }}
-- name: {{ .name }}.mps-agent.io
-  admissionReviewVersions: [v1]
-  sideEffects: NoneOnDryRun
-  reinvocationPolicy: IfNeeded
-  timeoutSeconds: 5
-  failurePolicy: {{ .failurePolicy | default "Fail" }}
-  clientConfig:
-    service: {namespace: {{ $.Release.Namespace | quote }}, name: mps-agent-webhook, path: {{ .path | default "/mutate" }}}
-    {{- with .ca }}
-    caBundle: {{ . }}
-    {{- end }}
-  rules:
-    - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [{{ .operation | default "CREATE" }}]}
-{{- end }}
 {{- $common := dict "root" . "ca" $ca }}
 {{- $label := .Values.kai.groupLabel }}
 {{- $asks := `object.metadata.?annotations.mps.orValue("false").lowerAscii() != "false"` }}
@@ -63,9 +64,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  # Configurations run in name order. This one must precede KAI's mutating-kai-admission, which
-  # names a ConfigMap after a container's position.
-  name: mps-agent
+  # Configurations run in name order. This one must precede KAI's, which names a ConfigMap after a
+  # container's position, and HAMi's kai-resource-isolator, which must see our opt-out.
+  name: 0-mps-agent
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
   {{- if eq $certificate.source "certManager" }}
   annotations:
@@ -88,13 +89,14 @@ webhooks:
       expression: {{ $shares | quote }}
 {{- include "mps-agent.hook" (merge (dict "name" "tenants") $common) }}
   matchConditions:
-    - name: asks-for-mps
-      expression: {{ $asks | quote }}
+    - name: asks-for-a-limit
+      expression: {{ .Values.hami.enabled | ternary (printf "%s || %s" $asks $shares) $asks | quote }}
 {{- include "mps-agent.hook" (merge (dict "name" "stamps" "operation" "UPDATE") $common) }}
   matchConditions:
-    - name: is-an-unbound-mps-pod
+    - name: is-unbound-and-ours
       expression: >-
         !has(oldObject.spec.nodeName) && ({{ $asks }} ||
+        object.metadata.?annotations["mps-agent.io/hami-memory"].hasValue() ||
         object.spec.?initContainers.orValue([]).exists(c, c.name == "mps-agent-gate"))
     - name: gets-a-new-group
       expression: >-
@@ -102,3 +104,4 @@ webhooks:
         (k == {{ $label | quote }} || k.startsWith({{ printf "%s/" $label | quote }})) &&
         object.metadata.labels[k] != "" &&
         object.metadata.labels[k] != oldObject.metadata.?labels[k].orValue(""))
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if .Values.kai.enabled }}
 {{- $label := .Values.kai.groupLabel | quote }}
 # Runs inside the API server, so it holds while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1
@@ -18,7 +19,8 @@ spec:
       expression: >-
         object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent") ||
         [object, oldObject].exists(p, p.metadata.?annotations.mps.orValue("") == "true" ||
-        p.metadata.?annotations["mps-agent.io/group"].hasValue())
+        p.metadata.?annotations["mps-agent.io/group"].hasValue() ||
+        p.metadata.?annotations["mps-agent.io/hami-memory"].hasValue())
   variables:
     - name: group
       expression: object.metadata.?labels[{{ $label }}].orValue("")
@@ -34,7 +36,7 @@ spec:
       expression: >-
         ["mps", "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices",
         "gpu-fraction-container-name", "mps-agent.io/group", "mps-agent.io/pinned-memory",
-        "mps-agent.io/thread-percentage"].filter(k,
+        "mps-agent.io/thread-percentage", "mps-agent.io/hami-memory"].filter(k,
         object.metadata.?annotations[k].orValue("") != oldObject.metadata.?annotations[k].orValue(""))
   validations:
     # Also between KAI's label and its Binding, when the stamps are there already.
@@ -65,3 +67,4 @@ metadata:
 spec:
   policyName: mps-agent
   validationActions: [Deny]
+{{- end }}

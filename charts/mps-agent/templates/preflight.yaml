@@ -1,4 +1,5 @@
-{{- if .Values.preflight }}
+{{- if and .Values.hami.enabled (not .Values.kai.enabled) }}{{ fail "hami.enabled is for KAI's pods, and needs kai.enabled" }}{{ end }}
+{{- if and .Values.preflight .Values.kai.enabled }}
 {{- $namespace := .Values.kai.namespace }}
 {{- $level := dig "metadata" "labels" "pod-security.kubernetes.io/enforce" "" (lookup "v1" "Namespace" "" $namespace) }}
 {{- if has $level (list "baseline" "restricted") }}

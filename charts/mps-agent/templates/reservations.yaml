@@ -1,3 +1,4 @@
+{{- if .Values.kai.enabled }}
 # What KAI's reservation account needs beyond KAI's own grants.
 {{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
 {{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
@@ -13,29 +14,4 @@ value: 1000000000
 description: Reservation pods that host an MPS server. Evicting one kills every pod on its GPU.
 {{- end }}
 {{- end }}
-{{- if .Values.openshift.scc }}
----
-apiVersion: security.openshift.io/v1
-kind: SecurityContextConstraints
-metadata:
-  name: mps-agent
-  labels: {{- include "mps-agent.labels" . | nindent 4 }}
-allowHostDirVolumePlugin: true
-allowHostPID: true
-allowHostIPC: false
-allowHostNetwork: false
-allowHostPorts: false
-allowPrivilegedContainer: false
-allowPrivilegeEscalation: false
-allowedCapabilities: {{ include "mps-agent.capabilities" . }}
-readOnlyRootFilesystem: false
-runAsUser: {type: RunAsAny}
-seLinuxContext: {type: RunAsAny}
-fsGroup: {type: RunAsAny}
-supplementalGroups: {type: RunAsAny}
-seccompProfiles: ["*"]
-volumes: [configMap, downwardAPI, emptyDir, hostPath, projected, secret]
-users:
-  - system:serviceaccount:{{ .Values.kai.namespace }}:{{ .Values.kai.serviceAccount }}
-  - system:serviceaccount:{{ .Release.Namespace }}:mps-agent-node
 {{- end }}

@@ -1,9 +1,10 @@
+{{- if .Values.kai.enabled }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 ---
 {{- $rules := dict "events" (list "create") }}
-{{- if .Values.nodeSelector }}{{ $_ := set $rules "nodes" (list "get") }}{{ end }}
+{{- if or .Values.nodeSelector .Values.hami.enabled }}{{ $_ := set $rules "nodes" (list "get") }}{{ end }}
 {{ include "mps-agent.clusterRole" (list . "webhook" .Release.Namespace "mps-agent-webhook" $rules) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -116,6 +117,9 @@ spec:
             {{- if .Values.tenants.sharedShm }}
             - --shared-shm
             {{- end }}
+            {{- if .Values.hami.enabled }}
+            - --hami
+            {{- end }}
             {{- if .Values.selinux.enabled }}
             - {{ printf "--selinux-label=%s" .Values.selinux.label | quote }}
             {{- end }}
@@ -148,3 +152,4 @@ spec:
         - name: tls
           secret:
             secretName: {{ eq .Values.certificate.source "secret" | ternary .Values.certificate.secretName "mps-agent-webhook" | quote }}
+{{- end }}

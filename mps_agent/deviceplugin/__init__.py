@@ -1,0 +1,1 @@
+"""A virtual-GPU device plugin: the kubelet is where shares come from."""

@@ -1,0 +1,57 @@
+"""What the webhook reads from the API server."""
+
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from mps_agent.errors import UsageError
+from mps_agent.kube import names
+from mps_agent.kube.api import Api, ApiError, pod_path
+from mps_agent.kube.pod import Metadata, Pod
+from mps_agent.kube.sharing import gpu_memory, whole_mib
+from mps_agent.webhook.policy import Policy
+
+
+class _Node(Struct):
+    metadata: Metadata
+
+
+class Lookup:
+    def __init__(self, api: Api, policy: Policy) -> None:
+        self._api, self._policy = api, policy
+
+    async def reservation(self, group: str) -> Pod | None:
+        """Fresh: one of the same name may have been on another GPU a moment ago."""
+        namespace, label = self._policy.kai_namespace, self._policy.group_label
+        path, selector = pod_path(namespace), f"{label}={group}"
+        # A fresh list would make etcd read every reservation, so the cache supplies the name.
+        cached = await self._api.list_pods(path, labelSelector=selector, resourceVersion="0")
+        for each in cached.items:
+            pod = await self._api.get_pod(namespace, each.metadata.name)
+            if pod and not pod.deleted and pod.metadata.labels.get(label) == group:
+                return pod
+        fresh = await self._api.list_pods(path, labelSelector=selector)
+        return next((pod for pod in fresh.items if not pod.deleted), None)
+
+    async def gpu_memory(self, group: str) -> int:
+        """In MiB. A reservation that is not ours does not say, but its node may."""
+        pod = await self.reservation(group)
+        if pod is None:
+            raise UsageError(f"group {group} has no reservation pod. KAI will try again.")
+        if total := gpu_memory(pod):
+            return total
+        if total := whole_mib(await self.node_labels(pod.spec.node_name), names.NODE_GPU_MEMORY):
+            return total
+        raise UsageError(
+            f"the GPU's memory is unknown, so {names.FRACTION} would give no limit. Label node "
+            f"{pod.spec.node_name} with {names.NODE_GPU_MEMORY}=MIB, or ask for {names.MEMORY}."
+        )
+
+    async def node_labels(self, node: str) -> dict[str, str]:
+        try:
+            found = await self._api.call("GET", f"/api/v1/nodes/{quote(node, safe='')}", _Node)
+        except ApiError as error:
+            if error.status == 404:
+                return {}
+            raise
+        return found.metadata.labels
