@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench parts pins protos
+.PHONY: demo test lint bench chaos parts pins protos
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev parts
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed-dev parts
+	$(BIN)/python -m chaos $(ARGS)
 
 parts:
 	@scripts/fetch-parts

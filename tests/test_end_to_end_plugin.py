@@ -113,20 +113,6 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     node.gpu_processes()
 
 
-def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
-    template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(11)}
-    spec = {"selector": {"matchLabels": {"app": "wide"}}, "template": template}
-    sets = f"/apis/apps/v1/namespaces/{NAMESPACE}/replicasets"
-    node.call("POST", sets, {"metadata": {"name": "wide"}, "spec": spec})
-    wide = eventually(lambda: [pod for pod in pods(node) if "wide" in pod["metadata"]["name"]])[0]
-    node.until(wide, lambda pod: "span 2 GPUs" in str(pod["status"]))
-    log = node.ours("device-plugin"), "device-plugin"
-    eventually(lambda: node.logs(*log).count("holding a container") >= 3, timeout=120, pause=0.5)
-    assert (len(pods(node)), node.get(wide)["status"]["phase"]) == (3, "Pending")
-    node.call("DELETE", f"{sets}/wide")
-    eventually(lambda: len(pods(node)) == 2, timeout=120, pause=0.2)
-
-
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
@@ -142,6 +128,21 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
         "805",
         daemon,
     )
+
+
+def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
+    """The node has 8 units free: 2 on one GPU, and 6 on the other."""
+    template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(7)}
+    spec = {"selector": {"matchLabels": {"app": "wide"}}, "template": template}
+    sets = f"/apis/apps/v1/namespaces/{NAMESPACE}/replicasets"
+    node.call("POST", sets, {"metadata": {"name": "wide"}, "spec": spec})
+    wide = eventually(lambda: [pod for pod in pods(node) if "wide" in pod["metadata"]["name"]])[0]
+    node.until(wide, lambda pod: "span 2 GPUs" in str(pod["status"]))
+    log = node.ours("device-plugin"), "device-plugin"
+    eventually(lambda: node.logs(*log).count("holding a container") >= 3, timeout=120, pause=0.5)
+    assert (len(pods(node)), node.get(wide)["status"]["phase"]) == (4, "Pending")
+    node.call("DELETE", f"{sets}/wide")
+    eventually(lambda: len(pods(node)) == 3, timeout=120, pause=0.2)
 
 
 def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):

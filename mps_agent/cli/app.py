@@ -26,6 +26,7 @@ COMMANDS = {
     "exec": "launch",
     "doctor": "upkeep",
     "reap": "upkeep",
+    "verify": "prove",
     "template": "upkeep",
     "wait": "gate",
     "webhook": "admit",

@@ -1,6 +1,7 @@
 """A scratch machine: a root, a driver, and the agents and clients started on it."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -55,7 +56,7 @@ class Rig:
         self.root, self.nvml, self.bin = self.dir / "root", self.dir / "nvml", self.dir / "bin"
         self.nvml.mkdir()
         self.bin.mkdir()
-        self.started = []
+        self.started, self._numbers = [], itertools.count()
         self.env = {
             "PATH": f"{self.bin}:/usr/bin:/bin",
             "MPS_AGENT_ROOT": str(self.root),
@@ -119,10 +120,9 @@ class Rig:
     # Running things
 
     def spawn(self, *argv, env=None, **options):
-        output = self.dir / f"output-{len(self.started)}"
-        argv = [str(word) for word in argv]
-        self.started.append(Started(argv, output, env=self.env | (env or {}), **options))
-        return self.started[-1]
+        output, argv = self.dir / f"output-{next(self._numbers)}", [str(word) for word in argv]
+        self.started.append(process := Started(argv, output, env=self.env | (env or {}), **options))
+        return process
 
     def start(self, *words, prefix=(), **options):
         return self.spawn(*prefix, MPS_AGENT, *words, **options)
@@ -134,10 +134,10 @@ class Rig:
         self.wait(state)
         return agent
 
-    def cli(self, *words, env=None, prefix=(), **options):
+    def cli(self, *words, env=None, prefix=(), timeout=60, **options):
         argv = [*prefix, MPS_AGENT, *map(str, words)]
-        env = self.env | (env or {})
-        return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=60, **options)
+        options |= {"env": self.env | (env or {}), "timeout": timeout}
+        return subprocess.run(argv, capture_output=True, text=True, **options)
 
     def client(self, *words, group="gpu0", **options):
         client = self.start("simulate-client", group, *words, **options)
@@ -155,11 +155,10 @@ class Rig:
             return PROGRAMS.control
         return (self.nvidia / "bin/nvidia-cuda-mps-control",)
 
-    def front_end(self, text, group="gpu0"):
+    def front_end(self, text, group="gpu0", timeout=30):
         env = self.env | {"CUDA_MPS_PIPE_DIRECTORY": str(self.pipe(group))}
-        return subprocess.run(
-            self.control_program, input=text, env=env, capture_output=True, text=True, timeout=30
-        )
+        options = {"capture_output": True, "text": True, "timeout": timeout}
+        return subprocess.run(self.control_program, input=text, env=env, **options)
 
     def control(self, *commands, group="gpu0"):
         """Ask the daemon behind the agent's back."""
@@ -176,7 +175,7 @@ class Rig:
         return self.control(*getters, group=group).split()
 
     def hold_control_pipe(self, group="gpu0"):
-        log = self.root / group / "log/control.log"
+        log = Path(f"/proc/{self.status(group)['daemon_pid']}/fd/1")  # even if it was deleted
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(self.pipe(group))}
         while True:  # the agent's own front end may have the pipe just now
             holder = self.spawn(*self.control_program, env=env, stdin=subprocess.PIPE, bufsize=0)

@@ -1,0 +1,1 @@
+"""A seeded fault campaign against NVIDIA's real daemon. See docs/testing.md."""

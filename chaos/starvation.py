@@ -1,0 +1,44 @@
+"""An agent and its daemons under a CPU limit of 50m, on a machine whose cores are all busy."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from chaos.lane import IN_FORCE, LIMITS, require
+from tests.support import parts
+from tests.support.rig import Rig
+from tests.support.waiting import eventually
+
+
+@contextlib.contextmanager
+def throttled_cgroup():
+    parts.need_root()
+    parts.need(Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").exists(), "the cgroup v1 cpu controller")
+    rows = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
+    own = next(path for _, controllers, path in rows if "cpu" in controllers.split(","))
+    (cgroup := Path(f"/sys/fs/cgroup/cpu{own}/starved-{os.getpid()}")).mkdir()
+    try:
+        (cgroup / "cpu.cfs_quota_us").write_text("5000")
+        (cgroup / "cpu.shares").write_text("2")  # what a request of 1m gives
+        yield cgroup
+    finally:
+        eventually(lambda: not (cgroup / "tasks").read_text())
+        cgroup.rmdir()
+
+
+def starve(gpus, heartbeats):
+    """Returns the slowest probe, in seconds."""
+    with throttled_cgroup() as cgroup, contextlib.closing(Rig("550")) as rig:
+        rig.gpus(gpus)
+        agent, groups = rig.run(*LIMITS), [f"gpu{index}" for index in range(gpus)]
+        daemons = [rig.wait("ready", group)["daemon_pid"] for group in groups]
+        for pid in (agent.pid, *daemons):
+            (cgroup / "cgroup.procs").write_text(str(pid))
+        hogs = [rig.spawn("sh", "-c", "while :; do :; done") for _ in range(os.cpu_count())]
+        slowest = max(rig.heartbeats(1)["probe_seconds"] or 0 for _ in range(heartbeats))
+        for hog in hogs:
+            hog.kill()
+        found = [rig.wait("ready", group) for group in groups]
+        require([status["daemon_pid"] for status in found] == daemons, "no false restart")
+        require(all(status["limits"] == IN_FORCE for status in found), "limits stay")
+        return slowest

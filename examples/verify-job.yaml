@@ -1,0 +1,24 @@
+# Runs `mps-agent verify` on one free GPU. Read the report with: kubectl -n mps-agent logs job/mps-agent-verify
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: mps-agent-verify
+  namespace: mps-agent
+spec:
+  backoffLimit: 0
+  template:
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false
+      hostPID: true # for the accounting check
+      tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+      containers:
+        - name: verify
+          image: registry.example.com/mps-agent:0.1.0
+          args: [verify]
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          securityContext:
+            # Only for the two questions that need a mount. Without these, they stay unsettled.
+            capabilities: {add: [SYS_ADMIN]}
+            appArmorProfile: {type: Unconfined}

@@ -1,0 +1,87 @@
+"""What must hold before a driver is trusted. Each check returns whether it did, and the figures."""
+
+import time
+
+import psutil
+
+from mps_agent.errors import AgentError
+from mps_agent.groups.status import GroupStatus, read_status
+from mps_agent.limits import Limits
+from mps_agent.verify.stage import CEILING, PLENTY_MIB, Stage, is_alive
+
+Outcome = tuple[bool, str]
+CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
+SMALL, LARGE = Limits(1000, 20), Limits(2000, 40)
+
+
+def is_capped(got_mib: int, limits: Limits) -> bool:
+    return 0 <= (limits.memory_mib or 0) - got_mib <= CONTEXT_MIB
+
+
+def memory_outcome(got_mib: int, limits: Limits = CEILING) -> Outcome:
+    how = "out of memory at" if got_mib < PLENTY_MIB else "no out-of-memory at"
+    return is_capped(got_mib, limits), f"{how} {got_mib} MiB, limit {limits.memory_mib}"
+
+
+class Checks:
+    def __init__(self, stage: Stage, all_sms: int) -> None:
+        self._stage, self._all_sms = stage, all_sms
+
+    def start(self) -> Outcome:
+        status = self._stage.start_agent()
+        return status.limits == CEILING, f"a server runs, and reads back {status.limits}"
+
+    def memory_cap(self) -> Outcome:
+        return memory_outcome(self._stage.fill())
+
+    def raised_variable(self) -> Outcome:
+        """A client cannot ask its way past the ceiling."""
+        return memory_outcome(self._stage.fill(Limits(2 * PLENTY_MIB).variables()))
+
+    def sm_count(self) -> Outcome:
+        with self._stage.client() as client:
+            return self._sm_outcome(client.sms, CEILING)
+
+    def unequal_clients(self) -> Outcome:
+        stage, outcomes = self._stage, []
+        with stage.client(SMALL.variables()) as small, stage.client(LARGE.variables()) as large:
+            for client, share in ((small, SMALL), (large, LARGE)):
+                outcomes.append(memory_outcome(client.fill(PLENTY_MIB), share))
+                outcomes.append(self._sm_outcome(client.sms, share))
+        return all(held for held, _ in outcomes), "; ".join(text for _, text in outcomes)
+
+    def accounting(self) -> Outcome:
+        def seen(status: GroupStatus) -> int:
+            return sum(c.memory_mib or 0 for c in status.clients if c.pid == client.pid)
+
+        with self._stage.client() as client:
+            held = client.fill(1024)
+            try:
+                shown = seen(self._stage.ready(lambda status: seen(status) >= held))
+            except AgentError:
+                shown = seen(read_status(self._stage.paths))
+        cure = "" if shown else "; in a container, this needs the host's PID namespace"
+        passed = 0 <= shown - held <= CONTEXT_MIB
+        return passed, f"a client holds {held} MiB, and status shows {shown}{cure}"
+
+    def recovery(self) -> Outcome:
+        began = time.monotonic()
+        self._stage.kill_daemon()
+        self._stage.ready()
+        seconds = time.monotonic() - began
+        passed, text = memory_outcome(self._stage.fill())
+        return passed, f"ready {seconds:.1f} s after the daemon's death; then {text}"
+
+    def reaping(self) -> Outcome:
+        status = self._stage.ready()
+        family = [psutil.Process(pid) for pid in (status.daemon_pid, status.servers[0].pid)]
+        began = time.monotonic()
+        self._stage.stop_agent()
+        left = [process.pid for process in family if is_alive(process)]
+        return not left, f"left after {time.monotonic() - began:.1f} s: {left or 'nothing'}"
+
+    def _sm_outcome(self, sms: int, limits: Limits) -> Outcome:
+        """The driver rounds to whole groups of SMs."""
+        total, percent = self._all_sms, limits.thread_percentage or 100
+        close = abs(sms - total * percent / 100) <= max(2, total * 0.07)
+        return close, f"{sms} of {total} SMs, limit {percent}%"

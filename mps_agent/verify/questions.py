@@ -1,0 +1,133 @@
+"""What NVIDIA does not document, asked of this driver. No answer is wrong.
+
+Each returns a short answer and its evidence, or raises AgentError where it cannot tell.
+"""
+
+import os
+import shlex
+
+from mps_agent.errors import AgentError
+from mps_agent.limits import MEMORY_VARIABLE, Limits
+from mps_agent.mps.probe import parse_pids
+from mps_agent.system import procfs
+from mps_agent.verify.checks import LARGE, SMALL, is_capped, memory_outcome
+from mps_agent.verify.client import CudaError
+from mps_agent.verify.cuda import OUT_OF_MEMORY
+from mps_agent.verify.stage import CEILING, PLENTY_MIB, Stage
+
+Answer = tuple[str, str]
+NOBODY = 65534
+
+
+def mib_precision(stage: Stage) -> Answer:
+    """Is a limit kept to the MiB, though it reads back in whole G?"""
+    before = stage.fill()
+    stage.limit((CEILING.memory_mib or 0) - 100)
+    try:
+        less = before - stage.fill()
+    finally:
+        stage.limit(None)
+    return _yes(abs(less - 100) <= 16), f"a limit 100 MiB lower gives {less} MiB less"
+
+
+def managed_memory(stage: Stage) -> Answer:
+    """Does managed memory count against the limit?"""
+    with stage.client() as client:
+        try:
+            client.manage(PLENTY_MIB)
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            return "yes", f"{PLENTY_MIB} MiB of it are refused"
+    return "no", f"{PLENTY_MIB} MiB of it were written under a limit of {CEILING.memory_mib}"
+
+
+def unseen_gpu(stage: Stage) -> Answer:
+    """Does an entry for a GPU that a client cannot see void its limits?"""
+    entries = f"0={SMALL.memory_mib}M,1={SMALL.memory_mib}M"
+    try:
+        got = stage.fill({MEMORY_VARIABLE: entries})
+    except CudaError as error:
+        return "it fails", f"with {entries}, {error}"
+    answer = "no" if is_capped(got, SMALL) else "its own" if got < PLENTY_MIB else "all of them"
+    return answer, f"with {entries} it gets {got} MiB"
+
+
+def read_only_mount(stage: Stage) -> Answer:
+    """Does a client work, and stay limited, through a read-only mount?"""
+    pipe = shlex.quote(str(stage.paths.pipe))
+    return _in_namespaces(stage, f"mount --bind -o ro {pipe} {pipe}")
+
+
+def own_dev_shm(stage: Stage) -> Answer:
+    """Does a client work, and stay limited, without its server's /dev/shm?"""
+    return _in_namespaces(stage, "mount -t tmpfs tmpfs /dev/shm", "--ipc")
+
+
+def daemon_death(stage: Stage) -> Answer:
+    """Does a running client go on when only the daemon dies?"""
+    with stage.client() as client:
+        client.fill(128)
+        server = stage.kill_daemon().servers[0].pid
+        try:
+            answer, text = "yes", memory_outcome(client.fill(PLENTY_MIB))[1]
+        except CudaError as error:
+            answer, text = "no", str(error)
+        fate = "lives on" if procfs.identify(server) else "is gone"
+    stage.ready()
+    return answer, f"its server {fate}; {text}"
+
+
+def environment_or_default(stage: Stage) -> Answer:
+    """For a new server, does the daemon's environment win, or a later default?"""
+    winners, got = [], []
+    for environment, default in ((SMALL, LARGE), (LARGE, SMALL)):
+        with stage.bare_daemon(environment):
+            stage.control(f"set_default_device_pinned_mem_limit 0 {default.memory_mib}M")
+            got.append(stage.fill())
+        rivals = {"the default": default, "the environment": environment}
+        winners.append(next((k for k, v in rivals.items() if is_capped(got[-1], v)), "neither"))
+    mixed = "the lower" if winners == ["the environment", "the default"] else "it varies"
+    return winners[0] if winners[0] == winners[1] else mixed, (
+        f"of {SMALL.memory_mib} and {LARGE.memory_mib} MiB, a client gets {got[0]} with the higher "
+        f"as default, and {got[1]} with the lower"
+    )
+
+
+def tenant_setters(stage: Stage) -> Answer:
+    """Can a tenant that is not root change its server's limits?"""
+    if os.geteuid() != 0:
+        raise AgentError("this needs root")
+    with stage.bare_daemon(Limits()), stage.client(uid=NOBODY):
+        for server in parse_pids(stage.control("get_server_list")):
+            stage.control(f"set_active_thread_percentage {server} 33", NOBODY)
+            found = stage.control(f"get_active_thread_percentage {server}")
+            if found[:1].isdigit():
+                return _yes(found.startswith("33")), f"after it sets 33%, that reads {found}"
+    raise AgentError("the daemon does not report its server's limit")
+
+
+UNDER_THE_AGENT = (
+    mib_precision,
+    managed_memory,
+    unseen_gpu,
+    read_only_mount,
+    own_dev_shm,
+    daemon_death,
+)
+WITHOUT_IT = (environment_or_default, tenant_setters)
+
+
+def _in_namespaces(stage: Stage, setup: str, *more: str) -> Answer:
+    prefix = "unshare", "--mount", *more, "sh", "-c", f'{setup} && exec "$@"', "-"
+    try:
+        capped, text = memory_outcome(stage.fill(prefix=prefix))
+    except CudaError as error:
+        return "no", str(error)
+    except AgentError as error:
+        raise AgentError(f"this needs CAP_SYS_ADMIN, to mount ({error})") from None
+    return _yes(capped), text
+
+
+def _yes(holds: bool) -> str:
+    return "yes" if holds else "no"
