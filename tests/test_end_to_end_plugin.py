@@ -70,7 +70,10 @@ def wait(node, group, condition):
     def status():
         return json.loads((node.root / group / "status.json").read_text())
 
-    return eventually(lambda: condition(found := status()) and found, status, 120, 0.1)
+    def story():
+        return f"{status()}\n{node.logs(node.ours('device-plugin'), 'device-plugin')}"
+
+    return eventually(lambda: condition(found := status()) and found, story, 120, 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +107,7 @@ def test_pods_get_their_share_of_one_gpu_and_reach_its_daemon(node, plugin):
 def test_violations_and_metrics_work_as_under_kai(node, plugin):
     name = plugin.three["metadata"]["name"]
     node.gpu_processes(*(f"0 mps {pid} 3000 10" for pid in node.pids(plugin.three)))
+    wait(node, "gpu0", lambda status: status["violations"])
     assert "6000 MiB" in eventually(lambda: node.events(plugin.three, "MpsOverShare"))[0]
     address = node.ours("node")["status"]["podIP"]
     text = node.box.inside("curl", "-sf", f"{address}:9450/metrics").stdout

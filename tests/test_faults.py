@@ -227,6 +227,20 @@ def test_the_next_agent_adopts_the_daemon(real, record):
     assert (agent.stop(), real.processes()) == (0, [])
 
 
+def test_a_front_end_that_outlives_its_agent_is_ended(rig):
+    def front_ends():
+        return [p for p in rig.processes() if p.pid not in (agent.pid, old["daemon_pid"])]
+
+    agent = rig.run(*LIMITS)
+    old = rig.signal_daemon(SIGSTOP)
+    eventually(front_ends)[0].suspend()
+    agent.stop(SIGKILL)
+    os.kill(old["daemon_pid"], SIGCONT)
+    agent = rig.run(*LIMITS)
+    eventually(lambda: not front_ends())
+    assert rig.status()["daemon_pid"] == old["daemon_pid"]
+
+
 def test_a_daemon_whose_directory_went_with_its_agent_is_ended(real):
     real.run().stop(SIGKILL)
     old = real.status()

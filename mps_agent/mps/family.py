@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.groups.paths import GroupPaths, is_group_name
+from mps_agent.mps.programs import reply_name
 from mps_agent.system import files, procfs
 from mps_agent.system.process import Process
 from mps_agent.system.procfs import Identity
@@ -65,9 +66,9 @@ def groups_with_processes(root: Path) -> list[str]:
     return sorted({match[1] for match in matches if match and is_group_name(match[1])})
 
 
-def _outputs() -> dict[int, str]:
+def _outputs(pids: Iterable[int] = ()) -> dict[int, str]:
     found = {}
-    for pid in procfs.pids():
+    for pid in pids or procfs.pids():
         with contextlib.suppress(OSError):
             found[pid] = os.readlink(f"/proc/{pid}/fd/1")
     return found
@@ -90,6 +91,15 @@ def _writers_of_log(paths: GroupPaths) -> list[Identity]:
                     if pipe in environ.read().split(b"\0"):
                         found.append(identity)
     return sorted(found, key=lambda identity: identity.started)
+
+
+def _end_front_ends(paths: GroupPaths) -> None:
+    """One that was waiting for an answer when its agent died can hold the pipe for ever."""
+    ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
+    for pid in (pid for pid, target in _outputs().items() if target == ours):
+        identity = procfs.identify(pid)
+        if identity and _outputs([pid]) == {pid: ours} and (process := Process.attach(identity)):
+            process.send(signal.SIGKILL)
 
 
 class Family:
@@ -118,6 +128,7 @@ class Family:
         left = find_leftovers(self._paths)
         if left.daemon and (daemon := Process.attach(left.daemon)):
             self.daemon, self._daemon_identity = daemon, left.daemon
+            _end_front_ends(self._paths)
         for identity in left.servers:
             if server := Process.attach(identity):
                 current = self.daemon and procfs.session_of(identity.pid) == self.daemon.pid

@@ -4,10 +4,13 @@ import os
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from mps_agent.errors import AgentError
+from mps_agent.limits import PIPE_VARIABLE
+from mps_agent.system.files import inode_of
 from mps_agent.system.process import Process
 from mps_agent.system.waiting import within
 
@@ -32,7 +35,7 @@ class Programs(Struct, frozen=True):
         return kept | {
             # The daemon finds its server through PATH only.
             "PATH": os.pathsep.join([self.server_directory, *os.get_exec_path()]),
-            "CUDA_MPS_PIPE_DIRECTORY": os.fspath(pipe),
+            PIPE_VARIABLE: os.fspath(pipe),
         }
 
 
@@ -51,6 +54,11 @@ def _find(name: str) -> str:
     return os.path.abspath(found)
 
 
+def reply_name(pipe: Path) -> str:
+    """Of our front ends' output, by which the next agent knows one that we left behind."""
+    return f"mps-agent reply {inode_of(pipe)}"
+
+
 async def converse(
     argv: Sequence[str], env: Mapping[str, str], text: str, deadline: float
 ) -> str | None:
@@ -61,7 +69,7 @@ async def converse(
     with open(os.memfd_create("in"), "w+b", 0) as stdin:
         stdin.write(text.encode())
         stdin.seek(0)
-        with open(os.memfd_create("out"), "w+b", 0) as output:
+        with open(os.memfd_create(reply_name(Path(env[PIPE_VARIABLE]))), "w+b", 0) as output:
             process = Process.spawn(argv, env, stdin.fileno(), output.fileno())
             try:
                 if not await within(deadline, [process.ended]):
