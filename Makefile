@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos parts pins protos
+.PHONY: demo test lint bench chaos parts pins protos reference
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -24,6 +24,9 @@ chaos: .venv/installed-dev parts
 
 parts:
 	@scripts/fetch-parts
+
+reference: .venv/installed
+	$(BIN)/python scripts/reference.py
 
 protos: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. mps_agent/deviceplugin/wire/*.proto

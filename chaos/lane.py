@@ -47,8 +47,9 @@ class Bystanders:
     def __init__(self, rig):
         (pipe := rig.dir / "stranger").mkdir()
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
-        self.daemon = rig.spawn(*rig.control_program, "-f", env=env, stdin=subprocess.PIPE)
-        self.witness = rig.spawn("env", "--block-signal", "sleep", "infinity")
+        apart = {"stdin": subprocess.PIPE, "start_new_session": True}  # from a shell's job control
+        self.daemon = rig.spawn(*rig.control_program, "-f", env=env, **apart)
+        self.witness = rig.spawn("env", "--block-signal", "sleep", "infinity", **apart)
 
     def untouched(self):
         status = Path(f"/proc/{self.witness.pid}/status").read_text()

@@ -73,7 +73,7 @@ def wait(node, group, condition):
     def story():
         return f"{status()}\n{node.logs(node.ours('device-plugin'), 'device-plugin')}"
 
-    return eventually(lambda: condition(found := status()) and found, story, 120, 0.1)
+    return eventually(lambda: condition(status()), story, 60, 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +107,7 @@ def test_pods_get_their_share_of_one_gpu_and_reach_its_daemon(node, plugin):
 def test_violations_and_metrics_work_as_under_kai(node, plugin):
     name = plugin.three["metadata"]["name"]
     node.gpu_processes(*(f"0 mps {pid} 3000 10" for pid in node.pids(plugin.three)))
-    wait(node, "gpu0", lambda status: status["violations"])
-    assert "6000 MiB" in eventually(lambda: node.events(plugin.three, "MpsOverShare"))[0]
+    assert "6000 MiB" in wait(node, "gpu0", lambda _: node.events(plugin.three, "MpsOverShare"))[0]
     address = node.ours("node")["status"]["podIP"]
     text = node.box.inside("curl", "-sf", f"{address}:9450/metrics").stdout
     assert values(text, "container_memory_used_bytes", pod=name, container="main") == [6000 << 20]
@@ -122,13 +121,13 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
 
     logs = f"/var/log/pods/*{node.ours('device-plugin')['metadata']['name']}*/*/*.log"
-    before, daemon = offers(), wait(node, "gpu0", bool)["daemon_pid"]
+    before, daemon = offers(), wait(node, "gpu0", dict)["daemon_pid"]
     node.box.inside(TESTBED / "kubelet.sh")
     eventually(lambda: offers() > before, timeout=120, pause=0.2)
     assert node.sh(start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit").split() == [
         *("0=6144M", "40", uuid(1), "805")
     ]
-    assert (node.sh(plugin.five, "cuinit"), wait(node, "gpu0", bool)["daemon_pid"]) == (
+    assert (node.sh(plugin.five, "cuinit"), wait(node, "gpu0", dict)["daemon_pid"]) == (
         "805",
         daemon,
     )

@@ -31,7 +31,7 @@ def webhook(
     port: Annotated[int, Option(min=1, max=65535, metavar="N", help="HTTPS port.")] = 8443,
     metrics_port: MetricsPort = None,
     address: Address = None,
-    pull_policy: Annotated[str, Option(metavar="POLICY", help="For the image.")] = "IfNotPresent",
+    pull_policy: Annotated[str, Option(metavar="POLICY", help="For --image.")] = "IfNotPresent",
     pull_secret: Annotated[list[str] | None, _many("NAME", "A pull secret for the image.")] = None,
     node_selector: Annotated[list[str] | None, _many("KEY=VALUE", "Confine MPS to nodes.")] = None,
     no_thread_limit: Annotated[
@@ -46,10 +46,14 @@ def webhook(
     grace_period: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long a drained reservation may serve on.")
     ] = 300,
-    priority_class: Annotated[str | None, Option(metavar="NAME", help="For reservations.")] = None,
+    priority_class: Annotated[str | None, Option(metavar="NAME", help="Of reservations.")] = None,
     reservation_cpu: Annotated[str, Option(metavar="CPU", help="A reservation's limit.")] = "2",
-    reservation_memory: Annotated[str, Option(metavar="SIZE", help="Likewise.")] = "2Gi",
-    reservation_env: Annotated[list[str] | None, _many("NAME=VALUE", "For reservations.")] = None,
+    reservation_memory: Annotated[
+        str, Option(metavar="SIZE", help="A reservation's limit.")
+    ] = "2Gi",
+    reservation_env: Annotated[
+        list[str] | None, _many("NAME=VALUE", "Set in reservations.")
+    ] = None,
     capability: Annotated[list[str] | None, _many("NAME", "One more for reservations.")] = None,
     mount_cgroups: Annotated[
         bool, Option("--mount-cgroups", help="Show reservations the node's cgroups.")
@@ -59,7 +63,9 @@ def webhook(
     kai_account: Annotated[
         str, Option(metavar="NAME", help="The service account of KAI's reservations.")
     ] = KAI_NAMESPACE,
-    kai_app: Annotated[str, Option(metavar="VALUE", help="Their `app` label.")] = KAI_NAMESPACE,
+    kai_app: Annotated[
+        str, Option(metavar="VALUE", help="Reservations' `app` label.")
+    ] = KAI_NAMESPACE,
     group_label: GroupLabel = GROUP_LABEL,
     log_format: Logs = None,
     root: Root = DEFAULT_ROOT,

@@ -20,7 +20,7 @@ def device_plugin(
         bool, Option("--vgpu-memory", help="Offer chunks of memory, and not slices.")
     ] = False,
     chunk: Annotated[
-        str | None, Option(metavar="SIZE", help="Their size, from 128M. Default: 1G.")
+        str | None, Option(metavar="SIZE", help="A unit of --vgpu-memory, from 128M. Default: 1G.")
     ] = None,
     by_model: Annotated[
         bool, Option("--by-model", help="Name the resource after each GPU's model.")

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 import ssl
 import subprocess
 
@@ -14,9 +15,9 @@ from tests.support.cluster import certificate, free_port
 from tests.support.node import CHART
 
 
-def render(*settings, check=True):
+def render(*settings, check=True, values=os.devnull):
     argv = [parts.kubernetes() / "helm", "template", "mps-agent", CHART, "-n", "mps-agent"]
-    argv += [f"--set={setting}" for setting in settings]
+    argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.returncode == 0) is check, result.stderr
     return [each for each in yaml.safe_load_all(result.stdout) if each] if check else result.stderr
