@@ -159,16 +159,16 @@ def _root_cause(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def complain_to(complaint: Complaint) -> Callable[[tenacity.RetryCallState], None]:
+    return lambda attempt: complaint.failed(attempt.outcome and attempt.outcome.exception())
+
+
 async def persist(work: Callable[[], Awaitable[T]], complaint: Complaint) -> T:
     """Ride out an outage of any length. The jitter spreads a cluster's agents apart."""
-
-    def complain(attempt: tenacity.RetryCallState) -> None:
-        complaint.failed(attempt.outcome and attempt.outcome.exception())
-
     async for attempt in tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(ApiError),
         wait=tenacity.wait_random_exponential(0.1, MAX_PAUSE),
-        before_sleep=complain,
+        before_sleep=complain_to(complaint),
     ):
         with attempt:
             result = await work()

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import tenacity
 
-from mps_agent.kube.api import Api, ApiError
+from mps_agent.kube.api import Api, ApiError, complain_to
 from mps_agent.kube.pod import Metadata, Pod
 from mps_agent.system.logs import Complaint, log
 from mps_agent.system.service import Background
@@ -58,6 +58,7 @@ class Events:
                 retry=tenacity.retry_if_exception(_may_pass),
                 wait=tenacity.wait_random_exponential(0.5, 10),
                 stop=tenacity.stop_after_delay(2 * REPEAT_AFTER),
+                before_sleep=complain_to(self._complaint),
                 reraise=True,
             )(self._api.call, "POST", path, Pod, body=event)
         except ApiError as error:

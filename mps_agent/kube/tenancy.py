@@ -60,7 +60,7 @@ class Tenancy:
         """Once for each pod and reason."""
         group, status, tenants = self._group, self._group.status, self._group.ledger.tenants
         pods: dict[str | None, Metadata | None] = {None: self._own}
-        pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants}
+        pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants if t.uid}
         self._told = {key for key in self._told if key[0] in pods}
         waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
         for notice in notices(tenants, group.loop.spec.gpu, status, waiting):
