@@ -4,7 +4,7 @@ import statistics
 import time
 from contextlib import closing
 
-from benchmarks.measure import Figure, cpu_percent, medians, resident_mib, stopwatch
+from benchmarks.measure import Figure, cpu_percents, medians, resident_mib, stopwatch
 from tests.support.cluster import Cluster, free_port
 from tests.support.metrics import scrape
 from tests.support.rig import Rig
@@ -27,6 +27,10 @@ def scrape_ms(rig):
 
 def bench_full_gpus():
     figures = {}
+    with closing(Rig("550")) as rig:
+        empty = scrape_ms(rig)
+        rig.gpus(8)
+        idle = cpu_percents(20, [rig.run().pid])[0] / 8
     for gpus in (8, 80):
         with closing(Rig("550")) as rig:
             rig.gpus(gpus)
@@ -39,11 +43,11 @@ def bench_full_gpus():
             agent = rig.run()
             for gpu in range(gpus):
                 rig.wait("ready", f"gpu{gpu}", until=lambda status: len(status["clients"]) == 60)
-            figures[gpus] = cpu_percent([agent.pid], 20) / gpus, scrape_ms(rig)
+            figures[gpus] = cpu_percents(20, [agent.pid])[0] / gpus, scrape_ms(rig)
     (cpu, scraped), (cpu_80, scraped_80) = figures.values()
-    yield Figure("CPU per GPU, 8 with 60 clients each", cpu, "%", at_most=1)
+    yield Figure("CPU per GPU, 8 with 60 clients each", cpu, "%", idle, "no clients", at_most=1)
     yield Figure("CPU per GPU, 80 with 60 clients each", cpu_80, "%", cpu, "8 GPUs", at_most=1)
-    yield Figure("Scrape, 8 GPUs of 60 clients", scraped, "ms", at_most=50)
+    yield Figure("Scrape, 8 GPUs of 60 clients", scraped, "ms", empty, "no groups", at_most=50)
     yield Figure(
         "Scrape, 80 GPUs of 60 clients", scraped_80, "ms", scraped, "8 GPUs", ratio_at_most=12
     )
@@ -57,7 +61,8 @@ def bench_tenants():
     ):
         grant_reservations(cluster)
         groups = [Shared(rig, cluster, cluster.token(ACCOUNT)) for _ in range(8)]
-        first, lines = groups[0], []
+        first, lines, empty = groups[0], [], scrape_ms(rig)
+        (idle,) = cpu_percents(20, [first.agent.pid])
         for group in groups:
             lines.append([])
             for _ in range(60):
@@ -67,10 +72,11 @@ def bench_tenants():
         rig.gpu_processes(*lines[0])
         first.wait(lambda s: [t["memory_mib"] for t in s["tenants"]] == [100] * 60)
         time.sleep(5)  # until the pods' Events are out
+        (cpu,) = cpu_percents(20, [first.agent.pid])
+        yield Figure("CPU of a reservation with 60 pods", cpu, "%", idle, "no pods", at_most=1)
         yield Figure(
-            "CPU of a reservation with 60 pods", cpu_percent([first.agent.pid], 20), "%", at_most=1
+            "Scrape, 8 GPUs of 60 pods", scrape_ms(rig), "ms", empty, "no pods", at_most=50
         )
-        yield Figure("Scrape, 8 GPUs of 60 pods", scrape_ms(rig), "ms", at_most=50)
 
         def visible():
             rig.gpu_processes(*lines[0])

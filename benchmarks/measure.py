@@ -76,15 +76,15 @@ def interpreter_mib():
     return int(subprocess.check_output([sys.executable, "-c", code])) / 256
 
 
-def cpu_percent(pids, seconds):
-    """Of one core, for these processes and the children that they reap meanwhile."""
+def cpu_percents(seconds, *families):
+    """Of one core, for each list of processes and the children that they reap meanwhile."""
 
     def used():
-        return sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in pids)
+        return [sum(sum(psutil.Process(p).cpu_times()[:4]) for p in pids) for pids in families]
 
     before = used()
     time.sleep(seconds)
-    return (used() - before) / seconds * 100
+    return [(new - old) / seconds * 100 for old, new in zip(before, used(), strict=True)]
 
 
 def soon(condition):

@@ -6,10 +6,12 @@ from contextlib import closing, suppress
 from signal import SIGKILL, SIGSTOP
 from uuid import uuid4
 
+import psutil
+
 from benchmarks.measure import (
     IMPORTS,
     Figure,
-    cpu_percent,
+    cpu_percents,
     interpreter_mib,
     medians,
     python,
@@ -19,6 +21,7 @@ from benchmarks.measure import (
     timed,
 )
 from mps_agent.supervisor.machine import STABLE_AFTER
+from mps_agent.text import count
 from tests.support.cluster import Cluster, reservation_pod
 from tests.support.rig import MPS_AGENT, Rig
 from tests.support.waiting import eventually
@@ -31,6 +34,10 @@ while :; do
     nvidia-cuda-mps-control 2>/dev/null | grep -q 2G; do :; done
   echo $daemon; wait $daemon
 done 2>/dev/null
+"""
+PROBING_LOOP = """
+nvidia-cuda-mps-control -f >/dev/null &
+while sleep 2; do echo get_server_list | nvidia-cuda-mps-control; done
 """
 
 
@@ -83,6 +90,22 @@ def bench_launch():
     yield Figure("Launch to ready, 8 GPUs", eight, "ms", one, "1 GPU", ratio_at_most=1.3)
 
 
+def bench_many_groups():
+    eighty, eight = medians(5, lambda: launch(80), lambda: launch(8))
+    yield Figure("Launch to ready, 80 GPUs", eighty, "ms", eight, "8 GPUs")
+    with closing(Rig("550")) as rig:
+        rig.gpus(80)
+        agent = rig.run(*LIMITS)
+        for index in range(80):
+            rig.wait("ready", f"gpu{index}")
+        value, floor = medians(
+            11, lambda: timed([MPS_AGENT, "status"], env=rig.env), lambda: python(IMPORTS)
+        )
+        yield Figure("`status`, 80 GPUs", value, "ms", floor, "the imports")
+        memory = resident_mib(agent.pid)
+    yield Figure("`run` resident, 80 GPUs", memory, "MiB", interpreter_mib(), "Python")
+
+
 def bench_status():
     with closing(Rig("550")) as rig:
         rig.gpus(8)
@@ -104,10 +127,16 @@ def bench_idle():
             rig.gpus(gpus)
             agent = rig.run(*LIMITS)
             daemons = [rig.wait("ready", f"gpu{index}")["daemon_pid"] for index in range(gpus)]
-            cpu = cpu_percent([agent.pid, *daemons], 30) / gpus
-            yield Figure(f"Idle CPU per GPU, of {gpus}", cpu, "%", at_most=0.5)
+            env = {"CUDA_MPS_PIPE_DIRECTORY": str(rig.nvml)}
+            shell = psutil.Process(rig.spawn("bash", "-c", PROBING_LOOP, env=env).pid)
+            its_daemon = soon(shell.children)[0].pid
+            cpu, floor = cpu_percents(30, [agent.pid, *daemons], [shell.pid, its_daemon])
+            name = f"Idle CPU per GPU, of {gpus}"
+            yield Figure(name, cpu / gpus, "%", floor, "a shell loop", at_most=0.5)
             memory, floor = resident_mib(agent.pid), interpreter_mib()
-            yield Figure(f"`run` resident, {gpus} GPUs", memory, "MiB", floor, "Python", at_most=35)
+            yield Figure(
+                f"`run` resident, {count(gpus, 'GPU')}", memory, "MiB", floor, "Python", at_most=35
+            )
 
 
 def bench_reaping():
@@ -123,8 +152,15 @@ def bench_reaping():
             assert not rig.processes()
             return taken
 
-    (value,) = medians(5, worst_case)
-    yield Figure("SIGTERM to exit: hung daemon, deaf server", value, "ms", at_most=1500)
+    def healthy():
+        with closing(Rig("550")) as rig:
+            agent, elapsed = rig.run(), stopwatch()
+            agent.stop()
+            return elapsed()
+
+    value, floor = medians(5, worst_case, healthy)
+    name = "SIGTERM to exit: hung daemon, deaf server"
+    yield Figure(name, value, "ms", floor, "a healthy one", at_most=1500)
 
 
 def bench_reserve():

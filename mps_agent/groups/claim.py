@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import math
 import os
 import stat
+import time
 from pathlib import Path
 
 from msgspec import Struct
@@ -65,6 +67,7 @@ class Claim:
         self.paths = paths
         self._mounts = for_containers
         self._lock: int | None = None
+        self.held_since = math.inf
         self._made: list[Path] = []
 
     @property
@@ -133,7 +136,7 @@ class Claim:
                 f"another mps-agent already supervises group {paths.name} in {paths.root}. "
                 "Stop that one first, or see it with `mps-agent status`."
             )
-        self._lock = lock
+        self._lock, self.held_since = lock, time.monotonic()
         self._made += [paths.lock] * is_new
 
     def _make(self, directory: Path, mode: int = 0o755) -> None:

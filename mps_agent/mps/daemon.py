@@ -35,11 +35,11 @@ class Daemon:
         self._socket: int | None = None
         self._inherited = False
 
-    def inherit(self) -> None:
+    def inherit(self, held_since: float) -> None:
         """Once the group is ours, so is whatever its last agent left running."""
         if not self._inherited:
             self._inherited = True
-            self.family.inherit()
+            self.family.inherit(held_since)
 
     async def start(self, limits: Limits, multi_user: bool) -> tuple[Process, bool]:
         """A running daemon, and whether it was adopted."""

@@ -5,6 +5,7 @@ NVIDIA's own pid file is writable by everyone, and is never read.
 """
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -35,7 +36,7 @@ class Record(Struct, frozen=True):
     clients: list[Identity] = []
 
 
-def find_leftovers(paths: GroupPaths) -> Record:
+def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> Record:
     """What an earlier agent left running in this group."""
     try:
         record = msgspec.json.decode(files.read_live(paths.processes, 1 << 20)[0], type=Record)
@@ -47,7 +48,7 @@ def find_leftovers(paths: GroupPaths) -> Record:
     servers = {server for server in record.servers if server.is_running()}
     if daemon is None:
         # The agent may have died before it recorded them, or the record may have been deleted.
-        for found in _writers_of_log(paths):
+        for found in _writers_of_log(paths, held_since):
             if procfs.session_of(found.pid) == found.pid and daemon is None:
                 daemon = found
             else:
@@ -62,24 +63,16 @@ def find_leftovers(paths: GroupPaths) -> Record:
 def groups_with_processes(root: Path) -> list[str]:
     """Also those whose directory has been deleted."""
     pattern = re.escape(os.path.realpath(root)) + r"/([^/]+)/log/control\.log( \(deleted\))?"
-    matches = (re.fullmatch(pattern, target) for target in _outputs().values())
+    matches = (re.fullmatch(pattern, target) for target in procfs.outputs().values())
     return sorted({match[1] for match in matches if match and is_group_name(match[1])})
 
 
-def _outputs(pids: Iterable[int] = ()) -> dict[int, str]:
-    found = {}
-    for pid in pids or procfs.pids():
-        with contextlib.suppress(OSError):
-            found[pid] = os.readlink(f"/proc/{pid}/fd/1")
-    return found
-
-
-def _writers_of_log(paths: GroupPaths) -> list[Identity]:
+def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
     """Processes whose standard output is the group's log, which only an agent hands out."""
     log = os.path.realpath(paths.log)
     pipe = b"CUDA_MPS_PIPE_DIRECTORY=" + os.fsencode(paths.pipe)
     found = []
-    for pid, target in _outputs().items():
+    for pid, target in procfs.outputs(held_since).items():
         with contextlib.suppress(OSError):
             output = f"/proc/{pid}/fd/1"
             if target not in (log, f"{log} (deleted)") or not (identity := procfs.identify(pid)):
@@ -96,9 +89,9 @@ def _writers_of_log(paths: GroupPaths) -> list[Identity]:
 def _end_front_ends(paths: GroupPaths) -> None:
     """One that was waiting for an answer when its agent died can hold the pipe for ever."""
     ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
-    for pid in (pid for pid, target in _outputs().items() if target == ours):
+    for pid in (pid for pid, target in procfs.outputs().items() if target == ours):
         identity = procfs.identify(pid)
-        if identity and _outputs([pid]) == {pid: ours} and (process := Process.attach(identity)):
+        if identity and procfs.output_of(pid) == ours and (process := Process.attach(identity)):
             process.send(signal.SIGKILL)
 
 
@@ -123,9 +116,9 @@ class Family:
         self._stranded = {c for c in self._stranded if self.orphans and c.is_running()}
         return {client.pid for client in self._stranded}
 
-    def inherit(self) -> None:
+    def inherit(self, held_since: float = math.inf) -> None:
         """Take hold of whatever an earlier agent left."""
-        left = find_leftovers(self._paths)
+        left = find_leftovers(self._paths, held_since)
         if left.daemon and (daemon := Process.attach(left.daemon)):
             self.daemon, self._daemon_identity = daemon, left.daemon
             _end_front_ends(self._paths)

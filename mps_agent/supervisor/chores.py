@@ -91,7 +91,7 @@ class Chores:
         else:
             self._repairs.worked()
         if self._claim.held:
-            self._loop.daemon.inherit()
+            self._loop.daemon.inherit(self._claim.held_since)
             self._loop.daemon.family.save()
 
     async def _keep_mode(self) -> None:

@@ -72,7 +72,7 @@ class Loop:
             await self.daemon.retire()
         else:
             if self._claim.held:
-                self.daemon.inherit()
+                self.daemon.inherit(self._claim.held_since)
             await self.daemon.reap()
             if self._claim.held:
                 self.daemon.tidy()
@@ -81,7 +81,7 @@ class Loop:
     async def _launch(self) -> Event:
         try:
             await self.take_group()
-            self.daemon.inherit()
+            self.daemon.inherit(self._claim.held_since)
             if self.spec.veto:
                 return machine.LaunchFailed(self.spec.veto)
             process, adopted = await self.daemon.start(

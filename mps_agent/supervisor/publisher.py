@@ -29,7 +29,7 @@ class Publisher:
     def publish(self, status: GroupStatus, answering: bool, heartbeat: bool) -> None:
         self._say(status)
         due = heartbeat and time.monotonic() - self._written_at >= HEARTBEAT_INTERVAL / 2
-        if (status == self._written and not due) or not self._claim.held:
+        if not (due or _is_news(status, self._written)) or not self._claim.held:
             return
         stamped = replace(status, updated_at=datetime.now(UTC))
         try:
@@ -57,3 +57,10 @@ class Publisher:
             self._said = line
             bad = status.state in (State.DOWN, State.DEGRADED)
             (self._log.warning if bad else self._log.info)("%s", line)
+
+
+def _is_news(status: GroupStatus, written: GroupStatus | None) -> bool:
+    """The steps of a launch last milliseconds, and writing each would take as long."""
+    if written and status.state is written.state is State.STARTING and not status.probe_seconds:
+        return status.reason != written.reason
+    return status != written

@@ -1,6 +1,8 @@
 """Who a process is. A pid alone is never enough: the kernel reuses it."""
 
+import math
 import os
+import time
 from pathlib import Path
 
 from msgspec import Struct
@@ -27,6 +29,24 @@ def identify(pid: int) -> Identity | None:
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def output_of(pid: int) -> str | None:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/1")
+    except OSError:
+        return None
+
+
+_last_scan: tuple[float, dict[int, str]] = (-math.inf, {})
+
+
+def outputs(not_before: float = math.inf) -> dict[int, str]:
+    """Every process's standard output. Groups that start together share one scan."""
+    global _last_scan
+    if _last_scan[0] < not_before:
+        _last_scan = time.monotonic(), {pid: to for pid in pids() if (to := output_of(pid))}
+    return _last_scan[1]
 
 
 def session_of(pid: int) -> int | None:
