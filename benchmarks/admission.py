@@ -86,8 +86,8 @@ def bench_api_load():
             cluster.annotated(group.pod, "ready")
         time.sleep(20)  # past the start, and to mid-way between two renewals
         before = requests()
-        time.sleep(75)
-        yield Figure("API requests per idle GPU", (requests() - before) / 8 / 75 * 60, "a minute")
+        time.sleep(150)
+        yield Figure("API requests per idle GPU", (requests() - before) / 8 / 2.5, "a minute")
 
 
 def bench_gate():

@@ -2,14 +2,18 @@
 
 import json
 import os
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGSTOP
 
 import psutil
 import pytest
 
+from mps_agent.groups.admin import MAX_REQUEST_BYTES
 from tests.support import parts
-from tests.support.rig import AS_NOBODY, uuid
+from tests.support.rig import AS_NOBODY, MPS_AGENT, uuid
 from tests.support.shared_gpu import Shared
 from tests.support.waiting import alive, eventually
 
@@ -215,3 +219,30 @@ def test_a_user_without_root_may_look_but_not_change(rig):
     for words in changes:
         result = rig.cli(*words.split(), prefix=AS_NOBODY)
         assert (result.returncode, "Use sudo" in result.stderr) == (1, True)
+
+
+def test_an_oversized_or_malformed_request_is_refused_and_the_agent_goes_on(rig):
+    rig.run()
+    path = str(eventually(lambda: next(rig.root.glob("gpu0/agent.sock"), None)))
+    for request, said in ((b"x" * (MAX_REQUEST_BYTES + 1), "larger than"), (b"{\n", "understand")):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(30)
+            connection.connect(path)
+            connection.sendall(request)  # the first never ends its line
+            replies = map(json.loads, connection.makefile())
+            last = next(reply for reply in replies if reply["exit_status"] is not None)
+        assert (last["exit_status"], said in last["message"]) == (2, True)
+    assert "larger than" in rig.cli("ctl", "gpu0", "x" * MAX_REQUEST_BYTES).stderr
+    assert rig.cli("ctl", "gpu0", "get_default_client_priority").stdout == "0\n"
+
+
+def test_the_slurm_prolog(rig):
+    def prolog(gpus):
+        env = rig.env | {"SLURM_STEP_GPUS": gpus, "PATH": f"{Path(MPS_AGENT).parent}:/bin"}
+        script = parts.REPO / "examples/slurm-task-prolog"
+        done = subprocess.run(script, env=env, capture_output=True, text=True)
+        return done.returncode, done.stdout
+
+    rig.run()
+    assert "export CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=3840M\n" in prolog("0")[1]
+    assert [prolog(gpus) for gpus in ("", "0,1", "7")] == [(0, ""), (0, ""), (2, "")]

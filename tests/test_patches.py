@@ -183,7 +183,9 @@ def test_a_reservation_becomes_an_mps_host():
     assert edited(pod, reservation.host_mps) == (pod, [])
 
 
-NAMES = st.sampled_from([MEMORY, THREADS, "MPS_AGENT_GROUP", "mps-agent", "a/b~c", "x"])
+NAMES = st.sampled_from(
+    [MEMORY, THREADS, "MPS_AGENT_GROUP", "mps-agent", "a/b~c", "GPU_MEMORY_LIMIT"]
+)
 PATHS = st.sampled_from(["/run/nvidia-mps", "/tmp/nvidia-mps/log", "/dev/shm", "/tmp", "/data"])
 NAMED = st.lists(st.fixed_dictionaries({"name": NAMES}, optional={"value": st.text(max_size=3)}))
 MOUNTS = st.lists(st.fixed_dictionaries({"name": NAMES, "mountPath": PATHS}))
@@ -241,3 +243,12 @@ def test_a_hami_fraction_is_closed_until_the_smallest_gpu_is_known():
     assert edited(pod, hami.stamp, [40960, 15360])[0]["metadata"]["annotations"][key] == "7680m"
     with pytest.raises(UsageError, match="Remove nodeName"):
         edited(tenant_pod(spec={"nodeName": "node1"}, gpu_fraction="0.5"), hami.inject)
+
+
+@given(CONTAINER, st.sampled_from([{"gpu_memory": "9"}, {"gpu_fraction": ".5"}]), st.data())
+def test_reservation_and_hami_patches_are_idempotent_on_any_pod(container, share, data):
+    spec = {"containers": [container | {"name": "main"}], "volumes": data.draw(NAMED)}
+    for function in (hami.inject, reservation.host_mps):
+        once, _ = edited(tenant_pod(spec=copy.deepcopy(spec), **share), function)
+        assert once["spec"]["containers"][0]["env"]
+        assert edited(once, function)[0] == once
