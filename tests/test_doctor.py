@@ -85,7 +85,9 @@ def test_the_host(rig):
     rig.root.mkdir(0o700)
     assert "not searchable" in finds(rig, "root")
     finds(rig, "pid-namespace", prefix=("unshare", "--pid", "--fork", "--mount-proc"))
-    private_tmp = "mount -t tmpfs tmpfs /tmp && mkdir /tmp/nvidia-mps"
+    # An overlay, since the checkout may be in /tmp.
+    private_tmp = "mount -t tmpfs tmpfs /mnt && mkdir -p /mnt/up/nvidia-mps && "
+    private_tmp += "mount -t overlay overlay -o lowerdir=/mnt/up:/tmp /tmp"
     finds(rig, "default-pipe", prefix=after(private_tmp))
     full = f"mount -t tmpfs -o size=64k tmpfs {rig.root} && mkdir -p {rig.pipe()}"
     finds(rig, "disk-full", prefix=after(full))

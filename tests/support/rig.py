@@ -175,7 +175,9 @@ class Rig:
         return self.control(*getters, group=group).split()
 
     def hold_control_pipe(self, group="gpu0"):
-        log = Path(f"/proc/{self.status(group)['daemon_pid']}/fd/1")  # even if it was deleted
+        log = self.root / group / "log/control.log"
+        if daemon := self.status(group)["daemon_pid"]:
+            log = Path(f"/proc/{daemon}/fd/1")  # even if it was deleted
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(self.pipe(group))}
         while True:  # the agent's own front end may have the pipe just now
             holder = self.spawn(*self.control_program, env=env, stdin=subprocess.PIPE, bufsize=0)
