@@ -56,6 +56,10 @@ def host():
         contextlib.closing(Rig("550")) as rig,
         contextlib.closing(Sandbox("systemctl", "systemd-analyze")) as box,
     ):
+        # A server runs as its client's user, to whom the checkout may be closed.
+        driver = shutil.copytree(rig.nvidia, rig.dir / "driver", symlinks=True)
+        rig.env["PATH"] = f"{driver}/bin:{rig.env['PATH']}"
+        rig.env["LD_LIBRARY_PATH"] += f":{driver}/lib"
         # All that is added to the unit: where this driver is, and less patience.
         (units := box.work / "units/mps-agent.service.d").mkdir(parents=True)
         names = "PATH", "LD_LIBRARY_PATH", "NVML_STAND_IN"

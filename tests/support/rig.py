@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -18,7 +19,18 @@ from tests.support.waiting import eventually
 
 MPS_AGENT = str(Path(sys.executable).with_name("mps-agent"))
 SIMULATED = "simulated"
-AS_NOBODY = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+
+
+def _as_nobody():
+    """A command prefix. In mounts of its own, it can read this checkout and Python anywhere."""
+    above = {each for path in (parts.REPO, Path(sys.base_prefix)) for each in (path, *path.parents)}
+    closed = [shlex.quote(str(path)) for path in sorted(above) if not path.stat().st_mode & 1]
+    steps = [f"mount -t overlay overlay -o lowerdir=/mnt:{path} {path}" for path in closed]
+    steps.append('exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"')
+    return "unshare", "--mount", "sh", "-c", " && ".join(["mount -t tmpfs tmpfs /mnt", *steps]), "-"
+
+
+AS_NOBODY = _as_nobody()
 
 
 def uuid(index):
