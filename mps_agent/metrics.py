@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from mps_agent.errors import AgentError
 from mps_agent.groups.status import GroupStatus, Offence, State, age
-from mps_agent.limits import MIB, Limits
+from mps_agent.limits import MIB
 from mps_agent.text import plain
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
@@ -89,7 +89,7 @@ def _pod(namespace: str, name: str) -> dict[str, str]:
 def _of_tenants(group: GroupStatus) -> Iterator[Point]:
     for tenant in group.tenants:
         pod = _pod(tenant.namespace, tenant.name)
-        share: Limits = tenant.share
+        share = tenant.share
         labelled = pod | {"mps": str(tenant.mps).lower()}
         yield Point("pod_memory_share_bytes", labelled, _bytes(share.memory_mib))
         yield Point("pod_thread_share_ratio", labelled, _ratio(share.thread_percentage))

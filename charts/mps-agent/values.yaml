@@ -24,7 +24,7 @@ kai:
   groupLabel: runai-gpu-group
 
 tenants:
-  # false limits memory only, and lets each pod use all of an idle GPU's threads.
+  # Under KAI, false limits memory only, and lets each pod use all of an idle GPU's threads.
   threadLimit: true
   # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
   # A pod overrides it with the annotation mps-agent.io/shared-shm.

@@ -60,7 +60,7 @@ class Fleet:
                     self.start([spec])
                 except AgentError as error:
                     failures.append(error)
-        self._complaint.failed(failures[0]) if failures else self._complaint.worked()
+        self._complaint.about(failures)
 
     async def _drop(self, group: Supervisor, successor: GroupSpec | None) -> None:
         change = f"it becomes {successor.paths.name}" if successor else "it is dropped"

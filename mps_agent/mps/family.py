@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.groups.paths import GroupPaths, is_group_name
+from mps_agent.limits import PIPE_VARIABLE
 from mps_agent.mps.programs import reply_name
 from mps_agent.system import files, procfs
 from mps_agent.system.process import Process
@@ -70,7 +71,7 @@ def groups_with_processes(root: Path) -> list[str]:
 def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
     """Processes whose standard output is the group's log, which only an agent hands out."""
     log = os.path.realpath(paths.log)
-    pipe = b"CUDA_MPS_PIPE_DIRECTORY=" + os.fsencode(paths.pipe)
+    pipe = os.fsencode(f"{PIPE_VARIABLE}={paths.pipe}")
     found = []
     for pid, target in procfs.outputs(held_since).items():
         with contextlib.suppress(OSError):

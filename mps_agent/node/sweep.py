@@ -27,7 +27,7 @@ class Sweeper:
                     pass
                 except (AgentError, OSError) as error:
                     failures.append(error)
-            complaint.failed(failures[0]) if failures else complaint.worked()
+            complaint.about(failures)
             await asyncio.sleep(interval)
 
     async def _sweep(self, paths: GroupPaths) -> None:

@@ -11,7 +11,14 @@ import msgspec
 from mps_agent.errors import AgentError
 from mps_agent.groups.paths import GroupPaths
 from mps_agent.groups.status import read_status
-from mps_agent.limits import MEMORY_VARIABLE, THREADS_VARIABLE, Limits, MemoryLimit, lowest
+from mps_agent.limits import (
+    MEMORY_VARIABLE,
+    PIPE_VARIABLE,
+    THREADS_VARIABLE,
+    Limits,
+    MemoryLimit,
+    lowest,
+)
 from mps_agent.simulator.driver import Allocation, table
 from mps_agent.system import files, procfs
 
@@ -25,7 +32,7 @@ def hold(
             f"{paths.name} is not a simulated group. Start `mps-agent run --simulate`."
         )
     mib = memory.mib(status.gpu.memory_mib)
-    pipe = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", paths.pipe)
+    pipe = os.environ.get(PIPE_VARIABLE, paths.pipe)
 
     with socket.socket(socket.AF_UNIX) as daemon, socket.socket(socket.AF_UNIX) as server:
         # Like CUDA, it carries on without limits when it finds no daemon.

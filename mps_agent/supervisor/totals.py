@@ -27,11 +27,9 @@ class DriverTotals:
             tenants = [t for t in group.ledger.tenants if t.mps and t.share.memory_mib]
             self._capped &= {each for tenant in tenants for each in _containers(tenant)}
             try:
-                if failures := await self._cap_all(tenants):
-                    complaint.failed(failures[0])
+                complaint.about(failures := await self._cap_all(tenants))
+                if failures:
                     await asyncio.sleep(2)
-                else:
-                    complaint.worked()
             except Unsupported as error:
                 group.log.warning("no driver-enforced totals, which need driver 615: %s", error)
                 return
@@ -55,16 +53,13 @@ class DriverTotals:
         return failures
 
     def _cap(self, tenant: Tenant, wanted: set[str]) -> set[str]:
-        gpus, uuid, mib = (
-            self._group.driver.gpus,
-            self._group.loop.spec.gpu.uuid,
-            tenant.share.memory_mib,
-        )
+        gpus, uuid = self._group.driver.gpus, self._group.loop.spec.gpu.uuid
+        mib = tenant.share.memory_mib or 0
         cgroups = container_cgroups(self._root, tenant.uid)
         if not wanted <= cgroups.keys():
             raise AgentError(f"{self._root} has no cgroup for a container of {tenant}")
         for container in wanted:
-            if (found := gpus.cap_cgroup(uuid, str(cgroups[container]), mib or 0)) != mib:
+            if (found := gpus.cap_cgroup(uuid, str(cgroups[container]), mib)) != mib:
                 raise AgentError(f"the limit of {tenant} reads back {found} MiB, not {mib}")
         return wanted
 

@@ -55,7 +55,7 @@ def is_listening(path: Path) -> bool:
     """Whether a process, even a hung one, holds the socket."""
     if not socket_inode(path):
         return False
-    import socket
+    import socket  # here, since the gate and `status` start faster without it
 
     # The wrong type on purpose: the kernel's refusal tells, and the holder notices nothing.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 from collections import deque
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
@@ -90,6 +91,13 @@ class Complaint:
         if str(cause) not in self._said:
             self._said.append(str(cause))
             self._log.warning("%s fails: %s", self._subject, cause)
+
+    def about(self, failures: Sequence[object]) -> None:
+        """The outcome of one round of attempts."""
+        if failures:
+            self.failed(failures[0])
+        else:
+            self.worked()
 
     def worked(self) -> None:
         if self._said:

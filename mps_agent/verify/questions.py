@@ -21,17 +21,16 @@ NOBODY = 65534
 
 def mib_precision(stage: Stage) -> Answer:
     """Is a limit kept to the MiB, though it reads back in whole G?"""
+    stage.start_agent()
     before = stage.fill()
-    stage.limit((CEILING.memory_mib or 0) - 100)
-    try:
-        less = before - stage.fill()
-    finally:
-        stage.limit(None)
+    stage.start_agent(Limits((CEILING.memory_mib or 0) - 100, CEILING.thread_percentage))
+    less = before - stage.fill()
     return _yes(abs(less - 100) <= 16), f"a limit 100 MiB lower gives {less} MiB less"
 
 
 def managed_memory(stage: Stage) -> Answer:
     """Does managed memory count against the limit?"""
+    stage.start_agent()
     with stage.client() as client:
         try:
             client.manage(PLENTY_MIB)
@@ -44,6 +43,7 @@ def managed_memory(stage: Stage) -> Answer:
 
 def unseen_gpu(stage: Stage) -> Answer:
     """Does an entry for a GPU that a client cannot see void its limits?"""
+    stage.start_agent()
     entries = f"0={SMALL.memory_mib}M,1={SMALL.memory_mib}M"
     try:
         got = stage.fill({MEMORY_VARIABLE: entries})
@@ -66,6 +66,7 @@ def own_dev_shm(stage: Stage) -> Answer:
 
 def daemon_death(stage: Stage) -> Answer:
     """Does a running client go on when only the daemon dies?"""
+    stage.start_agent()
     with stage.client() as client:
         client.fill(128)
         server = stage.kill_daemon().servers[0].pid
@@ -74,7 +75,6 @@ def daemon_death(stage: Stage) -> Answer:
         except CudaError as error:
             answer, text = "no", str(error)
         fate = "lives on" if procfs.identify(server) else "is gone"
-    stage.ready()
     return answer, f"its server {fate}; {text}"
 
 
@@ -107,18 +107,20 @@ def tenant_setters(stage: Stage) -> Answer:
     raise AgentError("the daemon does not report its server's limit")
 
 
-UNDER_THE_AGENT = (
+ALL = (
     mib_precision,
     managed_memory,
     unseen_gpu,
     read_only_mount,
     own_dev_shm,
     daemon_death,
+    environment_or_default,
+    tenant_setters,
 )
-WITHOUT_IT = (environment_or_default, tenant_setters)
 
 
 def _in_namespaces(stage: Stage, setup: str, *more: str) -> Answer:
+    stage.start_agent()
     prefix = "unshare", "--mount", *more, "sh", "-c", f'{setup} && exec "$@"', "-"
     try:
         capped, text = memory_outcome(stage.fill(prefix=prefix))

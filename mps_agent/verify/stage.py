@@ -13,7 +13,6 @@ import psutil
 
 from mps_agent.errors import AgentError
 from mps_agent.gpu.model import Gpu
-from mps_agent.groups import admin
 from mps_agent.groups.paths import GroupPaths
 from mps_agent.groups.status import GroupStatus, State, read_status
 from mps_agent.limits import Limits
@@ -54,7 +53,8 @@ class Stage:
         with self.client(env, prefix=prefix) as client:
             return client.fill(PLENTY_MIB)
 
-    def start_agent(self) -> GroupStatus:
+    def start_agent(self, limits: Limits = CEILING) -> GroupStatus:
+        self.stop_agent()
         # Neither the host's config nor our variables count: they could set the compute mode.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("MPS_AGENT_", "NOTIFY_"))}
         argv = [sys.executable, "-m", "mps_agent", "run", f"--config={os.devnull}"]
@@ -63,8 +63,8 @@ class Stage:
             f"--group={self.paths.name}",
             f"--gpu={self.gpu.uuid}",
         ]
-        argv += [f"--memory-limit={CEILING.memory_mib}M"]
-        argv += [f"--thread-percentage={CEILING.thread_percentage}"]
+        argv += [f"--memory-limit={limits.memory_mib}M"]
+        argv += [f"--thread-percentage={limits.thread_percentage}"]
         with self._agent_log.open("wb") as log:
             self._agent = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
         return self.ready()
@@ -93,11 +93,6 @@ class Stage:
 
         await_condition(reached, lambda: f"the group stays {status.state}: {status.reason}")
         return status
-
-    def limit(self, memory_mib: int | None) -> None:
-        """None goes back to the ceiling."""
-        request = admin.Limit(f"{memory_mib}M") if memory_mib else admin.Limit(reset=True)
-        admin.ask(self.paths, request, lambda _: None)
 
     def kill_daemon(self) -> GroupStatus:
         """Returns the status from before, once the agent has seen it."""

@@ -102,15 +102,14 @@ class Trial:
         if not self._check(checks.start):
             return
         limited = self._check(checks.memory_cap)
-        for check in (checks.raised_variable, checks.sm_count, checks.unequal_clients):
-            self._check(check)
+        self._check(checks.raised_variable)
+        self._check(checks.sm_count)
+        self._check(checks.unequal_clients)
         self._check(checks.accounting)
         self._check(checks.recovery)
-        for question in questions.UNDER_THE_AGENT:
-            self._ask(question, stage, limited)
         self._check(checks.reaping)
-        stage.stop_agent()
-        for question in questions.WITHOUT_IT:
+        for question in questions.ALL:
+            stage.stop_agent()  # a question may leave its server unfit for the next
             self._ask(question, stage, limited)
 
     def _check(self, check: Callable[[], Outcome]) -> bool:
