@@ -144,6 +144,7 @@ def test_a_full_disk_and_a_stuck_log_reader_do_not_stall_supervision(rig):
     agent = rig.start("run", "--no-start-server", *LIMITS, prefix=prefix, stderr=writer)
     rig.root = rig.dir.joinpath(f"/proc/{agent.pid}/root{rig.root}")
     old = rig.wait("ready")
+    (rig.root / "gpu0/pipe/nvidia-cuda-mps-control.pid").unlink()  # so its end frees no space
     subprocess.run(["cp", "/dev/zero", rig.root / "filler"], capture_output=True)
     os.kill(old["daemon_pid"], SIGKILL)
     eventually(

@@ -40,6 +40,7 @@ class GroupPaths:
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"
+        self.spare = self.logs / ".spare"
         self.pipe = self.directory / "pipe"
         self.shm = self.directory / "shm"
         self.control_socket = self.pipe / "control"

@@ -62,9 +62,9 @@ class Daemon:
             await launch.refuse_a_stranger(pipe, paths)
         flag = await _mode_flag(programs, multi_user)
         launch.clear_pipe(paths)
-        process = launch.spawn_daemon(
-            programs, paths, self._gpu.uuid, limits, flag, self.log.open()
-        )
+        output = self.log.open()
+        self.log.make_room()
+        process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
         self.multi_user = flag is not None
         self.family.welcome(process)
         await launch.await_socket(process, paths)

@@ -18,6 +18,7 @@ from mps_agent.text import plain
 
 MAX_BYTES = 1 << 20
 OLDER_MAX_BYTES = 1 << 18
+SPARE_BYTES = 1 << 15
 
 _PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
 _NOISE = re.compile(
@@ -100,6 +101,19 @@ class DaemonLog:
     def open(self) -> int:
         """The descriptor for a new daemon. With O_APPEND it survives truncation."""
         return self._open(self._paths.log, os.O_CREAT | os.O_NOFOLLOW)
+
+    def make_room(self) -> None:
+        """A daemon exits unless it can write its pid file, so some space is set aside for that."""
+        spare = self._paths.spare
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(self._paths.logs)
+            if disk.f_bfree * disk.f_frsize >= 2 * SPARE_BYTES:
+                if not spare.exists():
+                    files.replace(spare, bytes(SPARE_BYTES))
+            elif self._fd is not None:
+                spare.unlink(missing_ok=True)
+                os.ftruncate(self._fd, 0)  # it has grown into what was freed last time
+                self._offset = 0
 
     def follow(self, pid: int) -> None:
         """Read what an adopted daemon writes, even if its file has been deleted."""

@@ -57,14 +57,16 @@ class Stage:
         self.stop_agent()
         # Neither the host's config nor our variables count: they could set the compute mode.
         env = {k: v for k, v in os.environ.items() if not k.startswith(("MPS_AGENT_", "NOTIFY_"))}
-        argv = [sys.executable, "-m", "mps_agent", "run", f"--config={os.devnull}"]
-        argv += [
-            f"--root={self.paths.root}",
-            f"--group={self.paths.name}",
-            f"--gpu={self.gpu.uuid}",
-        ]
-        argv += [f"--memory-limit={limits.memory_mib}M"]
-        argv += [f"--thread-percentage={limits.thread_percentage}"]
+        options = {
+            "config": os.devnull,
+            "root": self.paths.root,
+            "group": self.paths.name,
+            "gpu": self.gpu.uuid,
+            "memory-limit": f"{limits.memory_mib}M",
+            "thread-percentage": limits.thread_percentage,
+        }
+        argv = [sys.executable, "-m", "mps_agent", "run"]
+        argv += [f"--{name}={value}" for name, value in options.items()]
         with self._agent_log.open("wb") as log:
             self._agent = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
         return self.ready()
