@@ -38,6 +38,11 @@ class Limits(Struct, frozen=True):
         """Whether a client under these limits can get all of the share."""
         return highest([self, share]).normal() == self.normal()
 
+    def filled_from(self, other: "Limits") -> "Limits":
+        """With the other's limit wherever this has none."""
+        memory, threads = self.memory_mib, self.thread_percentage
+        return Limits(memory or other.memory_mib, threads or other.thread_percentage)
+
     def normal(self) -> "Limits":
         threads = self.thread_percentage
         return Limits(self.memory_mib, None if threads == 100 else threads)

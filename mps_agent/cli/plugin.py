@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from mps_agent.cli import options as shared
 from mps_agent.errors import UsageError
@@ -13,6 +13,7 @@ from mps_agent.limits import parse_memory
 
 
 def device_plugin(
+    context: Context,
     vgpu: Annotated[  # MPS takes 48 clients
         int | None, Option(min=1, max=48, metavar="N", help="Slices for each GPU. Default: 10.")
     ] = None,
@@ -77,19 +78,7 @@ def device_plugin(
     if size.of_gpu:
         raise UsageError(f"--chunk is a size such as 1G, not {chunk}. For shares, use --vgpu.")
     chunk_mib = size.numerator // size.denominator if vgpu_memory else None
-    flags = parse_flags(
-        gpus=gpu or None,
-        memory_limit=memory_limit,
-        thread_percentage=thread_percentage,
-        client_priority=client_priority,
-        start_server=wiring.negated(no_start_server),
-        multi_user=wiring.negated(no_multi_user),
-        compute_mode=compute_mode,
-        drain_timeout=drain_timeout,
-        metrics_port=metrics_port,
-        address=address,
-        log_format=log_format,
-    )
+    flags = parse_flags(context.params)
     cgroups = cgroup_root if driver_totals else None
     settings = PluginSettings(
         Settings(root, flags, Config(), "device-plugin"),

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from mps_agent.cli.options import (
     Address,
@@ -41,6 +41,7 @@ from mps_agent.text import plain
 
 
 def run(
+    context: Context,
     gpu: Gpus = None,
     group: Annotated[
         str | None, Option(metavar="NAME", help="Name for a single GPU's group. Default: gpuN.")
@@ -86,20 +87,7 @@ def run(
     if simulate and root == DEFAULT_ROOT and os.geteuid() != 0:
         root = Path(f"/tmp/mps-agent-simulated-{os.geteuid()}")
         print(f"For the other commands: export MPS_AGENT_ROOT={root}", file=sys.stderr)
-    flags = file.parse_flags(
-        gpus=gpu or None,
-        group=group,
-        memory_limit=memory_limit,
-        thread_percentage=thread_percentage,
-        client_priority=client_priority,
-        start_server=wiring.negated(no_start_server),
-        multi_user=wiring.negated(no_multi_user),
-        compute_mode=compute_mode,
-        metrics_port=metrics_port,
-        address=address,
-        drain_timeout=drain_timeout,
-        log_format=log_format,
-    )
+    flags = file.parse_flags(context.params)
     # Once there, the default file must stay: its loss would lift every limit at the next reload.
     path = config
 

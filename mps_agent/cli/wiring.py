@@ -7,10 +7,6 @@ from mps_agent.errors import UsageError
 from mps_agent.supervisor.spec import Driver, Rules
 
 
-def negated(flag: bool | None) -> bool | None:
-    return None if flag is None else not flag
-
-
 def rules(
     hold_down: float, sanction: Sanction, grace: float, terminate: bool, cgroups: Path | None
 ) -> Rules:

@@ -74,10 +74,10 @@ def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
 
 def share_of(ids: Collection[str], group: GroupSpec) -> Limits | None:
     """What the units give of this group. None unless all are its own, and of one size."""
-    homes = by_home(ids)
-    if list(homes) != [home(group)]:
+    parts = [id.rpartition("/") for id in set(ids)]
+    if {at for at, _, _ in parts} != {home(group)}:
         return None
-    units = [_UNIT.fullmatch(id.rpartition("/")[2]) for id in homes[home(group)]]
+    units = [_UNIT.fullmatch(unit) for _, _, unit in parts]
     sizes = {unit and unit.groups() for unit in units}
     if len(sizes) != 1 or (size := sizes.pop()) is None:
         return None

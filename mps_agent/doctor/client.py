@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from mps_agent.doctor.findings import Finding, error, warning
+from mps_agent.doctor.findings import Finding, cause_and_cure, error, warning
 from mps_agent.errors import AgentError, UsageError
 from mps_agent.groups.gate import Ceiling, needs_shared_shm, read_ceiling
 from mps_agent.groups.paths import PIPE_MOUNTS
@@ -49,19 +49,13 @@ def check(view: View) -> tuple[Limits | None, list[Finding]]:
     if not ceiling.open:
         message = f"a daemon listens, but no agent vouches for its limits: {ceiling.reason}"
         findings.append(error("no-ceiling", message, "Run `mps-agent doctor` on the node."))
-    elif limits.normal() != _filled(own, limits):
+    elif limits.normal() != own.filled_from(limits).normal():
         message = f"its variables ask for {own}, above the ceiling of {ceiling.limits}"
         findings.append(warning("above-ceiling", message, "Ask for less, or raise the limits."))
     if limits.memory_mib is None:
         cure = f"Set {MEMORY_VARIABLE}, as `mps-agent exec --memory-limit` does."
         findings.append(warning("no-limit", "it can take all of the GPU's memory", cure))
     return limits, [*findings, *_surroundings(view, name, ceiling)]
-
-
-def _filled(own: Limits, limits: Limits) -> Limits:
-    """What it would get if no ceiling cut what it asks for."""
-    memory, threads = own.memory_mib, own.thread_percentage
-    return Limits(memory or limits.memory_mib, threads or limits.thread_percentage).normal()
 
 
 def _unreachable(pipe: Path, name: str) -> Finding:
@@ -90,7 +84,7 @@ def _own_limits(env: Mapping[str, str]) -> tuple[Limits, list[Finding]]:
             parts.append(Limits.from_variables(*values))
         except UsageError as failure:
             cure = "CUDA misreads or ignores it. Let `mps-agent exec` set it."
-            findings.append(error("bad-variable", str(failure).partition(". ")[0], cure))
+            findings.append(error("bad-variable", cause_and_cure(failure)[0], cure))
     return lowest(parts), findings
 
 

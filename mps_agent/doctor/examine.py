@@ -6,6 +6,7 @@ from pathlib import Path
 from mps_agent.doctor import client, groups, machine
 from mps_agent.doctor.findings import Finding, Report
 from mps_agent.groups.paths import CEILING_FILE, PIPE_MOUNTS, groups_under
+from mps_agent.kube.names import GROUP_VARIABLE
 from mps_agent.limits import PIPE_VARIABLE
 from mps_agent.text import count
 
@@ -23,7 +24,7 @@ def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -
         )
 
     in_pod = "POD_NAME" in os.environ and "POD_NAMESPACE" in os.environ
-    own = os.environ.get("MPS_AGENT_GROUP") if in_pod else None
+    own = os.environ.get(GROUP_VARIABLE) if in_pod else None
     found = [paths for paths in groups_under(root) if own in (None, paths.name)]
     findings = [*machine.check(root, config, in_pod), *groups.check(root, found)]
     errors = sum(each.severity == "error" for each in findings)

@@ -19,7 +19,7 @@ from mps_agent.groups.status import State, read_all
 from mps_agent.host.config import DEFAULT_PATH, read_config
 from mps_agent.host.plan import Settings
 from mps_agent.mps.launch import multi_user_flag
-from mps_agent.mps.programs import Programs, find_programs
+from mps_agent.mps.programs import find_programs
 from mps_agent.system.waiting import Errand
 
 NVML_DEADLINE = 10.0
@@ -93,7 +93,7 @@ def _driver_age(major: int) -> Iterator[Finding]:
 def _programs() -> Iterator[Finding]:
     try:
         programs = find_programs()
-        if not asyncio.run(_has_multi_user(programs)):
+        if not asyncio.run(multi_user_flag(programs)):
             message = "this MPS serves one uid at a time; other users' CUDA calls wait"
             yield warning("one-uid", message, "Run all clients as one uid, or use driver 555.")
     except AgentError as failure:
@@ -106,10 +106,6 @@ def _programs() -> Iterator[Finding]:
     except OSError as failure:
         cure = "Install it; in a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES."
         yield error("libcuda", f"no MPS server can start: {failure}", cure)
-
-
-async def _has_multi_user(programs: Programs) -> bool:
-    return await multi_user_flag(programs) is not None
 
 
 def _surroundings(root: Path) -> Iterator[Finding]:

@@ -19,13 +19,12 @@ class ComputeMode:
         self._previous: int | None = None  # set while the change is ours to undo
 
     def needs_restoring(self) -> bool:
-        """After our own change, or that of an agent that crashed."""
-        return self._previous is not None or _abandoned(self._path) is not None
+        return self._to_restore() is not None
 
     def make_exclusive(self) -> None:
         mode = self._gpus.compute_mode(self._uuid)
         if self._previous is None or not self._path.exists():
-            previous = _abandoned(self._path) if self._previous is None else self._previous
+            previous = self._to_restore()
             if previous is None and self._path.exists():
                 raise AgentError("another mps-agent holds this GPU's compute mode. Stop it.")
             previous = mode if previous is None else previous
@@ -38,13 +37,17 @@ class ComputeMode:
         self._set(EXCLUSIVE_PROCESS, mode)
 
     def restore(self) -> None:
-        previous = _abandoned(self._path) if self._previous is None else self._previous
+        previous = self._to_restore()
         if previous is not None:
             self._set(previous, self._gpus.compute_mode(self._uuid))
             with contextlib.suppress(OSError):
                 self._path.unlink()
             self._record.close()
             self._previous = None
+
+    def _to_restore(self) -> int | None:
+        """The mode from before our own change, or that of an agent that crashed."""
+        return _abandoned(self._path) if self._previous is None else self._previous
 
     def _set(self, wanted: int, present: int) -> None:
         if wanted != present:

@@ -34,10 +34,7 @@ class Ticket(Struct, frozen=True):
 def ticket(paths: GroupPaths, request: LimitRequest) -> Ticket:
     status = read_status(paths)
     asked = request.on(status.gpu.memory_mib) if status.gpu.memory_mib else Limits()
-    share = Limits(
-        asked.memory_mib or status.limits.memory_mib,
-        asked.thread_percentage or status.limits.thread_percentage,
-    )
+    share = asked.filled_from(status.limits)
     why = obstacle(paths.pipe, share) if status.gpu.uuid else status.reason
     if not why and not is_listening(paths.control_socket):  # its agent may not have noticed
         why = "no daemon listens on its socket"

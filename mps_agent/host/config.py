@@ -88,8 +88,12 @@ class Config(Struct, frozen=True):
     sections: Mapping[int | str, Layer] = {}  # by GPU
 
 
-def parse_flags(**given: object) -> Layer:
+def parse_flags(options: Mapping[str, Any]) -> Layer:
+    """From a command's parsed options. Most have their key's name."""
     keys = SECTION_KEYS | HOST_KEYS
+    given = {key: options.get(key) for key in keys} | {"gpus": list(options["gpu"] or ()) or None}
+    for key in ("start_server", "multi_user"):
+        given[key] = None if options[f"no_{key}"] is None else not options[f"no_{key}"]
     return {key: keys[key](_as_text(value)) for key, value in given.items() if value is not None}
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from mps_agent.errors import AgentError
-from mps_agent.groups.claim import Claim, Mounts, check_location
+from mps_agent.groups.claim import Claim, Mounts
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.group import QUICK_LOOK, Supervisor
 from mps_agent.supervisor.spec import Driver, GroupSpec
@@ -29,8 +29,6 @@ class Fleet:
 
     def start(self, specs: Sequence[GroupSpec]) -> None:
         """All of them, or none and nothing left behind."""
-        for spec in specs:
-            check_location(spec.paths)
         claims = [Claim(spec.paths, self._mounts) for spec in specs]
         with contextlib.ExitStack() as on_failure:
             for claim in claims:

@@ -87,10 +87,10 @@ def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
     return sorted(found, key=lambda identity: identity.started)
 
 
-def _end_front_ends(paths: GroupPaths) -> None:
+def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
     """One that was waiting for an answer when its agent died can hold the pipe for ever."""
     ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
-    for pid in (pid for pid, target in procfs.outputs().items() if target == ours):
+    for pid in (pid for pid, target in procfs.outputs(held_since).items() if target == ours):
         identity = procfs.identify(pid)
         if identity and procfs.output_of(pid) == ours and (process := Process.attach(identity)):
             process.send(signal.SIGKILL)
@@ -122,7 +122,7 @@ class Family:
         left = find_leftovers(self._paths, held_since)
         if left.daemon and (daemon := Process.attach(left.daemon)):
             self.daemon, self._daemon_identity = daemon, left.daemon
-            _end_front_ends(self._paths)
+            _end_front_ends(self._paths, held_since)
         for identity in left.servers:
             if server := Process.attach(identity):
                 current = self.daemon and procfs.session_of(identity.pid) == self.daemon.pid

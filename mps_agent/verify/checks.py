@@ -2,12 +2,11 @@
 
 import time
 
-import psutil
-
 from mps_agent.errors import AgentError
 from mps_agent.groups.status import GroupStatus, read_status
 from mps_agent.limits import Limits
-from mps_agent.verify.stage import CEILING, PLENTY_MIB, Stage, is_alive
+from mps_agent.system.procfs import identify
+from mps_agent.verify.stage import CEILING, PLENTY_MIB, Stage
 
 Outcome = tuple[bool, str]
 CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
@@ -74,10 +73,12 @@ class Checks:
 
     def reaping(self) -> Outcome:
         status = self._stage.ready()
-        family = [psutil.Process(pid) for pid in (status.daemon_pid, status.servers[0].pid)]
+        daemon, server = identify(status.daemon_pid or 0), identify(status.servers[0].pid)
+        if not (daemon and server):
+            raise AgentError("the daemon or its server was gone before the stop")
         began = time.monotonic()
         self._stage.stop_agent()
-        left = [process.pid for process in family if is_alive(process)]
+        left = [process.pid for process in (daemon, server) if process.is_running()]
         return not left, f"left after {time.monotonic() - began:.1f} s: {left or 'nothing'}"
 
     def _sm_outcome(self, sms: int, limits: Limits) -> Outcome:

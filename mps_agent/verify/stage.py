@@ -19,6 +19,7 @@ from mps_agent.limits import Limits
 from mps_agent.mps.control import MARKER, split_replies
 from mps_agent.mps.programs import Programs
 from mps_agent.system.files import is_listening
+from mps_agent.system.procfs import Identity, identify
 from mps_agent.verify.client import DEADLINE, Client
 
 CEILING = Limits(2500, 50)  # not a whole G, which is all that the daemon reads back
@@ -128,9 +129,12 @@ class Stage:
                 )
                 yield
             finally:
-                family = [psutil.Process(daemon.pid), *psutil.Process(daemon.pid).children()]
+                servers = [child.pid for child in psutil.Process(daemon.pid).children()]
+                family = list(filter(None, map(identify, [daemon.pid, *servers])))
                 os.killpg(daemon.pid, signal.SIGKILL)  # our unreaped child's group, so ours
-                await_condition(lambda: not any(map(is_alive, family)), lambda: "a server is stuck")
+                await_condition(
+                    lambda: not any(map(Identity.is_running, family)), lambda: "a server is stuck"
+                )
 
     def control(self, command: str, uid: int | None = None) -> str:
         """Only for a bare daemon. The markers prove that the command arrived."""
@@ -152,10 +156,3 @@ class Stage:
 
         await_condition(served, lambda: f"the daemon does not take `{command}`")
         return "".join(replies or ())
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
