@@ -25,21 +25,22 @@ SHARE = 'echo "$CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENT
 BASE = parts.PARTS / "base.tar"
 
 
-def build_image(box):
+def build_image(box, checkout=parts.REPO, name=IMAGE):
     """From the Dockerfile, on a Debian base since no registry need be reachable."""
     names = ["Dockerfile.ubuntu", "pyproject.toml", "constraints.txt"]
-    sources = [*map(parts.REPO.joinpath, names), *sorted(parts.REPO.glob("mps_agent/**/*.py"))]
+    sources = [*map(checkout.joinpath, names), *sorted(checkout.glob("mps_agent/**/*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    archive = parts.PARTS / f"image-{digest[:12]}.tar"
+    tag = name.rpartition(":")[2]
+    archive = parts.PARTS / f"image-{tag}-{digest[:12]}.tar"
     if not BASE.exists():
         box.outside(TESTBED / "base-rootfs.sh", box.work / "base.tar")
         shutil.move(box.work / "base.tar", BASE)
     if not archive.exists():
-        for old in parts.PARTS.glob("image-*.tar"):
+        for old in parts.PARTS.glob(f"image-{tag}-*.tar"):
             old.unlink()
         env = {"WORK": str(parts.PARTS), "CA_BUNDLE": os.environ.get("SSL_CERT_FILE", "")}
         script, draft = TESTBED / "build-image.sh", box.work / "image.tar"
-        box.outside(script, BASE, parts.REPO, IMAGE, draft, "-f", names[0], env=env)
+        box.outside(script, BASE, checkout, name, draft, "-f", names[0], env=env)
         shutil.move(draft, archive)
     return archive
 
@@ -64,8 +65,11 @@ class Node(Kube):
         self.root = box.files / "run/mps-agent"
         box.inside(TESTBED / "control-plane.sh")
         box.inside(TESTBED / "node.sh")
-        box.inside("ctr", "-n", "k8s.io", "images", "import", image)
+        self.import_image(image)
         self.apply(*kai_objects())
+
+    def import_image(self, archive):
+        self.box.inside("ctr", "-n", "k8s.io", "images", "import", archive)
 
     def close(self):
         self.box.close()
@@ -80,10 +84,10 @@ class Node(Kube):
     def kubectl(self, *words, **options):
         return self.box.inside("kubectl", *words, **options).stdout
 
-    def helm(self, *settings, check=True):
+    def helm(self, *settings, check=True, chart=CHART):
         """Install, or upgrade to exactly these settings."""
         settings = "image.tag=test", "reservation.env.MPS_AGENT_HOLD_DOWN=1", *settings
-        words = ["upgrade", "--install", "mps-agent", CHART, "-n", "mps-agent"]
+        words = ["upgrade", "--install", "mps-agent", chart, "-n", "mps-agent"]
         words += ["--create-namespace", "--reset-values", *(f"--set={s}" for s in settings)]
         result = self.box.inside("helm", *words, check=check)
         if check and "kai.enabled=false" not in settings:

@@ -18,6 +18,7 @@ from tests.support import parts
 from tests.support.waiting import eventually
 
 MPS_AGENT = str(Path(sys.executable).with_name("mps-agent"))
+PROGRAM = (MPS_AGENT,)  # what `program=` is, unless a test runs another version
 SIMULATED = "simulated"
 
 
@@ -136,8 +137,8 @@ class Rig:
         self.started.append(process := Started(argv, output, env=self.env | (env or {}), **options))
         return process
 
-    def start(self, *words, prefix=(), **options):
-        return self.spawn(*prefix, MPS_AGENT, *words, **options)
+    def start(self, *words, prefix=(), program=PROGRAM, **options):
+        return self.spawn(*prefix, *program, *words, **options)
 
     def run(self, *words, state="ready", **options):
         """An agent, once its first group has the state. Only the simulator can run a server."""
@@ -146,8 +147,8 @@ class Rig:
         self.wait(state)
         return agent
 
-    def cli(self, *words, env=None, prefix=(), timeout=60, **options):
-        argv = [*prefix, MPS_AGENT, *map(str, words)]
+    def cli(self, *words, env=None, prefix=(), program=PROGRAM, timeout=60, **options):
+        argv = [*prefix, *program, *map(str, words)]
         options |= {"env": self.env | (env or {}), "timeout": timeout}
         return subprocess.run(argv, capture_output=True, text=True, **options)
 

@@ -15,8 +15,8 @@ from tests.support.cluster import certificate, free_port
 from tests.support.node import CHART
 
 
-def render(*settings, check=True, values=os.devnull):
-    argv = [parts.kubernetes() / "helm", "template", "mps-agent", CHART, "-n", "mps-agent"]
+def render(*settings, check=True, values=os.devnull, chart=CHART):
+    argv = [parts.kubernetes() / "helm", "template", "mps-agent", chart, "-n", "mps-agent"]
     argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.returncode == 0) is check, result.stderr

@@ -1,0 +1,69 @@
+"""What release 4caba4b stored opens whole. The files in stored/ were written by that release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from mps_agent.groups.admin import Reply, Request
+from mps_agent.groups.gate import Ceiling
+from mps_agent.groups.orders import Orders
+from mps_agent.groups.status import GroupStatus
+from mps_agent.mps.family import Record
+from tests.contract.test_surface import leaves
+from tests.support.cluster import reservation_pod
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("status.json", GroupStatus),
+        ("ceiling.json", Ceiling),
+        ("orders.json", Orders),
+        ("processes.json", Record),
+        ("requests.json", list[Request]),
+        ("replies.json", list[Reply]),
+    ],
+)
+def test_no_field_is_lost(name, shape):
+    stored = (STORED / name).read_bytes()
+    read = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=shape)))
+    assert set(leaves(json.loads(stored))) - set(leaves(read)) == set()
+
+
+def test_status_shows_a_stored_group(rig):
+    rig.pipe().mkdir(parents=True)
+    shutil.copy(STORED / "status.json", rig.root / "gpu0")
+    table = rig.cli("status", "gpu0").stdout
+    assert ("it was ready" in table, "2000/1000M" in table) == (True, True)
+
+
+def test_stored_overrides_are_obeyed(rig):
+    rig.pipe().mkdir(parents=True)
+    shutil.copy(STORED / "orders.json", rig.root / "gpu0")
+    rig.run("--memory-limit=900M", "--no-start-server", state="stopped")
+    rig.cli("start", "gpu0", check=True)
+    assert rig.defaults() == ["800M", "20.0"]
+
+
+def test_a_stored_config_file_gives_the_same_plan(rig):
+    rig.gpus(3)
+    assert rig.cli("run", "--check", "--config", STORED / "config.toml").stdout.splitlines() == [
+        "inference: GPU 0 (Tesla T4), 4096 MiB and 25% of threads, below-normal priority",
+        "gpu1: GPU 1 (Tesla T4), 7680 MiB and 50% of threads, normal priority",
+    ]
+
+
+def test_stored_annotations_are_read(rig, cluster):
+    pod = reservation_pod("stored")
+    pod["metadata"]["annotations"] = json.loads((STORED / "annotations.json").read_text())
+    cluster.create(pod)
+    env = {"KUBECONFIG": str(cluster.admin)}
+    result = rig.cli("status", "--cluster", "--json", "stored", env=env)
+    (found,) = json.loads(result.stdout)["groups"]
+    assert (found["state"], found["gpu"]["memory_mib"]) == ("degraded", 15360)
+    assert "no CUDA-capable device" in found["reason"]

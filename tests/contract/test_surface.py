@@ -1,0 +1,113 @@
+"""Every command, option, status field, metric and chart value of the release still exists."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import release
+from tests.support.cluster import free_port
+from tests.support.metrics import scrape
+from tests.support.node import CHART
+from tests.support.rig import PROGRAM
+from tests.support.shared_gpu import Shared
+from tests.support.webhook import render
+
+EVERYTHING_ON = (
+    "devicePlugin.enabled=true",
+    "hami.enabled=true",
+    "monitoring.serviceMonitor=true,monitoring.rules=true,monitoring.dashboard=true",
+    "openshift.scc=true,selinux.enabled=true",
+    "enforcement.onViolation=evict,enforcement.driverTotals=true",
+)
+
+
+def leaves(document, path=""):
+    """Yield the path and the value of every leaf. All items of a list share one path."""
+    if isinstance(document, dict):
+        for key, value in document.items():
+            yield from leaves(value, f"{path}/{key}")
+    elif isinstance(document, list):
+        for item in document:
+            yield from leaves(item, f"{path}[]")
+    else:
+        yield path, document
+
+
+def fields(document):
+    return {(path, type(value)) for path, value in leaves(document)}
+
+
+def series(text):
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    enumerated = ("state", "cause", "kind", "mps")  # labels whose values alerts match on
+    return {
+        (s.name, *sorted(f"{k}={v}" if k in enumerated else k for k, v in s.labels.items()))
+        for s in samples
+    }
+
+
+def test_commands_and_options():
+    script = Path(__file__).with_name("list_options.py")
+    old, new = (
+        json.loads(subprocess.check_output([*python, script]))
+        for python in (release.python(), [sys.executable])
+    )
+    assert Path(old["file"]).is_relative_to(release.HOME)
+    assert not Path(new["file"]).is_relative_to(release.HOME)
+    released = {each for each in leaves(old["commands"]) if each[1] is not None}
+    assert len(released) > 500
+    assert released - set(leaves(new["commands"])) == set()
+
+
+def test_status_fields_annotations_and_metrics(make_rig, cluster, token, pod_cgroups):
+    def published(program):
+        rig = make_rig("550")
+        group = Shared(rig, cluster, token, program=program)
+        pod = group.join(1000, 10)
+        tenant, stranger = (rig.spawn(*at, "sleep", 600) for at in (pod_cgroups.enter(pod), ()))
+        rig.gpu_processes(f"0 mps {tenant.pid} 2000 5", f"0 compute {stranger.pid} 10 5")
+        group.violation("over_share")
+        group.ceiling(1000, 10)
+        port = free_port()
+        rig.start("node", f"--port={port}", "--address=127.0.0.1", program=program).says("serving")
+        status = json.loads(rig.cli("status", "--json", program=program).stdout)
+        ceiling = json.loads((rig.pipe(group.name) / "ceiling.json").read_text())
+        annotations = cluster.annotated(group.pod, "ready")
+        return fields([status, ceiling, annotations]) | series(scrape(port))
+
+    old = published(release.program())
+    assert ("[]/groups[]/violations[]/pod", str) in old
+    assert ("mps_agent_pod_violation", "group", "kind=over_share", "namespace", "pod") in old
+    assert old - published(PROGRAM) == set()
+
+
+def test_chart_values():
+    def accepted(chart):
+        schema = json.loads((chart / "values.schema.json").read_text())
+        return {
+            each for each in leaves(schema) if each[0].endswith(("/type", "/type[]", "/enum[]"))
+        }
+
+    old = accepted(release.chart())
+    assert ("/properties/tenants/properties/threadLimit/type", "boolean") in old
+    assert old - accepted(CHART) == set()
+
+
+@pytest.mark.parametrize("settings", [(), EVERYTHING_ON], ids=["defaults", "everything on"])
+def test_the_old_values_file_renders_the_same_objects_and_labels(settings):
+    def identities(chart):
+        objects = render(*settings, chart=chart, values=release.chart() / "values.yaml")
+        return {
+            (each["kind"], each["metadata"]["name"], path, value)
+            for each in objects
+            for path, value in leaves([each["metadata"], each.get("spec", {}).get("selector")])
+            if not path.endswith("/version")
+        }
+
+    old = identities(release.chart())
+    assert len(old) > 50
+    assert old - identities(CHART) == set()
