@@ -29,7 +29,7 @@ reference: .venv/installed
 	$(BIN)/python scripts/reference.py
 
 protos: .venv/installed-dev
-	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. mps_agent/deviceplugin/wire/*.proto
+	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. mps_agent/k8s/protos/*.proto
 
 # Moves every pin to the newest release that pyproject.toml allows.
 pins:

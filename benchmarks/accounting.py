@@ -5,11 +5,11 @@ import time
 from contextlib import closing
 
 from benchmarks.measure import Figure, cpu_percents, medians, resident_mib, stopwatch
-from tests.support.cluster import Cluster, free_port
-from tests.support.metrics import scrape
-from tests.support.rig import Rig
-from tests.support.shared_gpu import ACCOUNT, PodCgroups, Shared, grant_reservations
-from tests.support.waiting import eventually
+from testbed.cluster import Cluster, free_port
+from testbed.metrics import scrape
+from testbed.rig import Rig
+from testbed.shared_gpu import ACCOUNT, PodCgroups, Shared, grant_reservations
+from testbed.waiting import eventually
 
 
 def scrape_ms(rig):

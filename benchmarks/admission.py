@@ -11,12 +11,12 @@ from uuid import uuid4
 import jsonpatch
 
 from benchmarks.measure import Figure, medians, p99, python, stopwatch, timed
-from tests.support.cluster import KAI, Cluster, reservation_pod, tenant_pod
-from tests.support.node import BASE, build_image
-from tests.support.rig import MPS_AGENT, Rig
-from tests.support.sandbox import Sandbox
-from tests.support.shared_gpu import ACCOUNT, Shared, grant_reservations
-from tests.support.webhook import Webhook, grant, render, review
+from testbed.cluster import KAI, Cluster, reservation_pod, tenant_pod
+from testbed.node import BASE, build_image
+from testbed.rig import MPS_AGENT, Rig
+from testbed.sandbox import Sandbox
+from testbed.shared_gpu import ACCOUNT, Shared, grant_reservations
+from testbed.webhook import Webhook, grant, render, review
 
 SAID = {"mps-agent.io/state": "ready", "mps-agent.io/gpu-memory-mib": "15360"}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 HEADING = "| Figure | Measured | Floor | Ratio | Target |\n|---|---|---|---|---|"
 IMPORTS = "import typer, psutil, pynvml"

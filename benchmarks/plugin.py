@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from benchmarks.measure import Figure, interpreter_mib, p99, resident_mib, stopwatch
-from tests.support.cluster import Cluster
-from tests.support.kubelet import StandInKubelet
-from tests.support.rig import Rig
+from testbed.cluster import Cluster
+from testbed.kubelet import StandInKubelet
+from testbed.rig import Rig
 
 
 def bench_plugin():

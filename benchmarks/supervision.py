@@ -20,11 +20,11 @@ from benchmarks.measure import (
     stopwatch,
     timed,
 )
+from mps_agent.model.text import count
 from mps_agent.supervisor.machine import STABLE_AFTER
-from mps_agent.text import count
-from tests.support.cluster import Cluster, reservation_pod
-from tests.support.rig import MPS_AGENT, Rig
-from tests.support.waiting import eventually
+from testbed.cluster import Cluster, reservation_pod
+from testbed.rig import MPS_AGENT, Rig
+from testbed.waiting import eventually
 
 LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
 SHELL_LOOP = r"""

@@ -7,8 +7,8 @@ from contextlib import closing
 from chaos.campaign import Campaign
 from chaos.lane import Breach, require
 from chaos.starvation import starve
-from tests.support.cluster import Cluster
-from tests.support.shared_gpu import ACCOUNT, grant_reservations
+from testbed.cluster import Cluster
+from testbed.shared_gpu import ACCOUNT, grant_reservations
 
 ROUNDS = 10
 

@@ -15,9 +15,9 @@ import psutil
 from chaos.faults import OF_AGENT, OF_API, OF_GROUP, OF_HOST
 from chaos.lane import LIMITS, Agent, Breach, Bystanders, Lane, require
 from mps_agent.mps.log import MAX_BYTES
-from tests.support import parts
-from tests.support.cluster import Link, reservation_pod
-from tests.support.rig import Rig
+from testbed import parts
+from testbed.cluster import Link, reservation_pod
+from testbed.rig import Rig
 
 QUIET = "run", "--no-start-server", *LIMITS
 

@@ -13,9 +13,9 @@ import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 from chaos.lane import demand, require
-from mps_agent.errors import AgentError
-from mps_agent.groups import admin
-from tests.support.waiting import alive
+from mps_agent.model.errors import AgentError
+from mps_agent.rundir import admin
+from testbed.waiting import alive
 
 # Fault to weight. Those that take long to be noticed are rarer.
 OF_GROUP, OF_AGENT, OF_HOST, OF_API = {}, {}, {}, {}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from mps_agent.groups.gate import read_ceiling
-from mps_agent.groups.paths import GroupPaths
-from tests.support.waiting import alive, eventually
+from mps_agent.model.paths import GroupPaths
+from mps_agent.rundir.gate import read_ceiling
+from testbed.waiting import alive, eventually
 
 LIMITS = "--memory-limit=900M", "--thread-percentage=30"  # below 1G, so read-back is exact
 IN_FORCE = {"memory_mib": 900, "thread_percentage": 30}

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from chaos.lane import IN_FORCE, LIMITS, require
-from tests.support import parts
-from tests.support.rig import Rig
-from tests.support.waiting import eventually
+from testbed import parts
+from testbed.rig import Rig
+from testbed.waiting import eventually
 
 
 @contextlib.contextmanager

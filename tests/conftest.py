@@ -3,10 +3,10 @@ import contextlib
 import pytest
 from hypothesis import settings
 
-from tests.support.cluster import Cluster, Link
-from tests.support.node import Node
-from tests.support.rig import SIMULATED, Rig
-from tests.support.shared_gpu import ACCOUNT, PodCgroups, grant_reservations
+from testbed.cluster import Cluster, Link
+from testbed.node import Node
+from testbed.rig import SIMULATED, Rig
+from testbed.shared_gpu import ACCOUNT, PodCgroups, grant_reservations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

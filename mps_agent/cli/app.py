@@ -9,30 +9,30 @@ from typing import Annotated
 import typer
 
 from mps_agent import __version__
-from mps_agent.errors import AgentError
-from mps_agent.text import plain
+from mps_agent.model.errors import AgentError
+from mps_agent.model.text import plain
 
 # Command: the module that has it as a function of the same name.
 COMMANDS = {
-    "run": "supervise",
-    "reserve": "supervise",
-    "status": "observe",
-    "logs": "observe",
-    "restart": "operate",
-    "limits": "operate",
-    "stop": "operate",
-    "start": "operate",
-    "ctl": "operate",
-    "exec": "launch",
-    "doctor": "upkeep",
-    "reap": "upkeep",
-    "verify": "prove",
-    "template": "upkeep",
-    "wait": "gate",
-    "webhook": "admit",
-    "node": "monitor",
-    "device-plugin": "plugin",
-    "simulate-client": "simulate",
+    "run": "run",
+    "reserve": "run",
+    "status": "status",
+    "logs": "status",
+    "restart": "restart",
+    "limits": "restart",
+    "stop": "restart",
+    "start": "restart",
+    "ctl": "restart",
+    "exec": "exec",
+    "doctor": "doctor",
+    "reap": "doctor",
+    "verify": "verify",
+    "template": "doctor",
+    "wait": "wait",
+    "webhook": "webhook",
+    "node": "node",
+    "device-plugin": "device_plugin",
+    "simulate-client": "simulate_client",
 }
 
 

@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from mps_agent.errors import UsageError
-from mps_agent.groups.paths import DEFAULT_ROOT, GroupPaths, groups_under
-from mps_agent.text import listing
+from mps_agent.model.errors import UsageError
+from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
+from mps_agent.model.text import listing
+from mps_agent.rundir.status import groups_under
 
 
 def _groups(context: Context, incomplete: str) -> list[str]:
@@ -75,7 +76,7 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-class Sanction(StrEnum):
+class ViolationAction(StrEnum):
     REPORT = "report"
     EVICT = "evict"
 
@@ -88,7 +89,7 @@ Logs = Annotated[LogFormat | None, Option(help="One line per event. Default: tex
 HoldDown = Annotated[
     float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
 ]
-OnViolation = Annotated[Sanction, Option(help="For a pod over its share, or outside MPS.")]
+OnViolation = Annotated[ViolationAction, Option(help="For a pod over its share, or outside MPS.")]
 ViolationGrace = Annotated[
     float, Option(min=0, metavar="SECONDS", help="How long a violation lasts before an eviction.")
 ]

@@ -7,8 +7,8 @@ from typing import NoReturn
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from mps_agent.errors import AgentError
-from mps_agent.text import plain
+from mps_agent.model.errors import AgentError
+from mps_agent.model.text import plain
 
 
 def show(content: RenderableType) -> None:

@@ -8,12 +8,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mps_agent.groups.status import ClientStatus, GroupStatus, State
-from mps_agent.limits import Limits
-from mps_agent.text import plain
+from mps_agent.model.limits import Limits
+from mps_agent.model.status import ClientStatus, GroupStatus, State
+from mps_agent.model.text import plain
 
 if TYPE_CHECKING:
-    from mps_agent.doctor.findings import Report
+    from mps_agent.tools.doctor.findings import Report
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
 _IDLE = (State.STOPPED, State.UNSUPERVISED)

@@ -2,26 +2,28 @@
 
 from pathlib import Path
 
-from mps_agent.cli.options import Sanction
-from mps_agent.errors import UsageError
-from mps_agent.supervisor.spec import Driver, Rules
+from mps_agent.cli.options import ViolationAction
+from mps_agent.model.errors import UsageError
+from mps_agent.supervisor.desired import Backend, Rules
 
 
 def rules(
-    hold_down: float, sanction: Sanction, grace: float, terminate: bool, cgroups: Path | None
+    hold_down: float, sanction: ViolationAction, grace: float, terminate: bool, cgroups: Path | None
 ) -> Rules:
-    if terminate and sanction is not Sanction.EVICT:
+    if terminate and sanction is not ViolationAction.EVICT:
         raise UsageError("--terminate-clients is a step of eviction. Add --on-violation evict.")
-    return Rules(hold_down, grace if sanction is Sanction.EVICT else None, terminate, cgroups)
+    return Rules(
+        hold_down, grace if sanction is ViolationAction.EVICT else None, terminate, cgroups
+    )
 
 
-def driver(root: Path, simulated_gpus: int) -> Driver:
+def driver(root: Path, simulated_gpus: int) -> Backend:
     if simulated_gpus:
         from mps_agent.simulator.driver import PROGRAMS, SimulatedGpus
 
-        return Driver(SimulatedGpus(root, simulated_gpus), lambda: PROGRAMS, simulated=True)
+        return Backend(SimulatedGpus(root, simulated_gpus), lambda: PROGRAMS, simulated=True)
 
-    from mps_agent.gpu.nvml import Nvml
     from mps_agent.mps.programs import find_programs
+    from mps_agent.nvml.library import Nvml
 
-    return Driver(Nvml(), find_programs)
+    return Backend(Nvml(), find_programs)

@@ -11,7 +11,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mps_agent.errors import AgentError
+from mps_agent.model.errors import AgentError
 from mps_agent.mps.programs import Programs, converse
 
 DEADLINE = 2.0

@@ -4,18 +4,18 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from mps_agent.gpu.model import Gpu
-from mps_agent.groups.paths import GroupPaths
-from mps_agent.limits import Limits
+from mps_agent.linux.files import socket_inode
+from mps_agent.linux.process import Process
+from mps_agent.linux.waiting import within
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import Limits
+from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import launch
 from mps_agent.mps.control import ControlPipe, NoDaemon
-from mps_agent.mps.family import Family
 from mps_agent.mps.log import DaemonLog
 from mps_agent.mps.probe import Prober, Reading
+from mps_agent.mps.processes import DaemonProcesses
 from mps_agent.mps.programs import Programs
-from mps_agent.system.files import socket_inode
-from mps_agent.system.process import Process
-from mps_agent.system.waiting import within
 
 QUIT_WAIT = 0.15
 
@@ -27,7 +27,7 @@ async def _mode_flag(programs: Programs, multi_user: bool) -> str | None:
 class Daemon:
     def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
         self._paths, self._gpu, self._find_programs = paths, gpu, find_programs
-        self.family = Family(paths)
+        self.family = DaemonProcesses(paths)
         self.log = DaemonLog(paths)
         self.multi_user = False
         self.reading: Reading | None = None  # the present daemon's last answer

@@ -6,14 +6,14 @@ import os
 
 import psutil
 
-from mps_agent.errors import AgentError
-from mps_agent.groups.paths import GroupPaths
-from mps_agent.limits import Limits
+from mps_agent.linux import files
+from mps_agent.linux.process import Process
+from mps_agent.linux.waiting import within
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import Limits
+from mps_agent.model.paths import GroupPaths
 from mps_agent.mps.control import DEADLINE, ControlError, ControlPipe, NoDaemon
 from mps_agent.mps.programs import Programs, converse
-from mps_agent.system import files
-from mps_agent.system.process import Process
-from mps_agent.system.waiting import within
 
 MULTI_USER_FLAGS = ("-multiuser-server", "--multiuser-server", "-M")
 _flags: dict[tuple[Programs, int], "asyncio.Task[str | None]"] = {}

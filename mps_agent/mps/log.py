@@ -11,10 +11,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mps_agent.groups.paths import GroupPaths
+from mps_agent.linux import files
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.text import plain
 from mps_agent.mps.control import MARKER
-from mps_agent.system import files
-from mps_agent.text import plain
 
 MAX_BYTES = 1 << 20
 OLDER_MAX_BYTES = 1 << 18

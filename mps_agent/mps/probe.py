@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.limits import Limits
+from mps_agent.model.limits import Limits
 from mps_agent.mps.control import ControlPipe
 
 INITIALIZING, ACTIVE, FAULT = "INITIALIZING", "ACTIVE", "FAULT"

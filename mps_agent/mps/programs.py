@@ -8,11 +8,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mps_agent.errors import AgentError
-from mps_agent.limits import PIPE_VARIABLE
-from mps_agent.system.files import inode_of
-from mps_agent.system.process import Process
-from mps_agent.system.waiting import within
+from mps_agent.linux.files import inode_of
+from mps_agent.linux.process import Process
+from mps_agent.linux.waiting import within
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import PIPE_VARIABLE
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"

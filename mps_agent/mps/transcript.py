@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from mps_agent.errors import AgentError
-from mps_agent.groups.paths import GroupPaths
+from mps_agent.model.errors import AgentError
+from mps_agent.model.paths import GroupPaths
 from mps_agent.mps.log import MAX_BYTES, without_noise
 
 

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from mps_agent.errors import UsageError
-from mps_agent.groups.status import read_all
-from mps_agent.kube.api import Api
-from mps_agent.metrics import GroupCollector, serve_metrics
+from mps_agent.k8s.api import Api
+from mps_agent.linux.logs import log
+from mps_agent.linux.service import Background, Signals
+from mps_agent.model.errors import UsageError
 from mps_agent.node.sweep import Sweeper
-from mps_agent.system.logs import log
-from mps_agent.system.service import Background, Signals
+from mps_agent.rundir.status import read_all
+from mps_agent.supervisor.metrics import GroupCollector, serve_metrics
 
 
 async def serve_node(

@@ -3,13 +3,14 @@
 import asyncio
 from pathlib import Path
 
-from mps_agent.errors import AgentError
-from mps_agent.groups.claim import Claim, GroupBusy
-from mps_agent.groups.paths import GroupPaths, groups_under
-from mps_agent.groups.status import State, read_status
-from mps_agent.kube.api import Api
-from mps_agent.system.files import is_listening
-from mps_agent.system.logs import Complaint, log
+from mps_agent.k8s.api import Api
+from mps_agent.linux.files import is_listening
+from mps_agent.linux.logs import FailureLog, log
+from mps_agent.model.errors import AgentError
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.status import State
+from mps_agent.rundir.lock import GroupBusy, GroupLock
+from mps_agent.rundir.status import groups_under, read_status
 
 
 class Sweeper:
@@ -17,7 +18,7 @@ class Sweeper:
         self._api, self._root, self._node, self._label = api, root, node, label
 
     async def run(self, interval: float) -> None:
-        complaint = Complaint(log, "sweeping")
+        failure_log = FailureLog(log, "sweeping")
         while True:
             failures = []
             for paths in filter(_looks_abandoned, groups_under(self._root)):
@@ -27,7 +28,7 @@ class Sweeper:
                     pass
                 except (AgentError, OSError) as error:
                     failures.append(error)
-            complaint.about(failures)
+            failure_log.about(failures)
             await asyncio.sleep(interval)
 
     async def _sweep(self, paths: GroupPaths) -> None:
@@ -39,7 +40,7 @@ class Sweeper:
             )
             if not all(pod.finished for pod in found.items):
                 return
-        claim = Claim(paths)
+        claim = GroupLock(paths)
         try:
             claim.take(furnish=False)
             if _looks_abandoned(paths):

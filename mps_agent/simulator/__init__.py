@@ -1,5 +1,5 @@
 """A simulated GPU, control program, server and client. Only `--simulate` and tests load it.
 
 `control.py` and `server.py` run as scripts and import only the standard library. The control
-program keeps the real one's quirks; `tests/test_conformance.py` holds both to the same answers.
+program keeps the real one's quirks; `tests/mps/test_conformance.py` holds both to the same answers.
 """

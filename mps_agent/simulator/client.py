@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from mps_agent.errors import AgentError
-from mps_agent.groups.paths import GroupPaths
-from mps_agent.groups.status import read_status
-from mps_agent.limits import (
+from mps_agent.linux import files, procfs
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import (
     MEMORY_VARIABLE,
     PIPE_VARIABLE,
     THREADS_VARIABLE,
@@ -19,8 +18,9 @@ from mps_agent.limits import (
     MemoryLimit,
     lowest,
 )
+from mps_agent.model.paths import GroupPaths
+from mps_agent.rundir.status import read_status
 from mps_agent.simulator.driver import Allocation, table
-from mps_agent.system import files, procfs
 
 
 def hold(

@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from mps_agent.errors import UsageError
-from mps_agent.gpu.model import Gpu, Unsupported, Usage
+from mps_agent.linux.procfs import Identity
+from mps_agent.model.errors import UsageError
+from mps_agent.model.gpu import Gpu, Unsupported, Usage
 from mps_agent.mps.programs import Programs
-from mps_agent.system.procfs import Identity
 
 HERE = Path(__file__).parent
 PROGRAMS = Programs((sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE))

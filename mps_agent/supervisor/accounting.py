@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
-from mps_agent.gpu.meter import Sample
-from mps_agent.gpu.model import Usage
-from mps_agent.groups.status import ClientStatus, ContainerUse, TenantStatus
-from mps_agent.supervisor.spec import Tenant
+from mps_agent.model.gpu import Usage
+from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus
+from mps_agent.nvml.device import Sample
+from mps_agent.supervisor.desired import Tenant
 
 
-class Holding(Struct):
+class TenantUsage(Struct):
     """One tenant's processes."""
 
     tenant: Tenant
@@ -23,14 +23,14 @@ class Account(Struct, frozen=True):
     known: bool = False
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []  # neither clients nor our servers
-    holdings: list[Holding] = []
+    holdings: list[TenantUsage] = []
 
 
 def account(
     sample: Sample, clients: Collection[int], servers: Collection[int], tenants: Sequence[Tenant]
 ) -> Account:
     usage = sample.usage or Usage()
-    holdings = [Holding(tenant) for tenant in tenants]
+    holdings = [TenantUsage(tenant) for tenant in tenants]
     by_pod = defaultdict(list)
     for holding in holdings:
         by_pod[holding.tenant.uid].append(holding)
@@ -68,7 +68,7 @@ def total(values: Iterable[int | None]) -> int | None:
 
 
 def tenant_status(
-    holding: Holding, known: bool, driver_limit: int | None, faulted: Collection[int]
+    holding: TenantUsage, known: bool, driver_limit: int | None, faulted: Collection[int]
 ) -> TenantStatus:
     tenant, processes = holding.tenant, holding.clients + holding.others
     by_container = defaultdict(list)

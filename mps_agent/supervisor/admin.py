@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 
 from mps_agent import __version__
-from mps_agent.errors import AgentError, UsageError
-from mps_agent.groups.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Reply, Request
-from mps_agent.system import files
+from mps_agent.linux import files
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.rundir.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Reply, Request
 
 Progress = Callable[[str], None]
 

@@ -4,36 +4,36 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from mps_agent.errors import AgentError
-from mps_agent.gpu.compute_mode import ComputeMode
-from mps_agent.gpu.meter import SAMPLE_DEADLINE
-from mps_agent.groups.claim import Claim
-from mps_agent.groups.orders import OrderBook
-from mps_agent.groups.status import HEARTBEAT_INTERVAL
+from mps_agent.linux.logs import FailureLog, Log
+from mps_agent.linux.waiting import Changes, SingleFlight
+from mps_agent.model.errors import AgentError
+from mps_agent.model.status import HEARTBEAT_INTERVAL
+from mps_agent.nvml.compute_mode import ComputeMode
+from mps_agent.nvml.device import SAMPLE_DEADLINE
+from mps_agent.rundir.lock import GroupLock
+from mps_agent.rundir.overrides import OverridesFile
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.admin import AdminServer
-from mps_agent.supervisor.ledger import Ledger
-from mps_agent.supervisor.loop import Loop
-from mps_agent.supervisor.verdict import Orphans
-from mps_agent.system.logs import Complaint, Log
-from mps_agent.system.waiting import Changes, Errand
+from mps_agent.supervisor.policy import Orphans
+from mps_agent.supervisor.runner import DaemonRunner
+from mps_agent.supervisor.usage import UsageTracker
 
 
 class Chores:
     def __init__(
         self,
-        loop: Loop,
-        ledger: Ledger,
-        claim: Claim,
+        loop: DaemonRunner,
+        ledger: UsageTracker,
+        claim: GroupLock,
         admin: AdminServer,
         mode: ComputeMode,
-        book: OrderBook,
+        book: OverridesFile,
         log: Log,
     ) -> None:
         self._book = book
         self._loop, self._ledger, self._claim, self._admin = loop, ledger, claim, admin
-        self._mode, self._mode_errand, self._log = mode, Errand(), log
-        self._repairs = Complaint(log, "repairing the group's directory")
+        self._mode, self._mode_errand, self._log = mode, SingleFlight(), log
+        self._repairs = FailureLog(log, "repairing the group's directory")
         self._claimed = False
         self._judged: set[int] = set()  # orphans that have been looked at and kept
         self.exclusive = loop.spec.options.exclusive  # wanted just now
@@ -97,7 +97,7 @@ class Chores:
     async def _keep_mode(self) -> None:
         wanted = self.exclusive
         if self._claimed:
-            await self.apply_mode(wanted and not self._loop.spec.veto)
+            await self.apply_mode(wanted and not self._loop.spec.blocker)
             self.mode_applied = wanted
 
     async def _sample(self) -> None:
@@ -108,7 +108,7 @@ class Chores:
             await family.end_orphans()
             for pid in set(orphans) - set(family.orphans):
                 self._log.info("ended server %d, which had no daemon and no client", pid)
-            self._loop.handle(machine.Nudge())
+            self._loop.handle(machine.ProbeRequested())
         self._judged = set(orphans)
 
     def _stranded(self) -> set[int]:

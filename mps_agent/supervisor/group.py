@@ -5,47 +5,47 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from mps_agent.errors import AgentError
-from mps_agent.gpu.compute_mode import ComputeMode
-from mps_agent.gpu.meter import SAMPLE_DEADLINE, Meter
-from mps_agent.groups.claim import Claim
-from mps_agent.groups.orders import OrderBook
-from mps_agent.groups.status import GroupStatus, State
-from mps_agent.limits import Limits, lowest
+from mps_agent.linux.logs import group_log
+from mps_agent.linux.service import Background
+from mps_agent.linux.waiting import Changes, in_thread, within
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import Limits, lowest
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import count
+from mps_agent.nvml.compute_mode import ComputeMode
+from mps_agent.nvml.device import SAMPLE_DEADLINE, Meter
+from mps_agent.rundir.lock import GroupLock
+from mps_agent.rundir.overrides import OverridesFile
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.admin import AdminServer
 from mps_agent.supervisor.chores import Chores
-from mps_agent.supervisor.ledger import Ledger
-from mps_agent.supervisor.loop import Loop
+from mps_agent.supervisor.desired import Backend, GroupSpec, Options, Tenant
 from mps_agent.supervisor.machine import Phase
+from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.publisher import Publisher
 from mps_agent.supervisor.report import report
 from mps_agent.supervisor.requests import Requests
-from mps_agent.supervisor.spec import Driver, GroupSpec, Options, Tenant
-from mps_agent.supervisor.verdict import Orphans
-from mps_agent.system.logs import group_log
-from mps_agent.system.service import Background
-from mps_agent.system.waiting import Changes, in_thread, within
-from mps_agent.text import count
+from mps_agent.supervisor.runner import DaemonRunner
+from mps_agent.supervisor.usage import UsageTracker
 
 QUICK_LOOK = 0.25  # all that a stop can spare for a daemon or driver that may be hung
 LET_GO_DEADLINE = 10.0
 
 
-class Supervisor:
-    def __init__(self, spec: GroupSpec, driver: Driver, claim: Claim | None = None) -> None:
+class Group:
+    def __init__(self, spec: GroupSpec, driver: Backend, claim: GroupLock | None = None) -> None:
         self.name, self.driver = spec.paths.name, driver
         self.log = log = group_log(self.name)
-        self.claim = claim or Claim(spec.paths)
+        self.claim = claim or GroupLock(spec.paths)
         self.changes = Changes()
         self.status = GroupStatus(name=self.name, state=State.STARTING)
-        self.loop = Loop(spec, driver, self.claim, log, self.publish)
-        self.ledger = Ledger(
+        self.loop = DaemonRunner(spec, driver, self.claim, log, self.publish)
+        self.ledger = UsageTracker(
             spec.gpu, Meter(driver.gpus, spec.gpu.uuid, log), self.loop.daemon, log
         )
         self._admin = AdminServer(spec.paths.admin_socket, Requests(self).answer)
         mode = ComputeMode(driver.gpus, spec.paths.root, spec.gpu.uuid)
-        self.book = OrderBook(spec.paths, spec.gpu.uuid)
+        self.book = OverridesFile(spec.paths, spec.gpu.uuid)
         self.chores = Chores(self.loop, self.ledger, self.claim, self._admin, mode, self.book, log)
         self.configured = spec.limits  # before an operator's overrides
         self.drains = 0  # requests that are waiting for the clients
@@ -82,7 +82,7 @@ class Supervisor:
         self.chores.exclusive = wanted.options.exclusive and harmless
         if wanted != spec:
             self.loop.spec = wanted
-            self.loop.handle(machine.Nudge())
+            self.loop.handle(machine.ProbeRequested())
 
     def set_tenants(self, tenants: Sequence[Tenant], known: bool, ceiling: Limits) -> None:
         """Oldest first."""
@@ -107,7 +107,7 @@ class Supervisor:
 
         if self._sampling is None or self._sampling.done():
             self._sampling = asyncio.create_task(self.ledger.sample())
-        loop.handle(machine.Nudge())
+        loop.handle(machine.ProbeRequested())
         await asyncio.gather(
             self.changes.until(asked, deadline), within(min(deadline, 1), [self._sampling])
         )

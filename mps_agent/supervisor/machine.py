@@ -64,7 +64,7 @@ class Timer(Event, frozen=True):
     """`wake_at` has come."""
 
 
-class Nudge(Event, frozen=True):
+class ProbeRequested(Event, frozen=True):
     """Someone wants a fresh probe."""
 
 
@@ -139,7 +139,7 @@ def step(m: Machine, event: Event, now: float) -> Step:
         case Phase.LAUNCHING, LaunchFailed(why):
             return _try_again(replace(m, reason=why, failures=m.failures + 1, failing=True), now)
 
-        case Phase.RUNNING, Timer() | Nudge() if m.wake_at is not None:
+        case Phase.RUNNING, Timer() | ProbeRequested() if m.wake_at is not None:
             return replace(m, wake_at=None), Action.PROBE
         case Phase.RUNNING, Answered(settled):
             m = replace(m, answered=True, failing=False, misses=0, blocks=0, reason="")

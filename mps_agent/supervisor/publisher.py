@@ -8,19 +8,19 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from mps_agent.groups.claim import Claim
-from mps_agent.groups.gate import Ceiling
-from mps_agent.groups.status import HEARTBEAT_INTERVAL, GroupStatus, State
-from mps_agent.system.files import LiveFile, inode_of
-from mps_agent.system.logs import Complaint, Log
+from mps_agent.linux.files import LiveFile, inode_of
+from mps_agent.linux.logs import FailureLog, Log
+from mps_agent.model.status import HEARTBEAT_INTERVAL, GroupStatus, State
+from mps_agent.rundir.gate import Ceiling
+from mps_agent.rundir.lock import GroupLock
 
 
 class Publisher:
-    def __init__(self, claim: Claim, log: Log) -> None:
+    def __init__(self, claim: GroupLock, log: Log) -> None:
         self._claim, self._log = claim, log
         self._file = LiveFile(claim.paths.status)
         self._gate = LiveFile(claim.paths.ceiling)
-        self._complaint = Complaint(log, "writing status.json")
+        self._failure_log = FailureLog(log, "writing status.json")
         self._written: GroupStatus | None = None
         self._written_at = 0.0
         self._said = ""
@@ -38,9 +38,9 @@ class Publisher:
                 self._gate.write(msgspec.json.encode(Ceiling.of(stamped, answering, self._shm)))
         except OSError as error:
             self._gate.close()  # what it says may be out of date, so let nobody through on it
-            self._complaint.failed(error.strerror)
+            self._failure_log.failed(error.strerror)
         else:
-            self._complaint.worked()
+            self._failure_log.worked()
             self._written, self._written_at = status, time.monotonic()
 
     def close(self) -> None:

@@ -3,20 +3,22 @@
 import time
 
 from mps_agent import __version__
-from mps_agent.gpu.model import Usage
-from mps_agent.groups.status import GpuStatus, GroupStatus, ServerStatus, State
-from mps_agent.limits import PRIORITIES, Limits
+from mps_agent.linux import procfs
+from mps_agent.model.gpu import Usage
+from mps_agent.model.limits import PRIORITIES, Limits
+from mps_agent.model.status import GpuStatus, GroupStatus, ServerStatus, State
+from mps_agent.model.text import listing
 from mps_agent.supervisor import health
 from mps_agent.supervisor.chores import Chores
-from mps_agent.supervisor.ledger import Ledger
-from mps_agent.supervisor.loop import Loop
 from mps_agent.supervisor.machine import Phase
-from mps_agent.supervisor.verdict import verdict
-from mps_agent.system import procfs
-from mps_agent.text import listing
+from mps_agent.supervisor.policy import verdict
+from mps_agent.supervisor.runner import DaemonRunner
+from mps_agent.supervisor.usage import UsageTracker
 
 
-def report(loop: Loop, ledger: Ledger, chores: Chores, simulated: bool) -> GroupStatus:
+def report(
+    loop: DaemonRunner, ledger: UsageTracker, chores: Chores, simulated: bool
+) -> GroupStatus:
     m, daemon, spec, now = loop.machine, loop.daemon, loop.spec, time.monotonic()
     reading = daemon.reading if m.phase is Phase.RUNNING else None
     process = daemon.family.daemon if m.phase is Phase.RUNNING else None

@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from mps_agent.errors import AgentError, UsageError
-from mps_agent.groups import admin
-from mps_agent.groups.orders import Orders
-from mps_agent.groups.status import State
-from mps_agent.limits import LimitRequest, Limits
+from mps_agent.linux.procfs import describe
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.limits import LimitRequest, Limits
+from mps_agent.model.status import State
+from mps_agent.model.text import count, listing
 from mps_agent.mps import control
+from mps_agent.rundir import admin
+from mps_agent.rundir.overrides import Overrides
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.admin import Progress
 from mps_agent.supervisor.machine import Phase
-from mps_agent.system.procfs import describe
-from mps_agent.text import count, listing
 
 if TYPE_CHECKING:
-    from mps_agent.supervisor.group import Supervisor
+    from mps_agent.supervisor.group import Group
 
 LIMITS_BACK_WITHIN = 15.0
 
 
 class Requests:
-    def __init__(self, supervisor: "Supervisor") -> None:
+    def __init__(self, supervisor: "Group") -> None:
         self._group = supervisor
         self._changing = asyncio.Lock()  # so that each caller is told the outcome of its own change
         self._passing = asyncio.Lock()  # so that a probe never waits behind more than one `ctl`
@@ -155,7 +155,7 @@ class Requests:
         if self._group.status.state is State.STOPPING:
             raise AgentError(f"{self._group.name} is shutting down.")
 
-    def _order(self, orders: Orders, progress: Progress) -> None:
+    def _order(self, orders: Overrides, progress: Progress) -> None:
         self._group.book.orders = orders
         try:
             self._group.book.save()

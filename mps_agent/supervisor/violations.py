@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from mps_agent.gpu.meter import Sample
-from mps_agent.gpu.model import Gpu
-from mps_agent.groups.status import ClientStatus, Offence, Violation
-from mps_agent.limits import Limits, highest
-from mps_agent.supervisor.accounting import Account, Holding, total
-from mps_agent.supervisor.spec import Tenant
-from mps_agent.text import count, listing
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import Limits, highest
+from mps_agent.model.status import ClientStatus, Violation, ViolationKind
+from mps_agent.model.text import count, listing
+from mps_agent.nvml.device import Sample
+from mps_agent.supervisor.accounting import Account, TenantUsage, total
+from mps_agent.supervisor.desired import Tenant
 
 SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it
 SLOW_START = 3.0  # from missing the daemon to showing on the GPU
 
 
-class Arrivals:
+class LimitsAtConnect:
     """What held when each process first showed on the GPU, since it keeps that for life."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Arrivals:
 
 
 def violations(
-    account: Account, sample: Sample, arrivals: Arrivals, gpu: Gpu, on_host: bool
+    account: Account, sample: Sample, arrivals: LimitsAtConnect, gpu: Gpu, on_host: bool
 ) -> Iterator[Violation]:
     servers = {pid for pid, facts in sample.facts.items() if facts.name.startswith(SERVER_NAME)}
     for holding in account.holdings:
@@ -67,17 +67,17 @@ def violations(
                 f"MPS server {process.pid} on this GPU is not ours, and its clients have none of "
                 "our limits. Stop the daemon that started it."
             )
-            yield _violation(Offence.FOREIGN_SERVER, message, next(holders, None), [process])
+            yield _violation(ViolationKind.FOREIGN_SERVER, message, next(holders, None), [process])
         elif on_host and arrivals.missed_the_daemon.get(process.pid):
             message = (
                 f"process {process.pid} ({process.command}, user {process.user}) appeared while "
                 "the daemon was down, and has no limits. Restart it."
             )
-            yield _violation(Offence.OUTSIDE_MPS, message, None, [process])
+            yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
     yield from _of_group(account, gpu)
 
 
-def _of_tenant(holding: Holding, arrivals: Arrivals) -> Iterator[Violation]:
+def _of_tenant(holding: TenantUsage, arrivals: LimitsAtConnect) -> Iterator[Violation]:
     tenant, processes = holding.tenant, holding.clients + holding.others
     used, allowed = total(process.memory_mib for process in processes), tenant.share.memory_mib
     if used and allowed and used > allowed:
@@ -85,13 +85,13 @@ def _of_tenant(holding: Holding, arrivals: Arrivals) -> Iterator[Violation]:
             f"{tenant} uses {used} MiB in {len(processes)} of the GPU's processes, over its share "
             f"of {allowed} MiB. MPS limits each process alone: divide the share, or ask for more."
         )
-        yield _violation(Offence.OVER_SHARE, message, tenant, processes)
+        yield _violation(ViolationKind.OVER_SHARE, message, tenant, processes)
     if holding.others:
         message = (
             f"{tenant} uses the GPU outside MPS, without limits (pid {_pids(holding.others)}). "
             "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process."
         )
-        yield _violation(Offence.OUTSIDE_MPS, message, tenant, holding.others)
+        yield _violation(ViolationKind.OUTSIDE_MPS, message, tenant, holding.others)
     granted = [(client, arrivals.granted.get(client.pid)) for client in holding.clients]
     short = [(client, got) for client, got in granted if got and not got.covers(tenant.share)]
     if short and tenant.share.memory_mib:
@@ -100,7 +100,7 @@ def _of_tenant(holding: Holding, arrivals: Arrivals) -> Iterator[Violation]:
             f"{tenant} connected when the ceiling was {short[0][1]}, below its share of "
             f"{tenant.share} (pid {_pids(clients)}). Restart the process to get all of it."
         )
-        yield _violation(Offence.SHORT_SHARE, message, tenant, clients)
+        yield _violation(ViolationKind.SHORT_SHARE, message, tenant, clients)
 
 
 def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
@@ -112,14 +112,14 @@ def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
             f"{gpu.memory_mib}. Check that the node's nvidia.com/gpu.memory label is right."
         )
         newest = next((tenant for tenant in reversed(staying) if tenant.mps), None)
-        yield _violation(Offence.OVERSUBSCRIBED, message, newest, [])
+        yield _violation(ViolationKind.OVERSUBSCRIBED, message, newest, [])
 
     cap = 60 if (gpu.driver_major or 0) >= 590 else 48  # 590 is the first after CUDA 13.0
     if len(account.clients) >= 0.9 * cap:
         message = f"{len(account.clients)} clients are connected, and MPS takes {cap} per GPU."
         busy = (holding for holding in account.holdings if holding.clients)
         busiest = max(busy, key=lambda holding: len(holding.clients), default=None)
-        yield _violation(Offence.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
+        yield _violation(ViolationKind.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
 
 
 def _pids(processes: Sequence[ClientStatus]) -> str:
@@ -127,7 +127,7 @@ def _pids(processes: Sequence[ClientStatus]) -> str:
 
 
 def _violation(
-    kind: Offence, message: str, tenant: Tenant | None, processes: Sequence[ClientStatus]
+    kind: ViolationKind, message: str, tenant: Tenant | None, processes: Sequence[ClientStatus]
 ) -> Violation:
     pids = [process.pid for process in processes]
     if tenant is None:

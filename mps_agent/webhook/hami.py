@@ -6,50 +6,50 @@ picked the GPU, so its variables refer to a stamp, which allows 1 MiB until then
 
 from collections.abc import Sequence
 
-from mps_agent.errors import UsageError
-from mps_agent.kube import names
-from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import gpu_container, groups_of, parse_ask
-from mps_agent.webhook.draft import Draft, from_annotation, value
+from mps_agent.k8s import names
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.sources.kai.sharing import gpu_container, groups_of, parse_request
+from mps_agent.webhook.patch import PodPatch, from_annotation, value
 from mps_agent.webhook.policy import Policy
 
 VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "GPU_MEMORY_LIMIT")
 UNTIL_KNOWN = "1m"
 
 
-def opt_out(draft: Draft) -> None:
+def opt_out(patch: PodPatch) -> None:
     """Two limiters in one process would each miscount the other's memory."""
-    draft.annotate(names.ISOLATOR_INJECT, "false")
+    patch.annotate(names.ISOLATOR_INJECT, "false")
 
 
-def inject(draft: Draft, policy: Policy) -> None:
-    pod = draft.pod
-    ask = parse_ask(pod.metadata.annotations)
-    if ask is None:
+def inject(patch: PodPatch, policy: Policy) -> None:
+    pod = patch.pod
+    request = parse_request(pod.metadata.annotations)
+    if request is None:
         return
-    container, needs_stamp = draft.container(gpu_container(pod).name), False
+    container, needs_stamp = patch.container(gpu_container(pod).name), False
     for name in VARIABLES:
         ours = from_annotation(name, names.HAMI_STAMP)
-        ours = value(name, f"{ask.memory_mib}m") if ask.memory_mib else ours
+        ours = value(name, f"{request.memory_mib}m") if request.memory_mib else ours
         own = [v for v in container.get("env", []) if v.get("name") == name and v.get("value")]
         if own and own[-1] != ours:
-            draft.warnings.append(f"the container keeps its own {name}, whatever its share")
+            patch.warnings.append(f"the container keeps its own {name}, whatever its share")
         # KAI's own reference to a ConfigMap is optional, and so can leave the variable unset.
-        draft.put(container, "env", own[-1] if own else ours)
-        needs_stamp |= not own and not ask.memory_mib
+        patch.put(container, "env", own[-1] if own else ours)
+        needs_stamp |= not own and not request.memory_mib
     if needs_stamp and (pod.spec.node_name or groups_of(pod.metadata.labels, policy.group_label)):
         raise UsageError(
             f"the limit for {names.FRACTION} is known only when KAI picks the GPU. Remove nodeName "
             f"and the label {policy.group_label}, or ask for {names.MEMORY}."
         )
-    draft.annotate(names.HAMI_STAMP, UNTIL_KNOWN if needs_stamp else None)
+    patch.annotate(names.HAMI_STAMP, UNTIL_KNOWN if needs_stamp else None)
 
 
 def awaits_stamp(pod: Pod) -> bool:
     return names.HAMI_STAMP in pod.metadata.annotations
 
 
-def stamp(draft: Draft, totals_mib: Sequence[int]) -> None:
+def stamp(patch: PodPatch, totals_mib: Sequence[int]) -> None:
     """One limit covers all of a pod's GPUs, so the smallest of them sets it."""
-    if ask := parse_ask(draft.pod.metadata.annotations):
-        draft.annotate(names.HAMI_STAMP, f"{ask.on(min(totals_mib)).memory_mib}m")
+    if request := parse_request(patch.pod.metadata.annotations):
+        patch.annotate(names.HAMI_STAMP, f"{request.on(min(totals_mib)).memory_mib}m")

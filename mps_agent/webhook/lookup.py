@@ -4,11 +4,11 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from mps_agent.errors import UsageError
-from mps_agent.kube import names
-from mps_agent.kube.api import Api, ApiError, pod_path
-from mps_agent.kube.pod import Metadata, Pod
-from mps_agent.kube.sharing import gpu_memory, whole_mib
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, ApiError, pod_path
+from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.sources.kai.sharing import gpu_memory, whole_mib
 from mps_agent.webhook.policy import Policy
 
 

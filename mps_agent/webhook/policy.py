@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from mps_agent.kube import names
+from mps_agent.k8s import names
 
 
 class Policy(Struct, frozen=True, kw_only=True):

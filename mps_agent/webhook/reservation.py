@@ -2,12 +2,12 @@
 
 from kubernetes.utils import parse_quantity
 
-from mps_agent.kube import names
-from mps_agent.kube.pod import Pod
-from mps_agent.webhook.draft import Draft, Json, from_annotation, from_field, group_mount, value
+from mps_agent.k8s import names
+from mps_agent.k8s.pod import Pod
+from mps_agent.webhook.patch import Json, PodPatch, from_annotation, from_field, group_mount, value
 from mps_agent.webhook.policy import Policy
 
-# tests/test_capabilities.py shows what fails without each.
+# tests/sources/kai/test_capabilities.py shows what fails without each.
 CAPABILITIES = (
     "SETUID",  # the daemon starts each server as its client's user
     "KILL",  # and the agent ends those servers
@@ -27,19 +27,19 @@ def is_reservation(pod: Pod, policy: Policy) -> bool:
     )
 
 
-def host_mps(draft: Draft, policy: Policy) -> None:
-    spec, container = draft.spec, draft.spec["containers"][0]
-    draft.add_image_and_volume(container, "reserve", policy)
+def host_mps(patch: PodPatch, policy: Policy) -> None:
+    spec, container = patch.spec, patch.spec["containers"][0]
+    patch.add_image_and_volume(container, "reserve", policy)
     for variable in _variables(policy):
-        draft.put(container, "env", variable)
+        patch.put(container, "env", variable)
     # shm/ is always there, since any one tenant may ask for it.
     root = {"name": names.VOLUME, "mountPath": policy.root}
     mounts = [root, group_mount(names.SHM, "shm", read_only=False)]
     if policy.mount_cgroups:  # at the path that the driver expects
         name, path = f"{names.VOLUME}-cgroups", "/sys/fs/cgroup"
-        draft.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
+        patch.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
         mounts.append({"name": name, "mountPath": path})
-    draft.mount(container, mounts)
+    patch.mount(container, mounts)
     # A container restart would kill every client, and the agent heals the daemon itself.
     for probe in ("livenessProbe", "startupProbe"):
         container.pop(probe, None)

@@ -8,17 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client import Counter
 
-from mps_agent.errors import UsageError
-from mps_agent.kube import names
-from mps_agent.kube.api import Api
-from mps_agent.kube.events import Events
-from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import asked_for_mps, groups_of
-from mps_agent.system.logs import log
-from mps_agent.text import plain
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api
+from mps_agent.k8s.events import Events
+from mps_agent.k8s.pod import Pod
+from mps_agent.linux.logs import log
+from mps_agent.model.errors import UsageError
+from mps_agent.model.text import plain
+from mps_agent.sources.kai.sharing import asked_for_mps, groups_of
 from mps_agent.webhook import hami, reservation, stamp, tenant
-from mps_agent.webhook.draft import Draft, Json
 from mps_agent.webhook.lookup import Lookup
+from mps_agent.webhook.patch import Json, PodPatch
 from mps_agent.webhook.policy import Policy
 
 
@@ -47,23 +47,23 @@ class Reviewer:
     async def answer(self, request: Request, required: bool) -> Json:
         """Raises where it cannot decide, which leaves the decision to the failure policy."""
         response: Json = {"uid": request.uid, "allowed": True}
-        draft = Draft(request.object or {})
-        metadata = replace(draft.pod.metadata, namespace=request.namespace)
-        draft.pod = replace(draft.pod, metadata=metadata) if request.namespace else draft.pod
+        patch = PodPatch(request.object or {})
+        metadata = replace(patch.pod.metadata, namespace=request.namespace)
+        patch.pod = replace(patch.pod, metadata=metadata) if request.namespace else patch.pod
         try:
             if request.operation == "CREATE":
-                await self._create(draft, required)
+                await self._create(patch, required)
             elif request.operation == "UPDATE":
-                await self._update(draft, Draft(request.old_object or {}).pod, request.dry_run)
+                await self._update(patch, PodPatch(request.old_object or {}).pod, request.dry_run)
         except UsageError as error:
-            log.warning("refused pod %s: %s", draft.pod, error)
+            log.warning("refused pod %s: %s", patch.pod, error)
             response |= {"allowed": False, "status": {"code": 403, "message": plain(str(error))}}
         else:
-            if patch := draft.patch():
-                encoded = base64.b64encode(msgspec.json.encode(patch)).decode()
+            if operations := patch.operations():
+                encoded = base64.b64encode(msgspec.json.encode(operations)).decode()
                 response |= {"patchType": "JSONPatch", "patch": encoded}
-            if draft.warnings:
-                response["warnings"] = [plain(text, 250) for text in dict.fromkeys(draft.warnings)]
+            if patch.warnings:
+                response["warnings"] = [plain(text, 250) for text in dict.fromkeys(patch.warnings)]
         outcome = "admitted" if response["allowed"] else "refused"
         self.admissions.labels(
             "create" if request.operation == "CREATE" else "update", outcome
@@ -74,20 +74,20 @@ class Reviewer:
             "response": response,
         }
 
-    async def _create(self, draft: Draft, required: bool) -> None:
+    async def _create(self, patch: PodPatch, required: bool) -> None:
         policy = self._policy
-        if reservation.is_reservation(draft.pod, policy):
-            if await self._in_pool(draft.pod.spec.node_name):
-                reservation.host_mps(draft, policy)
-        elif tenant.wants_mps(draft, required):
-            tenant.inject(draft, policy)
+        if reservation.is_reservation(patch.pod, policy):
+            if await self._in_pool(patch.pod.spec.node_name):
+                reservation.host_mps(patch, policy)
+        elif tenant.wants_mps(patch, required):
+            tenant.inject(patch, policy)
             if policy.hami:
-                hami.opt_out(draft)
+                hami.opt_out(patch)
         elif policy.hami:
-            hami.inject(draft, policy)
+            hami.inject(patch, policy)
 
-    async def _update(self, draft: Draft, old: Pod, dry_run: bool) -> None:
-        pod, label = draft.pod, self._policy.group_label
+    async def _update(self, patch: PodPatch, old: Pod, dry_run: bool) -> None:
+        pod, label = patch.pod, self._policy.group_label
         groups = groups_of(pod.metadata.labels, label)
         new = [group for group in groups if group not in groups_of(old.metadata.labels, label)]
         if not new or old.spec.node_name:
@@ -98,13 +98,13 @@ class Reviewer:
                 self._events.post(pod.metadata, reason, message)
 
         try:
-            if asked_for_mps(pod) or stamp.is_wired(draft):
-                stamp.stamp(draft, new[0], found := await self._lookup.reservation(new[0]))
+            if asked_for_mps(pod) or stamp.is_wired(patch):
+                stamp.stamp(patch, new[0], found := await self._lookup.reservation(new[0]))
                 if found and found.metadata.annotations.get(names.STATE) == "down":
                     why = found.metadata.annotations.get(names.REASON, "")
                     tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
             elif hami.awaits_stamp(pod):
-                hami.stamp(draft, [await self._lookup.gpu_memory(group) for group in groups])
+                hami.stamp(patch, [await self._lookup.gpu_memory(group) for group in groups])
         except UsageError as error:
             tell("MpsRefused", f"The pod cannot be bound: {error}")
             raise

@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from mps_agent.errors import AgentError
-from mps_agent.kube.api import Api, ApiError
-from mps_agent.metrics import serve_metrics
-from mps_agent.system.logs import log
-from mps_agent.system.service import Background, Signals
-from mps_agent.system.waiting import within
-from mps_agent.text import count, plain
+from mps_agent.k8s.api import Api, ApiError
+from mps_agent.linux.logs import log
+from mps_agent.linux.service import Background, Signals
+from mps_agent.linux.waiting import within
+from mps_agent.model.errors import AgentError
+from mps_agent.model.text import count, plain
+from mps_agent.supervisor.metrics import serve_metrics
 from mps_agent.webhook.policy import Policy
 from mps_agent.webhook.review import Review, Reviewer
 from mps_agent.webhook.tls import Certificate

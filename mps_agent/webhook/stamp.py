@@ -4,34 +4,34 @@ KAI hides a refusal here, and tends to pick the same group again. So only what c
 refused; a group that is merely down is admitted, and the gate waits.
 """
 
-from mps_agent.errors import UsageError
-from mps_agent.groups.paths import check_group_name
-from mps_agent.kube import names
-from mps_agent.kube.pod import Pod
-from mps_agent.kube.sharing import gpu_container, gpu_memory, is_ours
-from mps_agent.limits import MEMORY_VARIABLE, THREADS_VARIABLE
-from mps_agent.webhook.draft import Draft
-from mps_agent.webhook.tenant import PIPE, THREADS, VARIABLES, mps_ask
+from mps_agent.k8s import names
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
+from mps_agent.model.paths import check_group_name
+from mps_agent.sources.kai.sharing import gpu_container, gpu_memory, is_ours
+from mps_agent.webhook.patch import PodPatch
+from mps_agent.webhook.tenant import PIPE, THREADS, VARIABLES, mps_request
 
 
-def is_wired(draft: Draft) -> bool:
-    return any(each.name == names.GATE for each in draft.pod.spec.init_containers)
+def is_wired(patch: PodPatch) -> bool:
+    return any(each.name == names.GATE for each in patch.pod.spec.init_containers)
 
 
-def stamp(draft: Draft, group: str, reservation: Pod | None) -> None:
-    ask = mps_ask(draft)
-    container = draft.container(gpu_container(draft.pod).name)
+def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
+    request = mps_request(patch)
+    container = patch.container(gpu_container(patch.pod).name)
     variables, mounts = container.get("env", []), container.get("volumeMounts", [])
-    if not (is_wired(draft) and all(v in variables for v in VARIABLES) and PIPE[0] in mounts):
+    if not (is_wired(patch) and all(v in variables for v in VARIABLES) and PIPE[0] in mounts):
         raise UsageError(
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."
         )
-    limits = ask.on(total_memory(group, reservation)).variables()
-    draft.annotate(names.GROUP_STAMP, check_group_name(group))
-    draft.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
+    limits = request.on(total_memory(group, reservation)).variables()
+    patch.annotate(names.GROUP_STAMP, check_group_name(group))
+    patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.
-    draft.annotate(names.THREADS_STAMP, limits[THREADS_VARIABLE] if THREADS in variables else None)
+    patch.annotate(names.THREADS_STAMP, limits[THREADS_VARIABLE] if THREADS in variables else None)
 
 
 def total_memory(group: str, reservation: Pod | None) -> int:

@@ -4,12 +4,18 @@ A pod's spec cannot change later, but its annotations can. So variables and moun
 stamps that `stamp.py` adds once KAI has picked the GPU. Without them no container starts.
 """
 
-from mps_agent.errors import UsageError
-from mps_agent.groups.paths import PIPE_MOUNTS
-from mps_agent.kube import names
-from mps_agent.kube.sharing import Ask, flag, gpu_container, groups_of, parse_ask
-from mps_agent.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
-from mps_agent.webhook.draft import Draft, Json, from_annotation, group_mount, is_within, value
+from mps_agent.k8s import names
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
+from mps_agent.model.paths import PIPE_MOUNTS
+from mps_agent.sources.kai.sharing import (
+    ShareRequest,
+    flag,
+    gpu_container,
+    groups_of,
+    parse_request,
+)
+from mps_agent.webhook.patch import Json, PodPatch, from_annotation, group_mount, is_within, value
 from mps_agent.webhook.policy import Policy
 
 VARIABLES = [
@@ -23,34 +29,34 @@ SHM = group_mount(names.SHM, "shm", read_only=False)
 _GATE_RESOURCES = {"cpu": "200m", "memory": "64Mi"}  # as request and limit: Guaranteed stays so
 
 
-def wants_mps(draft: Draft, required: bool) -> bool:
-    annotations = draft.pod.metadata.annotations
+def wants_mps(patch: PodPatch, required: bool) -> bool:
+    annotations = patch.pod.metadata.annotations
     asked = flag(annotations, names.MPS)
     if asked or not required or annotations.keys().isdisjoint([names.FRACTION, names.MEMORY]):
         return bool(asked)
     if asked is False:
-        draft.warnings.append('this namespace requires MPS for sharing pods, so mps is now "true"')
-    draft.annotate(names.MPS, "true")
+        patch.warnings.append('this namespace requires MPS for sharing pods, so mps is now "true"')
+    patch.annotate(names.MPS, "true")
     return True
 
 
-def mps_ask(draft: Draft) -> Ask:
-    ask = parse_ask(draft.pod.metadata.annotations)
-    if ask is None:
+def mps_request(patch: PodPatch) -> ShareRequest:
+    request = parse_request(patch.pod.metadata.annotations)
+    if request is None:
         raise UsageError(
             f'mps: "true" needs a share. Add the annotation {names.FRACTION} or {names.MEMORY}.'
         )
-    if ask.devices > 1:
+    if request.devices > 1:
         raise UsageError(
-            f"MPS cannot serve one process on {ask.devices} GPUs. Remove {names.DEVICES}, or "
+            f"MPS cannot serve one process on {request.devices} GPUs. Remove {names.DEVICES}, or "
             "run without mps, in a namespace that does not require it."
         )
-    return ask
+    return request
 
 
-def inject(draft: Draft, policy: Policy) -> None:
-    pod = draft.pod
-    mps_ask(draft)
+def inject(patch: PodPatch, policy: Policy) -> None:
+    pod = patch.pod
+    mps_request(patch)
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it. Use a nodeSelector.")
     if groups_of(pod.metadata.labels, policy.group_label):
@@ -59,36 +65,36 @@ def inject(draft: Draft, policy: Policy) -> None:
         )
     for stamp in names.STAMPS:
         if stamp in pod.metadata.annotations:
-            draft.warnings.append(f"mps-agent removed {stamp}, which it sets itself")
-            draft.annotate(stamp, None)
-    _confine(draft, policy.node_selector)
+            patch.warnings.append(f"mps-agent removed {stamp}, which it sets itself")
+            patch.annotate(stamp, None)
+    _confine(patch, policy.node_selector)
 
-    container = draft.container(gpu_container(pod).name)
-    gate = _place_gate(draft, container)
-    draft.add_image_and_volume(gate, "wait", policy)
+    container = patch.container(gpu_container(pod).name)
+    gate = _place_gate(patch, container)
+    patch.add_image_and_volume(gate, "wait", policy)
     for each in (container, gate):
         for variable in [*VARIABLES, *[THREADS] * policy.thread_limit]:
-            draft.put(each, "env", variable, "variable")
-    shm = [SHM] * _shares_shm(draft, container, policy)
-    for each in draft.containers():  # the volume holds every group, so no other use of it stays
-        draft.mount(each, PIPE + shm if each is container else PIPE[:1] if each is gate else [])
+            patch.put(each, "env", variable, "variable")
+    shm = [SHM] * _shares_shm(patch, container, policy)
+    for each in patch.containers():  # the volume holds every group, so no other use of it stays
+        patch.mount(each, PIPE + shm if each is container else PIPE[:1] if each is gate else [])
 
 
-def _confine(draft: Draft, selector: dict[str, str]) -> None:
+def _confine(patch: PodPatch, selector: dict[str, str]) -> None:
     for key, wanted in selector.items():
-        if draft.spec.setdefault("nodeSelector", {}).setdefault(key, wanted) != wanted:
+        if patch.spec.setdefault("nodeSelector", {}).setdefault(key, wanted) != wanted:
             raise UsageError(
                 f"MPS runs only on nodes with {key}={wanted}. Remove {key} from the nodeSelector."
             )
 
 
-def _shares_shm(draft: Draft, container: Json, policy: Policy) -> bool:
-    asked = flag(draft.pod.metadata.annotations, names.SHARED_SHM)
+def _shares_shm(patch: PodPatch, container: Json, policy: Policy) -> bool:
+    asked = flag(patch.pod.metadata.annotations, names.SHARED_SHM)
     if asked is not None or not policy.shared_shm:
         return bool(asked)
     own = [m for m in container.get("volumeMounts", []) if m.get("name") != names.VOLUME]
     if any(is_within(mount.get("mountPath", ""), names.SHM) for mount in own):
-        draft.warnings.append(
+        patch.warnings.append(
             "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
             f'{names.SHARED_SHM}: "true" replaces it'
         )
@@ -96,11 +102,11 @@ def _shares_shm(draft: Draft, container: Json, policy: Policy) -> bool:
     return True
 
 
-def _place_gate(draft: Draft, container: Json) -> Json:
+def _place_gate(patch: PodPatch, container: Json) -> Json:
     """As late as possible, but before the container that gets the GPU."""
-    if any(each.get("name") == names.GATE for each in draft.spec["containers"]):
+    if any(each.get("name") == names.GATE for each in patch.spec["containers"]):
         raise UsageError(f"the container name {names.GATE} is taken by mps-agent. Choose another.")
-    inits = draft.spec.setdefault("initContainers", [])
+    inits = patch.spec.setdefault("initContainers", [])
     position = inits.index(container) if container in inits else len(inits)
     gate: Json | None = next((c for c in inits[:position] if c.get("name") == names.GATE), None)
     if gate is None:

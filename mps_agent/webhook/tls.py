@@ -4,8 +4,8 @@ import asyncio
 import ssl
 from pathlib import Path
 
-from mps_agent.errors import UsageError
-from mps_agent.system.logs import Complaint, log
+from mps_agent.linux.logs import FailureLog, log
+from mps_agent.model.errors import UsageError
 
 
 class Certificate:
@@ -18,15 +18,15 @@ class Certificate:
         self.context.sni_callback = lambda peer, *_: setattr(peer, "context", self._current)
 
     async def follow(self) -> None:
-        complaint = Complaint(log, "reloading the certificate")
+        failure_log = FailureLog(log, "reloading the certificate")
         while True:
             await asyncio.sleep(1)
             try:
                 if self._load():
                     log.info("loaded a new certificate")
-                complaint.worked()
+                failure_log.worked()
             except UsageError as error:
-                complaint.failed(error)
+                failure_log.failed(error)
 
     def _load(self) -> bool:
         try:

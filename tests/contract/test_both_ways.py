@@ -5,10 +5,10 @@ from signal import SIGKILL
 
 import pytest
 
-from tests.support import parts, release
-from tests.support.rig import PROGRAM, uuid
-from tests.support.shared_gpu import Shared
-from tests.support.waiting import alive
+from testbed import parts, release
+from testbed.rig import PROGRAM, uuid
+from testbed.shared_gpu import Shared
+from testbed.waiting import alive
 
 LIMITS = "--memory-limit=900M", "--thread-percentage=30"
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mps_agent.groups.admin import Reply, Request
-from mps_agent.groups.gate import Ceiling
-from mps_agent.groups.orders import Orders
-from mps_agent.groups.status import GroupStatus
-from mps_agent.mps.family import Record
+from mps_agent.model.status import GroupStatus
+from mps_agent.mps.processes import ProcessRecord
+from mps_agent.rundir.admin import Reply, Request
+from mps_agent.rundir.gate import Ceiling
+from mps_agent.rundir.overrides import Overrides
+from testbed.cluster import reservation_pod
 from tests.contract.test_surface import leaves
-from tests.support.cluster import reservation_pod
 
 STORED = Path(__file__).with_name("stored")
 
@@ -23,8 +23,8 @@ STORED = Path(__file__).with_name("stored")
     [
         ("status.json", GroupStatus),
         ("ceiling.json", Ceiling),
-        ("orders.json", Orders),
-        ("processes.json", Record),
+        ("orders.json", Overrides),
+        ("processes.json", ProcessRecord),
         ("requests.json", list[Request]),
         ("replies.json", list[Reply]),
     ],

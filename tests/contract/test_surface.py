@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import release
-from tests.support.cluster import free_port
-from tests.support.metrics import scrape
-from tests.support.node import CHART
-from tests.support.rig import PROGRAM
-from tests.support.shared_gpu import Shared
-from tests.support.webhook import render
+from testbed import release
+from testbed.cluster import free_port
+from testbed.metrics import scrape
+from testbed.node import CHART
+from testbed.rig import PROGRAM
+from testbed.shared_gpu import Shared
+from testbed.webhook import render
 
 EVERYTHING_ON = (
     "devicePlugin.enabled=true",

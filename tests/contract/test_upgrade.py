@@ -1,7 +1,7 @@
 """`helm upgrade` from the release's chart and image, on the real kubelet."""
 
-from tests.support import release
-from tests.support.node import SHARE, build_image, group_of
+from testbed import release
+from testbed.node import SHARE, build_image, group_of
 
 OLD_IMAGE = "localhost/mps-agent:release"
 

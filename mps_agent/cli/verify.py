@@ -1,0 +1,57 @@
+"""The hardware self-test's command."""
+
+import signal
+import sys
+import textwrap
+from typing import Annotated
+
+from typer import Exit, Option
+
+from mps_agent.cli.options import Json, Root
+from mps_agent.cli.status import print_json
+from mps_agent.model.paths import DEFAULT_ROOT
+from mps_agent.model.text import count, plain
+
+
+def verify(
+    gpu: Annotated[str, Option(metavar="INDEX|UUID", help="An idle GPU.")] = "0",
+    json: Json = False,
+    root: Root = DEFAULT_ROOT,
+) -> None:
+    """Show on a real GPU that limits hold.
+
+    It runs CUDA clients in a temporary group, and also reports what this driver does where
+    NVIDIA does not say. It changes no GPU setting. Exits 1 if a check fails.
+
+    \b
+    Example:
+      sudo mps-agent verify --gpu 1
+    """
+    from mps_agent.cli import wiring
+    from mps_agent.sources.host.config import parse_gpu
+    from mps_agent.tools.verify.verification import Check, Question, Verification, free_gpu
+
+    def say(label: str, text: str) -> None:
+        if not json:
+            print(f"{label:6}" + "\n      ".join(textwrap.wrap(plain(text), 74)), flush=True)
+
+    def tell(result: Check | Question) -> None:
+        if isinstance(result, Check):
+            say("ok" if result.passed else "FAIL", f"{result.id}: {result.detail}")
+        else:
+            say("?", result.question)
+            say("", f"{(result.answer or 'not settled').capitalize()}: {result.detail}.")
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the temporary group is reaped
+        signal.signal(number, lambda *_: sys.exit(1))
+    driver = wiring.driver(root, 0)
+    found = free_gpu(driver.gpus, parse_gpu(gpu), root)
+    verification = Verification(driver, found, tell)
+    say("GPU", f"{found.name}, driver {found.driver_version}, {found.uuid}")
+    report = verification.run()
+    if json:
+        print_json(report)
+    else:
+        failed = sum(not check.passed for check in report.checks)
+        print("\nLimits hold on this GPU." if report.ok else f"\n{count(failed, 'check')} FAILED.")
+    raise Exit(0 if report.ok else 1)

@@ -1,0 +1,56 @@
+"""What a tenant's owner should hear about, as Events. Pure."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec import Struct
+
+from mps_agent.k8s import names
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.status import GroupStatus
+from mps_agent.rundir.gate import needs_shared_shm
+from mps_agent.supervisor.desired import Tenant
+
+
+class Notice(Struct, frozen=True):
+    pod_uid: str | None  # None: about the group
+    reason: str
+    message: str
+
+
+def notices(
+    tenants: Sequence[Tenant], gpu: Gpu, status: GroupStatus, waiting: Collection[str]
+) -> Iterator[Notice]:
+    """`waiting` holds the UIDs of pods with a client in the daemon's queue."""
+    for violation in status.violations:
+        reason = "Mps" + violation.kind.title().replace("_", "")
+        yield Notice(violation.pod_uid, reason, violation.message)
+    for hit in status.tenants:
+        if hit.must_restart:
+            message = (
+                "A fatal GPU error hit this pod. Restart it: until then the GPU takes no client."
+            )
+            yield Notice(hit.uid, "MpsFault", message)
+
+    first_user = next((t.run_as_user for t in tenants if t.mps and t.run_as_user is not None), None)
+    one_uid_at_a_time = status.daemon_pid and not status.multi_user
+    for tenant in (tenant for tenant in tenants if tenant.mps):
+        if needs_shared_shm(gpu.driver_version) and not tenant.shares_shm:
+            cure = (
+                f'Recreate the pod with the annotation {names.SHARED_SHM}: "true"'
+                if status.source == "reserve"
+                else "Set the chart's tenants.sharedShm"
+            )
+            message = (
+                f"On driver {gpu.driver_version}, an MPS client needs the same /dev/shm as its "
+                f"server. {cure}, or use driver 580 or later."
+            )
+            yield Notice(tenant.uid, "MpsNeedsSharedShm", message)
+        if tenant.uid in waiting or (
+            one_uid_at_a_time and tenant.run_as_user not in (None, first_user)
+        ):
+            message = (
+                "MPS serves one uid at a time here, so this pod's CUDA calls wait while another "
+                "uid uses the GPU. Give all MPS pods the same runAsUser, or use multi-user mode "
+                "(driver 555 or later)."
+            )
+            yield Notice(tenant.uid, "MpsUidMustWait", message)

@@ -1,0 +1,72 @@
+"""Events on pods: posted in the background, and never so many that they hurt."""
+
+import os
+import time
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import tenacity
+
+from mps_agent.k8s.api import Api, ApiError, log_retry
+from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.linux.logs import FailureLog, log
+from mps_agent.linux.service import Background
+from mps_agent.model.text import plain
+
+REPEAT_AFTER = 60.0
+BURST = 100  # in any REPEAT_AFTER, over all pods
+PER_SUBJECT = 3  # of one reason on one pod, however the message varies
+
+
+class Events:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._recent: dict[tuple[str, str, str], float] = {}
+        self._posting = Background()
+        self._failure_log = FailureLog(log, "posting an Event")
+
+    def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
+        """False if it was held back."""
+        now = time.monotonic()
+        self._recent = {key: at for key, at in self._recent.items() if now - at < REPEAT_AFTER}
+        key = pod.uid or f"{pod.namespace}/{pod.name}", reason, message
+        alike = sum(other[:2] == key[:2] for other in self._recent)
+        if key in self._recent or alike >= PER_SUBJECT or len(self._recent) >= BURST:
+            return False
+        self._recent[key] = now
+        self._posting.run(self._send(pod, reason, plain(message), warning))
+        return True
+
+    async def _send(self, pod: Metadata, reason: str, message: str, warning: bool) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        about = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        event = {
+            # Named here, so that a retry cannot post it twice.
+            "metadata": {"name": f"{pod.name[:200].rstrip('.-')}.{os.urandom(8).hex()}"},
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", **about},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "mps-agent"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/events"
+        try:
+            await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception(_may_pass),
+                wait=tenacity.wait_random_exponential(0.5, 10),
+                stop=tenacity.stop_after_delay(2 * REPEAT_AFTER),
+                before_sleep=log_retry(self._failure_log),
+                reraise=True,
+            )(self._api.call, "POST", path, Pod, body=event)
+        except ApiError as error:
+            if error.status != 409:
+                self._failure_log.failed(error)
+        else:
+            self._failure_log.worked()
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and (error.status or 500) in (401, 429, 500, 502, 503, 504)

@@ -1,0 +1,49 @@
+"""Where a group's tenants come from. Under KAI: the pods that carry its label."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mps_agent.k8s import names
+from mps_agent.k8s.pod import Container, Pod
+from mps_agent.linux.waiting import Changes
+from mps_agent.model.limits import Limits
+from mps_agent.supervisor.desired import GroupSpec, Tenant
+
+
+class TenantSource(Protocol):
+    @property
+    def changes(self) -> Changes: ...
+
+    @property
+    def known(self) -> bool:
+        """Recent enough to set a ceiling by."""
+
+    @property
+    def fresh(self) -> bool:
+        """Recent enough to evict by."""
+
+    def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
+        """Oldest first."""
+
+    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+        """Shares that the ceiling must cover, though no tenant is listed for them."""
+
+
+def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:
+    meta = pod.metadata
+    statuses = pod.status.container_statuses + pod.status.init_container_statuses
+    uid = container.security_context.run_as_user
+    return Tenant(
+        meta.namespace,
+        meta.name,
+        meta.uid,
+        mps,
+        share,
+        container=None if whole_pod else container.name,
+        containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
+        run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
+        shares_shm=any(
+            (m.name, m.mount_path) == (names.VOLUME, names.SHM) for m in container.volume_mounts
+        ),
+        leaving=pod.deleted,
+    )

@@ -1,0 +1,105 @@
+"""The agent's own log: one line per event, written so that a stuck reader cannot stall us."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from mps_agent.model.text import plain
+
+log = logging.getLogger("mps_agent")
+Log = logging.LoggerAdapter[logging.Logger]
+
+
+def group_log(name: str) -> Log:
+    return logging.LoggerAdapter(log, {"group": name})
+
+
+class _Handler(logging.Handler):
+    """Hands lines to a thread, and drops them when standard error stays full."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.as_json = False
+        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
+
+    def flush(self) -> None:
+        written = threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(written)
+            written.wait(0.1)
+
+    def _write(self) -> None:
+        while True:
+            line = self._lines.get()
+            if isinstance(line, threading.Event):
+                line.set()
+                continue
+            with contextlib.suppress(OSError):
+                os.write(2, line)
+
+
+def _line(record: logging.LogRecord, as_json: bool) -> str:
+    time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+    time, level = time.replace("+00:00", "Z"), record.levelname.lower()
+    message = record.getMessage()
+    if record.exc_info:
+        message += ": " + logging.Formatter().formatException(record.exc_info)
+    group = getattr(record, "group", None)
+    if as_json:
+        fields = {"time": time, "level": level, "group": group, "message": plain(message, 4000)}
+        return msgspec.json.encode(fields).decode()
+    return f"{time} {level:7} " + plain(f"{group}: {message}" if group else message, 4000)
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.ERROR, handlers=[_Handler()], force=True)
+    logging.captureWarnings(True)
+    log.setLevel(logging.INFO)
+
+
+def set_log_format(name: str | None) -> None:
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.as_json = name == "json"
+
+
+def flush_log() -> None:
+    for handler in logging.root.handlers:
+        handler.flush()
+
+
+class FailureLog:
+    """Says once that something keeps failing, and once that it works again."""
+
+    def __init__(self, to: Log | logging.Logger, subject: str) -> None:
+        self._log, self._subject = to, subject
+        self._said: deque[str] = deque(maxlen=4)  # one outage can alternate between causes
+
+    def failed(self, cause: object) -> None:
+        if str(cause) not in self._said:
+            self._said.append(str(cause))
+            self._log.warning("%s fails: %s", self._subject, cause)
+
+    def about(self, failures: Sequence[object]) -> None:
+        """The outcome of one round of attempts."""
+        if failures:
+            self.failed(failures[0])
+        else:
+            self.worked()
+
+    def worked(self) -> None:
+        if self._said:
+            self._said.clear()
+            self._log.info("%s works again", self._subject)

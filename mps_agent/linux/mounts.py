@@ -1,0 +1,28 @@
+"""Whether a container has a directory mounted, and so would be cut off by its removal."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from mps_agent.linux import procfs
+
+
+def is_mounted(directory: Path) -> bool:
+    """It or anything below it, in any mount namespace that we can see. In doubt, yes."""
+    try:
+        device = directory.stat().st_dev
+    except OSError:
+        return False
+    number, seen = f"{os.major(device)}:{os.minor(device)}", set()
+    # A mount's source is given from the top of its file system, which may be the parent itself.
+    top = next(path for path in directory.resolve().parents if path.is_mount())
+    wanted = "/" + str(directory.resolve().relative_to(top)).replace(" ", "\\040") + "/"
+    for pid in procfs.pids():
+        with contextlib.suppress(OSError):
+            table = Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
+            if table not in seen:
+                seen.add(table)
+                for _, _, found, source, *_ in (line.split(" ") for line in table.split("\n")[:-1]):
+                    if found == number and wanted in f"{source}/":
+                        return True
+    return False

@@ -1,0 +1,41 @@
+"""Who a process belongs to. Reading this can block on a stuck process, so it runs in a thread."""
+
+import os
+import time
+
+import psutil
+from msgspec import Struct
+
+from mps_agent.linux import procfs
+from mps_agent.linux.cgroups import Placement, placement_of
+
+MAX_COMMAND = 200
+
+
+class ProcessInfo(Struct, frozen=True):
+    identity: procfs.Identity
+    started_at: float  # on the monotonic clock
+    name: str
+    user: str
+    command: str
+    session: int | None = None
+    placement: Placement | None = None
+
+
+def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
+    identity = procfs.identify(pid)
+    if identity is None or (known and known.identity == identity):
+        return known if identity else None
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - identity.started / os.sysconf("SC_CLK_TCK")
+    placement = placement_of(pid)
+    try:
+        process = psutil.Process(pid)
+        name = process.name()
+        # A pod's arguments may hold secrets, and its user names are not the host's.
+        user = str(process.uids().real) if placement else process.username()
+        command = name if placement else " ".join(process.cmdline()) or name
+    except psutil.Error:
+        return None
+    command = os.fsencode(command[:MAX_COMMAND]).decode(errors="backslashreplace")
+    session = procfs.session_of(pid)
+    return ProcessInfo(identity, time.monotonic() - age, name, user, command, session, placement)

@@ -1,0 +1,90 @@
+"""Deadlines and threads that cannot wedge the event loop."""
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_SLICE = 0.25
+
+
+async def within(seconds: float, futures: Collection["asyncio.Future[Any]"]) -> bool:
+    """Wait for all the futures, and say whether they made it. Nothing is cancelled.
+
+    The time is counted in slices, so a pause of the agent itself (SIGSTOP, a frozen or
+    throttled cgroup) costs one slice and is not blamed on whatever it was waiting for.
+    """
+    slices = max(1, math.ceil(seconds / _SLICE))
+    for _ in range(slices):
+        if all(future.done() for future in futures):
+            break
+        await asyncio.wait(futures, timeout=seconds / slices)
+    return all(future.done() for future in futures)
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+    """Run a call that may never return. Unlike `asyncio.to_thread`, it cannot block exit."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+    # The caller may have given up, and then nobody else retrieves the error.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        if not future.done():
+            setter(value)
+
+    def work() -> None:
+        outcome: tuple[Callable[[Any], None], object]
+        try:
+            outcome = future.set_result, function(*args)
+        except Exception as error:
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *outcome)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+class SingleFlight:
+    """Blocking calls, at most one in flight, so that a hung driver costs one thread."""
+
+    def __init__(self) -> None:
+        self._call: asyncio.Future[Any] | None = None
+
+    async def run(self, deadline: float, function: Callable[..., T], *args: Any) -> T:
+        """Raises TimeoutError when this call, or the one before it, takes too long."""
+        while self._call and not self._call.done():
+            if not await within(deadline, [self._call]):
+                raise TimeoutError
+        call = in_thread(function, *args)
+        self._call = call
+        if not await within(deadline, [call]):
+            raise TimeoutError
+        return call.result()
+
+
+class Changes:
+    """Lets any number of tasks sleep until some state is as they want it."""
+
+    def __init__(self) -> None:
+        self._next = asyncio.Event()
+
+    def announce(self) -> None:
+        self._next.set()
+        self._next = asyncio.Event()
+
+    async def next(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._next.wait()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._next.wait()
+        return bool(condition())

@@ -1,0 +1,61 @@
+"""One small type owns every path of a group."""
+
+import os
+import re
+from pathlib import Path
+
+from mps_agent.model.errors import UsageError
+
+DEFAULT_ROOT = Path("/run/mps-agent")
+MAX_PIPE_PATH = 87  # at 88 bytes NVIDIA's daemon exits without a word
+CEILING_FILE = "ceiling.json"
+# Where a container gets its group's pipe/. The second is where CUDA looks without being told.
+PIPE_MOUNTS = ("/run/nvidia-mps", "/tmp/nvidia-mps")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+
+
+def is_group_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and ".." not in name
+
+
+def check_group_name(name: str) -> str:
+    if not is_group_name(name):
+        raise UsageError(
+            f"{name!r} cannot name a group. Use up to 63 letters, digits, '-', '_' and single "
+            "dots, starting with a letter or digit."
+        )
+    return name
+
+
+class GroupPaths:
+    def __init__(self, root: Path, name: str) -> None:
+        self.name = check_group_name(name)
+        self.root = Path(os.path.abspath(root))
+        self.directory = self.root / name
+        self.lock = self.directory / "agent.lock"
+        self.admin_socket = self.directory / "agent.sock"
+        self.status = self.directory / "status.json"
+        self.processes = self.directory / "processes.json"
+        self.orders = self.directory / "orders.json"
+        self.logs = self.directory / "log"
+        self.log = self.logs / "control.log"
+        self.older_log = self.logs / "control.log.1"
+        self.spare = self.logs / ".spare"
+        self.pipe = self.directory / "pipe"
+        self.shm = self.directory / "shm"
+        self.control_socket = self.pipe / "control"
+        self.ceiling = self.pipe / CEILING_FILE
+
+    def daemon_files(self) -> list[Path]:
+        """What NVIDIA's daemon makes, and leaves behind when it is killed."""
+        others = ("control_privileged", "control_lock", "log", "nvidia-cuda-mps-control.pid")
+        return [self.control_socket, *(self.pipe / name for name in others)]
+
+
+def compute_mode_record(root: Path, uuid: str = "") -> Path:
+    """By GPU and not by group, since the next group on that GPU must find it."""
+    return root / ".compute-mode" / uuid
+
+
+def node_shm(root: Path) -> Path:
+    return root.absolute() / ".shm"

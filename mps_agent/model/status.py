@@ -1,0 +1,134 @@
+"""`status.json`: what a supervisor publishes, and how everyone else reads it.
+
+Fields are only ever added, each with a default, so that old and new versions read each
+other's files.
+"""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from mps_agent.model.limits import Limits
+
+VERSION = 1
+HEARTBEAT_INTERVAL = 2.0
+STALE_AFTER = 10.0
+
+Timestamp = Annotated[datetime, Meta(tz=True)]
+
+
+class ViolationKind(StrEnum):
+    OVER_SHARE = "over_share"
+    OUTSIDE_MPS = "outside_mps"
+    SHORT_SHARE = "short_share"
+    OVERSUBSCRIBED = "oversubscribed"
+    CLIENT_CAP = "client_cap"
+    FOREIGN_SERVER = "foreign_server"
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DEGRADED = "degraded"
+    DOWN = "down"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    UNSUPERVISED = "unsupervised"
+
+
+class GpuStatus(Struct, frozen=True):
+    uuid: str | None = None
+    name: str | None = None
+    memory_mib: int | None = None
+    driver_version: str | None = None
+
+
+class ServerStatus(Struct, frozen=True):
+    pid: int
+    state: str  # NVIDIA's INITIALIZING, ACTIVE or FAULT; ORPHANED once its daemon is gone
+    uid: int | None = None
+    memory_mib: int | None = None
+    limits: Limits | None = None
+
+
+class ClientStatus(Struct, frozen=True):
+    """A process on the GPU. None is unknown."""
+
+    pid: int
+    memory_mib: int | None = None
+    sm_percent: int | None = None
+    user: str | None = None
+    command: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+
+
+class ContainerUse(Struct, frozen=True):
+    name: str
+    memory_mib: int | None = None
+    sm_percent: int | None = None
+
+
+class TenantStatus(Struct, frozen=True):
+    namespace: str
+    name: str
+    uid: str = ""
+    mps: bool = False  # False: it shares the GPU, but never asked for MPS
+    share: Limits = Limits()
+    container: str | None = None  # where the share is one container's, not the pod's
+    memory_mib: int | None = None  # in use
+    sm_percent: int | None = None
+    containers: list[ContainerUse] = []
+    driver_limit_mib: int | None = None  # read back from the driver
+    must_restart: bool = False  # it was hit by a FAULT
+
+
+class Violation(Struct, frozen=True):
+    kind: str
+    message: str
+    namespace: str | None = None
+    pod: str | None = None
+    pod_uid: str | None = None
+    pids: list[int] = []
+    action: str | None = None  # what enforcement did about it
+
+
+class GroupStatus(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    name: str
+    state: State
+    reason: str = ""
+    updated_at: Timestamp | None = None
+    agent_version: str | None = None
+    simulated: bool = False
+    gpu: GpuStatus = GpuStatus()
+    daemon_pid: int | None = None
+    source: str | None = None  # the command that supervises it
+    probe_seconds: float | None = None
+    multi_user: bool = False
+    restarts: int = 0
+    restart_causes: dict[str, int] = {}
+    limits: Limits = Limits()  # in force: read back from the daemon
+    wanted_limits: Limits = Limits()
+    configured_limits: Limits | None = None  # only while `mps-agent limits` overrides them
+    client_priority: str | None = None
+    draining: bool = False  # a restart or stop is waiting for the clients
+    pending: str | None = None  # a change of configuration that is waiting for them
+    servers: list[ServerStatus] = []
+    clients: list[ClientStatus] = []
+    other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS
+    usage_known: bool = False  # whether NVML answered
+    violations: list[Violation] = []
+    waiting_clients: list[int] = []  # held up by another uid's server
+    tenants: list[TenantStatus] = []
+    tenants_known: bool | None = None  # None where limits do not follow tenants
+    node: str | None = None  # these two only in `status --cluster`
+    reservation: str | None = None
+
+
+def driver_major(version: str | None) -> int | None:
+    major = (version or "").partition(".")[0]
+    return int(major) if major.isdecimal() and len(major) < 9 else None

@@ -1,0 +1,201 @@
+"""The processes that are provably ours: a daemon, its servers, and servers that outlived theirs.
+
+They are recorded by pid and start time, so that the next agent can take over after a crash.
+NVIDIA's own pid file is writable by everyone, and is never read.
+"""
+
+import contextlib
+import math
+import os
+import re
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from mps_agent.linux import files, procfs
+from mps_agent.linux.process import Process
+from mps_agent.linux.procfs import Identity
+from mps_agent.linux.waiting import within
+from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.paths import GroupPaths, is_group_name
+from mps_agent.mps.programs import reply_name
+
+TERM_WAIT = 0.2
+KILL_WAIT = 0.4
+
+
+class ProcessRecord(Struct, frozen=True):
+    """`processes.json`."""
+
+    version: int = 1
+    universe: str = ""
+    daemon: Identity | None = None
+    servers: list[Identity] = []
+    clients: list[Identity] = []
+
+
+def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRecord:
+    """What an earlier agent left running in this group."""
+    try:
+        record = msgspec.json.decode(
+            files.read_live(paths.processes, 1 << 20)[0], type=ProcessRecord
+        )
+    except (OSError, ValueError):
+        record = ProcessRecord()
+    if record.universe != procfs.pid_universe():
+        record = ProcessRecord()
+    daemon = record.daemon if record.daemon and record.daemon.is_running() else None
+    servers = {server for server in record.servers if server.is_running()}
+    if daemon is None:
+        # The agent may have died before it recorded them, or the record may have been deleted.
+        for found in _writers_of_log(paths, held_since):
+            if procfs.session_of(found.pid) == found.pid and daemon is None:
+                daemon = found
+            else:
+                servers.add(found)
+    if daemon:  # and those that it has started since
+        members = (pid for pid in procfs.pids() if procfs.session_of(pid) == daemon.pid)
+        servers |= {found for found in map(procfs.identify, members) if found and found != daemon}
+    clients = [client for client in record.clients if client.is_running()]
+    return ProcessRecord(daemon=daemon, servers=sorted(servers), clients=clients)
+
+
+def groups_with_processes(root: Path) -> list[str]:
+    """Also those whose directory has been deleted."""
+    pattern = re.escape(os.path.realpath(root)) + r"/([^/]+)/log/control\.log( \(deleted\))?"
+    matches = (re.fullmatch(pattern, target) for target in procfs.outputs().values())
+    return sorted({match[1] for match in matches if match and is_group_name(match[1])})
+
+
+def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
+    """Processes whose standard output is the group's log, which only an agent hands out."""
+    log = os.path.realpath(paths.log)
+    pipe = os.fsencode(f"{PIPE_VARIABLE}={paths.pipe}")
+    found = []
+    for pid, target in procfs.outputs(held_since).items():
+        with contextlib.suppress(OSError):
+            output = f"/proc/{pid}/fd/1"
+            if target not in (log, f"{log} (deleted)") or not (identity := procfs.identify(pid)):
+                continue
+            # The same path in another container is another file, and anyone can read ours.
+            ours = target != log or os.path.samefile(output, log)
+            if ours and os.lstat(output).st_mode & 0o200:
+                with open(f"/proc/{pid}/environ", "rb") as environ:
+                    if pipe in environ.read().split(b"\0"):
+                        found.append(identity)
+    return sorted(found, key=lambda identity: identity.started)
+
+
+def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
+    """One that was waiting for an answer when its agent died can hold the pipe for ever."""
+    ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
+    for pid in (pid for pid, target in procfs.outputs(held_since).items() if target == ours):
+        identity = procfs.identify(pid)
+        if identity and procfs.output_of(pid) == ours and (process := Process.attach(identity)):
+            process.send(signal.SIGKILL)
+
+
+class DaemonProcesses:
+    def __init__(self, paths: GroupPaths) -> None:
+        self._paths = paths
+        self.daemon: Process | None = None
+        self._daemon_identity: Identity | None = None
+        self._servers: dict[Identity, Process] = {}
+        self._orphans: dict[Identity, Process] = {}
+        self._clients: set[Identity] = set()
+        self._stranded: set[Identity] = set()  # the orphans' clients, as last seen
+        self._saved: ProcessRecord | None = None
+
+    @property
+    def orphans(self) -> list[int]:
+        self._orphans = _running(self._orphans)
+        return sorted(identity.pid for identity in self._orphans)
+
+    @property
+    def stranded(self) -> set[int]:
+        self._stranded = {c for c in self._stranded if self.orphans and c.is_running()}
+        return {client.pid for client in self._stranded}
+
+    def inherit(self, held_since: float = math.inf) -> None:
+        """Take hold of whatever an earlier agent left."""
+        left = find_leftovers(self._paths, held_since)
+        if left.daemon and (daemon := Process.attach(left.daemon)):
+            self.daemon, self._daemon_identity = daemon, left.daemon
+            _end_front_ends(self._paths, held_since)
+        for identity in left.servers:
+            if server := Process.attach(identity):
+                current = self.daemon and procfs.session_of(identity.pid) == self.daemon.pid
+                (self._servers if current else self._orphans)[identity] = server
+        self._clients = set(left.clients)
+        self._stranded = set(left.clients)
+
+    def welcome(self, daemon: Process) -> None:
+        self.daemon, self._daemon_identity = daemon, procfs.identify(daemon.pid)
+        self._clients = set()
+        self.save()
+
+    def note(self, servers: Iterable[int], clients: Iterable[int]) -> None:
+        """Remember what the daemon listed."""
+        self._servers = _running(self._servers)
+        self._hold(servers)
+        known = {client.pid: client for client in self._clients}
+        self._clients = {c for pid in clients if (c := known.get(pid) or procfs.identify(pid))}
+        self._stranded -= self._clients
+
+    def save(self) -> None:
+        record = ProcessRecord(
+            daemon=self._daemon_identity,
+            servers=sorted(_running(self._servers | self._orphans)),
+            clients=sorted(self._clients | self._stranded),
+        )
+        if record != self._saved or not self._paths.processes.exists():
+            # Without the file, the next agent still finds them by their log.
+            with contextlib.suppress(OSError):
+                stamped = msgspec.structs.replace(record, universe=procfs.pid_universe())
+                files.replace(self._paths.processes, msgspec.json.encode(stamped))
+                self._saved = record
+
+    async def retire_daemon(self) -> None:
+        """End the daemon alone. Its servers become orphans, and keep their clients."""
+        if daemon := self.daemon:
+            daemon.send(signal.SIGKILL)
+            await within(KILL_WAIT, [daemon.ended])
+            self._hold(procfs.pids())  # after its death, when it can fork no more
+            if self._daemon_identity:
+                self._servers[self._daemon_identity] = daemon  # if stuck in the driver
+        self._orphans |= self._servers
+        self._stranded |= self._clients
+        self.daemon, self._daemon_identity, self._servers, self._clients = None, None, {}, set()
+
+    async def end_orphans(self) -> None:
+        doomed = list(self._orphans.values())
+        for signals, wait in (
+            ((signal.SIGTERM, signal.SIGCONT), TERM_WAIT),
+            ((signal.SIGKILL,), KILL_WAIT),
+        ):
+            for process in doomed:
+                for number in signals:
+                    process.send(number)
+            await within(wait, [process.ended for process in doomed])
+
+    def _hold(self, pids: Iterable[int]) -> None:
+        """Keep those that are in the daemon's session, which only its descendants can be."""
+        if self.daemon is None:
+            return
+        session = self.daemon.pid
+        if procfs.identify(session) not in (None, self._daemon_identity):
+            return  # the pid has been reused, so the session was empty
+        for pid in pids:
+            if pid != session and procfs.session_of(pid) == session:
+                identity = procfs.identify(pid)
+                if identity and identity not in self._servers:
+                    server = Process.attach(identity)
+                    if server and procfs.session_of(pid) == session:
+                        self._servers[identity] = server
+
+
+def _running(processes: dict[Identity, Process]) -> dict[Identity, Process]:
+    return {key: process for key, process in processes.items() if not process.ended.done()}

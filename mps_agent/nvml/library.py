@@ -1,0 +1,171 @@
+"""The real driver, through NVIDIA's `pynvml`."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.gpu import Gpu, Unsupported, Usage
+from mps_agent.model.limits import MIB
+
+_START_FAILURES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "NVML (libnvidia-ml.so.1) was not found. Install the NVIDIA driver; in a container, "
+        "add `utility` to NVIDIA_DRIVER_CAPABILITIES. Without a GPU, try `mps-agent run "
+        "--simulate`."
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "the NVIDIA driver is not loaded. Load it (`modprobe nvidia`) and check `nvidia-smi`. "
+        "Without a GPU, try `mps-agent run --simulate`."
+    ),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "NVML and the loaded NVIDIA driver differ in version. Reload the driver or reboot."
+    ),
+}
+_MISSING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_UNKNOWN = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+_SM_WINDOW = 3.0
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self._idle = threading.Condition()
+        self._calls = 0
+        self._started = False
+        self._indexes: dict[str, int] = {}
+
+    def count(self) -> int:
+        with self._session():
+            return int(pynvml.nvmlDeviceGetCount())
+
+    def describe(self, which: int | str) -> Gpu:
+        with self._device(which) as device:
+            gpu = Gpu(
+                index=which if isinstance(which, int) else pynvml.nvmlDeviceGetIndex(device),
+                uuid=pynvml.nvmlDeviceGetUUID(device),
+                name=pynvml.nvmlDeviceGetName(device),
+                memory_mib=pynvml.nvmlDeviceGetMemoryInfo(device).total // MIB,
+                driver_version=_driver_version(),
+                compute_capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(device)),
+                mig=_in_mig_mode(device),
+            )
+        self._indexes[gpu.uuid] = gpu.index
+        return gpu
+
+    def usage(self, uuid: str) -> Usage:
+        with self._device(uuid) as device:
+            clients = _memory(pynvml.nvmlDeviceGetMPSComputeRunningProcesses(device))
+            compute = _memory(pynvml.nvmlDeviceGetComputeRunningProcesses(device))
+            if compute.keys() - clients.keys():
+                # The second list may hold clients too, and one may have joined in between.
+                clients |= _memory(pynvml.nvmlDeviceGetMPSComputeRunningProcesses(device))
+            others = {pid: mib for pid, mib in compute.items() if pid not in clients}
+            return Usage(clients, others, _sm_percent(device) if clients or others else {})
+
+    def compute_mode(self, uuid: str) -> int:
+        with self._device(uuid) as device:
+            return int(pynvml.nvmlDeviceGetComputeMode(device))
+
+    def set_compute_mode(self, uuid: str, mode: int) -> None:
+        with self._device(uuid, "set the compute mode of") as device:
+            pynvml.nvmlDeviceSetComputeMode(device, mode)
+
+    def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
+        path = os.fsencode(cgroup)
+        with self._device(uuid, "limit a cgroup on") as device:
+            # No soft limit: it leaks into the cgroup's ancestors when the cgroup is deleted.
+            wanted = pynvml.c_nvmlSetMemoryLimits_v1_t(path, 0, mib * MIB)
+            pynvml.nvmlDeviceSetMemoryLimits_v1(device, wanted)
+            found = pynvml.c_nvmlGetMemoryLimits_v1_t(path)
+            pynvml.nvmlDeviceGetMemoryLimits_v1(device, found)
+            return int(found.hardLimit) // MIB
+
+    def let_go(self, uuid: str) -> None:
+        """NVML closes its handles only all at once. The other GPUs' reopen at their next call."""
+        with self._idle:
+            if not self._idle.wait_for(lambda: not self._calls, timeout=5):
+                raise AgentError("an NVML call hangs, so the agent still has the GPU open.")
+            if self._started:
+                self._started = False
+                with contextlib.suppress(pynvml.NVMLError):
+                    pynvml.nvmlShutdown()
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        try:
+            with self._idle:
+                if not self._started:
+                    pynvml.nvmlInit()
+                    self._started = True
+                self._calls += 1
+            try:
+                yield
+            finally:
+                with self._idle:
+                    self._calls -= 1
+                    self._idle.notify_all()
+        except pynvml.NVMLError as error:
+            other = f"NVML does not start: {error}. Check `nvidia-smi`."
+            raise AgentError(_START_FAILURES.get(error.value, other)) from error
+
+    @contextlib.contextmanager
+    def _device(self, which: int | str, doing: str = "read") -> Iterator[Any]:
+        device = None
+        with self._session():
+            try:
+                device = self._handle(which)
+                yield device
+            except pynvml.NVMLError as error:
+                if device is None and error.value in _UNKNOWN:
+                    raise UsageError(
+                        f"there is no GPU {which}. `nvidia-smi -L` lists them."
+                    ) from error
+                denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+                cure = "It takes root with CAP_SYS_ADMIN." if denied else "Check `nvidia-smi`."
+                kind = Unsupported if error.value in _MISSING else AgentError
+                raise kind(f"NVML cannot {doing} GPU {which}: {error}. {cure}") from error
+
+    def _handle(self, which: int | str) -> Any:
+        if isinstance(which, int):
+            return pynvml.nvmlDeviceGetHandleByIndex(which)
+        # A search by UUID opens other GPUs on its way, also sick ones and those we let go of.
+        with contextlib.suppress(KeyError, pynvml.NVMLError):
+            device = pynvml.nvmlDeviceGetHandleByIndex(self._indexes[which])
+            if pynvml.nvmlDeviceGetUUID(device) == which:
+                return device
+        return pynvml.nvmlDeviceGetHandleByUUID(which)
+
+
+def _sm_percent(device: Any) -> dict[int, int]:
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(
+            device, int((time.time() - _SM_WINDOW) * 1e6)
+        )
+    except pynvml.NVMLError:  # also how it says that no kernel has run
+        return {}
+    return {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda s: s.timeStamp)}
+
+
+def _driver_version() -> str | None:
+    try:
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
+
+
+def _in_mig_mode(device: Any) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetMigMode(device)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    except pynvml.NVMLError as error:
+        if error.value in _MISSING:
+            return False
+        raise
+
+
+def _memory(processes: list[Any]) -> dict[int, int | None]:
+    return {p.pid: None if p.usedGpuMemory is None else p.usedGpuMemory // MIB for p in processes}

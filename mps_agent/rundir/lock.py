@@ -1,0 +1,179 @@
+"""A group's directory and lock: made, checked and repaired by whoever holds the group."""
+
+import contextlib
+import errno
+import math
+import os
+import stat
+import time
+from pathlib import Path
+
+from msgspec import Struct
+
+from mps_agent.linux import files
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.paths import MAX_PIPE_PATH, GroupPaths
+
+
+class GroupBusy(AgentError):
+    """Another agent holds the group."""
+
+
+class ContainerMounts(Struct, frozen=True):
+    """Containers will mount `pipe/`, and `shm/` as the /dev/shm that older drivers share."""
+
+    selinux_label: str | None = None
+
+
+def check_location(paths: GroupPaths) -> None:
+    """Refuse a place where the daemon could not work, before anything is made."""
+    length = len(os.fsencode(paths.pipe))
+    if length > MAX_PIPE_PATH:
+        raise UsageError(
+            f"{paths.pipe} is {length} bytes long, and MPS allows {MAX_PIPE_PATH} for its "
+            "sockets. Choose a shorter --root or group name."
+        )
+    if os.geteuid() != 0:
+        return  # only root's daemon serves other users
+    root = Path(os.path.realpath(paths.root))
+    for directory in (*reversed(root.parents), root):
+        if not os.path.isdir(directory):
+            return
+        if not directory.stat().st_mode & stat.S_IXOTH:
+            raise UsageError(
+                f"{directory} is not searchable by other users, so their clients would run "
+                f"without limits. Run `chmod o+x {directory}`, or choose another --root."
+            )
+    found = root.stat()
+    if found.st_uid != 0 or found.st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        raise UsageError(
+            f"{root} can be changed by other users, who could redirect what root writes there. "
+            f"Run `chown root {root} && chmod 755 {root}`, or choose another --root."
+        )
+
+
+def is_locked(paths: GroupPaths) -> bool:
+    """Whether an agent, even a hung one, holds the group."""
+    try:
+        return files.read_live(paths.lock, 0)[1]
+    except FileNotFoundError:
+        return False
+
+
+class GroupLock:
+    """The right to act on a group. The kernel takes it back when its holder dies."""
+
+    def __init__(self, paths: GroupPaths, for_containers: ContainerMounts | None = None) -> None:
+        self.paths = paths
+        self._mounts = for_containers
+        self._lock: int | None = None
+        self.held_since = math.inf
+        self._made: list[Path] = []
+
+    @property
+    def held(self) -> bool:
+        return self._lock is not None and files.is_at(self._lock, self.paths.lock)
+
+    def take(self, furnish: bool = True) -> None:
+        """Hold the group, and make whatever is missing. Safe to repeat."""
+        paths = self.paths
+        try:
+            while not self.held:  # again, if the last holder removed the directory under us
+                self._take_lock()
+            if not furnish:
+                return
+            self._make(paths.pipe)
+            self._make(paths.logs)
+            if self._mounts:
+                self._make(paths.shm, 0o1777)
+                _label(self._mounts.selinux_label, paths.pipe, paths.shm)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {paths.directory}: {error.strerror}. "
+                "Run as root, or choose a writable --root."
+            ) from error
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def undo(self) -> None:
+        """Release the group, and remove only what `take` made."""
+        for path in reversed(self._made):
+            with contextlib.suppress(OSError):
+                path.unlink() if path == self.paths.lock else path.rmdir()
+        self.release()
+
+    def remove(self) -> None:
+        """Delete the group. The lock goes last, so that no successor loses anything."""
+        if self.held:
+            for path in self.paths.directory.iterdir():
+                if path != self.paths.lock:
+                    files.remove(path)
+            self.paths.lock.unlink()
+            with contextlib.suppress(OSError):  # a successor has moved in already
+                self.paths.directory.rmdir()
+        self.release()
+
+    def _take_lock(self) -> None:
+        paths = self.paths
+        self.release()
+        check_location(paths)
+        self._made.clear()
+        for directory in (*reversed(paths.root.parents), paths.root):
+            if not directory.exists():
+                self._make(directory)
+        self._make(paths.directory)
+        is_new = not os.path.lexists(paths.lock)
+        try:
+            lock = os.open(paths.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except FileNotFoundError:
+            return
+        if not files.try_lock(lock):
+            os.close(lock)
+            raise GroupBusy(
+                f"another mps-agent already supervises group {paths.name} in {paths.root}. "
+                "Stop that one first, or see it with `mps-agent status`."
+            )
+        self._lock, self.held_since = lock, time.monotonic()
+        self._made += [paths.lock] * is_new
+
+    def _make(self, directory: Path, mode: int = 0o755) -> None:
+        """An existing directory keeps its inode: containers may have it mounted."""
+        with contextlib.suppress(FileExistsError):
+            directory.mkdir(0o755)
+            if directory not in self._made:
+                self._made.append(directory)
+        found = directory.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise UsageError(
+                f"{directory} is a symlink, a file or another user's directory. "
+                "Remove it, or choose another --root."
+            )
+        if stat.S_IMODE(found.st_mode) != mode:
+            directory.chmod(mode)
+
+
+def make_shared(directory: Path, mounts: ContainerMounts) -> None:
+    """Fit a directory that the kubelet made to be every container's /dev/shm."""
+    try:
+        directory.chmod(0o1777)
+    except OSError as error:
+        raise UsageError(f"cannot change {directory}: {error.strerror}. Run as root.") from error
+    _label(mounts.selinux_label, directory)
+
+
+def _label(label: str | None, *directories: Path) -> None:
+    """Files made in them later inherit the label."""
+    for directory in directories if label else ():
+        try:
+            os.setxattr(
+                directory, "security.selinux", os.fsencode(label or ""), follow_symlinks=False
+            )
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:  # this node has no SELinux
+                raise UsageError(
+                    f"cannot give {directory} the SELinux label {label}: {error.strerror}. "
+                    "Check the label, and that the agent runs as spc_t."
+                ) from error

@@ -1,0 +1,72 @@
+"""`orders.json`: what an operator has changed by hand, which must outlast the agent."""
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mps_agent.linux import files
+from mps_agent.model.limits import Limits
+from mps_agent.model.paths import GroupPaths
+
+
+class Override(Struct, frozen=True):
+    value: int | None
+    configured: int | None  # what it replaced
+
+
+class Overrides(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    gpu: str
+    stopped: bool = False
+    memory_mib: Override | None = None
+    thread_percentage: Override | None = None
+
+    def under(self, configured: Limits) -> "Overrides":
+        """The newer wish wins: an override lapses when its configured value changes."""
+
+        def kept(override: Override | None, now: int | None) -> Override | None:
+            return override if override and override.configured == now else None
+
+        return replace(
+            self,
+            memory_mib=kept(self.memory_mib, configured.memory_mib),
+            thread_percentage=kept(self.thread_percentage, configured.thread_percentage),
+        )
+
+    def limits(self, configured: Limits) -> Limits:
+        memory, threads = self.memory_mib, self.thread_percentage
+        return Limits(
+            memory.value if memory else configured.memory_mib,
+            threads.value if threads else configured.thread_percentage,
+        )
+
+    def with_limits(self, wanted: Limits, configured: Limits) -> "Overrides":
+        def override(value: int | None, base: int | None) -> Override | None:
+            return None if value == base else Override(value, base)
+
+        return replace(
+            self,
+            memory_mib=override(wanted.memory_mib, configured.memory_mib),
+            thread_percentage=override(wanted.thread_percentage, configured.thread_percentage),
+        )
+
+
+class OverridesFile:
+    def __init__(self, paths: GroupPaths, gpu: str) -> None:
+        self._path, self._none = paths.orders, Overrides(gpu=gpu)
+        self.problem: str | None = None
+        self.orders = self._saved = self._none
+        try:
+            self._saved = msgspec.json.decode(files.read_live(self._path, 4096)[0], type=Overrides)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, RecursionError) as error:
+            self.problem = f"ignoring {self._path}: {error}"
+        if self._saved.gpu == gpu:
+            self.orders = self._saved
+
+    def save(self) -> None:
+        """Safe to repeat. Raises OSError."""
+        if self.orders != self._saved or (self.orders != self._none and not self._path.exists()):
+            files.replace(self._path, msgspec.json.encode(self.orders))
+            self._saved = self.orders

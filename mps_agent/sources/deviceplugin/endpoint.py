@@ -1,0 +1,121 @@
+"""One resource's socket, kept registered with the kubelet."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from mps_agent.k8s.kubelet import DEADLINE, OPTIONS, Kubelet
+from mps_agent.k8s.protos import deviceplugin_pb2 as api
+from mps_agent.linux.files import remove, socket_inode
+from mps_agent.linux.logs import FailureLog, log
+from mps_agent.linux.waiting import Changes
+from mps_agent.model.errors import AgentError
+from mps_agent.sources.deviceplugin.allocator import Allocator
+from mps_agent.sources.deviceplugin.units import preferred
+
+INTERVAL = 0.5
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Endpoint:
+    def __init__(self, resource: str, allocator: Allocator, kubelet: Kubelet) -> None:
+        self._resource, self._allocator, self._kubelet = resource, allocator, kubelet
+        # A resource's own name could be too long for a socket.
+        self._path = kubelet.plugins / f"mps-agent-{zlib.crc32(resource.encode()):08x}.sock"
+        self._server: grpc.aio.Server | None = None
+        self._inode: int | None = None
+        self._watchers, self._changes = 0, Changes()
+
+    async def run(self) -> None:
+        """A kubelet that starts deletes every plugin's socket, and waits to be told again."""
+        failure_log = FailureLog(log, f"offering {self._resource}")
+        while True:
+            try:
+                if self._inode is None or socket_inode(self._path) != self._inode:
+                    await self._listen()
+                if not self._watchers:
+                    await self._kubelet.register(self._resource, self._path)
+                    await self._changes.until(lambda: self._watchers, DEADLINE)
+                failure_log.worked()
+            except (AgentError, OSError) as error:
+                failure_log.failed(error)
+            await asyncio.sleep(INTERVAL)
+
+    async def close(self) -> None:
+        if server := self._server:
+            self._server = self._inode = None
+            await server.stop(None)
+
+    async def _listen(self) -> None:
+        await self.close()
+        remove(self._path)
+        server = grpc.aio.server(handlers=[self._handlers()])
+        try:
+            server.add_insecure_port(f"unix:{self._path}")
+        except RuntimeError:
+            raise AgentError(f"cannot listen on {self._path}. Check --kubelet-dir.") from None
+        await server.start()
+        self._server, self._inode = server, socket_inode(self._path)
+
+    def _handlers(self) -> grpc.GenericRpcHandler:
+        def unary(method: Callable[..., Any], request: Any) -> Any:
+            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _encode)
+
+        methods = {
+            "GetDevicePluginOptions": unary(self._options, api.Empty),
+            "GetPreferredAllocation": unary(self._prefer, api.PreferredAllocationRequest),
+            "Allocate": unary(self._allocate, api.AllocateRequest),
+            "PreStartContainer": unary(self._pre_start, api.PreStartContainerRequest),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, _encode),
+        }
+        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
+
+    async def _options(self, _: api.Empty, context: Context) -> api.DevicePluginOptions:
+        return OPTIONS
+
+    async def _watch(self, _: bytes, context: Context) -> AsyncIterator[api.ListAndWatchResponse]:
+        self._watchers += 1
+        self._changes.announce()
+        said = None
+        try:
+            while True:
+                if (health := self._allocator.health(self._resource)) != said:
+                    devices, said = self._allocator.devices(health), health
+                    healthy = sum(device.health == "Healthy" for device in devices.devices)
+                    log.info("offering %d of %d %s", healthy, len(devices.devices), self._resource)
+                    yield devices
+                await asyncio.sleep(INTERVAL)
+        finally:
+            self._watchers -= 1
+
+    async def _prefer(
+        self, request: api.PreferredAllocationRequest, context: Context
+    ) -> api.PreferredAllocationResponse:
+        response = api.PreferredAllocationResponse()
+        for each in request.container_requests:
+            ids = preferred(
+                each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
+            )
+            response.container_responses.add(deviceIDs=ids)
+        return response
+
+    async def _allocate(self, request: api.AllocateRequest, _: Context) -> api.AllocateResponse:
+        responses = [self._allocator.allocate(c.devices_ids) for c in request.container_requests]
+        return api.AllocateResponse(container_responses=responses)
+
+    async def _pre_start(
+        self, request: api.PreStartContainerRequest, context: Context
+    ) -> api.PreStartContainerResponse:
+        try:
+            await self._allocator.admit(request.devices_ids)
+        except AgentError as error:
+            log.warning("holding a container: %s", error)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"mps-agent: {error}")
+        return api.PreStartContainerResponse()
+
+
+def _encode(message: Any) -> bytes:
+    return bytes(message.SerializeToString())

@@ -1,0 +1,115 @@
+"""A GPU as countable units, and units as a share. Pure.
+
+The kubelet keeps a container's unit ids, variables and mounts for the pod's life, over restarts
+and reboots. So an id says all that it was granted under: `gpu0/GPU-5d1c.../3of10` or
+`.../3x1024M`. One from before a change of size, or of the GPUs' order, is never misread.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import Struct
+
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import Limits, share
+from mps_agent.model.text import count, listing
+from mps_agent.supervisor.desired import GroupSpec
+
+DOMAIN = "mps-agent.io"
+MIN_CHUNK_MIB = 128  # a CUDA context alone takes up to 100
+_UNIT = re.compile(r"[0-9]{1,6}(?:of([1-9][0-9]?)|x([1-9][0-9]{0,6})M)")
+_RESOURCE = re.compile(
+    r"[a-z0-9]([-.a-z0-9]{0,240}[a-z0-9])?/(?![-_.])[-\w.]{1,63}(?<![-_.])", re.A
+)
+
+
+class ResourceLayout(Struct, frozen=True):
+    """Either slices or chunks, so that nothing is counted twice."""
+
+    slices: int = 10
+    chunk_mib: int | None = None
+    by_model: bool = False
+    resource: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.chunk_mib is not None and self.chunk_mib < MIN_CHUNK_MIB:
+            raise UsageError(f"a chunk of {self.chunk_mib} MiB is too small. Use {MIN_CHUNK_MIB}M.")
+        if self.resource is not None and self.by_model:
+            raise UsageError("--resource-name and --by-model both name the resource. Keep one.")
+        if self.resource is not None and not _is_resource_name(self.resource):
+            raise UsageError(
+                f"{self.resource!r} cannot name a resource. Use a form like example.com/gpu-slice, "
+                "outside kubernetes.io."
+            )
+
+    def resource_for(self, gpu: Gpu) -> str:
+        model = re.sub(r"[^a-z0-9]+", "-", gpu.name.lower())[:56].strip("-")
+        stem = model if self.by_model and model else "vgpu"
+        return self.resource or f"{DOMAIN}/{stem}{'-memory' if self.chunk_mib else ''}"
+
+    def units(self, group: GroupSpec) -> list[str]:
+        chunk = self.chunk_mib
+        number = group.gpu.memory_mib // chunk if chunk else self.slices
+        size = f"x{chunk}M" if chunk else f"of{self.slices}"
+        return [f"{home(group)}/{index + 1}{size}" for index in range(number)]
+
+
+def _is_resource_name(name: str) -> bool:
+    reserved = "kubernetes.io/" in name or name.startswith("requests.")
+    return not reserved and bool(_RESOURCE.fullmatch(name))
+
+
+def home(group: GroupSpec) -> str:
+    return f"{group.paths.name}/{group.gpu.uuid}"
+
+
+def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for id in sorted(set(ids), key=lambda id: (len(id), id)):
+        found[id.rpartition("/")[0]].append(id)
+    return dict(sorted(found.items()))
+
+
+def share_of(ids: Collection[str], group: GroupSpec) -> Limits | None:
+    """What the units give of this group. None unless all are its own, and of one size."""
+    parts = [id.rpartition("/") for id in set(ids)]
+    if {at for at, _, _ in parts} != {home(group)}:
+        return None
+    units = [_UNIT.fullmatch(unit) for _, _, unit in parts]
+    sizes = {unit and unit.groups() for unit in units}
+    if len(sizes) != 1 or (size := sizes.pop()) is None:
+        return None
+    (slices, chunk), total = size, group.gpu.memory_mib
+    part, whole = (len(units), int(slices)) if slices else (len(units) * int(chunk), total)
+    return share(part, whole, total) if part <= whole else None
+
+
+def grant(ids: Collection[str], groups: Iterable[GroupSpec]) -> tuple[GroupSpec, Limits]:
+    for group in groups:
+        if granted := share_of(ids, group):
+            return group, granted
+    homes = by_home(ids)
+    if len(homes) > 1:
+        parts = listing(f"{len(own)} on {at.partition('/')[0]}" for at, own in homes.items())
+        raise AgentError(
+            f"the container's {len(ids)} units span {count(len(homes), 'GPU')} ({parts}), and MPS "
+            "serves a process from one. No GPU here had that many free. Ask for fewer, or "
+            "delete the pod when one has."
+        )
+    raise AgentError(
+        f"the container's units are on {listing(homes) or 'no GPU'}, which this node no longer "
+        "offers. Delete the pod."
+    )
+
+
+def preferred(available: Collection[str], required: Sequence[str], size: int) -> list[str]:
+    """Best fit: the GPU with the least room that is enough, which keeps large gaps whole."""
+    free, needed = by_home(set(available) - set(required)), max(0, size - len(required))
+    tied_to = by_home(required)
+    gaps = sorted(free.items(), key=lambda gap: (gap[0] not in tied_to, len(gap[1])))
+    fitting = [ids for at, ids in gaps if len(ids) >= needed and (at in tied_to or not tied_to)]
+    # A request that fits nowhere will be held, so let it sit on the crumbs.
+    candidates = fitting[0] if fitting else [id for _, ids in gaps for id in ids]
+    return [*required, *candidates[:needed]]

@@ -1,0 +1,38 @@
+"""What a `Type=notify` unit is told: readiness, a status line, and that the event loop lives."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import count, plain
+
+
+def notify(*fields: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as systemd:
+            target = "\0" + address[1:] if address.startswith("@") else address
+            systemd.sendto("\n".join(plain(field) for field in fields).encode(), target)
+
+
+def status_line(groups: Sequence[GroupStatus]) -> str:
+    states = ", ".join(f"{n} {state}" for state, n in Counter(g.state for g in groups).items())
+    clients = count(sum(len(group.clients) for group in groups), "client")
+    reasons = [f"{group.name}: {group.reason}" for group in groups if group.reason]
+    return "; ".join([f"{states or 'no groups'}, {clients}", *reasons[:1]])
+
+
+async def keep_informed(
+    groups: Callable[[], Sequence[GroupStatus]], remark: Callable[[], str]
+) -> None:
+    """Ready once no group is starting, even if one is down: a failed start would end them all."""
+    ready = False
+    while os.environ.get("NOTIFY_SOCKET"):
+        now = groups()
+        ready = ready or all(group.state is not State.STARTING for group in now)
+        notify("WATCHDOG=1", f"STATUS={remark()}{status_line(now)}", *["READY=1"] * ready)
+        await asyncio.sleep(1 if ready else 0.02)

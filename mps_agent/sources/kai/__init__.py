@@ -1,0 +1,1 @@
+"""The source for KAI Scheduler: one reservation pod for each shared GPU."""

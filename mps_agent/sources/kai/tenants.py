@@ -1,0 +1,44 @@
+"""Under KAI, a group's tenants are the pods that carry its label."""
+
+from collections.abc import Sequence
+
+from mps_agent.k8s.pod import Container, Pod
+from mps_agent.k8s.tenants import as_tenant
+from mps_agent.k8s.watch import PodWatch
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import Limits
+from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, share_of
+from mps_agent.supervisor.desired import GroupSpec, Tenant
+
+
+class KaiTenants:
+    def __init__(self, watch: PodWatch, own: Pod) -> None:
+        self._watch, self._own = watch, own
+        self.changes = watch.changes
+
+    @property
+    def known(self) -> bool:
+        return self._watch.known
+
+    @property
+    def fresh(self) -> bool:
+        return self._watch.connected
+
+    def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
+        # By name, which also leaves out a predecessor or successor of this reservation.
+        pods = [p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)]
+        pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
+        total = group.gpu.memory_mib
+        return [
+            as_tenant(p, asked_for_mps(p), share_of(p, total), _container(p), True) for p in pods
+        ]
+
+    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+        return ()
+
+
+def _container(pod: Pod) -> Container:
+    try:
+        return gpu_container(pod)
+    except UsageError:
+        return Container()

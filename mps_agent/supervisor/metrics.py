@@ -1,0 +1,136 @@
+"""Prometheus metrics for every group under a root, read from their status files at each scrape."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Metric, disable_created_metrics, start_http_server
+from prometheus_client.registry import Collector
+
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import MIB
+from mps_agent.model.status import GroupStatus, State, ViolationKind
+from mps_agent.model.text import plain
+from mps_agent.rundir.status import age
+
+RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
+# Name, without `mps_agent_`, to help text.
+METRICS = {
+    "group_info": "The group's GPU and the agent's version.",
+    "state": "1 for the group's present state.",
+    "heartbeat_age_seconds": "Time since the agent last wrote the group's status.",
+    "restarts_total": "Daemons replaced by this agent, by cause.",
+    "probe_duration_seconds": "How long the last answered probe took.",
+    "gpu_memory_bytes": "The GPU's memory.",
+    "memory_limit_bytes": "The memory limit in force for each client. Absent for none.",
+    "thread_limit_ratio": "The thread limit in force for each client. Absent for none.",
+    "clients": "MPS clients.",
+    "usage_known": "0 while NVML does not answer, and so use and violations are unknown.",
+    "violations": "Present violations, by kind.",
+    "pod_violation": "1 for each kind of violation that a pod has.",
+    "pod_memory_share_bytes": "A pod's share of memory.",
+    "pod_thread_share_ratio": "A pod's share of threads.",
+    "pod_memory_used_bytes": "GPU memory that a pod's processes hold.",
+    "pod_sm_utilization_ratio": "A pod's use of the GPU's SMs.",
+    "container_memory_used_bytes": "GPU memory that a container's processes hold.",
+    "container_sm_utilization_ratio": "A container's use of the GPU's SMs.",
+    "user_memory_used_bytes": "GPU memory that a user's processes hold outside any tenant.",
+}
+
+
+class Point(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float | None
+
+
+def _bytes(mib: int | None) -> float | None:
+    return None if mib is None else mib * MIB
+
+
+def _ratio(percent: int | None) -> float | None:
+    return None if percent is None else percent / 100
+
+
+def _of_group(group: GroupStatus) -> Iterator[Point]:
+    info = {"gpu_uuid": group.gpu.uuid, "gpu_name": group.gpu.name, "version": group.agent_version}
+    info["simulated"] = str(group.simulated).lower()
+    yield Point("group_info", {key: plain(text or "") for key, text in info.items()}, 1)
+    for state in State:
+        yield Point("state", {"state": state.value}, group.state is state)
+    yield Point("heartbeat_age_seconds", {}, age(group.updated_at) if group.updated_at else None)
+    for cause, number in (dict.fromkeys(RESTART_CAUSES, 0) | group.restart_causes).items():
+        yield Point("restarts_total", {"cause": plain(cause)}, number)
+    yield Point("gpu_memory_bytes", {}, _bytes(group.gpu.memory_mib))
+    if group.state is State.UNSUPERVISED:
+        return  # the rest would be old news
+    yield Point("probe_duration_seconds", {}, group.probe_seconds)
+    yield Point("memory_limit_bytes", {}, _bytes(group.limits.memory_mib))
+    yield Point("thread_limit_ratio", {}, _ratio(group.limits.thread_percentage))
+    yield Point("clients", {}, len(group.clients))
+    yield Point("usage_known", {}, group.usage_known)
+    kinds = Counter(violation.kind for violation in group.violations)
+    for kind, number in ({kind.value: 0 for kind in ViolationKind} | kinds).items():
+        yield Point("violations", {"kind": plain(kind)}, number)
+    for namespace, pod, kind in {(v.namespace, v.pod, v.kind) for v in group.violations}:
+        if namespace and pod:
+            yield Point("pod_violation", _pod(namespace, pod) | {"kind": plain(kind)}, 1)
+    yield from _of_tenants(group)
+    for process in group.clients + group.other_processes:
+        if process.user and not process.pod:
+            yield Point(
+                "user_memory_used_bytes", {"user": plain(process.user)}, _bytes(process.memory_mib)
+            )
+
+
+def _pod(namespace: str, name: str) -> dict[str, str]:
+    return {"namespace": plain(namespace), "pod": plain(name)}
+
+
+def _of_tenants(group: GroupStatus) -> Iterator[Point]:
+    for tenant in group.tenants:
+        pod = _pod(tenant.namespace, tenant.name)
+        share = tenant.share
+        labelled = pod | {"mps": str(tenant.mps).lower()}
+        yield Point("pod_memory_share_bytes", labelled, _bytes(share.memory_mib))
+        yield Point("pod_thread_share_ratio", labelled, _ratio(share.thread_percentage))
+        yield Point("pod_memory_used_bytes", labelled, _bytes(tenant.memory_mib))
+        yield Point("pod_sm_utilization_ratio", labelled, _ratio(tenant.sm_percent))
+        for container in tenant.containers:
+            labels = pod | {"container": plain(container.name)}
+            yield Point("container_memory_used_bytes", labels, _bytes(container.memory_mib))
+            yield Point("container_sm_utilization_ratio", labels, _ratio(container.sm_percent))
+
+
+class GroupCollector(Collector):
+    def __init__(self, read: Callable[[], Sequence[GroupStatus]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        # Points with the same labels add up: a pod's containers, or a user's processes.
+        series: dict[str, dict[tuple[tuple[str, str], ...], float]] = defaultdict(dict)
+        for group in self._read():
+            for name, labels, value in _of_group(group):
+                if value is not None:
+                    key, values = (("group", group.name), *labels.items()), series[name]
+                    values[key] = values.get(key, 0) + value
+        for name, text in METRICS.items():
+            full = f"mps_agent_{name}"
+            kind = "counter" if name.endswith("_total") else "gauge"
+            metric = Metric(full.removesuffix("_total"), text, kind)
+            for key, value in series[name].items():
+                metric.add_sample(full, dict(key), value)
+            yield metric
+
+
+def serve_metrics(collector: Collector, address: str | None, port: int) -> None:
+    """From threads of their own, so that a slow scraper holds nothing up."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    registry.register(collector)
+    try:
+        server, _ = start_http_server(port, address or "0.0.0.0", registry)
+    except OSError as error:
+        raise AgentError(f"cannot serve metrics on port {port}: {error.strerror}.") from error
+    server.RequestHandlerClass.timeout = 10  # type: ignore[attr-defined]
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up

@@ -1,0 +1,95 @@
+"""`status --cluster`: every group, as its reservation's annotations tell it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import Limits
+from mps_agent.model.paths import check_group_name
+from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
+from mps_agent.model.text import listing
+from mps_agent.sources.kai.sharing import asked_for_mps, gpu_memory, groups_of, is_ours, share_of
+
+
+def cluster_status(namespace: str, label: str, only: str | None) -> list[GroupStatus]:
+    selector = label if only is None else f"{label}={check_group_name(only)}"
+    groups = asyncio.run(_read_cluster(Api(), namespace, label, selector))
+    if only and not groups:
+        raise UsageError(f"there is no group {only}. `mps-agent status --cluster` lists them.")
+    return groups
+
+
+async def _read_cluster(api: Api, namespace: str, label: str, selector: str) -> list[GroupStatus]:
+    found, labelled = await asyncio.gather(
+        api.list_pods(pod_path(namespace), labelSelector=selector, limit="500"),
+        api.list_pods(labelSelector=selector, limit="500"),
+    )
+    pods = {pod.metadata.uid: pod for pod in labelled.items}
+    # No selector finds the labels of a pod with several GPUs. Those matter most where they
+    # keep an old reservation alive, so the nodes that have one are read whole.
+    for node in {each.spec.node_name for each in found.items if not is_ours(each)}:
+        on_node = await api.list_pods(fieldSelector=f"spec.nodeName={node}", resourceVersion="0")
+        pods |= {pod.metadata.uid: pod for pod in on_node.items}
+    return describe(found.items, pods.values(), label)
+
+
+def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> list[GroupStatus]:
+    holders = defaultdict(list)
+    reserving = {pod.metadata.uid for pod in reservations}
+    for pod in pods:
+        if not pod.finished and pod.metadata.uid not in reserving:
+            for group in groups_of(pod.metadata.labels, label):
+                holders[group].append(pod)
+    named = [(pod.metadata.labels.get(label, ""), pod) for pod in reservations]
+    groups = [_group(name, pod, holders[name]) for name, pod in named]
+    return sorted(groups, key=lambda group: (group.node or "", group.name))
+
+
+def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
+    annotations, total = reservation.metadata.annotations, gpu_memory(reservation)
+    state, reason = _state(reservation, holders)
+    return GroupStatus(
+        name=name,
+        state=state,
+        reason=reason,
+        agent_version=annotations.get(names.VERSION),
+        simulated=names.SIMULATED in annotations,
+        gpu=GpuStatus(annotations.get(names.GPU_UUID), memory_mib=total),
+        tenants=[
+            TenantStatus(
+                pod.metadata.namespace,
+                pod.metadata.name,
+                pod.metadata.uid,
+                asked_for_mps(pod),
+                share_of(pod, total) if total else Limits(),
+            )
+            for pod in holders
+        ],
+        node=reservation.spec.node_name,
+        reservation=str(reservation),
+    )
+
+
+def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, str]:
+    annotations = reservation.metadata.annotations
+    if not is_ours(reservation):
+        held = (
+            f"it goes when these pods do: {listing(holders, 100)}" if holders else "no pod holds it"
+        )
+        return State.UNSUPERVISED, (
+            f"reservation {reservation.metadata.name} has no MPS: it is from before the install, "
+            f"or was made without the webhook; {held}"
+        )
+    if names.STATE not in annotations:
+        return State.STARTING, "the reservation has not reported yet"
+    containers = reservation.status.container_statuses
+    if reservation.finished or any("running" not in each.state for each in containers):
+        return State.UNSUPERVISED, "the reservation's container is not running"
+    try:
+        return State(annotations[names.STATE]), annotations.get(names.REASON, "")
+    except ValueError:
+        return State.DEGRADED, f"unknown state {annotations[names.STATE]}; use a newer mps-agent"

@@ -1,0 +1,44 @@
+"""Works out where we are, and runs the checks for that place."""
+
+import os
+from pathlib import Path
+
+from mps_agent.k8s.names import GROUP_VARIABLE
+from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.paths import CEILING_FILE, PIPE_MOUNTS
+from mps_agent.model.text import count
+from mps_agent.rundir.status import groups_under
+from mps_agent.tools.doctor import client, groups, machine
+from mps_agent.tools.doctor.findings import Finding, Report
+
+
+def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Report:
+    wired = PIPE_VARIABLE in os.environ or os.path.exists(f"{PIPE_MOUNTS[1]}/{CEILING_FILE}")
+    if as_client or pid or wired:
+        limits, findings = client.check(client.View.of(pid))
+        who = f"A CUDA context of process {pid}" if pid else "CUDA here"
+        outcome = "run without limits" if limits is None else f"get {limits}"
+        doubt = "" if _ok(findings) or limits is None else " as far as its settings go"
+        summary = f"{who} would {outcome}{doubt}."
+        return Report(
+            place="client", ok=_ok(findings), summary=summary, limits=limits, findings=findings
+        )
+
+    in_pod = "POD_NAME" in os.environ and "POD_NAMESPACE" in os.environ
+    own = os.environ.get(GROUP_VARIABLE) if in_pod else None
+    found = [paths for paths in groups_under(root) if own in (None, paths.name)]
+    findings = [*machine.check(root, config, in_pod), *groups.check(root, found)]
+    errors = sum(each.severity == "error" for each in findings)
+    return Report(
+        place="reservation" if in_pod else "host",
+        ok=_ok(findings),
+        summary=(
+            f"Checked this {'pod' if in_pod else 'host'} and {count(len(found), 'group')}: "
+            f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}."
+        ),
+        findings=sorted(findings, key=lambda each: each.severity),
+    )
+
+
+def _ok(findings: list[Finding]) -> bool:
+    return all(each.severity != "error" for each in findings)

@@ -1,0 +1,38 @@
+"""What `doctor` reports. Scripts may rely on the ids."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mps_agent.model.limits import Limits
+
+
+class Finding(Struct, frozen=True):
+    id: str
+    severity: Literal["error", "warning"]
+    message: str
+    cure: str
+    group: str | None = None
+
+
+def error(id: str, message: str, cure: str) -> Finding:
+    return Finding(id, "error", message, cure)
+
+
+def warning(id: str, message: str, cure: str) -> Finding:
+    return Finding(id, "warning", message, cure)
+
+
+def cause_and_cure(text: object) -> tuple[str, str]:
+    """An `AgentError` has the cause in its first sentence, and the cure after it."""
+    cause, _, cure = str(text).partition(". ")
+    return cause, cure or "See the runbook."
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    place: Literal["host", "reservation", "client"]
+    ok: bool
+    summary: str
+    limits: Limits | None = None  # a client's; None where it would not join MPS
+    findings: list[Finding]

@@ -1,0 +1,136 @@
+"""What is wrong with each group, by its files and the processes around it."""
+
+import array
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import termios
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mps_agent.linux.files import socket_inode
+from mps_agent.linux.procfs import describe
+from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.mps.programs import CONTROL
+from mps_agent.rundir.status import read_status
+from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warning
+
+CONTEXT_MIB = 100
+LOW_DISK_BYTES = 4 << 20
+# By a phrase of the reason.
+CURES = {
+    "FAULT": ("fault", "Restart the clients that it names."),
+    "server fails": ("server-fails", "Read `mps-agent logs {}`, and check `nvidia-smi`."),
+    "stuck in": ("server-stuck", "Look at `dmesg`, then run `mps-agent restart {} --force`."),
+    "is waiting until": ("uid-waiting", "Run all clients as one uid, or use driver 555."),
+    "outlived its daemon": ("orphan", "Let its clients finish, or `mps-agent restart {} --force`."),
+    "does not answer": ("hung-daemon", "The agent replaces it; `mps-agent restart {}` is faster."),
+    "no agent": ("no-agent", "Start an agent, or clean up with `mps-agent reap`."),
+    "heartbeat is stale": ("hung-agent", "SIGKILL the agent; the next one adopts its daemon."),
+}
+
+
+class ControlProcess(Struct, frozen=True):
+    """A running `nvidia-cuda-mps-control`."""
+
+    pid: int
+    pipe: str
+    is_daemon: bool
+
+
+def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
+    # Two looks, so that what a probe does in passing is not reported.
+    first, queued = _control_processes(), {paths.name: _log_backlog(paths) for paths in groups}
+    time.sleep(0.3 if first else 0)
+    processes = [each for each in _control_processes() if each in first]
+    statuses = [read_status(paths) for paths in groups]
+    for paths, status in zip(groups, statuses, strict=True):
+        here = [each for each in processes if each.pipe == str(paths.pipe)]
+        jammed = 0 < queued[paths.name] <= _log_backlog(paths)
+        for finding in (*_status(status), *_pipe(paths, status, here, jammed)):
+            yield replace(finding, group=paths.name)
+    for process in processes:
+        if process.is_daemon and Path(process.pipe).parents[1:2] != (root.absolute(),):
+            message = f"daemon {process.pid} on {process.pipe} is not this root's, nor its limits"
+            cure = (
+                f"If it is not meant to run: echo quit | {PIPE_VARIABLE}={process.pipe} {CONTROL}"
+            )
+            yield warning("foreign-daemon", message, cure)
+    if not groups:
+        yield warning("no-groups", f"no agent has run in {root}", "Start one, or check --root.")
+    elif shutil.disk_usage(root).free < LOW_DISK_BYTES:
+        yield error("disk-full", f"{root} is full, so status and logs are lost", "Free some space.")
+
+
+def _status(status: GroupStatus) -> Iterator[Finding]:
+    name = status.name
+    if status.simulated:
+        yield warning("simulated", "nothing real is limited", "Run without --simulate.")
+    if status.state is State.STOPPED:
+        yield warning("stopped", "its GPU has no limits", f"Run `mps-agent start {name}`.")
+    elif status.state is not State.READY:
+        cause, cure = cause_and_cure(status.reason or "in passing")
+        known = (found for phrase, found in CURES.items() if phrase in status.reason)
+        id, cure = next(known, (status.state.value, cure.replace("{", "{{").replace("}", "}}")))
+        yield error(id, f"{status.state}: {cause}", cure.format(name))
+    if status.state not in (State.READY, State.DEGRADED):
+        return
+    for violation in status.violations:
+        yield error(violation.kind.replace("_", "-"), *cause_and_cure(violation.message))
+    memory = status.wanted_limits.memory_mib
+    if memory is None and status.tenants_known is None:
+        cure = f"Set memory_limit, or run `mps-agent limits {name} --memory-limit Q`."
+        yield warning("no-limit", "a client can take all of the GPU's memory", cure)
+    elif memory and memory <= CONTEXT_MIB:
+        message = f"a CUDA context alone can take the limit of {memory} MiB"
+        yield warning("tiny-limit", message, "Raise the limit.")
+    if status.tenants_known is False:
+        cure = "Check the API server, and the chart's RBAC."
+        yield warning("tenants-unknown", "the ceiling does not follow the tenants", cure)
+
+
+def _pipe(
+    paths: GroupPaths, status: GroupStatus, processes: Sequence[ControlProcess], jammed: bool
+) -> Iterator[Finding]:
+    restart = f"Run `mps-agent restart {paths.name}`."
+    with contextlib.suppress(FileNotFoundError):
+        if (mode := stat.S_IMODE(paths.pipe.lstat().st_mode)) != 0o755:
+            message = f"{paths.pipe} has mode {mode:o}, so clients could miss or replace the daemon"
+            yield error("pipe-mode", message, f"Run `chmod 755 {paths.pipe}`.")
+    if any(each.is_daemon for each in processes) and not socket_inode(paths.control_socket):
+        yield error("socket-gone", "the daemon runs, but new clients cannot reach it", restart)
+    if jammed:
+        yield error("log-jammed", "stray text in the log FIFO will hang the daemon", restart)
+    for process in processes if "does not answer" not in status.reason else ():
+        if not process.is_daemon:
+            message = f"{describe(process.pid)} holds the control pipe, so limits go unchecked"
+            yield error("pipe-held", message, "End it, and use `mps-agent ctl` instead.")
+
+
+def _control_processes() -> list[ControlProcess]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, IndexError):
+            if os.path.basename((argv := process.cmdline())[0]) == CONTROL:
+                pipe = process.environ().get(PIPE_VARIABLE, PIPE_MOUNTS[1])
+                found.append(ControlProcess(process.pid, pipe, not {"-d", "-f"}.isdisjoint(argv)))
+    return found
+
+
+def _log_backlog(paths: GroupPaths) -> int:
+    """Bytes that wait in the daemon's FIFO. None are read."""
+    size = array.array("i", [0])
+    with contextlib.suppress(OSError):
+        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+        with open(os.open(paths.pipe / "log", flags), "rb") as fifo:
+            fcntl.ioctl(fifo, termios.FIONREAD, size)
+    return size[0]

@@ -1,0 +1,147 @@
+"""Whether this host or reservation pod could run MPS at all."""
+
+import asyncio
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mps_agent.linux.waiting import SingleFlight
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths, compute_mode_record
+from mps_agent.model.status import State
+from mps_agent.mps.launch import multi_user_flag
+from mps_agent.mps.programs import find_programs
+from mps_agent.nvml.compute_mode import abandoned_modes
+from mps_agent.nvml.library import Nvml
+from mps_agent.rundir.gate import needs_shared_shm
+from mps_agent.rundir.lock import check_location
+from mps_agent.rundir.status import read_all
+from mps_agent.sources.host.config import DEFAULT_PATH, read_config
+from mps_agent.sources.host.plan import Settings
+from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warning
+
+NVML_DEADLINE = 10.0
+HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
+CAPABILITY_BITS = {"KILL": 5, "SETUID": 7}
+
+
+def check(root: Path, config: Path | None, in_pod: bool) -> Iterator[Finding]:
+    gpus: list[Gpu] = []
+    published = read_all(root)
+    if not any(group.simulated for group in published):
+        # Opening a stopped GPU would get in the way of its reset.
+        if not any(group.state is State.STOPPED for group in published):
+            yield from _driver(root, in_pod, gpus)
+        yield from _programs()
+    yield from _surroundings(root)
+    yield from _pod(root) if in_pod else _config(root, config, gpus)
+
+
+def _driver(root: Path, in_pod: bool, gpus: list[Gpu]) -> Iterator[Finding]:
+    nvml, findings = Nvml(), []
+
+    def look() -> None:
+        total = nvml.count()
+        if total == 0 or (in_pod and total != 1):
+            cure = "Check `nvidia-smi -L`. A reservation needs one nvidia.com/gpu, unprivileged."
+            findings.append(error("gpu-count", f"NVML shows {total} GPUs", cure))
+        for index in range(total):
+            try:
+                gpus.append(gpu := nvml.describe(index))
+                findings.extend(_gpu(root, gpu, nvml.compute_mode(gpu.uuid)))
+            except AgentError as failure:
+                findings.append(error("nvml", *cause_and_cure(failure)))
+
+    try:
+        asyncio.run(SingleFlight().run(NVML_DEADLINE, look))
+    except TimeoutError:
+        yield error("nvml", "NVML does not answer", "Look for Xid errors in `dmesg`.")
+    except AgentError as failure:
+        yield error("nvml", *cause_and_cure(failure))
+    yield from findings
+    if gpus and (major := gpus[0].driver_major):
+        yield from _driver_age(major)
+
+
+def _gpu(root: Path, gpu: Gpu, mode: int) -> Iterator[Finding]:
+    if gpu.blocker:
+        yield warning("unsuitable-gpu", *cause_and_cure(gpu.blocker))
+    if gpu.uuid in abandoned_modes(root):
+        message = f"a dead agent left {gpu} in exclusive compute mode"
+        yield error("compute-mode", message, "Start an agent, or run `mps-agent reap`.")
+    elif mode and not compute_mode_record(root, gpu.uuid).exists():
+        message = f"{gpu} is not in the default compute mode, so it may shut processes out"
+        cure = f"Unless that is meant, run `nvidia-smi -i {gpu.index} -c DEFAULT`."
+        yield warning("compute-mode", message, cure)
+
+
+def _driver_age(major: int) -> Iterator[Finding]:
+    if major < 495:
+        message = f"driver {major} is older than CUDA 11.5, and has no memory limits"
+        yield error("old-driver", message, "Use a newer driver.")
+    elif major < 550:
+        message = f"on driver {major}, any user can change the daemon's default limits"
+        yield warning("open-defaults", message, "The agent repairs them; driver 550 prevents it.")
+    if needs_shared_shm(str(major)):
+        message = f"on driver {major}, a client in a container needs its server's /dev/shm"
+        cure = "Use Docker's --ipc=host, the chart's tenants.sharedShm, or driver 580."
+        yield warning("shared-shm", message, cure)
+
+
+def _programs() -> Iterator[Finding]:
+    try:
+        programs = find_programs()
+        if not asyncio.run(multi_user_flag(programs)):
+            message = "this MPS serves one uid at a time; other users' CUDA calls wait"
+            yield warning("one-uid", message, "Run all clients as one uid, or use driver 555.")
+    except AgentError as failure:
+        yield error("programs", *cause_and_cure(failure))
+    except OSError as failure:
+        message = f"nvidia-cuda-mps-control does not run: {failure.strerror}"
+        yield error("programs", message, "It needs glibc; in a container, use such an image.")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as failure:
+        cure = "Install it; in a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES."
+        yield error("libcuda", f"no MPS server can start: {failure}", cure)
+
+
+def _surroundings(root: Path) -> Iterator[Finding]:
+    try:
+        check_location(GroupPaths(root, "gpu0"))
+    except UsageError as failure:
+        yield error("root", *cause_and_cure(failure))
+    if os.readlink("/proc/self/ns/pid") != HOST_PID_NAMESPACE:
+        message = "this is not the host's PID namespace, so clients cannot be told apart"
+        yield warning("pid-namespace", message, "Use hostPID, or Docker's --pid=host.")
+    if os.path.lexists(PIPE_MOUNTS[1]):
+        message = f"{PIPE_MOUNTS[1]} exists, and NVIDIA's toolkit mounts it over our clients' own"
+        yield warning("default-pipe", message, "Stop any daemon that uses it, and remove it.")
+
+
+def _pod(root: Path) -> Iterator[Finding]:
+    cure = "Delete the pod, and let the webhook make its successor."
+    match = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    held = int(match[1], 16) if match else 0
+    lacking = [name for name, bit in CAPABILITY_BITS.items() if not held >> bit & 1]
+    if lacking := ["uid 0"] * (os.geteuid() != 0) + lacking:
+        yield error("privileges", f"the pod lacks {', '.join(lacking)}", cure)
+    if f" {os.path.realpath(root)} " not in Path("/proc/self/mountinfo").read_text():
+        yield error("host-path", f"{root} is not the node's, so no tenant can reach it", cure)
+
+
+def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]:
+    try:
+        if path or os.path.lexists(DEFAULT_PATH):
+            settings = Settings(root, {}, read_config(path or DEFAULT_PATH))
+            named = set(settings["gpus"])
+            chosen = [gpu for gpu in gpus if not named or named & {gpu.index, gpu.uuid}]
+            settings.plan([gpu for gpu in chosen if not gpu.blocker])
+            there = {name for gpu in gpus for name in (gpu.index, gpu.uuid)}
+            for name in {*named, *settings.config.sections} - there if gpus else ():
+                raise UsageError(f"the config names no present GPU: {name}. See `nvidia-smi -L`.")
+    except UsageError as failure:
+        yield error("config", *cause_and_cure(failure))

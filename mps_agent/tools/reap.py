@@ -1,0 +1,146 @@
+"""`mps-agent reap`: ends what dead agents left, by the same proof that adoption needs."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from mps_agent.linux.files import is_listening
+from mps_agent.linux.mounts import is_mounted
+from mps_agent.linux.procfs import describe
+from mps_agent.linux.waiting import SingleFlight
+from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Gpus
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.status import GroupStatus
+from mps_agent.model.text import count, listing
+from mps_agent.mps.processes import (
+    DaemonProcesses,
+    ProcessRecord,
+    find_leftovers,
+    groups_with_processes,
+)
+from mps_agent.nvml.compute_mode import ComputeMode, abandoned_modes
+from mps_agent.nvml.device import SAMPLE_DEADLINE
+from mps_agent.rundir.lock import GroupBusy, GroupLock, is_locked
+from mps_agent.rundir.status import groups_under, read_status
+
+MODE_DEADLINE = 30.0
+
+
+class Reaper:
+    def __init__(
+        self,
+        root: Path,
+        gpus: Gpus,
+        say: Callable[[str], None],
+        dry_run: bool,
+        force: bool,
+        keep_directories: bool,
+    ) -> None:
+        self._root, self._gpus, self._print = root, gpus, say
+        self._dry_run, self._force, self._keep = dry_run, force, keep_directories
+        self._in_use: set[str | None] = set()  # GPUs whose compute mode must stay
+        self._said = False
+
+    async def run(self) -> bool:
+        """Whether all was done that could be."""
+        root, done = self._root, True
+        if os.geteuid() != 0 and root.exists() and root.stat().st_uid != os.geteuid():
+            raise AgentError(f"only the agent's user may reap in {root}. Use sudo.")
+        known = [paths.name for paths in groups_under(root)]
+        for name in dict.fromkeys([*known, *groups_with_processes(root)]):
+            try:
+                await self._reap(GroupPaths(root, name))
+            except GroupBusy:
+                self._say(name, "supervised; left alone")
+            except (AgentError, OSError) as error:
+                self._say(name, str(error))
+                done = False
+        for uuid in sorted(set(abandoned_modes(root)) - self._in_use):
+            done &= await self._restore_mode(uuid)
+        if not self._said:
+            self._print("Nothing to reap.")
+        return done
+
+    async def _reap(self, paths: GroupPaths) -> None:
+        status, claim = read_status(paths), GroupLock(paths)
+        self._in_use.add(status.gpu.uuid)
+        try:
+            if not self._dry_run:
+                claim.take(furnish=False)
+            elif is_locked(paths):
+                raise GroupBusy
+            left = find_leftovers(paths)
+            if not left.daemon and not left.servers and is_listening(paths.control_socket):
+                self._say(paths.name, "its daemon is not ours, or not in sight; left alone")
+                return
+            await self._end(paths, status, left)
+            self._in_use.discard(status.gpu.uuid)
+            self._remove(claim, status)
+        finally:
+            claim.undo()
+
+    async def _end(self, paths: GroupPaths, status: GroupStatus, left: ProcessRecord) -> None:
+        doomed = [f"daemon {left.daemon.pid}"] if left.daemon else []
+        doomed += [f"server {server.pid}" for server in left.servers]
+        if not doomed:
+            return
+        if not self._force and (clients := await self._clients(status, left)):
+            raise AgentError(
+                f"still serving {count(len(clients), 'client')}: {listing(map(describe, clients))}."
+                " Start an agent, which adopts its daemon, or cut them off with --force."
+            )
+        self._say(paths.name, f"{self._tense('end', 'ending')} {listing(doomed)}")
+        if not self._dry_run:
+            family = DaemonProcesses(paths)
+            family.inherit()
+            await family.retire_daemon()
+            await family.end_orphans()
+            if family.orphans:
+                raise AgentError(f"{listing(family.orphans)} survives SIGKILL. Look at `dmesg`.")
+
+    async def _clients(self, status: GroupStatus, left: ProcessRecord) -> list[int]:
+        """Some may have come since the agent died, so the driver is asked too."""
+        clients = {client.pid for client in left.clients}
+        if status.gpu.uuid and not status.simulated:
+            try:
+                usage = await SingleFlight().run(
+                    5 * SAMPLE_DEADLINE, self._gpus.usage, status.gpu.uuid
+                )
+            except (AgentError, TimeoutError):
+                raise AgentError("NVML cannot say whether it has clients. Add --force.") from None
+            clients |= usage.mps_clients.keys()
+        return sorted(clients)
+
+    def _remove(self, claim: GroupLock, status: GroupStatus) -> None:
+        name, directory = claim.paths.name, claim.paths.directory
+        if self._keep or not directory.exists():
+            return
+        if is_mounted(directory):
+            self._say(name, f"keeping {directory}, which a container has mounted")
+        elif status.source not in (None, "run") and not self._force:
+            self._say(
+                name, f"keeping {directory} for pods that may be out of sight, unless --force"
+            )
+        else:
+            self._say(name, f"{self._tense('remove', 'removing')} {directory}")
+            claim.remove()  # nothing happens in a dry run, which does not hold it
+
+    async def _restore_mode(self, uuid: str) -> bool:
+        self._say(uuid, f"{self._tense('restore', 'restoring')} the compute mode")
+        try:
+            if not self._dry_run:
+                await SingleFlight().run(
+                    MODE_DEADLINE, ComputeMode(self._gpus, self._root, uuid).restore
+                )
+        except (AgentError, TimeoutError) as error:
+            self._say(uuid, str(error) or "NVML does not answer")
+            return False
+        return True
+
+    def _tense(self, verb: str, gerund: str) -> str:
+        return f"would {verb}" if self._dry_run else gerund
+
+    def _say(self, subject: str, text: str) -> None:
+        self._said = True
+        self._print(f"{subject}: {text}")

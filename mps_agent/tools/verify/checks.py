@@ -1,0 +1,89 @@
+"""What must hold before a driver is trusted. Each check returns whether it did, and the figures."""
+
+import time
+
+from mps_agent.linux.procfs import identify
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import Limits
+from mps_agent.model.status import GroupStatus
+from mps_agent.rundir.status import read_status
+from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup
+
+Outcome = tuple[bool, str]
+CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
+SMALL, LARGE = Limits(1000, 20), Limits(2000, 40)
+
+
+def is_capped(got_mib: int, limits: Limits) -> bool:
+    return 0 <= (limits.memory_mib or 0) - got_mib <= CONTEXT_MIB
+
+
+def memory_outcome(got_mib: int, limits: Limits = CEILING) -> Outcome:
+    how = "out of memory at" if got_mib < PLENTY_MIB else "no out-of-memory at"
+    return is_capped(got_mib, limits), f"{how} {got_mib} MiB, limit {limits.memory_mib}"
+
+
+class Checks:
+    def __init__(self, scratch: ScratchGroup, all_sms: int) -> None:
+        self._scratch, self._all_sms = scratch, all_sms
+
+    def start(self) -> Outcome:
+        status = self._scratch.start_agent()
+        return status.limits == CEILING, f"a server runs, and reads back {status.limits}"
+
+    def memory_cap(self) -> Outcome:
+        return memory_outcome(self._scratch.fill())
+
+    def raised_variable(self) -> Outcome:
+        """A client cannot ask its way past the ceiling."""
+        return memory_outcome(self._scratch.fill(Limits(2 * PLENTY_MIB).variables()))
+
+    def sm_count(self) -> Outcome:
+        with self._scratch.client() as client:
+            return self._sm_outcome(client.sms, CEILING)
+
+    def unequal_clients(self) -> Outcome:
+        scratch, outcomes = self._scratch, []
+        with scratch.client(SMALL.variables()) as small, scratch.client(LARGE.variables()) as large:
+            for client, share in ((small, SMALL), (large, LARGE)):
+                outcomes.append(memory_outcome(client.fill(PLENTY_MIB), share))
+                outcomes.append(self._sm_outcome(client.sms, share))
+        return all(held for held, _ in outcomes), "; ".join(text for _, text in outcomes)
+
+    def accounting(self) -> Outcome:
+        def seen(status: GroupStatus) -> int:
+            return sum(c.memory_mib or 0 for c in status.clients if c.pid == client.pid)
+
+        with self._scratch.client() as client:
+            held = client.fill(1024)
+            try:
+                shown = seen(self._scratch.ready(lambda status: seen(status) >= held))
+            except AgentError:
+                shown = seen(read_status(self._scratch.paths))
+        cure = "" if shown else "; in a container, this needs the host's PID namespace"
+        passed = 0 <= shown - held <= CONTEXT_MIB
+        return passed, f"a client holds {held} MiB, and status shows {shown}{cure}"
+
+    def recovery(self) -> Outcome:
+        began = time.monotonic()
+        self._scratch.kill_daemon()
+        self._scratch.ready()
+        seconds = time.monotonic() - began
+        passed, text = memory_outcome(self._scratch.fill())
+        return passed, f"ready {seconds:.1f} s after the daemon's death; then {text}"
+
+    def reaping(self) -> Outcome:
+        status = self._scratch.ready()
+        daemon, server = identify(status.daemon_pid or 0), identify(status.servers[0].pid)
+        if not (daemon and server):
+            raise AgentError("the daemon or its server was gone before the stop")
+        began = time.monotonic()
+        self._scratch.stop_agent()
+        left = [process.pid for process in (daemon, server) if process.is_running()]
+        return not left, f"left after {time.monotonic() - began:.1f} s: {left or 'nothing'}"
+
+    def _sm_outcome(self, sms: int, limits: Limits) -> Outcome:
+        """The driver rounds to whole groups of SMs."""
+        total, percent = self._all_sms, limits.thread_percentage or 100
+        close = abs(sms - total * percent / 100) <= max(2, total * 0.07)
+        return close, f"{sms} of {total} SMs, limit {percent}%"

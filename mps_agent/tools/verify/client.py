@@ -1,0 +1,68 @@
+"""A CUDA process, driven under deadlines: whatever MPS does to it, we can say so."""
+
+import contextlib
+import re
+import select
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mps_agent.model.errors import AgentError
+
+DEADLINE = 30.0
+_SCRIPT = sys.executable, "-I", "-S", str(Path(__file__).with_name("cuda.py"))
+
+
+class CudaError(AgentError):
+    """CUDA refused, or never answered."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Client:
+    def __init__(self, env: Mapping[str, str], prefix: Sequence[str] = ()) -> None:
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            [*prefix, *_SCRIPT], 0, env=env, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+        )
+        self.pid = self._process.pid
+        self.sms = 0
+
+    def start(self, uid: int | None = None) -> None:
+        if uid is not None:
+            self._ask(f"become {uid}")
+        self.sms = self._ask("start")
+
+    def fill(self, most_mib: int) -> int:
+        return self._ask(f"fill {most_mib}")
+
+    def manage(self, mib: int) -> None:
+        self._ask(f"manage {mib}")
+
+    def close(self) -> None:
+        """In order, if it can: killing a client can hang the others."""
+        try:
+            self._process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver
+                self._process.communicate(timeout=5)
+
+    def _ask(self, command: str) -> int:
+        stdin, stdout, said = self._process.stdin, self._process.stdout, ""
+        assert stdin and stdout
+        with contextlib.suppress(BrokenPipeError):
+            stdin.write(f"{command}\n".encode())
+        while select.select([stdout], [], [], DEADLINE)[0]:
+            line = stdout.readline().decode(errors="replace")
+            if not line:
+                raise AgentError(f"the CUDA client ended: {said or 'without a word'}")
+            if reply := re.fullmatch(r"([0-9]+) ([0-9]+)\n", line):
+                if code := int(reply[1]):
+                    raise CudaError(f"CUDA returned error {code}", code)
+                return int(reply[2])
+            said = line.strip()
+        raise CudaError(f"CUDA did not answer within {DEADLINE:.0f} s")

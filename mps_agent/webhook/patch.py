@@ -1,0 +1,134 @@
+"""A pod being edited, and the JSON patch that results.
+
+Each edit states how things must end up, and changes nothing that is so already. That makes the
+webhook idempotent, which matters because the API server calls it again after other webhooks.
+Values are spelt with the API server's defaults filled in, for the same reason.
+"""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from mps_agent.k8s import names
+from mps_agent.k8s.pod import Pod
+from mps_agent.webhook.policy import Policy
+
+Json = dict[str, Any]
+
+
+def value(name: str, text: str) -> Json:
+    return {"name": name, "value": text}
+
+
+def from_field(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
+
+
+def from_annotation(name: str, key: str) -> Json:
+    return from_field(name, f"metadata.annotations['{key}']")
+
+
+def group_mount(path: str, directory: str, read_only: bool) -> Json:
+    """One directory of the pod's own group. The kubelet resolves it when the container starts."""
+    source = f"$({names.GROUP_VARIABLE})/{directory}"
+    mount = {"name": names.VOLUME, "mountPath": path, "subPathExpr": source}
+    return mount | {"readOnly": True} if read_only else mount
+
+
+def is_within(path: str, directory: str) -> bool:
+    return f"{posixpath.normpath('/' + path.lstrip('/'))}/".startswith(f"{directory}/")
+
+
+class PodPatch:
+    def __init__(self, document: Json) -> None:
+        self._original = _copy(document)
+        self._document: Json = _copy(document)
+        self.pod = msgspec.convert(self._original, Pod)  # as it came
+        self.warnings: list[str] = []
+
+    @property
+    def spec(self) -> Json:
+        spec: Json = self._document.setdefault("spec", {})
+        return spec
+
+    def containers(self) -> list[Json]:
+        return [*self.spec.get("containers", []), *self.spec.get("initContainers", [])]
+
+    def container(self, name: str) -> Json:
+        return next(each for each in self.containers() if each.get("name") == name)
+
+    def annotate(self, key: str, text: str | None) -> None:
+        metadata = self._document.setdefault("metadata", {})
+        if text is None:
+            metadata.get("annotations", {}).pop(key, None)
+        else:
+            metadata.setdefault("annotations", {})[key] = text
+
+    def put(self, parent: Json, key: str, item: Json, what: str | None = None) -> None:
+        """Make `item` the only one of its name. With `what`, warn if that displaces another."""
+        items = parent.setdefault(key, [])
+        same_name = [each for each in items if each.get("name") == item["name"]]
+        if same_name == [item]:
+            return
+        if same_name and what:
+            self.warnings.append(f"mps-agent replaced the pod's own {what} {item['name']}")
+        others = [each for each in items if each not in same_name]
+        # Variables go first, so that the pod's own can refer to them.
+        parent[key] = [item, *others] if key == "env" else [*others, item]
+
+    def mount(self, container: Json, mounts: list[Json]) -> None:
+        """These are the container's only mounts of our volume, and the only ones at their paths."""
+        kept = []
+        for found in container.get("volumeMounts", []):
+            path = found.get("mountPath", "")
+            in_the_way = any(is_within(path, mount["mountPath"]) for mount in mounts)
+            if (found in mounts and found not in kept) or not (
+                in_the_way or found.get("name") == names.VOLUME
+            ):
+                kept.append(found)
+            else:
+                self.warnings.append(f"mps-agent removed the pod's own mount at {path}")
+        kept += [mount for mount in mounts if mount not in kept]
+        if kept != container.get("volumeMounts", []):
+            container["volumeMounts"] = kept
+
+    def add_image_and_volume(self, container: Json, command: str, policy: Policy) -> None:
+        container.update(
+            image=policy.image, imagePullPolicy=policy.pull_policy, command=["mps-agent", command]
+        )
+        container.pop("args", None)
+        for secret in policy.pull_secrets:
+            self.put(self.spec, "imagePullSecrets", {"name": secret})
+        host_path = {"path": policy.root, "type": "DirectoryOrCreate"}
+        self.put(self.spec, "volumes", {"name": names.VOLUME, "hostPath": host_path}, "volume")
+
+    def operations(self) -> list[Json]:
+        return list(_differences(self._original, self._document, ""))
+
+
+def _copy(document: Any) -> Any:
+    """Without null fields, which mean the same as absent ones."""
+    if isinstance(document, dict):
+        return {key: _copy(item) for key, item in document.items() if item is not None}
+    return [_copy(item) for item in document] if isinstance(document, list) else document
+
+
+def _differences(old: Any, new: Any, path: str) -> Iterator[Json]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            child = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
+            if key not in new:
+                yield {"op": "remove", "path": child}
+            elif key not in old:
+                yield {"op": "add", "path": child, "value": new[key]}
+            else:
+                yield from _differences(old[key], new[key], child)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(*pair, f"{path}/{index}")
+    else:
+        yield {"op": "replace", "path": path, "value": new}

@@ -1,0 +1,96 @@
+"""A reservation with the chart's permissions on the loopback cluster, and pods to put on it."""
+
+import contextlib
+import os
+from pathlib import Path
+from uuid import uuid4
+
+from testbed import parts
+from testbed.cluster import KAI, reservation_pod, tenant_pod
+from testbed.waiting import eventually
+from testbed.webhook import one, render
+
+ACCOUNT = "with-the-charts-grants"
+LABEL = "runai-gpu-group"
+
+
+def grant_reservations(cluster):
+    """To a second account, so that other tests keep KAI's bare one."""
+    objects = render(f"kai.serviceAccount={ACCOUNT}", "enforcement.onViolation=evict")
+    cluster.kubectl("create", "serviceaccount", "-n", KAI, ACCOUNT)
+    subject = f"--serviceaccount={KAI}:{ACCOUNT}"
+    cluster.kubectl("create", "rolebinding", "-n", KAI, ACCOUNT, f"--role={KAI}", subject)
+    cluster.apply(*(one(objects, k, "reservation") for k in ("ClusterRole", "ClusterRoleBinding")))
+
+
+class Shared:
+    def __init__(self, rig, cluster, token, *words, **options):
+        self.rig, self.cluster, self.name = rig, cluster, str(uuid4())
+        self.pod = cluster.create(reservation_pod(self.name))
+        words = "--hold-down=0.2", *words
+        self.agent = cluster.reserve(rig, self.pod, *words, token=token, **options)
+        self.wait(lambda status: status["tenants_known"] and status["state"] == "ready")
+
+    def join(self, memory=None, threads=None, node="node1", **annotations):
+        """A running pod. With `memory`, one that the webhook has stamped."""
+        if memory:
+            stamps = {
+                "group": self.name,
+                "pinned-memory": f"0={memory}M",
+                "thread-percentage": threads,
+            }
+            annotations |= {f"mps-agent.io/{key}": str(text) for key, text in stamps.items()}
+        labels = {LABEL: self.name}
+        pod = self.cluster.create(tenant_pod(spec={"nodeName": node}, labels=labels, **annotations))
+        container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}
+        container |= {"image": "x", "imageID": "x", "state": {"running": {}}}
+        ready = [{"type": "Ready", "status": "True"}]
+        status = {"phase": "Running", "conditions": ready, "containerStatuses": [container]}
+        return self.cluster.call("PATCH", f"{self.cluster.path(pod)}/status", {"status": status})
+
+    def wait(self, condition):
+        return self.rig.wait(group=self.name, until=condition)
+
+    def ceiling(self, memory, threads):
+        return self.wait(
+            lambda s: s["limits"] == {"memory_mib": memory, "thread_percentage": threads}
+        )
+
+    def violation(self, kind):
+        def of_kind(status):
+            return [each for each in status["violations"] if each["kind"] == kind]
+
+        return of_kind(self.wait(of_kind))[0]
+
+
+class PodCgroups:
+    """Real cgroups below our own, laid out as a kubelet's."""
+
+    def __init__(self):
+        parts.need_root()
+        self.mount = next(
+            filter(Path.is_dir, map(Path, ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]))
+        )
+        self._own = self.mount / Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
+        self._top = self._own / f"kubepods-test-{uuid4().hex[:8]}"
+
+    def of(self, pod):
+        container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        path = self._top / f"pod{pod['metadata']['uid']}" / container
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def enter(self, pod):
+        """A command prefix."""
+        return "sh", "-c", f'echo $$ >{self.of(pod)}/cgroup.procs && exec "$@"', "-"
+
+    def close(self):
+        def removed():
+            with contextlib.suppress(OSError):
+                for directory, _, _ in os.walk(self._top, topdown=False):
+                    for pid in Path(directory, "cgroup.procs").read_text().split():
+                        (self._own / "cgroup.procs").write_text(pid)
+                    os.rmdir(directory)
+                return True
+
+        eventually(removed)

@@ -1,0 +1,81 @@
+"""The webhook on loopback, and the chart as Helm renders it."""
+
+import base64
+import contextlib
+import http.client
+import json
+import os
+import ssl
+import subprocess
+
+import yaml
+
+from testbed import parts
+from testbed.cluster import certificate, free_port
+from testbed.node import CHART
+
+
+def render(*settings, check=True, values=os.devnull, chart=CHART):
+    argv = [parts.kubernetes() / "helm", "template", "mps-agent", chart, "-n", "mps-agent"]
+    argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
+    result = subprocess.run(argv, capture_output=True, text=True)
+    assert (result.returncode == 0) is check, result.stderr
+    return [each for each in yaml.safe_load_all(result.stdout) if each] if check else result.stderr
+
+
+def one(objects, kind, name=""):
+    (found,) = (o for o in objects if o["kind"] == kind and o["metadata"]["name"].endswith(name))
+    return found
+
+
+def grant(cluster, objects):
+    """The chart's accounts, permissions and policies, without its pods and webhooks."""
+    cluster.namespace("mps-agent")
+    kinds = ("ServiceAccount", "Role", "Binding", "PriorityClass", "ValidatingAdmissionPolicy")
+    cluster.apply(*(each for each in objects if each["kind"].endswith(kinds)))
+
+
+def by_url(configuration, port, cert):
+    for hook in configuration["webhooks"]:
+        path = hook["clientConfig"].get("service", {}).get("path", "/")
+        bundle = base64.b64encode(cert.read_bytes()).decode()
+        hook["clientConfig"] = {"url": f"https://127.0.0.1:{port}{path}", "caBundle": bundle}
+    return configuration
+
+
+class Webhook:
+    """Runs with the chart's own arguments and service account."""
+
+    def __init__(self, rig, cluster, objects):
+        self.port, (self.cert, self.key) = free_port(), certificate(rig.dir, "webhook")
+        arguments = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"]
+        arguments = [*arguments, f"--port={self.port}", "--address=127.0.0.1"]
+        self.metrics_port = free_port()
+        arguments += [f"--metrics-port={self.metrics_port}"]
+        arguments += [f"--tls-cert={self.cert}", f"--tls-key={self.key}"]
+        token = cluster.token("mps-agent-webhook", "mps-agent")
+        env = {"KUBECONFIG": str(cluster.kubeconfig(rig.dir / "webhook-kubeconfig", token))}
+        self.process = rig.start("webhook", *arguments, env=env)
+        self.process.says("serving admission reviews")
+
+    def connect(self):
+        context = ssl.create_default_context(cafile=self.cert)
+        return http.client.HTTPSConnection("127.0.0.1", self.port, context=context, timeout=30)
+
+    def request(self, method, path, body=None):
+        with contextlib.closing(self.connect()) as connection:
+            connection.request(method, path, body)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+
+def review(pod, old=None):
+    request = {
+        "uid": "1",
+        "operation": "UPDATE" if old else "CREATE",
+        "object": pod,
+        "oldObject": old,
+    }
+    return json.dumps(
+        {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}
+    )

@@ -1,0 +1,173 @@
+"""Violations of pods and what follows, with a real API server and real cgroups."""
+
+from signal import SIGKILL
+from uuid import uuid4
+
+import pytest
+
+from mps_agent.k8s.eviction import ViolationTimer
+from mps_agent.model.status import Violation
+from testbed.cluster import free_port, reservation_pod, tenant_pod
+from testbed.shared_gpu import LABEL, Shared
+from testbed.waiting import eventually
+from testbed.webhook import render
+
+EVICT = "--on-violation=evict", "--violation-grace=1"
+
+
+def evicted(cluster, pod):
+    return "deletionTimestamp" in cluster.get(pod)["metadata"]
+
+
+def protect(cluster, pod):
+    name, path = pod["metadata"]["name"], "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+    cluster.patch(pod, labels={"budget": name})
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"budget": name}}}
+    cluster.call("POST", path, {"metadata": {"name": name}, "spec": spec})
+    cluster.call("PATCH", f"{path}/{name}/status", {"status": {"observedGeneration": 1}})
+
+
+def test_only_an_unbroken_violation_of_the_pods_own_making_falls_due():
+    over, short = (Violation(kind, "", "n", "p", "uid") for kind in ("over_share", "short_share"))
+    timer = ViolationTimer(grace=60)
+    history = [(0, [over]), (59, [over]), (61, []), (62, [over, short]), (121, [over, short])]
+    assert [timer.due(found, at) for at, found in history] == [[]] * 5
+    assert timer.due([over, short], 122) == [over]
+
+
+def test_the_chart_grants_eviction_only_when_it_is_on():
+    assert "pods/eviction" not in str(render())
+    assert "pods/eviction" in str(render("enforcement.onViolation=evict"))
+
+
+def test_unknown_use_and_pods_without_mps_are_left_alone(rig, cluster, token, pod_cgroups):
+    group = Shared(rig, cluster, token, *EVICT)
+    pods = group.join(1000, 10), group.join(gpu_memory="1000")
+    unknown, plain = (rig.spawn(*pod_cgroups.enter(pod), "sleep", 600) for pod in pods)
+    group.wait(lambda status: len(status["tenants"]) == 2)
+    rig.gpu_processes(f"0 mps {unknown.pid} -1 0", f"0 compute {plain.pid} 9000 0")
+    group.wait(
+        lambda s: {t["mps"]: t["memory_mib"] for t in s["tenants"]} == {True: None, False: 9000}
+    )
+    assert rig.heartbeats(3, group.name)["violations"] == []
+    assert [evicted(cluster, pod) for pod in pods] == [False, False]
+
+
+def test_a_client_that_came_before_its_share_and_shares_that_do_not_fit(
+    rig, cluster, token, pod_cgroups
+):
+    group = Shared(rig, cluster, token, *EVICT, "--memory-limit=2G")
+    pod = group.join(9000, 50)
+    group.ceiling(2048, 50)
+    rig.heartbeats(2, group.name)
+    rig.gpu_processes(f"0 mps {rig.spawn(*pod_cgroups.enter(pod), 'sleep', 600).pid} 100 0")
+    assert "ceiling was 2048 MiB" in group.violation("short_share")["message"]
+    group.join(gpu_fraction="0.5")
+    assert "add up to 16680 MiB" in group.violation("oversubscribed")["message"]
+    eventually(lambda: cluster.events(pod, "MpsOversubscribed"))
+    rig.heartbeats(3, group.name)
+    assert (len(cluster.events(pod, "MpsShortShare")), evicted(cluster, pod)) == (1, False)
+
+
+def test_stale_data_evicts_nobody(rig, cluster, token, pod_cgroups):
+    group = Shared(rig, cluster, token, "--on-violation=evict", "--violation-grace=5")
+    pod = group.join(1000, 10)
+    rig.gpu_processes(f"0 mps {rig.spawn(*pod_cgroups.enter(pod), 'sleep', 600).pid} 2000 0")
+    group.violation("over_share")
+    (rig.nvml / "hang-processes").touch()
+    group.wait(lambda status: not status["usage_known"])
+    rig.heartbeats(4, group.name)
+    assert not evicted(cluster, pod)
+    (rig.nvml / "hang-processes").unlink()
+    eventually(lambda: evicted(cluster, pod))
+
+
+@pytest.mark.parametrize("protected", [False, True])
+def test_clients_are_terminated_only_if_the_pod_can_go(sim, cluster, token, pod_cgroups, protected):
+    group = Shared(sim, cluster, token, *EVICT, "--terminate-clients")
+    pod = group.join(1000, 10)
+    if protected:
+        protect(cluster, pod)
+    for _ in range(2):
+        sim.client("--allocate=600M", group=group.name, prefix=pod_cgroups.enter(pod))
+    reason = "MpsEvictionRefused" if protected else "MpsEvicted"
+    assert "1200 MiB in 2" in eventually(lambda: cluster.events(pod, reason))[0]
+    log = (sim.root / group.name / "log/control.log").read_text()
+    assert (evicted(cluster, pod), log.count("Cmd:terminate_client")) == (
+        (False, 0) if protected else (True, 2)
+    )
+    if protected:
+        assert "disruption budget" in group.violation("over_share")["action"]
+
+
+def test_a_fault_names_its_pods_and_an_orphans_clients_break_no_rule(
+    sim, cluster, token, pod_cgroups
+):
+    group = Shared(sim, cluster, token)
+    hit, idle = group.join(1000, 10), group.join(1000, 10)
+    sim.client("--fault", group=group.name, prefix=pod_cgroups.enter(hit))
+    sim.wait("degraded", group.name, reason=f"; restart default/{hit['metadata']['name']}")
+    eventually(lambda: cluster.events(hit, "MpsFault"))
+    assert cluster.events(idle, "MpsFault") == []
+    sim.signal_daemon(SIGKILL, group.name)
+    sim.wait("degraded", group.name, reason="outlived")
+    assert sim.heartbeats(2, group.name)["violations"] == []
+
+
+def test_driver_totals(rig, cluster, token, pod_cgroups):
+    group = Shared(rig, cluster, token, "--driver-totals")
+    pod, plain = group.join(1000, 10), group.join(gpu_memory="1000")
+    cgroup, _ = pod_cgroups.of(pod), pod_cgroups.of(plain)
+    group.wait(lambda status: 1000 in [tenant["driver_limit_mib"] for tenant in status["tenants"]])
+    assert (rig.nvml / "limits").read_text() == f"{cgroup} 0 {1000 << 20}\n"
+
+    (rig.nvml / "fail-limits").write_text("13")  # function not found
+    pod_cgroups.of(group.join(2000, 10))
+    group.agent.says("no driver-enforced totals")
+    pod_cgroups.of(group.join(3000, 10))
+    assert group.ceiling(3000, 10)["state"] == "ready"
+    assert group.agent.output.count("no driver-enforced totals") == 1
+
+
+def test_the_exclusive_mode_yields_to_a_pod_without_mps(rig, cluster, token):
+    mode = rig.nvml / "mode-0"
+    mode.write_text("0")
+    group = Shared(rig, cluster, token, "--compute-mode=exclusive")
+    group.join(1000, 10)
+    eventually(lambda: mode.read_text() == "3")
+    cluster.create(
+        tenant_pod(spec={"nodeName": "node1"}, labels={f"{LABEL}/{group.name}": group.name})
+    )
+    eventually(lambda: mode.read_text() == "0")
+
+
+def test_the_sweep_takes_only_what_is_surely_dead(rig, cluster, link):
+    dead, carried = str(uuid4()), str(uuid4())
+    for name in (dead, carried):
+        rig.pipe(name).mkdir(parents=True)
+    cluster.create(tenant_pod(labels={LABEL: carried}))  # not bound yet
+    rig.run().stop()
+    for name in ("agent-alive", "daemon-alive"):
+        agent = cluster.reserve(rig, pod := cluster.create(reservation_pod(name)))
+        rig.wait("ready", name)
+        cluster.delete(pod)
+    agent.stop(SIGKILL)
+
+    link.cut()
+    env = {
+        "KUBECONFIG": str(cluster.kubeconfig(rig.dir / "admin", cluster.admin_token, link.port)),
+        "NODE_NAME": "node1",
+    }
+    node = rig.start(
+        "node", f"--port={free_port()}", "--address=127.0.0.1", "--sweep-interval=0.1", env=env
+    )
+    node.says("sweeping fails")
+    assert (rig.root / dead).exists()
+    link.up = True
+    node.says("sweeping works again")
+    assert {path.name for path in rig.root.iterdir()} == {
+        carried,
+        "gpu0",
+        "agent-alive",
+        "daemon-alive",
+    }

@@ -1,0 +1,123 @@
+"""From the daemon's replies and log lines to a verdict, for cases that need a GPU to happen."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mps_agent.model.limits import Limits
+from mps_agent.mps.control import split_replies
+from mps_agent.mps.log import ClientQueued, GpuFault, NoteReader, ServerFailed
+from mps_agent.mps.probe import Reading, Server, interpret, parse_pids, read_limits
+from mps_agent.supervisor.health import Health, observe, problem
+
+WANTED = Limits(7547, 50)
+
+
+def lines(*texts):
+    return "".join(f"[2026-01-02 03:04:05.678 Control  4114] {text}\n" for text in texts)
+
+
+def scope(memory="7G", threads="50.0", **others):
+    both = {"memory": memory, "threads": threads}
+    return both | {f"{key} before": value for key, value in both.items()} | others
+
+
+def reading(server, last=None):
+    return interpret({None: scope(servers="9"), 9: server}, WANTED, 15360, last)
+
+
+@pytest.mark.parametrize(
+    ("memory", "threads", "wanted", "expected"),
+    [
+        ("7G", "50.0", WANTED, WANTED),
+        ("7547M", "50.0", WANTED, WANTED),
+        ("6G", "100.0", WANTED, Limits(6144, None)),
+        ("1022M", "25.0", Limits(1023, 25), Limits(1022, 25)),
+        ("", "100.0", Limits(), Limits()),
+        ("15G", "100.0", Limits(), Limits()),
+        ("15G", "100.0", Limits(15360, 100), Limits(15360, 100)),
+        ("", "", WANTED, None),
+        ("Server 9 not found", "Server 9 not found", WANTED, None),
+    ],
+)
+def test_read_back_is_compared_at_the_daemons_precision(memory, threads, wanted, expected):
+    assert read_limits(memory, threads, wanted, 15360) == expected
+
+
+def test_a_server_that_ignores_its_limit_is_shown_as_it_is():
+    found = reading(scope(memory="2G", state="ACTIVE"))
+    assert found.in_force == Limits(2048, 50)
+    assert "reads back 2048 MiB" in problem(observe(Health(), found, [], {}, 0), 0)
+
+
+def test_a_busy_server_keeps_its_clients():
+    first = reading(scope(state="ACTIVE", clients="41\n42"))
+    assert reading(scope("", "", state="ACTIVE", clients=""), first).servers[0].clients == (41, 42)
+
+
+def test_without_get_server_status_a_fault_lasts_until_its_clients_have_left():
+    def seen(clients):
+        return reading(scope(state='Unknown command "get_server_status"', clients=clients))
+
+    h = observe(Health(), seen("41\n42"), [], {}, 0)
+    assert (h.servers[0].state, problem(h, 0)) == ("ACTIVE", None)
+    notes = NoteReader().read(lines("Client process 41 encountered a fatal GPU error."))
+    h = observe(h, seen("42"), notes, {}, 1)
+    assert "FAULT (Client process 41" in problem(h, 1)
+    assert problem(observe(h, seen("43"), [], {}, 2), 2) is None
+
+
+def test_a_server_that_failed_to_start_is_no_gpu_fault():
+    failed = Reading(WANTED, WANTED, (Server(9, "FAULT", None),))
+    h = observe(Health(), failed, [ServerFailed("no device")], {}, 0)
+    assert problem(h, 0) == "the MPS server fails: no device"
+
+
+def test_a_queued_client_that_gave_up_is_forgotten():
+    busy = Reading(WANTED, WANTED, (Server(9, "ACTIVE", WANTED, (41,)),))
+    h = observe(Health(), busy, [ClientQueued(50, 1000)], {9: 0, 50: 1000}, 0)
+    assert (problem(h, 0), "uid 1000 is waiting" in problem(h, 5)) == (None, True)
+    assert problem(observe(h, busy, [], {9: 0}, 6), 6) is None
+
+
+def test_log_lines_become_notes_but_echoed_commands_do_not():
+    reader = NoteReader()
+    assert reader.read(lines("Failed to start : no CUDA-capable device is detected")) == []
+    assert reader.read(
+        lines(
+            "Server 7 exited with status 1",
+            "Server 8 exited with status 0",
+            "Cmd:Server 7 exited with status 1",
+            'Unknown command "Client encountered a fatal GPU error"',
+            "NEW CLIENT 41 from user 5: Server is not ready, push client to pending list",
+            "NEW CLIENT 42 from user 5: Server already exists",
+            "Server is handling a fatal GPU error.",
+        )
+    ) == [
+        ServerFailed("no CUDA-capable device is detected"),
+        ClientQueued(41, 5),
+        GpuFault("Server is handling a fatal GPU error."),
+    ]
+
+
+def test_a_batch_counts_only_if_every_marker_came_back():
+    output = 'Unknown command "a"\nUnknown command "b"\n1\n2\nUnknown command "c"\n'
+    assert split_replies(output, "abc") == ["", "1\n2"]
+    assert split_replies(output, "abcd") is None
+    assert split_replies("", "a") is None
+
+
+FRAGMENTS = st.sampled_from(
+    [b"Server ", b" exited with status ", b"NEW CLIENT ", b" from user ", b": Server is not",
+     b"Failed to start :", b"9" * 5000, b"7", b"G", b"M", b"\n", b".", lines("").encode()[:-1]]
+)  # fmt: skip
+GARBAGE = st.lists(st.binary() | FRAGMENTS).map(lambda p: b"".join(p).decode(errors="replace"))
+
+
+@given(GARBAGE, GARBAGE)
+def test_parsers_take_any_bytes(one, two):
+    assert all(0 <= pid < 10**9 for pid in parse_pids(one))
+    limits = read_limits(one, two, WANTED, 15360)
+    assert limits is None or (limits.memory_mib or 0) <= 15360
+    assert all(str(note).isprintable() for note in NoteReader().read(one))
+    assert reading(scope(one, two, state=one, clients=two)).defaults == WANTED

@@ -1,0 +1,46 @@
+import pytest
+import yaml
+
+from mps_agent import __version__
+from mps_agent.webhook.reservation import CAPABILITIES
+from testbed.node import CHART
+from testbed.webhook import one, render
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["certificate.source=certManager"],
+        ["certificate.source=secret", "certificate.secretName=own", "certificate.caBundle=PEM"],
+    ],
+)
+def test_two_renders_are_identical_for_gitops(settings):
+    assert render(*settings) == render(*settings)
+    assert "Secret" not in {each["kind"] for each in render(*settings)}
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("tenants.threadLimt=false", "threadLimt"),
+        ("reservation.failurePolicy=ignore", "failurePolicy"),
+        ("root=relative", "root"),
+        ("devicePlugin.slices=49", "slices"),
+        ("hami.enabled=true,kai.enabled=false", "needs kai.enabled"),
+        ("certificate.source=secret", "certificate.secretName"),
+    ],
+)
+def test_bad_values_are_named(setting, named):
+    assert named in render(setting, check=False)
+
+
+def test_kais_names_are_values():
+    settings = "kai.namespace=a", "kai.serviceAccount=b", "kai.appLabel=c", "kai.groupLabel=d"
+    text = str(render(*settings))
+    assert ("kai-resource-reservation" in text, "runai-gpu-group" in text) == (False, False)
+
+
+def test_the_chart_agrees_with_the_code():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+    scc = one(render("openshift.scc=true"), "SecurityContextConstraints")
+    assert scc["allowedCapabilities"] == list(CAPABILITIES)

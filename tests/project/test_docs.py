@@ -1,0 +1,92 @@
+"""The manual, held to the code."""
+
+import re
+import shlex
+
+import pytest
+import typer
+import yaml
+
+from mps_agent.cli.app import COMMANDS, build
+from mps_agent.k8s import names
+from mps_agent.model import status
+from mps_agent.mps.control import MAX_COMMAND
+from mps_agent.rundir import admin
+from mps_agent.rundir.status import MAX_BYTES as MAX_STATUS_BYTES
+from mps_agent.sources.host import config
+from mps_agent.webhook.server import MAX_REVIEW_BYTES
+from scripts import reference
+from testbed.node import CHART
+from testbed.parts import REPO
+from testbed.webhook import render
+
+PAGES = [*REPO.glob("*.md"), *REPO.glob("docs/*.md")]
+
+
+def rows(heading, page="reference"):
+    text = (REPO / f"docs/{page}.md").read_text().partition(f"## {heading}\n")[2]
+    lines = text.partition("\n## ")[0].splitlines()
+    return [line.split("|")[1:-1] for line in lines if line.startswith("|")][2:]
+
+
+def listed(*where):
+    return {word for row in rows(*where) for word in re.findall(r"`([^`]+)`", row[0])}
+
+
+def test_the_generated_part_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run `make reference`"
+
+
+def test_the_tables_are_complete():
+    texts = (text for text in vars(names).values() if isinstance(text, str))
+    ours = {text for text in texts if text.startswith("mps-agent.io/")}
+    assert listed("Annotations") == ours | {names.MPS, names.GPU_UUID, names.ISOLATOR_INJECT}
+    assert listed("Config file") == {*config.SECTION_KEYS, *config.HOST_KEYS}
+    assert listed("Status") == set(status.GroupStatus.__struct_fields__)
+    assert listed("States") == set(status.State)
+    assert listed("Violations", "enforcement") == set(status.ViolationKind)
+    sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
+    stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]
+    assert stated == [*sizes, MAX_REVIEW_BYTES]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^-\w ]", "", h).replace(" ", "-") for h in headings], link
+
+
+def test_every_command_shown_has_the_options_shown():
+    commands, seen = typer.main.get_command(build()).commands, set()
+    pattern = rf"mps-agent ({'|'.join(COMMANDS)})\b((?: [^\n`;)&|>#]*)?)"
+    for page in [*PAGES, REPO / "examples/slurm-task-prolog"]:
+        for name, rest in re.findall(pattern, page.read_text()):
+            known = {spelling for option in commands[name].params for spelling in option.opts}
+            used = {w for w in shlex.split(rest.partition(" -- ")[0]) if w.startswith("--")}
+            assert used <= known, (page.name, name)
+            seen |= used
+    assert "--print-docker" in seen
+
+
+def test_the_api_server_and_the_chart_take_the_examples(cluster):
+    cluster.kubectl("create", "namespace", "examples")
+    cluster.kubectl(
+        "label", "namespace", "examples", "pod-security.kubernetes.io/enforce=restricted"
+    )
+    cluster.account("examples")
+    for path in REPO.glob("examples/*.yaml"):
+        document = yaml.safe_load(path.read_text())
+        if "kind" in document:
+            document["metadata"]["namespace"] = "examples" if "plugin" in path.name else "default"
+            words = "create", "--dry-run=server", "-f", "-"
+            assert "created" in cluster.kubectl(*words, stdin=yaml.dump(document))
+        else:
+            assert "--node-selector=pool=canary" in str(render(values=path))
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] in (
+        (REPO / "examples/verify-job.yaml").read_text()
+    )

@@ -1,0 +1,98 @@
+"""The plugin on NVIDIA's daemon, asked by a stand-in kubelet."""
+
+import contextlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from signal import SIGKILL
+
+import pytest
+
+from testbed import parts
+from testbed.kubelet import StandInKubelet
+
+
+@pytest.fixture
+def kubelet(rig):
+    with contextlib.closing(StandInKubelet(rig)) as kubelet:
+        yield kubelet
+
+
+def ceiling(rig, memory):
+    return rig.wait(until=lambda status: status["limits"]["memory_mib"] == memory)
+
+
+def test_the_gate_raises_the_ceiling_also_for_a_container_that_is_never_listed(rig, kubelet):
+    agent = kubelet.start_plugin("--hold-down=0")
+    units = kubelet.healthy()
+    kubelet.pods["small"] = units[:1]
+    (tenant,) = ceiling(rig, 1536)["tenants"]
+    assert (tenant["name"], tenant["memory_mib"]) == ("small", None)  # no API server, so unknown
+    assert kubelet.pre_start(units[1:6]) is None
+    assert rig.defaults() == ["7G", "50.0"]
+    assert rig.heartbeats(2)["limits"]["memory_mib"] == 7680
+    kubelet.pods["large"] = units[1:6]
+    rig.wait(until=lambda status: len(status["tenants"]) == 2)
+    del kubelet.pods["large"]
+    ceiling(rig, 1536)
+    assert "follows its tenants" in rig.cli("limits", "gpu0", "--memory-limit=1G").stderr
+    assert (agent.stop(), rig.processes()) == (0, [])
+    assert [path.name for path in kubelet.dir.glob("device-plugins/*")] == ["kubelet.sock"]
+
+
+def test_a_group_that_stays_down_is_unhealthy_and_its_containers_wait(rig, kubelet):
+    rig.gpus(2)
+    kubelet.start_plugin("--vgpu=2")
+    units = kubelet.healthy()
+    rig.wait("ready", "gpu1")
+    server = (rig.bin / "nvidia-cuda-mps-server").rename(rig.dir / "away")
+    rig.signal_daemon(SIGKILL)
+    assert (len(units), kubelet.healthy()) == (4, units[2:])
+    assert "waiting for gpu0: MPS is down: nvidia-cuda-mps-server" in kubelet.pre_start(units[:1])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(kubelet.pre_start, units[:1])
+        assert kubelet.pre_start(units[2:]) is None
+        server.rename(rig.bin / "nvidia-cuda-mps-server")
+        assert waiting.result() is None
+    assert kubelet.healthy() == units
+
+
+def test_units_on_two_gpus_get_no_gpu(rig, kubelet):
+    rig.gpus(2)
+    kubelet.start_plugin()
+    spanning = kubelet.healthy()[8:13]
+    grant = kubelet.allocate(spanning)
+    assert (dict(grant.envs), len(grant.mounts)) == ({"NVIDIA_VISIBLE_DEVICES": "void"}, 0)
+    assert "2 on gpu0, 3 on gpu1" in kubelet.pre_start(spanning)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--vgpu=49", "48"),
+        ("--vgpu=4 --vgpu-memory", "slices or in memory"),
+        ("--chunk=1G", "Add that"),
+        ("--vgpu-memory --chunk=64M", "too small"),
+        ("--vgpu-memory --chunk=10%", "use --vgpu"),
+        ("--resource-name=vgpu", "cannot name a resource"),
+        ("--resource-name=kubernetes.io/gpu", "cannot name a resource"),
+        ("--resource-name=a.b/c --by-model", "Keep one"),
+        ("--kubelet-dir=/nonexistent", "Check --kubelet-dir"),
+        ("--on-violation=evict", "NODE_NAME"),
+        ("--shared-shm", "mounted at /dev/shm"),
+    ],
+)
+def test_bad_options(rig, words, said):
+    (rig.dir / "device-plugins").mkdir()
+    result = rig.cli("device-plugin", f"--kubelet-dir={rig.dir}", *words.split())
+    assert (result.returncode, said in result.stderr, rig.root.exists()) == (2, True, False)
+
+
+def test_the_generated_code_matches_the_protos(tmp_path):
+    protos = [path.relative_to(parts.REPO) for path in parts.REPO.glob("mps_agent/**/*.proto")]
+    outputs = f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"
+    protoc = sys.executable, "-m", "grpc_tools.protoc", "-I."
+    subprocess.run([*protoc, *outputs, *protos], cwd=parts.REPO, check=True)
+    made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*_pb2.py*")}
+    assert len(made) == 4
+    assert made == {path: (parts.REPO / path).read_text() for path in made}, "run `make protos`"

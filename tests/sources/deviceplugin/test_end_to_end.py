@@ -1,0 +1,162 @@
+"""The device plugin under the real kubelet and scheduler, with NVIDIA's daemon. In order."""
+
+import json
+import types
+
+import pytest
+
+from testbed.metrics import values
+from testbed.node import DRIVER, IMAGE, SHARE
+from testbed.rig import uuid
+from testbed.sandbox import TESTBED
+from testbed.waiting import eventually
+
+NAMESPACE, VGPU = "restricted", "mps-agent.io/vgpu"
+T4 = "15360 7 0 Tesla T4"
+
+
+def install(node, gpus, *settings):
+    lines = (f"{uuid(index)} {kind}\n" for index, kind in enumerate(gpus))
+    (node.driver / "nvml/gpus").write_text("".join(lines))
+    own = "enabled=true", f"driverDir={node.driver}", "env.MPS_AGENT_HOLD_DOWN=1"
+    node.helm("kai.enabled=false", *(f"devicePlugin.{each}" for each in own), *settings)
+
+
+def offered(node, **wanted):
+    def ours():
+        found = node.call("GET", "/api/v1/nodes/node1")["status"]["allocatable"].items()
+        return {k.split("/")[1]: int(n) for k, n in found if "mps-agent" in k and n != "0"}
+
+    eventually(lambda: ours() == wanted, ours, 120, 0.2)
+
+
+def restricted_spec(units, resource=VGPU):
+    """No variable, annotation or host path. The claim stands in for the container toolkit."""
+    main = {
+        "name": "main",
+        "image": IMAGE,
+        "command": ["sh", "-c", "sleep infinity & sleep infinity & wait"],
+        "resources": {"limits": {resource: units}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": "driver", "mountPath": DRIVER, "readOnly": True}],
+    }
+    user = {"runAsUser": 1000, "runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    return {
+        "containers": [main],
+        "securityContext": user,
+        "terminationGracePeriodSeconds": 1,
+        "volumes": [{"name": "driver", "persistentVolumeClaim": {"claimName": "driver"}}],
+    }
+
+
+def start(node, units, resource=VGPU):
+    metadata = {"generateName": "tenant-", "namespace": NAMESPACE}
+    node.running(
+        pod := node.create({"metadata": metadata, "spec": restricted_spec(units, resource)})
+    )
+    return pod
+
+
+def pods(node):
+    return node.call("GET", f"/api/v1/namespaces/{NAMESPACE}/pods")["items"]
+
+
+def clear(node):
+    node.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods")
+    eventually(lambda: not pods(node), timeout=120, pause=0.2)
+
+
+def wait(node, group, condition):
+    def status():
+        return json.loads((node.root / group / "status.json").read_text())
+
+    def story():
+        return f"{status()}\n{node.logs(node.ours('device-plugin'), 'device-plugin')}"
+
+    return eventually(lambda: condition(status()), story, 60, 0.1)
+
+
+@pytest.fixture(scope="module")
+def plugin(node):
+    install(node, [T4, T4])
+    node.namespace(NAMESPACE, **{"pod-security.kubernetes.io/enforce": "restricted"})
+    size = {"storage": "1Gi"}
+    both = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    volume = both | {"capacity": size, "hostPath": {"path": str(node.driver)}}
+    claim = both | {"resources": {"requests": size}}
+    node.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": "driver"}, "spec": volume})
+    claims = f"/api/v1/namespaces/{NAMESPACE}/persistentvolumeclaims"
+    node.call("POST", claims, {"metadata": {"name": "driver"}, "spec": claim})
+    offered(node, vgpu=20)
+    eventually(lambda: node.kubectl("get", "serviceaccounts", "-n", NAMESPACE), pause=0.2)
+    yield types.SimpleNamespace(three=start(node, 3), five=start(node, 5))
+    node.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods")
+    node.uninstall()
+    (node.driver / "nvml/gpus").write_text(f"{uuid(0)} {T4}\n")
+
+
+def test_pods_get_their_share_of_one_gpu_and_reach_its_daemon(node, plugin):
+    script = f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit; env -i $(which cuinit)"
+    script += "; grep -c '/gpu0/pipe .* ro,' /proc/self/mountinfo"
+    for pod, share in ((plugin.three, "0=4608M 30"), (plugin.five, "0=7680M 50")):
+        assert node.sh(pod, script).splitlines() == [share, uuid(0), "805", "805", "2"]
+    limits = {"memory_mib": 7680, "thread_percentage": 50}
+    wait(node, "gpu0", lambda status: status["limits"] == limits and len(status["tenants"]) == 2)
+
+
+def test_violations_and_metrics_work_as_under_kai(node, plugin):
+    name = plugin.three["metadata"]["name"]
+    node.gpu_processes(*(f"0 mps {pid} 3000 10" for pid in node.pids(plugin.three)))
+    assert "6000 MiB" in wait(node, "gpu0", lambda _: node.events(plugin.three, "MpsOverShare"))[0]
+    address = node.ours("node")["status"]["podIP"]
+    text = node.box.inside("curl", "-sf", f"{address}:9450/metrics").stdout
+    assert values(text, "container_memory_used_bytes", pod=name, container="main") == [6000 << 20]
+    table = node.sh(node.ours("node"), "mps-agent status gpu0 || true")
+    assert (f"{NAMESPACE}/{name}/main" in table, "6000/4608M" in table) == (True, True)
+    node.gpu_processes()
+
+
+def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
+    def offers():
+        return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
+
+    logs = f"/var/log/pods/*{node.ours('device-plugin')['metadata']['name']}*/*/*.log"
+    before, daemon = offers(), wait(node, "gpu0", dict)["daemon_pid"]
+    node.box.inside(TESTBED / "kubelet.sh")
+    eventually(lambda: offers() > before, timeout=120, pause=0.2)
+    assert node.sh(start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit").split() == [
+        *("0=6144M", "40", uuid(1), "805")
+    ]
+    assert (node.sh(plugin.five, "cuinit"), wait(node, "gpu0", dict)["daemon_pid"]) == (
+        "805",
+        daemon,
+    )
+
+
+def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
+    """The node has 8 units free: 2 on one GPU, and 6 on the other."""
+    template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(7)}
+    spec = {"selector": {"matchLabels": {"app": "wide"}}, "template": template}
+    sets = f"/apis/apps/v1/namespaces/{NAMESPACE}/replicasets"
+    node.call("POST", sets, {"metadata": {"name": "wide"}, "spec": spec})
+    wide = eventually(lambda: [pod for pod in pods(node) if "wide" in pod["metadata"]["name"]])[0]
+    node.until(wide, lambda pod: "span 2 GPUs" in str(pod["status"]))
+    log = node.ours("device-plugin"), "device-plugin"
+    eventually(lambda: node.logs(*log).count("holding a container") >= 3, timeout=120, pause=0.5)
+    assert (len(pods(node)), node.get(wide)["status"]["phase"]) == (4, "Pending")
+    node.call("DELETE", f"{sets}/wide")
+    eventually(lambda: len(pods(node)) == 3, timeout=120, pause=0.2)
+
+
+def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
+    old = node.ours("device-plugin")
+    settings = "devicePlugin.unit=memory", "devicePlugin.byModel=true", "tenants.sharedShm=true"
+    install(node, [T4, "23028 8 0 NVIDIA A10G"], *settings)
+    clear(node)
+    assert node.ours("device-plugin")["metadata"]["uid"] == old["metadata"]["uid"]
+    node.delete(old, grace=30)
+    offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
+    for model, share in (("tesla-t4", "0=4096M 26"), ("nvidia-a10g", "0=4096M 17")):
+        pod = start(node, 4, f"mps-agent.io/{model}-memory")
+        assert node.sh(pod, f"{SHARE}; cuinit; touch /dev/shm/{model}") == f"{share}\n805"
+        assert model in node.sh(node.ours("device-plugin"), "ls /dev/shm")

@@ -1,0 +1,135 @@
+"""The unit under a real systemd, in a sandbox, with NVIDIA's real daemon. In order."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from testbed import parts
+from testbed.rig import MPS_AGENT, Rig
+from testbed.sandbox import TESTBED, Sandbox
+from testbed.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("systemd")
+ROOT = "/run/mps-agent"
+
+
+class Machine:
+    def __init__(self, box, rig):
+        self.box, self.rig = box, rig
+
+    def run(self, *argv, **options):
+        return self.box.inside(TESTBED / "systemd.sh", "exec", *argv, **options)
+
+    def out(self, *argv):
+        return self.run(*argv, check=False).stdout.strip()
+
+    def unit(self, name):
+        return self.out("systemctl", "show", "mps-agent", "--value", f"--property={name}")
+
+    def configure(self, text):
+        self.run("tee", "/etc/mps-agent/config.toml", stdin=f"start_server = false\n{text}")
+
+    def group(self):
+        return json.loads(self.out(MPS_AGENT, "status", "--json"))["groups"][0]
+
+    def wait(self, condition):
+        def story():
+            return self.out("journalctl", "-u", "mps-agent")
+
+        return eventually(condition, story, 60, 0.2)
+
+    def daemons(self):
+        return self.out("pgrep", "-r", "R,S,T,D", "nvidia-cuda-mps").split()
+
+    def new_agent(self, old):
+        self.wait(
+            lambda: self.unit("MainPID") not in (old, "0") and self.unit("SubState") == "running"
+        )
+
+
+@pytest.fixture(scope="module")
+def host():
+    with (
+        contextlib.closing(Rig("550")) as rig,
+        contextlib.closing(Sandbox("systemctl", "systemd-analyze")) as box,
+    ):
+        # A server runs as its client's user, to whom the checkout may be closed.
+        driver = shutil.copytree(rig.nvidia, rig.dir / "driver", symlinks=True)
+        rig.env["PATH"] = f"{driver}/bin:{rig.env['PATH']}"
+        rig.env["LD_LIBRARY_PATH"] += f":{driver}/lib"
+        # All that is added to the unit: where this driver is, and less patience.
+        (units := box.work / "units/mps-agent.service.d").mkdir(parents=True)
+        names = "PATH", "LD_LIBRARY_PATH", "NVML_STAND_IN"
+        settings = [f"Environment={name}={rig.env[name]}" for name in names]
+        (units / "test.conf").write_text("\n".join(["[Service]", *settings, "WatchdogSec=8\n"]))
+        (units.parent / "mps-agent.service").write_text(rig.cli("template", "unit").stdout)
+        box.up()
+        box.inside(TESTBED / "systemd.sh", "up")
+        machine = Machine(box, rig)
+        machine.run("mkdir", "-p", "/etc/mps-agent")
+        machine.configure(rig.cli("template", "config").stdout)
+        yield machine
+
+
+def test_the_unit_verifies(rig, tmp_path):
+    parts.need(shutil.which("systemd-analyze"), "systemd")
+    (unit := tmp_path / "mps-agent.service").write_text(rig.cli("template", "unit").stdout)
+    argv = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+    result = subprocess.run(argv, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_start_returns_with_limits_in_force(host):
+    host.run("systemctl", "start", "mps-agent")
+    host.first, host.inode = host.group(), host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe")
+    assert (host.first["state"], host.first["limits"]["memory_mib"]) == ("ready", 7680)
+    assert host.unit("StatusText") == "1 ready, 0 clients"
+    library = f"LD_LIBRARY_PATH={host.rig.nvidia}/lib"
+    client = "env", library, MPS_AGENT, "exec", "gpu0", "--", parts.cuinit(), "1000"
+    assert host.out(*client) == "805"
+    # The server got as far as the driver, as that user and inside the unit's confinement.
+    host.wait(lambda: "no CUDA-capable device" in host.group()["reason"])
+
+
+def test_reload(host):
+    host.configure('memory_limit = "1G"')
+    host.run("systemctl", "reload", "mps-agent")
+    host.wait(lambda: host.group()["limits"]["memory_mib"] == 1024)
+    host.configure('memory_limt = "2G"')
+    assert host.run("systemctl", "reload", "mps-agent", check=False).returncode != 0
+    host.wait(lambda: "nearest valid one" in host.out("journalctl", "-u", "mps-agent"))
+    host.configure('memory_limit = "1G"')
+    assert host.unit("ActiveState") == "active"
+    assert host.group()["daemon_pid"] == host.first["daemon_pid"]
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_killed_or_hung_agent_comes_back_and_adopts(host, signal):
+    old = host.unit("MainPID")
+    host.run("systemctl", "kill", "--kill-who=main", f"--signal={signal}", "mps-agent")
+    host.new_agent(old)
+    group = host.group()
+    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (host.first["daemon_pid"], 1024)
+    assert ("Watchdog timeout" in host.out("journalctl", "-u", "mps-agent")) == (signal == "STOP")
+
+
+def test_a_restart_keeps_the_pipes_inode_and_a_stop_reaps(host):
+    host.run("systemctl", "restart", "mps-agent")
+    assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == host.inode
+    assert str(host.first["daemon_pid"]) not in host.daemons()
+    host.run("systemctl", "stop", "mps-agent")
+    assert (host.daemons(), host.unit("Result")) == ([], "success")
+
+
+def test_stopping_a_hung_agent_reaps_too(host):
+    host.run("systemctl", "start", "mps-agent")
+    assert host.daemons()
+    # systemd sends SIGCONT after SIGTERM, so the agent is made deaf by another stop signal.
+    deaf = "[Service]\nKillSignal=SIGURG\n"
+    (host.box.work / "units/mps-agent.service.d/deaf.conf").write_text(f"{deaf}TimeoutStopSec=5\n")
+    host.run("systemctl", "daemon-reload")
+    host.run("systemctl", "stop", "mps-agent")
+    assert (host.daemons(), host.unit("Result")) == ([], "timeout")

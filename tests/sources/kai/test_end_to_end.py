@@ -1,0 +1,190 @@
+"""The chart on a real kubelet, with NVIDIA's real daemon and libcuda. The tests run in order.
+
+Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it found none.
+"""
+
+import contextlib
+import json
+import shutil
+import types
+
+import pytest
+
+from testbed.cluster import KAI, Refused, reservation_pod
+from testbed.node import IMAGE, SHARE, group_of
+from testbed.waiting import eventually
+
+SHARED_SHM = {"mps-agent.io/shared-shm": "true"}
+
+
+def ceiling(node, reservation, memory, threads):
+    wanted = {"memory_mib": memory, "thread_percentage": threads}
+    return node.wait(reservation, lambda status: status["limits"] == wanted)
+
+
+def restarts(node, pod):
+    return node.get(pod)["status"]["containerStatuses"][0]["restartCount"]
+
+
+def test_pod_security_is_caught_at_install(node):
+    label = "pod-security.kubernetes.io/enforce"
+    node.kubectl("label", "namespace", KAI, f"{label}=baseline")
+    result = node.helm(check=False)
+    node.kubectl("label", "namespace", KAI, f"{label}-")
+    assert (result.returncode, f"{label}=privileged" in result.stderr) == (1, True)
+    assert node.kubectl("get", "mutatingwebhookconfigurations", "-o", "name") == ""
+
+
+@pytest.fixture(scope="module")
+def gpu(node):
+    """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
+    node.helm()
+    reservation = node.reserve()
+    half = node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation)
+    small = node.place(
+        node.workload(1000, gpu_memory="2000", mps="true", **SHARED_SHM), reservation
+    )
+    node.running(half, small)
+    yield types.SimpleNamespace(reservation=reservation, half=half, small=small)
+    node.uninstall()
+
+
+def test_two_pods_share_one_daemon(node, gpu):
+    for pod, share in ((gpu.half, "0=7680M 50"), (gpu.small, "0=2000M 13")):
+        output = node.sh(pod, f"{SHARE}; cuinit; env -i $(which cuinit)")
+        assert output.splitlines() == [share, "805", "805"]
+    status = ceiling(node, gpu.reservation, 7680, 50)
+    assert sorted(tenant["share"]["memory_mib"] for tenant in status["tenants"]) == [2000, 7680]
+    table = node.sh(gpu.reservation, f"mps-agent status {group_of(gpu.reservation)} || true")
+    assert f"default/{gpu.small['metadata']['name']}" in table
+
+
+def test_the_image_has_no_compiler_and_nothing_of_nvidias(node, gpu):
+    search = (
+        "find / -xdev -name 'nvidia-cuda-mps*' -o -name 'libcuda*' -o -name gcc -type f -o -name cc"
+    )
+    assert node.sh(gpu.half, search) == ""
+    assert node.sh(gpu.half, "find /opt/mps-agent -name 'reserve.*.pyc'") != ""
+
+
+def test_tenants_hear_what_this_driver_lacks(node, gpu):
+    assert "550" in eventually(lambda: node.events(gpu.half, "MpsNeedsSharedShm"))[0]
+    assert node.events(gpu.small, "MpsNeedsSharedShm") == []
+    eventually(
+        lambda: node.events(gpu.small, "MpsUidMustWait") + node.events(gpu.half, "MpsUidMustWait")
+    )
+    node.sh(gpu.small, "mkdir /dev/shm/mine; echo hello >/dev/shm/mine/file")
+    assert node.sh(gpu.reservation, "cat /dev/shm/mine/file") == "hello"
+
+
+def test_the_ceiling_follows_tenants(node, gpu):
+    large = node.workload(gpu_fraction="0.75", mps="true", gpu_fraction_container_name="warm")
+    script = f"{SHARE}; cuinit"
+    large["spec"]["initContainers"] = [
+        {"name": "warm", "image": IMAGE, "command": ["sh", "-c", script]}
+    ]
+    node.running(node.place(node.with_driver(large), gpu.reservation))
+    assert node.logs(large, "warm").split() == ["0=11520M", "75", "805"]
+    ceiling(node, gpu.reservation, 11520, 75)
+    node.delete(large)
+    ceiling(node, gpu.reservation, 7680, 50)
+
+
+def test_a_running_tenant_reaches_the_new_daemon(node, gpu):
+    old = node.status(gpu.reservation)["daemon_pid"]
+    node.box.inside("kill", "-KILL", old)
+    new = node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old, None))["daemon_pid"]
+    assert node.sh(gpu.small, "cuinit") == "805"
+
+    agent = node.box.inside("ps", "-o", "ppid=", "-p", new).stdout.strip()
+    node.box.inside("kill", "-KILL", agent)
+    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (new, None) and s["restarts"] == 0)
+    assert node.sh(gpu.small, "cuinit") == "805"
+    assert restarts(node, gpu.small) == 0
+
+
+def test_with_the_root_wiped_a_tenant_waits_and_sees_only_its_own_group(node, gpu):
+    """As after a reboot: the reservation has its annotations, but is not running yet."""
+    late = node.with_driver(reservation_pod("late"))
+    late["metadata"]["annotations"] = {"mps-agent.io/gpu-memory-mib": "15360"}
+    late["spec"]["volumes"].append({"name": "hold", "configMap": {"name": "hold"}})
+    late["spec"]["containers"][0]["volumeMounts"].append({"name": "hold", "mountPath": "/hold"})
+    node.create(late)
+    assert not (node.root / "late").exists()
+    pod = node.place(node.workload(gpu_fraction="0.25", mps="true"), late)
+
+    def gate_log():
+        with contextlib.suppress(Refused):
+            return node.logs(pod, "mps-agent-gate")
+
+    assert "agent has not started yet" in eventually(gate_log, timeout=120, pause=0.2)
+    assert node.get(pod)["status"]["phase"] == "Pending"
+    node.kubectl("create", "configmap", "-n", KAI, "hold")
+    node.running(pod)
+    assert node.sh(pod, "cuinit") == "805"
+    mounts = [line.split() for line in node.sh(pod, "cat /proc/self/mountinfo").splitlines()]
+    ours = {(m[3], m[4], m[5][:2]) for m in mounts if m[3].startswith("/mps-agent")}
+    assert ours == {
+        ("/mps-agent/late/pipe", at, "ro") for at in ("/run/nvidia-mps", "/tmp/nvidia-mps")
+    }
+    node.delete(pod)
+    node.delete(late)
+
+
+def test_a_pod_without_mps_binds_while_mps_is_broken(node, gpu):
+    control = node.driver / "bin/nvidia-cuda-mps-control"
+    shutil.move(control, node.driver)
+    try:
+        broken = node.reserve()
+        assert node.annotations(broken)["mps-agent.io/state"] == "down"
+        pod = node.place(node.workload(gpu_fraction="0.5"), broken)
+        node.running(pod)
+    finally:
+        shutil.move(node.driver / control.name, control)
+    assert node.annotations(pod) == {"gpu-fraction": "0.5"}
+    assert node.sh(pod, "env | grep MPS; cuinit") == "100"
+    node.delete(pod)
+    node.delete(broken)
+
+
+def test_beside_hami_pods_without_mps_get_its_limit(node, gpu):
+    node.helm("hami.enabled=true")
+    other = node.reserve()
+    memory = node.place(node.workload(gpu_memory="4096"), other)
+    fraction = node.place(node.workload(gpu_fraction="0.27"), other)
+    both = node.create(node.workload(gpu_fraction="0.1", gpu_fraction_num_devices="2"))
+    for group in map(group_of, (other, gpu.reservation)):
+        node.patch(both, labels={f"runai-gpu-group/{group}": group})
+    node.bind(both)
+    mps = node.place(node.workload(gpu_fraction="0.1", mps="true"), other)
+    for pod, limit in ((memory, "4096m"), (fraction, "4147m"), (both, "1536m"), (mps, None)):
+        node.running(pod)
+        seen = node.sh(pod, "echo $CUDA_DEVICE_MEMORY_LIMIT $GPU_MEMORY_LIMIT").split()
+        opt_out = node.annotations(pod).get("kai-resource-isolator.io/inject")
+        assert (seen, opt_out) == (([limit] * 2, None) if limit else ([], "false"))
+        node.delete(pod)
+    node.delete(other)
+
+
+def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):
+    def certificate():
+        secret = node.call("GET", "/api/v1/namespaces/mps-agent/secrets/mps-agent-webhook")
+        return secret["data"]
+
+    before, daemon = certificate(), node.status(gpu.reservation)["daemon_pid"]
+    node.helm("tenants.threadLimit=false", "webhook.replicas=1")
+    assert certificate() == before
+    node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
+    assert node.sh(gpu.half, "cuinit") == "805"
+    assert (node.status(gpu.reservation)["daemon_pid"], restarts(node, gpu.half)) == (daemon, 0)
+
+
+def test_a_delete_without_grace_leaves_no_process_and_no_directory(node, gpu):
+    group = group_of(gpu.reservation)
+    logs = node.box.files.glob(f"var/log/pods/*{gpu.reservation['metadata']['name']}*/*/*.log")
+    with max(logs).open() as log:  # the kubelet removes it with the pod
+        for pod in (gpu.half, gpu.small, gpu.reservation):
+            node.delete(pod)
+        eventually(lambda: not (node.root / group).exists(), log.read, timeout=60)
+    eventually(lambda: "nvidia-cuda" not in node.box.inside("ps", "-eo", "comm").stdout, pause=0.2)
+    assert json.loads(node.kubectl("get", "pods", "-n", KAI, "-o", "json"))["items"] == []

@@ -1,0 +1,163 @@
+"""Tenants, the ceiling and the gate, with the chart's permissions on a real API server."""
+
+import json
+import os
+from signal import SIGKILL, SIGSTOP
+
+import pytest
+
+from mps_agent.linux.cgroups import Placement, parse_placement
+from testbed.cluster import KAI, reservation_pod, tenant_pod
+from testbed.parts import need_root
+from testbed.shared_gpu import ACCOUNT, LABEL, Shared
+from testbed.waiting import eventually
+
+
+def test_the_ceiling_is_the_largest_mps_share_on_this_node(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    small = group.join(900, 13)
+    group.join(gpu_fraction="0.9")
+    group.join(15000, 99, node="node2")
+    group.ceiling(900, 13)
+    assert rig.defaults(group.name) == ["900M", "13.0"]
+    large = group.join(7680, 50)
+    tenants = group.ceiling(7680, 50)["tenants"]
+    assert sorted((t["mps"], t["share"]["memory_mib"]) for t in tenants) == [
+        (False, 13824),
+        (True, 900),
+        (True, 7680),
+    ]
+    cluster.call("PATCH", f"{cluster.path(large)}/status", {"status": {"phase": "Succeeded"}})
+    group.ceiling(900, 13)
+    cluster.delete(small)
+    assert group.ceiling(None, None)["restarts"] == 0
+
+
+def test_a_live_server_follows_the_ceiling_both_ways(sim, cluster, token):
+    group = Shared(sim, cluster, token)
+    pod = group.join(900, 13)
+    group.ceiling(900, 13)
+    assert "900 MiB and 13%" in sim.client(group=group.name).output
+    cluster.delete(pod)
+    group.ceiling(None, None)
+    assert "holds 15000 MiB" in sim.client("--allocate=15000M", group=group.name).output
+
+
+def test_the_watch_survives_expiry_silence_rotation_and_outage(rig, cluster, link, token):
+    group = Shared(rig, cluster, token, "--resync=1", port=link.port)
+    group.join(100, 10)
+    group.ceiling(100, 10)
+    rig.heartbeats(1, group.name)  # several watches expire meanwhile
+    link.silence()
+    group.join(200, 20)
+    group.ceiling(200, 20)
+
+    cluster.kubectl("delete", "serviceaccount", "-n", KAI, ACCOUNT)
+    cluster.kubectl("create", "serviceaccount", "-n", KAI, ACCOUNT)
+    group.agent.says("answered 401")
+    cluster.kubeconfig(rig.dir / "kubeconfig", cluster.token(ACCOUNT), link.port)
+    group.join(300, 30)
+    group.ceiling(300, 30)
+
+    link.cut()
+    assert group.ceiling(None, None)["tenants_known"] is False
+    link.up = True
+    assert group.ceiling(300, 30)["restarts"] == 0
+
+
+def test_changes_become_events(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    (rig.bin / "nvidia-cuda-mps-server").unlink()
+    rig.signal_daemon(SIGKILL, group.name)
+    assert "was not found" in eventually(lambda: cluster.events(group.pod, "MpsDown"))[0]
+    assert "1 died" in eventually(lambda: cluster.events(group.pod, "MpsDaemonRestarted"))[0]
+
+
+@pytest.mark.parametrize("tenant_stays", [False, True])
+def test_the_directory_stays_for_a_tenant(rig, cluster, token, tenant_stays):
+    group = Shared(rig, cluster, token)
+    tenant = group.join(100, 10)
+    if not tenant_stays:
+        cluster.delete(tenant)
+    cluster.delete(group.pod)
+    assert (group.agent.stop(), rig.pipe(group.name).exists()) == (0, tenant_stays)
+
+
+def test_a_restarted_container_needs_no_api_server_for_its_daemon(rig, cluster, link):
+    pod = cluster.create(reservation_pod("g"))
+    link.cut()
+    env = {"POD_UID": pod["metadata"]["uid"], "NODE_NAME": "node1", "MPS_AGENT_GROUP": "g"}
+    cluster.reserve(rig, pod, port=link.port, env=env)
+    rig.wait("ready", "g")
+    link.up = True
+    cluster.annotated(pod, "ready")
+
+
+def test_the_selinux_label_is_set(rig, cluster, token):
+    need_root()
+    label = "system_u:object_r:container_file_t:s0"
+    group = Shared(rig, cluster, token, "--selinux-label", label)
+    assert os.getxattr(rig.pipe(group.name), "security.selinux").rstrip(b"\0") == label.encode()
+
+
+def test_cluster_status_names_old_reservations_and_who_holds_them(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    group.join(100, 10)
+    cluster.annotated(group.pod, "ready")
+    cluster.create(reservation_pod("old", node="node9"))
+    holder = cluster.create(tenant_pod(spec={"nodeName": "node9"}, labels={f"{LABEL}/old": "old"}))
+    env = {"KUBECONFIG": str(cluster.admin)}
+    result = rig.cli("status", "--cluster", env=env)
+    assert result.returncode == 1
+    assert f"it goes when these pods do: default/{holder['metadata']['name']}" in result.stdout
+    result = rig.cli("status", "--cluster", "--json", group.name, env=env)
+    (found,) = json.loads(result.stdout)["groups"]
+    assert (result.returncode, found["node"], len(found["tenants"])) == (0, "node1", 1)
+
+
+def gate(rig, memory="0=2048M"):
+    env = {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe()), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": memory}
+    return rig.start("wait", env=env)
+
+
+def test_the_gate_says_why_it_waits(rig):
+    rig.pipe().mkdir(parents=True)
+    waiting = gate(rig)
+    waiting.says("agent has not started yet")
+    agent = rig.run("--memory-limit", "2047M")
+    waiting.says("does not cover this share (2048 MiB")
+    agent.stop(SIGKILL)
+    waiting.says("agent is not running")
+    rig.run("--memory-limit", "2G")
+    assert waiting.wait(30) == 0
+
+
+def test_the_gate_holds_while_the_daemon_hangs_but_not_while_it_is_only_degraded(rig):
+    rig.run(state="degraded")
+    assert gate(rig).wait(30) == 0
+    rig.signal_daemon(SIGSTOP)
+    rig.wait(reason="does not answer")
+    gate(rig).says("waiting: MPS is degraded: the daemon does not answer")
+    assert gate(rig, memory="").wait(30) == 2
+
+
+UID, ID = "0b7f3a1c-5d2e-4f60-8a9b-1c2d3e4f5a6b", "ab" * 32
+SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"9:name=systemd:/\n4:memory:/kubepods/burstable/pod{UID}/{ID}\n0::/",
+        f"0::/kubepods/pod{UID}/crio-{ID}",
+        f"0::/kubepods.slice/kubepods-burstable.slice/{SLICE}/cri-containerd-{ID}.scope\n",
+        f"0::/kubepods.slice/kubepods-burstable.slice/{SLICE}/crio-{ID}.scope/container",
+        f"0::/system.slice/containerd.service/{SLICE}:cri-containerd:{ID}",
+        f"0::/../../{SLICE}/cri-containerd-{ID}.scope",
+        f"0::/../../pod{UID}/{ID}",
+        f"0::/kubepods/pod{UID}/{ID}/kubepods/pod{'1' * 32}/{'c' * 64}",
+    ],
+)
+def test_cgroup_paths(text):
+    assert parse_placement(text) == Placement(UID, ID)
+    assert parse_placement(text.replace("pod0", "0")[:90]) is None

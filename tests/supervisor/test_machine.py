@@ -1,0 +1,107 @@
+"""The state machine, without a process or a clock."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mps_agent.model.status import State
+from mps_agent.supervisor import machine as sm
+from mps_agent.supervisor.health import Health
+from mps_agent.supervisor.machine import Action, Machine, Phase, step
+from mps_agent.supervisor.policy import verdict
+
+RESULTS = {
+    Action.LAUNCH: [sm.Launched(), sm.LaunchFailed("no")],
+    Action.PROBE: [
+        sm.Answered(True),
+        sm.Answered(False),
+        sm.Blocked("held"),
+        sm.Missed("silent"),
+        sm.Unreachable(),
+    ],
+    Action.RETIRE: [sm.Ended()],
+    Action.REAP: [sm.Ended()],
+}
+OUTSIDE = [
+    sm.Start(),
+    sm.Stop(),
+    sm.Restart(False),
+    sm.Restart(True),
+    sm.ProbeRequested(),
+    sm.Died("died"),
+]
+READY = (sm.Start(), sm.Launched(), sm.Answered(True))
+
+
+def after(*events, m=None, now=0.0):
+    m, action = m or Machine(), None
+    for event in events:
+        m, action = step(m, event, now)
+    return m, action
+
+
+def state(m):
+    return verdict(m, Health(), None, False, 0)[0]
+
+
+def test_a_dead_daemon_is_replaced_without_delay_and_is_not_ready_before_its_limits():
+    m, action = after(*READY, sm.Died("died"), sm.Ended())
+    assert action is Action.LAUNCH
+    m, action = after(sm.Launched(), m=m)
+    assert (state(m), action) == (State.STARTING, Action.PROBE)
+    assert state(after(sm.Answered(True), m=m)[0]) is State.READY
+
+
+def test_only_misses_in_a_row_mean_hung():
+    miss = sm.Timer(), sm.Missed("silent")
+    m, _ = after(*READY, *miss, *miss, sm.Timer(), sm.Blocked("held"), *miss, *miss)
+    assert (m.phase, state(m)) == (Phase.RUNNING, State.DEGRADED)
+    m, action = after(*miss, m=m)
+    assert (action, dict(m.restarts)) == (Action.RETIRE, {"hung": 1})
+
+
+def test_being_turned_away_never_restarts():
+    m, _ = after(*READY, *(sm.Timer(), sm.Blocked("held")) * 1000)
+    assert (m.phase, m.restarts, state(m)) == (Phase.RUNNING, (), State.DEGRADED)
+
+
+def test_backoff_grows_to_a_cap_and_never_gives_up():
+    m, delays = after(sm.Start())[0], []
+    for _ in range(5000):
+        m, action = after(sm.LaunchFailed("no"), m=m)
+        assert state(m) is State.DOWN
+        delays.append(m.wake_at or 0)
+        m, action = (m, action) if action else after(sm.Timer(), m=m)
+        assert action is Action.LAUNCH
+    assert delays == sorted(delays)
+    assert (delays[0], delays[-1]) == (0, sm.MAX_BACKOFF)
+
+
+def test_a_crash_loop_backs_off_until_a_daemon_lasts():
+    crash = sm.Died("died"), sm.Ended(), sm.Timer(), sm.Launched(), sm.Answered(True)
+    m, _ = after(*READY, *crash * 6)
+    assert after(sm.Died("died"), sm.Ended(), m=m)[0].phase is Phase.WAITING
+    assert after(sm.Died("died"), sm.Ended(), m=m, now=60)[1] is Action.LAUNCH
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_any_history_keeps_the_invariants(data):
+    m, pending, now = Machine(), None, 0.0
+    for _ in range(data.draw(st.integers(1, 60))):
+        timer = [sm.Timer()] if m.wake_at is not None else []
+        event = data.draw(st.sampled_from(RESULTS.get(pending, []) * 3 + timer * 6 + OUTSIDE))
+        now += data.draw(st.sampled_from([0, 0.1, 2, 1000]))
+        before, (m, action) = m, step(m, event, now)
+        pending = action or (pending if event in OUTSIDE else None)
+
+        # It never stalls, and never does two things at once.
+        assert (m.phase is Phase.STOPPED) + (pending is not None) + (m.wake_at is not None) == 1
+        assert m.wake_at in (None, before.wake_at) or m.wake_at <= now + sm.MAX_BACKOFF
+        if action is Action.REAP:  # clients are cut off on request only
+            assert event in (sm.Stop(), sm.Restart(True))
+        if action is Action.RETIRE:
+            assert isinstance(event, sm.Died | sm.Missed | sm.Unreachable | sm.Restart)
+        if before.phase in (Phase.REAPING, Phase.STOPPED) and event != sm.Start():
+            assert action is None
+        if state(m) is State.READY:
+            assert (m.phase, m.answered, m.misses) == (Phase.RUNNING, True, 0)

@@ -1,0 +1,295 @@
+"""The webhook behind a real API server, under the chart's own configuration and permissions."""
+
+import base64
+import contextlib
+import http.server
+import json
+import ssl
+import threading
+import types
+from uuid import uuid4
+
+import pytest
+
+from mps_agent.webhook.server import MAX_REVIEW_BYTES
+from testbed.cluster import (
+    Cluster,
+    Refused,
+    certificate,
+    free_port,
+    reservation_pod,
+    tenant_pod,
+)
+from testbed.rig import SIMULATED, Rig
+from testbed.waiting import eventually
+from testbed.webhook import Webhook, by_url, grant, one, render, review
+
+LABEL = "runai-gpu-group"
+CHART_SETTINGS = ("nodeSelector.pool=canary",)
+
+
+class KaisWebhook(http.server.BaseHTTPRequestHandler):
+    """Like KAI's, it names a ConfigMap after the GPU container's position."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["request"]
+        pod, response = request["object"], {"uid": request["uid"], "allowed": True}
+        name = pod["metadata"].get("annotations", {}).get("gpu-fraction-container-name")
+        for index, container in enumerate(pod["spec"].get("initContainers", [])):
+            env = container.get("env", [])
+            if container["name"] == name and "GPU_PORTION" not in str(env):
+                source = {"configMapKeyRef": {"name": f"shared-gpu-i{index}", "key": "portion"}}
+                env = [*env, {"name": "GPU_PORTION", "valueFrom": source}]
+                patch = [{"op": "add", "path": f"/spec/initContainers/{index}/env", "value": env}]
+                encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+                response |= {"patchType": "JSONPatch", "patch": encoded}
+        answer = {
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        }
+        self.send_response(200)
+        self.send_header("Content-Length", len(body := json.dumps(answer).encode()))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def play_kai(api, directory, stack):
+    cert, key = certificate(directory, "kai")
+    server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), KaisWebhook))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cert, key)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    stack.callback(server.shutdown)
+    configuration = one(render(), "MutatingWebhookConfiguration")
+    configuration["metadata"]["name"] = "mutating-kai-admission"
+    configuration["webhooks"] = [
+        h for h in configuration["webhooks"] if h["name"].startswith("tenants")
+    ]
+    api.apply(by_url(configuration, server.server_port, cert))
+
+
+def dry_run(api, pod):
+    return api.call(
+        "POST", f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods?dryRun=All", pod
+    )
+
+
+def refusal(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except Refused as error:
+        return str(error)
+    return ""
+
+
+def mps_pod(**options):
+    return tenant_pod(**{"mps": "true", "gpu_fraction": "0.5", **options})
+
+
+@pytest.fixture(scope="module")
+def installed():
+    with contextlib.ExitStack() as stack:
+        api = stack.enter_context(contextlib.closing(Cluster()))
+        rig = stack.enter_context(contextlib.closing(Rig(SIMULATED)))
+        for name, pool in (("node1", "canary"), ("node2", "stable")):
+            api.call(
+                "POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": {"pool": pool}}}
+            )
+        early = api.create(mps_pod())
+        objects = render(*CHART_SETTINGS)
+        grant(api, objects)
+        play_kai(api, rig.dir, stack)
+        webhook = Webhook(rig, api, objects)
+
+        def point_at(port):
+            configuration = one(render(*CHART_SETTINGS), "MutatingWebhookConfiguration")
+            api.apply(by_url(configuration, port, webhook.cert))
+            up = port == webhook.port
+            eventually(
+                lambda: ("needs a share" in refusal(dry_run, api, tenant_pod(mps="true"))) is up
+            )
+
+        point_at(webhook.port)
+        yield types.SimpleNamespace(
+            api=api, rig=rig, webhook=webhook, point_at=point_at, early=early, objects=objects
+        )
+
+
+@pytest.fixture
+def api(installed):
+    return installed.api
+
+
+def reserved(api, state="ready", node="node1"):
+    pod = api.create(reservation_pod(group := str(uuid4()), node=node))
+    if node == "node1":
+        said = {"state": state, "reason": "no driver", "gpu-memory-mib": "15360"}
+        api.patch(pod, annotations={f"mps-agent.io/{key}": text for key, text in said.items()})
+    return group
+
+
+def test_a_reservation_in_the_pool_becomes_ours(api):
+    spec = api.create(reservation_pod("g"))["spec"]
+    assert (spec["hostPID"], spec["priority"], spec["terminationGracePeriodSeconds"]) == (
+        True,
+        10**9,
+        300,
+    )
+    assert spec["containers"][0]["command"] == ["mps-agent", "reserve"]
+    assert spec["containers"][0]["resources"]["requests"]["memory"] == "100Mi"
+    assert (spec["securityContext"]["runAsUser"], api.warnings) == (0, [])
+    assert "hostPID" not in api.create(reservation_pod("g", node="node2"))["spec"]
+
+
+def test_the_binders_label_brings_the_stamps_and_a_retry_renews_them(api):
+    pod = api.create(mps_pod())
+    assert (pod["spec"]["nodeSelector"], api.warnings) == ({"pool": "canary"}, [])
+    for group in (reserved(api), reserved(api)):
+        assert (
+            api.patch(pod, labels={LABEL: group})["metadata"]["annotations"].items()
+            >= {
+                "mps-agent.io/group": group,
+                "mps-agent.io/pinned-memory": "0=7680M",
+                "mps-agent.io/thread-percentage": "50",
+            }.items()
+        )
+        api.patch(pod, labels={LABEL: None})
+
+
+def test_beside_kais_webhook_an_init_container_keeps_its_position(api):
+    inits = [{"name": name, "image": "x"} for name in ("fetch", "warm")]
+    pod = api.create(mps_pod(spec={"initContainers": inits}, gpu_fraction_container_name="warm"))
+    assert [c["name"] for c in pod["spec"]["initContainers"]] == ["fetch", "mps-agent-gate", "warm"]
+    assert ("shared-gpu-i2" in str(pod["spec"]["initContainers"][2]), api.warnings) == (True, [])
+
+
+def test_a_down_group_is_admitted_and_says_so(api):
+    pod = api.create(mps_pod())
+    api.patch(pod, labels={LABEL: reserved(api, "down")})
+    assert "no driver" in eventually(lambda: api.events(pod, "MpsDown"))[0]
+
+
+@pytest.mark.parametrize("cause", ["does not run mps-agent", "the GPU has 15360", "not wired"])
+def test_what_can_never_work_is_refused_with_one_event(installed, api, cause):
+    pod = (
+        installed.early
+        if cause == "not wired"
+        else api.create(tenant_pod(mps="true", gpu_memory="20000"))
+    )
+    group = reserved(api, node="node2" if cause == "does not run mps-agent" else "node1")
+    for _ in range(5):
+        assert cause in refusal(api.patch, pod, labels={LABEL: group})
+    assert [cause in m for m in eventually(lambda: api.events(pod, "MpsRefused"))] == [True]
+
+
+def test_a_namespace_can_require_mps(api):
+    api.namespace("strict", **{"mps-agent.io/mps": "required"})
+    api.account("strict")
+    eventually(
+        lambda: "initContainers" in dry_run(api, tenant_pod("strict", gpu_memory="9"))["spec"]
+    )
+    pod = api.create(tenant_pod("strict", gpu_memory="9", mps="false"))
+    assert (pod["metadata"]["annotations"]["mps"], "requires MPS" in api.warnings[0]) == (
+        "true",
+        True,
+    )
+    assert "initContainers" not in api.create(tenant_pod("strict"))["spec"]
+    assert 'exactly "true"' in refusal(api.create, mps_pod(mps="True"))
+
+
+def test_a_bound_pod_and_a_reservations_image_are_frozen(api):
+    pod = api.create(mps_pod())
+    api.patch(pod, labels={LABEL: reserved(api)})
+    assert "cannot change" in refusal(api.patch, pod, annotations={"mps-agent.io/group": "other"})
+    api.bind(pod)
+    for key in ("mps", "gpu-fraction", "mps-agent.io/pinned-memory"):
+        assert f"{key} cannot change" in refusal(api.patch, pod, annotations={key: None})
+    assert "group label" in refusal(api.patch, pod, labels={LABEL: None})
+    debug = {"name": "d", "image": "x", "volumeMounts": [{"name": "mps-agent", "mountPath": "/x"}]}
+    body = {"spec": {"ephemeralContainers": [debug]}}
+    assert "other pods' groups" in refusal(
+        api.call, "PATCH", f"{api.path(pod)}/ephemeralcontainers", body
+    )
+
+    patch = [{"op": "replace", "path": "/spec/containers/0/image", "value": "other"}]
+    path = api.path(api.create(reservation_pod("g")))
+    assert "image cannot change" in refusal(api.call, "PATCH", path, patch, "json-patch+json")
+    assert refusal(api.call, "PATCH", api.path(pod), patch, "json-patch+json") == ""
+
+
+def test_with_the_webhook_down_only_mps_pods_wait(installed, api):
+    group, waiting, running = reserved(api), api.create(mps_pod()), api.create(mps_pod())
+    api.patch(running, labels={LABEL: group})
+    api.bind(running)
+    installed.point_at(free_port())
+    try:
+        assert "failed calling webhook" in refusal(api.create, mps_pod())
+        assert "failed calling webhook" in refusal(api.patch, waiting, labels={LABEL: group})
+        assert "hostPID" not in api.create(reservation_pod("g"))["spec"]
+        plain = api.create(tenant_pod(gpu_fraction="0.5"))
+        api.patch(plain, labels={LABEL: group})
+        api.bind(plain)
+        for pod in (waiting, running, plain, api.create(tenant_pod())):
+            assert api.patch(pod, labels={"a": "b"})["metadata"]["labels"]["a"] == "b"
+            api.delete(pod)
+    finally:
+        installed.point_at(installed.webhook.port)
+
+
+def test_hami_never_binds_a_pod_whose_limit_is_unknown(installed, api, sim):
+    key, objects = "mps-agent.io/hami-memory", render(*CHART_SETTINGS, "hami.enabled=true")
+    webhook = Webhook(sim, api, objects)
+    configuration = one(objects, "MutatingWebhookConfiguration")
+    assert configuration["metadata"]["name"] < "kai-resource-isolator"
+    api.apply(by_url(configuration, webhook.port, webhook.cert))
+    try:
+        eventually(lambda: key in str(dry_run(api, tenant_pod(gpu_fraction="0.5"))))
+        pod, labels = (
+            api.create(tenant_pod(gpu_fraction="0.5")),
+            {LABEL: reserved(api, node="node2")},
+        )
+        assert "memory is unknown" in refusal(api.patch, pod, labels=labels)
+        assert "nvidia.com/gpu.memory" in eventually(lambda: api.events(pod, "MpsRefused"))[0]
+        api.kubectl("label", "node", "node2", "nvidia.com/gpu.memory=23028")
+        assert api.patch(pod, labels=labels)["metadata"]["annotations"][key] == "11514m"
+        assert "cannot change" in refusal(api.patch, pod, annotations={key: None})
+    finally:
+        installed.point_at(installed.webhook.port)
+        eventually(lambda: refusal(dry_run, api, tenant_pod(gpu_fraction="nonsense")) == "")
+
+
+def test_bad_reviews_get_an_error_and_the_server_goes_on(installed):
+    webhook = installed.webhook
+    malformed = mps_pod(spec={"containers": [{"name": "main", "env": [5]}]})
+    for body in ("", "{", "[]", "{}", b"\xff", "[" * 10**5, review({"spec": 5}), review(malformed)):
+        status, text = webhook.request("POST", "/mutate", body)
+        assert (status, "not an AdmissionReview" in text) == (400, True)
+    assert webhook.request("POST", "/mutate", " " * (MAX_REVIEW_BYTES + 1))[0] == 413
+    assert webhook.request("POST", "/mutate", iter([b" " * (MAX_REVIEW_BYTES + 1)]))[0] == 413
+    assert json.loads(webhook.request("POST", "/mutate", review(mps_pod()))[1])["response"]["patch"]
+    assert "Traceback" not in webhook.process.output
+
+
+def test_certificate_reload_and_graceful_shutdown(installed, sim):
+    webhook = Webhook(sim, installed.api, installed.objects)
+    webhook.key.write_text("half written")
+    webhook.process.says("reloading the certificate fails")
+    assert webhook.request("GET", "/healthz")[0] == 200
+    certificate(sim.dir, "webhook")
+    webhook.process.says("loaded a new certificate")
+    assert webhook.request("GET", "/readyz")[0] == 200
+
+    with contextlib.closing(webhook.connect()) as connection:
+        body = review(mps_pod()).encode()
+        connection.request("POST", "/mutate", body[:10], {"Content-Length": len(body)})
+        webhook.request("GET", "/healthz")
+        webhook.process.terminate()
+        webhook.process.says("stopping")
+        connection.send(body[10:])
+        assert connection.getresponse().status == 200
+    assert webhook.process.wait(30) == 0

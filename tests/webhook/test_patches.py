@@ -1,0 +1,256 @@
+"""The webhook's pure functions, from pod to patch."""
+
+import copy
+from fractions import Fraction
+
+import jsonpatch
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mps_agent.k8s.ceiling import Ceiling
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import Limits
+from mps_agent.sources.kai.sharing import parse_request
+from mps_agent.webhook import hami, reservation, stamp, tenant
+from mps_agent.webhook.patch import PodPatch
+from mps_agent.webhook.policy import Policy
+from testbed.cluster import reservation_pod, tenant_pod
+
+POLICY = Policy(image="agent:1", pull_secrets=("pull",))
+MEMORY, THREADS = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+T4 = msgspec.convert({"metadata": {"annotations": {"mps-agent.io/gpu-memory-mib": "15360"}}}, Pod)
+
+
+def edited(pod, function=tenant.inject, *arguments, **settings):
+    patch = PodPatch(pod)
+    function(patch, *(arguments or [msgspec.structs.replace(POLICY, **settings)]))
+    return jsonpatch.apply_patch(pod, patch.operations()), patch.warnings
+
+
+def mps_pod(spec=None, **annotations):
+    return tenant_pod(spec=spec, **{"mps": "true", "gpu_fraction": "0.5", **annotations})
+
+
+def mounts(container):
+    return {mount["mountPath"]: mount["name"] for mount in container.get("volumeMounts", [])}
+
+
+@pytest.mark.parametrize(
+    ("annotations", "expected"),
+    [
+        ({"gpu-fraction": "0.5"}, (7680, 50)),
+        ({"gpu-fraction": ".5"}, (7680, 50)),
+        ({"gpu-fraction": "5e-1"}, (7680, 50)),
+        ({"gpu-fraction": "0.29"}, (4454, 29)),  # 28 in floating point
+        ({"gpu-fraction": "0.001"}, (15, 1)),
+        ({"gpu-memory": "2000"}, (2000, 13)),
+        ({"gpu-memory": "15360"}, (15360, 100)),
+    ],
+)
+def test_shares(annotations, expected):
+    assert parse_request(annotations).on(15360) == Limits(*expected)
+
+
+@given(st.lists(st.integers(1, 999), min_size=1, max_size=20), st.integers(1000, 300_000))
+def test_shares_that_fit_never_add_up_to_more_than_the_gpu(thousandths, total):
+    while sum(thousandths) > 1000:
+        thousandths.pop()
+    shares = [
+        parse_request({"gpu-fraction": f"0.{n:03}"}).on(total).memory_mib for n in thousandths
+    ]
+    assert sum(shares) <= total * Fraction(sum(thousandths), 1000) < sum(shares) + len(shares)
+
+
+def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
+    small, wide, large = Limits(2000, 13), Limits(1000, 60), Limits(7680, 50)
+    history = [
+        (0, [], Limits()),
+        (1, [small], Limits()),
+        (11, [small], small),
+        (12, [small, large], large),
+        (13, [small, wide], Limits(7680, 60)),
+        (22, [small], Limits(7680, 60)),
+        (23, [small], Limits(2000, 60)),
+        (32, [small], small),
+        (33, [], Limits()),
+    ]
+    ceiling = Ceiling()
+    for now, shares, expected in history:
+        ceiling = ceiling.after(shares, now, hold_down=10)
+        assert ceiling.limits == expected, now
+
+
+@pytest.mark.parametrize(
+    ("pod", "cure"),
+    [
+        (tenant_pod(mps="true"), "needs a share"),
+        (mps_pod(gpu_fraction_num_devices="2"), "Remove gpu-fraction-num-devices"),
+        (mps_pod(gpu_memory="5"), "Keep one"),
+        *[
+            (mps_pod(gpu_fraction=f), "between 0 and 1")
+            for f in ("1", "0", "NaN", "50%", "1/2", "")
+        ],
+        *[(tenant_pod(mps="true", gpu_memory=m), "whole number") for m in ("4Gi", "0", "1.5", "")],
+        (mps_pod(gpu_fraction_container_name="other"), "Name one of: main"),
+        (mps_pod({"nodeName": "n"}), "cannot set nodeName"),
+        (mps_pod(labels={"runai-gpu-group": "g"}), "Remove the label"),
+        (mps_pod(labels={"runai-gpu-group/g": "g"}), "Remove the label"),
+        (mps_pod({"nodeSelector": {"pool": "stable"}}), "only on nodes with pool=canary"),
+        (mps_pod(**{"mps-agent.io/shared-shm": "yes"}), 'exactly "true"'),
+    ],
+)
+def test_refusals_name_the_cure(pod, cure):
+    with pytest.raises(UsageError, match=cure):
+        edited(pod, node_selector={"pool": "canary"})
+
+
+@pytest.mark.parametrize("value", ["True", "TRUE", "yes", "1", "true ", ""])
+def test_a_misspelt_yes_is_not_a_silent_no(value):
+    with pytest.raises(UsageError, match='exactly "true"'):
+        tenant.wants_mps(PodPatch(mps_pod(mps=value)), required=False)
+
+
+def test_what_the_pod_brought_is_replaced_with_a_warning():
+    main = {
+        "name": "main",
+        "env": [{"name": MEMORY, "value": "0=99G"}, {"name": "KEEP"}, {"name": MEMORY}],
+        "volumeMounts": [{"name": "own", "mountPath": "/tmp//nvidia-mps/"}],
+    }
+    nosy = {"name": "nosy", "volumeMounts": [{"name": "mps-agent", "mountPath": "/all"}]}
+    pod, warnings = edited(mps_pod({"containers": [main, nosy]}, **{"mps-agent.io/group": "x"}))
+    main, nosy = pod["spec"]["containers"]
+    assert ["valueFrom" in v for v in main["env"] if v["name"] == MEMORY] == [True]
+    assert mounts(main) == {"/run/nvidia-mps": "mps-agent", "/tmp/nvidia-mps": "mps-agent"}
+    assert (mounts(nosy), {"name": "KEEP"} in main["env"]) == ({}, True)
+    assert ("mps-agent.io/group" in pod["metadata"]["annotations"], len(warnings)) == (False, 4)
+
+
+@pytest.mark.parametrize(
+    ("default", "asked", "has_own", "expected"),
+    [
+        (False, None, False, None),
+        (True, None, False, "mps-agent"),
+        (True, "false", False, None),
+        (False, "true", False, "mps-agent"),
+        (True, None, True, "own"),
+        (False, "true", True, "mps-agent"),
+    ],
+)
+def test_shared_shm(default, asked, has_own, expected):
+    main = {"name": "main", "volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}] * has_own}
+    annotations = {"mps-agent.io/shared-shm": asked} if asked else {}
+    pod, warnings = edited(mps_pod({"containers": [main]}, **annotations), shared_shm=default)
+    assert (mounts(pod["spec"]["containers"][0]).get("/dev/shm"), bool(warnings)) == (
+        expected,
+        has_own,
+    )
+
+
+def test_an_init_container_that_kai_has_named_is_never_moved():
+    reference = {"configMapKeyRef": {"name": "p-shared-gpu-i0", "key": "GPU_PORTION"}}
+    warm = {"name": "warm", "env": [{"name": "GPU_PORTION", "valueFrom": reference}]}
+    with pytest.raises(UsageError, match="already named a ConfigMap"):
+        edited(mps_pod({"initContainers": [warm]}, gpu_fraction_container_name="warm"))
+
+
+def test_the_thread_stamp_follows_the_pod():
+    for thread_limit in (True, False):
+        pod, _ = edited(mps_pod(), thread_limit=thread_limit)
+        assert (THREADS in str(pod["spec"])) is thread_limit
+        annotations = edited(pod, stamp.stamp, "g", T4)[0]["metadata"]["annotations"]
+        assert annotations["mps-agent.io/pinned-memory"] == "0=7680M"
+        assert annotations.get("mps-agent.io/thread-percentage") == ("50" if thread_limit else None)
+
+
+def test_a_share_below_one_mib_is_refused_since_0m_is_no_limit():
+    with pytest.raises(UsageError, match="less than 1 MiB"):
+        edited(edited(mps_pod(gpu_fraction="1e-9"))[0], stamp.stamp, "g", T4)
+
+
+def test_a_reservation_becomes_an_mps_host():
+    pod = reservation_pod("g")
+    pod["spec"]["containers"][0] |= {"args": ["x"], "livenessProbe": {"exec": {}}}
+    pod["spec"]["containers"][0]["resources"]["limits"]["cpu"] = "4"
+    pod, _ = edited(pod, reservation.host_mps)
+    container = pod["spec"]["containers"][0]
+    assert container["resources"] == {
+        "limits": {"nvidia.com/gpu": "1", "memory": "2Gi", "cpu": "4"},
+        "requests": {"cpu": "1m", "memory": "10Mi"},
+    }
+    assert not {"args", "livenessProbe"} & container.keys()
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
+    assert edited(pod, reservation.host_mps) == (pod, [])
+
+
+NAMES = st.sampled_from(
+    [MEMORY, THREADS, "MPS_AGENT_GROUP", "mps-agent", "a/b~c", "GPU_MEMORY_LIMIT"]
+)
+PATHS = st.sampled_from(["/run/nvidia-mps", "/tmp/nvidia-mps/log", "/dev/shm", "/tmp", "/data"])
+NAMED = st.lists(st.fixed_dictionaries({"name": NAMES}, optional={"value": st.text(max_size=3)}))
+MOUNTS = st.lists(st.fixed_dictionaries({"name": NAMES, "mountPath": PATHS}))
+CONTAINER = st.fixed_dictionaries({}, optional={"env": st.none() | NAMED, "volumeMounts": MOUNTS})
+
+
+@given(st.lists(CONTAINER, min_size=1, max_size=3), st.lists(CONTAINER, max_size=3), st.data())
+def test_any_pod_is_wired_once_and_behind_its_gate(containers, inits, data):
+    everyone = [*containers, *inits]
+    for index, container in enumerate(everyone):
+        container["name"] = f"c{index}"
+    target = data.draw(st.sampled_from(everyone))["name"]
+    spec = {"containers": containers, "initContainers": inits or None, "volumes": data.draw(NAMED)}
+    pod = copy.deepcopy(mps_pod(spec, gpu_fraction_container_name=target))
+    settings = {"shared_shm": data.draw(st.booleans()), "thread_limit": data.draw(st.booleans())}
+
+    once, _ = edited(pod, **settings)
+    assert edited(once, **settings)[0] == once
+    order = [each["name"] for each in once["spec"]["initContainers"] + once["spec"]["containers"]]
+    assert order.index("mps-agent-gate") < order.index(target)
+    assert [name for name in order if name != "mps-agent-gate"] == [
+        c["name"] for c in inits + containers
+    ]
+    assert (
+        edited(once, stamp.stamp, "g", T4)[0]["metadata"]["annotations"]["mps-agent.io/group"]
+        == "g"
+    )
+
+
+HAMI = "CUDA_DEVICE_MEMORY_LIMIT"
+OPTIONAL = {"name": HAMI, "valueFrom": {"configMapKeyRef": {"name": "kai", "optional": True}}}
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ([], "4096m"),
+        ([{"name": HAMI, "value": ""}], "4096m"),
+        ([OPTIONAL], "4096m"),
+        ([{"name": HAMI, "value": "1g"}, OPTIONAL], "1g"),
+    ],
+)
+def test_hami_keeps_only_a_literal_value(own, expected):
+    pod = tenant_pod(spec={"containers": [{"name": "main", "env": own}]}, gpu_memory="4096")
+    once, warnings = edited(pod, hami.inject)
+    found = sorted((v["name"], v["value"]) for v in once["spec"]["containers"][0]["env"])
+    assert found == [(HAMI, expected), ("GPU_MEMORY_LIMIT", "4096m")]
+    assert (bool(warnings), edited(once, hami.inject)[0]) == (expected == "1g", once)
+
+
+def test_a_hami_fraction_is_closed_until_the_smallest_gpu_is_known():
+    key = "mps-agent.io/hami-memory"
+    pod, _ = edited(tenant_pod(gpu_fraction="0.5", **{key: "99g"}), hami.inject)
+    assert pod["metadata"]["annotations"][key] == "1m"
+    assert edited(pod, hami.stamp, [40960, 15360])[0]["metadata"]["annotations"][key] == "7680m"
+    with pytest.raises(UsageError, match="Remove nodeName"):
+        edited(tenant_pod(spec={"nodeName": "node1"}, gpu_fraction="0.5"), hami.inject)
+
+
+@given(CONTAINER, st.sampled_from([{"gpu_memory": "9"}, {"gpu_fraction": ".5"}]), st.data())
+def test_reservation_and_hami_patches_are_idempotent_on_any_pod(container, share, data):
+    spec = {"containers": [container | {"name": "main"}], "volumes": data.draw(NAMED)}
+    for function in (hami.inject, reservation.host_mps):
+        once, _ = edited(tenant_pod(spec=copy.deepcopy(spec), **share), function)
+        assert once["spec"]["containers"][0]["env"]
+        assert edited(once, function)[0] == once
