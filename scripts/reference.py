@@ -36,9 +36,11 @@ def lines() -> Iterator[str]:
 
 def _describe(option: Any) -> tuple[str, str]:
     value = option.metavar or "|".join(getattr(option.type, "choices", ()))
-    default = option.default not in (None, False) and f" Default: {option.default}."
+    default = ""
+    if option.default not in (None, False) and "Default:" not in option.help:
+        default = f" Default: {option.default}."
     spelling = " / ".join([option.opts[0], *option.secondary_opts])
-    return f"{spelling} {value}".strip(), option.help + (default or "")
+    return f"{spelling} {value}".strip(), option.help + default
 
 
 def _row(*cells: str) -> str:

@@ -12,28 +12,12 @@ from mps_agent import __version__
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import plain
 
-# Command: the module that has it as a function of the same name.
-COMMANDS = {
-    "run": "run",
-    "reserve": "run",
-    "status": "status",
-    "logs": "status",
-    "restart": "restart",
-    "limits": "restart",
-    "stop": "restart",
-    "start": "restart",
-    "ctl": "restart",
-    "exec": "exec",
-    "doctor": "doctor",
-    "reap": "doctor",
-    "verify": "verify",
-    "template": "doctor",
-    "wait": "wait",
-    "webhook": "webhook",
-    "node": "node",
-    "device-plugin": "device_plugin",
-    "simulate-client": "simulate_client",
-}
+# Each command is a function of its own name, in a module of that name.
+COMMANDS = (
+    *("run", "reserve", "status", "logs", "restart", "limits", "stop", "start", "ctl", "exec"),
+    *("doctor", "reap", "verify", "template", "wait", "webhook", "node", "device-plugin"),
+    "simulate-client",
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -53,7 +37,7 @@ def _main(
     """
 
 
-def build(commands: Sequence[str] = tuple(COMMANDS)) -> typer.Typer:
+def build(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         callback=_main,
         no_args_is_help=True,
@@ -62,8 +46,8 @@ def build(commands: Sequence[str] = tuple(COMMANDS)) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        module = importlib.import_module(f"mps_agent.cli.{COMMANDS[name]}")
-        function = getattr(module, name.replace("-", "_"))
+        identifier = name.replace("-", "_")
+        function = getattr(importlib.import_module(f"mps_agent.cli.{identifier}"), identifier)
         # A control command has words such as `-uid`.
         settings = {"auto_envvar_prefix": "MPS_AGENT", "ignore_unknown_options": name == "ctl"}
         app.command(name, context_settings=settings)(function)

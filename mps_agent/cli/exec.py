@@ -9,11 +9,13 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
+from mps_agent.inject.edits import ContainerEdits
+from mps_agent.inject.host import docker_options, process_env
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, LimitRequest
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.text import plain
-from mps_agent.tools.exec import Ticket, ticket
+from mps_agent.tools.exec import admit
 
 
 def exec(
@@ -39,27 +41,25 @@ def exec(
       mps-agent exec gpu0 --memory-limit 2G -- python train.py
       docker run $(mps-agent exec gpu0 --memory-limit 2G --print-docker) IMAGE
     """
-    if bool(command) + print_env + print_docker != 1:
+    if [bool(command), print_env, print_docker].count(True) != 1:
         raise UsageError("give one of: a command after `--`, --print-env, --print-docker.")
-    granted = ticket(
-        existing_group(root, group), LimitRequest.parse(memory_limit, thread_percentage)
-    )
+    edits = admit(existing_group(root, group), LimitRequest.parse(memory_limit, thread_percentage))
     if command:
-        _become(command, granted)
+        _become(command, edits)
     elif print_docker:
-        print(shlex.join(granted.docker_options()))
+        print(shlex.join(docker_options(edits)))
     else:
-        for name, value in granted.variables().items():
+        for name, value in process_env(edits).items():
             print(f"export {name}={shlex.quote(value)}")
 
 
-def _become(command: list[str], granted: Ticket) -> None:
+def _become(command: list[str], edits: ContainerEdits) -> None:
     # An inherited entry for a GPU that the client cannot see would void all its limits.
     kept = {k: v for k, v in os.environ.items() if k not in (MEMORY_VARIABLE, THREADS_VARIABLE)}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0] or "''", command, kept | granted.variables())
+        os.execvpe(command[0] or "''", command, kept | process_env(edits))
     except OSError as error:
         print(plain(f"mps-agent: cannot run {command[0]}: {error.strerror}."), file=sys.stderr)
         raise Exit(127 if isinstance(error, FileNotFoundError) else 126) from None  # as a shell

@@ -1,19 +1,79 @@
-"""Options that several commands share."""
+"""Turns declared settings into a command's options, and has the arguments that commands share."""
 
+import functools
+import inspect
 import os
-from enum import StrEnum
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 from typer import Argument, Context, Option
 
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
 from mps_agent.model.text import listing
 from mps_agent.rundir.status import groups_under
+from mps_agent.settings import AgentSettings, Setting, Settings
 
 
-def _groups(context: Context, incomplete: str) -> list[str]:
+def option(setting: Setting[Any], *spellings: str) -> Any:
+    """Describe a setting to typer."""
+    help, default = setting.help, setting.default
+    if setting.metavar and not setting.required and default not in (None, [], {}):
+        help += f" Default: {default:g}." if isinstance(default, float) else f" Default: {default}."
+    return Option(
+        *spellings, metavar=setting.metavar or None, help=help, show_default=False, readable=False
+    )
+
+
+def _parameter(name: str, setting: Setting[Any]) -> inspect.Parameter:
+    """Make the parameter by which typer passes a setting as it was typed, or else None."""
+    flag = name.replace("_", "-")
+    kind: object
+    if setting.repeatable:
+        name, kind = setting.repeatable, Annotated[list[str] | None, option(setting)]
+    elif setting.metavar:
+        kind = Annotated[str | None, option(setting, f"--{flag}")]
+    elif setting.default:
+        name, kind = f"no_{name}", Annotated[bool | None, option(setting, f"--no-{flag}/--{flag}")]
+    else:
+        kind = Annotated[bool | None, option(setting, f"--{flag}")]
+    default = inspect.Parameter.empty if setting.required else None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _parse(setting: Setting[Any], parameter: str, typed: Any) -> object:
+    if not setting.metavar:
+        return typed != setting.default  # the flag's presence turns the default over
+    try:
+        return setting.parse(typed)
+    except UsageError as error:
+        raise UsageError(f"--{parameter.replace('_', '-')}: {error}") from None
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one option for each setting of its first parameter's class."""
+    first, *own = inspect.signature(command).parameters.values()
+    declared = first.annotation.declared()
+    added = {name: _parameter(name, setting) for name, setting in declared.items()}
+
+    @functools.wraps(command)
+    def parse_and_run(**arguments: Any) -> None:
+        given = {
+            name: _parse(declared[name], parameter.name, typed)
+            for name, parameter in added.items()
+            if (typed := arguments.pop(parameter.name)) not in (None, [])
+        }
+        command(first.annotation(**given), **arguments)
+
+    parameters = [*own, *added.values()]
+    vars(parse_and_run)["__signature__"] = inspect.Signature(parameters)
+    parse_and_run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return parse_and_run
+
+
+def _complete_group(context: Context, incomplete: str) -> list[str]:
     root = context.params.get("root") or os.environ.get("MPS_AGENT_ROOT") or DEFAULT_ROOT
     try:
         return [g.name for g in groups_under(Path(root)) if g.name.startswith(incomplete)]
@@ -21,99 +81,30 @@ def _groups(context: Context, incomplete: str) -> list[str]:
         return []
 
 
-Root = Annotated[Path, Option(metavar="DIR", readable=False, help="Where groups live.")]
 Group = Annotated[
-    str, Argument(metavar="GROUP", help="A group, as `status` names it.", autocompletion=_groups)
+    str,
+    Argument(
+        metavar="GROUP", help="A group, as `status` names it.", autocompletion=_complete_group
+    ),
 ]
 OneGroup = Annotated[
-    str | None, Argument(metavar="[GROUP]", help="Only this group.", autocompletion=_groups)
-]
-Config = Annotated[
-    Path | None,
-    Option(metavar="FILE", readable=False, help="Default: /etc/mps-agent/config.toml, if there."),
+    str | None, Argument(metavar="[GROUP]", help="Only this group.", autocompletion=_complete_group)
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Memory = Annotated[
-    str | None,
-    Option(metavar="Q", help="Memory for each client: 2G, 512M, 25% or none."),
-]
-Threads = Annotated[
-    str | None, Option(metavar="P", help="Threads for each client: 1 to 100, or none.")
-]
-# None is "not given", which leaves the choice to the config file.
-NoStartServer = Annotated[
-    bool | None,
-    Option("--no-start-server/--start-server", help="Leave the first client to start the server."),
-]
-NoMultiUser = Annotated[
-    bool | None,
-    Option("--no-multi-user/--multi-user", help="Serve one uid at a time, even on driver 555+."),
-]
-Gpus = Annotated[
-    list[str] | None, Option(metavar="INDEX|UUID", help="Only this GPU; repeatable. Default: all.")
-]
-Priority = Annotated[
-    str | None, Option(metavar="normal|below-normal", help="A hint to the GPU's scheduler.")
-]
-DrainTimeout = Annotated[
-    str | None, Option(metavar="SECONDS", help="On SIGTERM, serve clients on. Default: 0.")
-]
-SimulatedGpus = Annotated[
-    int, Option(min=1, max=128, metavar="N", help="How many GPUs --simulate has.")
-]
-Simulate = Annotated[
-    bool, Option("--simulate", help="Use a simulated GPU and MPS. Nothing real is limited.")
-]
-
-
-class ComputeMode(StrEnum):
-    KEEP = "keep"
-    EXCLUSIVE = "exclusive"
-
-
-class LogFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-class ViolationAction(StrEnum):
-    REPORT = "report"
-    EVICT = "evict"
-
-
-Mode = Annotated[
-    ComputeMode | None,
-    Option(help="`exclusive` shuts processes without MPS out. Default: keep."),
-]
-Logs = Annotated[LogFormat | None, Option(help="One line per event. Default: text.")]
-HoldDown = Annotated[
-    float, Option(min=0, metavar="SECONDS", help="How long the ceiling waits before it falls.")
-]
-OnViolation = Annotated[ViolationAction, Option(help="For a pod over its share, or outside MPS.")]
-ViolationGrace = Annotated[
-    float, Option(min=0, metavar="SECONDS", help="How long a violation lasts before an eviction.")
-]
-TerminateClients = Annotated[
-    bool, Option("--terminate-clients", help="End a pod's GPU work first. Can hang the daemon.")
-]
-DriverTotals = Annotated[
-    bool, Option("--driver-totals", help="Have the driver (615+) cap each container's total.")
-]
-CgroupRoot = Annotated[Path, Option(metavar="DIR", help="The node's cgroups, for --driver-totals.")]
-MetricsPort = Annotated[
-    int | None, Option(min=1, max=65535, metavar="N", help="Serve Prometheus metrics here.")
-]
-Address = Annotated[str | None, Option(metavar="IP", help="Listen here only. Default: everywhere.")]
-GroupLabel = Annotated[str, Option(metavar="KEY", help="The label by which KAI names a group.")]
-KaiNamespace = Annotated[str, Option(metavar="NAME", help="Where KAI keeps reservation pods.")]
-SelinuxLabel = Annotated[
-    str | None, Option(metavar="LABEL", help="SELinux context for what containers mount.")
-]
+Root = Annotated[Path, option(Settings.root)]
+Memory = Annotated[str | None, option(AgentSettings.memory_limit)]
+Threads = Annotated[str | None, option(AgentSettings.thread_percentage)]
 
 
 def existing_group(root: Path, name: str) -> GroupPaths:
+    """Return the paths of a group, or say which groups there are."""
     wanted, known = GroupPaths(root, name), [paths.name for paths in groups_under(root)]
     if name not in known:
         cure = f"The groups are {listing(known)}." if known else "Start an agent, or check --root."
         raise UsageError(f"there is no group {name} in {wanted.root}. {cure}")
     return wanted
+
+
+def print_json(value: object) -> None:
+    """Print a command's result for `--json`."""
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())

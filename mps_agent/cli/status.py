@@ -1,4 +1,4 @@
-"""The commands that only read what supervisors publish."""
+"""`mps-agent status` shows what the agents have published."""
 
 import sys
 import time
@@ -9,25 +9,24 @@ import msgspec
 from typer import Exit, Option
 
 from mps_agent.cli.options import (
-    Group,
-    GroupLabel,
     Json,
-    KaiNamespace,
     OneGroup,
-    Root,
     existing_group,
+    print_json,
+    with_settings,
 )
-from mps_agent.k8s.names import GROUP_LABEL, KAI_NAMESPACE
-from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.status import VERSION, GroupStatus, State
 from mps_agent.model.text import plain
 from mps_agent.rundir.status import read_all, read_status
+from mps_agent.settings import KaiSettings
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 
+@with_settings
 def status(
+    settings: KaiSettings,
     group: OneGroup = None,
     json: Json = False,
     watch: Annotated[
@@ -36,9 +35,6 @@ def status(
     cluster: Annotated[
         bool, Option("--cluster", help="Every KAI group in the cluster, through the API server.")
     ] = False,
-    kai_namespace: KaiNamespace = KAI_NAMESPACE,
-    group_label: GroupLabel = GROUP_LABEL,
-    root: Root = DEFAULT_ROOT,
 ) -> None:
     """Show each group's state, limits and clients.
 
@@ -50,6 +46,7 @@ def status(
       mps-agent status
       mps-agent status gpu0 --watch
     """
+    root, kai_namespace = settings.root, settings.kai_namespace
     only = None if cluster or group is None else existing_group(root, group)
     nothing = (
         f"No reservation pods in namespace {kai_namespace}."
@@ -61,7 +58,7 @@ def status(
         if cluster:
             from mps_agent.tools.cluster import cluster_status
 
-            return cluster_status(kai_namespace, group_label, group)
+            return cluster_status(kai_namespace, settings.group_label, group)
         return [read_status(only)] if only else read_all(root)
 
     def view(groups: Sequence[GroupStatus]) -> "RenderableType":
@@ -96,35 +93,3 @@ def _watch(
     while True:
         print(msgspec.json.encode({"version": VERSION, "groups": read()}).decode(), flush=True)
         time.sleep(interval)
-
-
-def logs(
-    group: Group,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on as the log grows.")] = False,
-    lines: Annotated[
-        int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N.")
-    ] = None,
-    raw: Annotated[bool, Option("--raw", help="Keep the lines that probes cause.")] = False,
-    root: Root = DEFAULT_ROOT,
-) -> None:
-    """Show a group's MPS log, without probe noise.
-
-    \b
-    Example:
-      mps-agent logs gpu0 -f
-    """
-    from mps_agent.mps.transcript import Transcript
-
-    transcript = Transcript(existing_group(root, group), raw)
-    found = transcript.history()
-    found = found if lines is None else found[max(0, len(found) - lines) :]
-    while True:
-        print("".join(f"{plain(line, 4000)}\n" for line in found), end="", flush=True)
-        if not follow:
-            return
-        time.sleep(0.1)
-        found = transcript.news()
-
-
-def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())

@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mps_agent.cli.options import Json, Root
-from mps_agent.cli.status import print_json
+from mps_agent.cli.options import Json, Root, print_json
+from mps_agent.model import parsing
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.text import count, plain
+from mps_agent.settings import AgentSettings
 
 
 def verify(
@@ -27,8 +28,7 @@ def verify(
     Example:
       sudo mps-agent verify --gpu 1
     """
-    from mps_agent.cli import wiring
-    from mps_agent.sources.host.config import parse_gpu
+    from mps_agent.cli.backend import backend
     from mps_agent.tools.verify.verification import Check, Question, Verification, free_gpu
 
     def say(label: str, text: str) -> None:
@@ -44,8 +44,8 @@ def verify(
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the temporary group is reaped
         signal.signal(number, lambda *_: sys.exit(1))
-    driver = wiring.driver(root, 0)
-    found = free_gpu(driver.gpus, parse_gpu(gpu), root)
+    driver = backend(AgentSettings())
+    found = free_gpu(driver.gpus, parsing.gpu(gpu), root)
     verification = Verification(driver, found, tell)
     say("GPU", f"{found.name}, driver {found.driver_version}, {found.uuid}")
     report = verification.run()

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct
 
+from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.k8s import names
-from mps_agent.model.gpu import Gpu
 from mps_agent.model.status import GroupStatus
-from mps_agent.rundir.gate import needs_shared_shm
 from mps_agent.supervisor.desired import Tenant
 
 
@@ -18,7 +17,7 @@ class Notice(Struct, frozen=True):
 
 
 def notices(
-    tenants: Sequence[Tenant], gpu: Gpu, status: GroupStatus, waiting: Collection[str]
+    tenants: Sequence[Tenant], status: GroupStatus, waiting: Collection[str]
 ) -> Iterator[Notice]:
     """`waiting` holds the UIDs of pods with a client in the daemon's queue."""
     for violation in status.violations:
@@ -34,15 +33,15 @@ def notices(
     first_user = next((t.run_as_user for t in tenants if t.mps and t.run_as_user is not None), None)
     one_uid_at_a_time = status.daemon_pid and not status.multi_user
     for tenant in (tenant for tenant in tenants if tenant.mps):
-        if needs_shared_shm(gpu.driver_version) and not tenant.shares_shm:
+        if needs_shared_shm(status.gpu.driver_version) and not tenant.shares_shm:
             cure = (
                 f'Recreate the pod with the annotation {names.SHARED_SHM}: "true"'
                 if status.source == "reserve"
                 else "Set the chart's tenants.sharedShm"
             )
             message = (
-                f"On driver {gpu.driver_version}, an MPS client needs the same /dev/shm as its "
-                f"server. {cure}, or use driver 580 or later."
+                f"On driver {status.gpu.driver_version}, an MPS client needs the same /dev/shm as "
+                f"its server. {cure}, or use driver 580 or later."
             )
             yield Notice(tenant.uid, "MpsNeedsSharedShm", message)
         if tenant.uid in waiting or (

@@ -10,7 +10,7 @@ import tenacity
 from mps_agent.k8s.api import Api, ApiError, log_retry
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.linux.logs import FailureLog, log
-from mps_agent.linux.service import Background
+from mps_agent.linux.tasks import Tasks
 from mps_agent.model.text import plain
 
 REPEAT_AFTER = 60.0
@@ -22,7 +22,7 @@ class Events:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._recent: dict[tuple[str, str, str], float] = {}
-        self._posting = Background()
+        self._posting = Tasks()
         self._failure_log = FailureLog(log, "posting an Event")
 
     def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
@@ -34,7 +34,7 @@ class Events:
         if key in self._recent or alike >= PER_SUBJECT or len(self._recent) >= BURST:
             return False
         self._recent[key] = now
-        self._posting.run(self._send(pod, reason, plain(message), warning))
+        self._posting.once("posting an Event", self._send(pod, reason, plain(message), warning))
         return True
 
     async def _send(self, pod: Metadata, reason: str, message: str, warning: bool) -> None:

@@ -1,6 +1,8 @@
 """`--on-violation evict`: only for a violation that lasts, and only on fresh data."""
 
 import asyncio
+import itertools
+import math
 import time
 from collections.abc import Iterable
 
@@ -10,8 +12,11 @@ from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.tenants import TenantSource
+from mps_agent.linux.logs import group_log
+from mps_agent.model.errors import AgentError
 from mps_agent.model.status import Violation, ViolationKind
-from mps_agent.mps.control import ControlError
+from mps_agent.rundir.admin import Control
+from mps_agent.settings import TenantSettings
 from mps_agent.supervisor.group import Group
 
 EVICTABLE = (
@@ -43,67 +48,65 @@ class _Anything(Struct):
 
 
 class Evictor:
-    def __init__(
-        self, group: Group, source: TenantSource, api: Api, events: Events, terminate_clients: bool
-    ) -> None:
-        self._group, self._source, self._api, self._events = group, source, api, events
-        self._terminate_clients = terminate_clients
+    """Evicts the pods of one group whose violations have outlasted the grace period."""
 
-    async def run(self, grace: float) -> None:
-        group, ledger = self._group, self._group.ledger
-        timer, tried = ViolationTimer(grace), dict[str | None, float]()
+    def __init__(self, group: Group, source: TenantSource, settings: TenantSettings) -> None:
+        self._group, self._source, self._settings = group, source, settings
+        self._log = group_log(group.desired.name)
+        self.actions: dict[str, str] = {}  # what was done about each pod, by its UID
+
+    async def run(self, api: Api, events: Events) -> None:
+        timer = ViolationTimer(self._settings.violation_grace)
+        tried: dict[str | None, float] = {}
         while True:
             await asyncio.sleep(0.5)
-            now, sample = time.monotonic(), ledger.last
-            fresh = sample.usage and now - sample.taken_at < FRESH_FOR and self._source.fresh
-            due = timer.due(group.status.violations if fresh else (), sample.taken_at)
-            offenders = {violation.pod_uid for violation in group.status.violations}
-            ledger.actions = {uid: a for uid, a in ledger.actions.items() if uid in offenders}
+            now, status = time.monotonic(), self._group.status
+            sampled_at = status.sampled_monotonic or -math.inf
+            fresh = now - sampled_at < FRESH_FOR and self._source.fresh
+            due = timer.due(status.violations if fresh else (), sampled_at)
+            offenders = {violation.pod_uid for violation in status.violations}
+            self.actions = {uid: done for uid, done in self.actions.items() if uid in offenders}
             tried = {uid: at for uid, at in tried.items() if now - at < RETRY_AFTER}
-            spared = {tenant.uid for tenant in ledger.tenants if tenant.leaving} | tried.keys()
+            spared = {t.uid for t in self._group.desired.tenants if t.leaving} | tried.keys()
             # One at a time: the data must be fresh for each.
             if violation := next((each for each in due if each.pod_uid not in spared), None):
                 tried[violation.pod_uid] = now
-                await self._evict(violation)
+                await self._evict(violation, api, events)
 
-    async def _evict(self, violation: Violation) -> None:
+    async def _evict(self, violation: Violation, api: Api, events: Events) -> None:
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
-        try:
-            if self._terminate_clients:
-                await self._ask(pod, dry_run=True)  # a pod that may stay must keep its GPU work
-                await self._terminate(pod)
-            await self._ask(pod, dry_run=False)
-        except ApiError as error:
-            reason, action = "MpsEvictionRefused", f"not evicted: {error}"
-        else:
-            reason, action = "MpsEvicted", "evicted"
-        if self._group.ledger.actions.get(pod.uid) != action:
-            self._group.ledger.actions[pod.uid] = action
-            self._group.log.warning("%s/%s %s", pod.namespace, pod.name, action)
-            self._events.post(pod, reason, f"{violation.message} The pod was {action}")
-            self._group.publish()
-
-    async def _ask(self, pod: Metadata, dry_run: bool) -> None:
+        path = f"{pod_path(pod.namespace, pod.name)}/eviction"
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": pod.name, "namespace": pod.namespace},
             "deleteOptions": {"preconditions": {"uid": pod.uid}},  # never a namesake
         }
-        path, query = f"{pod_path(pod.namespace, pod.name)}/eviction", {"dryRun": "All"}
-        await self._api.call("POST", path, _Anything, query if dry_run else None, eviction)
+        try:
+            if self._settings.terminate_clients:
+                # A pod that may stay must keep its GPU work.
+                await api.call("POST", path, _Anything, {"dryRun": "All"}, eviction)
+                await self._terminate(pod)
+            await api.call("POST", path, _Anything, body=eviction)
+        except ApiError as error:
+            reason, action = "MpsEvictionRefused", f"not evicted: {error}"
+        else:
+            reason, action = "MpsEvicted", "evicted"
+        if self.actions.get(pod.uid) != action:
+            self.actions[pod.uid] = action
+            self._source.changes.announce()  # so that the tenant is described anew
+            self._log.warning("%s/%s %s", pod.namespace, pod.name, action)
+            events.post(pod, reason, f"{violation.message} The pod was {action}")
 
     async def _terminate(self, pod: Metadata) -> None:
-        """Killing a client with work in flight can hang the others, so its work ends first."""
-        group, daemon = self._group, self._group.loop.daemon
-        own = {
-            c.pid for c in group.status.clients if (c.namespace, c.pod) == (pod.namespace, pod.name)
-        }
-        for server in daemon.reading.servers if daemon.reading else ():
-            for pid in sorted(own.intersection(server.clients)):
-                try:
-                    reply = await daemon.ask(f"terminate_client {server.pid} {pid}")
-                except ControlError as error:  # it can hang the daemon, so do not ask again
-                    group.log.warning("terminate_client %d failed: %s", pid, error)
-                    return
-                group.log.info("terminate_client %d answered %s", pid, reply)
+        """End the pod's GPU work, since killing a client with work in flight can hang others."""
+        status = self._group.status
+        servers = [server.pid for server in status.servers if server.state != "ORPHANED"]
+        own = [c.pid for c in status.clients if (c.namespace, c.pod) == (pod.namespace, pod.name)]
+        for server, pid in itertools.product(servers, own):
+            try:
+                reply = await self._group.request(Control(f"terminate_client {server} {pid}"))
+            except AgentError as error:  # it can hang the daemon, so do not ask again
+                self._log.warning("terminate_client %d failed: %s", pid, error)
+                return
+            self._log.info("terminate_client %d answered %s", pid, reply)

@@ -1,7 +1,5 @@
 """Labels, annotations and other names in pods: KAI's, and ours."""
 
-KAI_NAMESPACE = "kai-resource-reservation"
-GROUP_LABEL = "runai-gpu-group"
 GPU_UUID = "run.ai/reserve_for_gpu_index"
 
 # What a pod asks for.
@@ -15,6 +13,7 @@ SHARED_SHM = "mps-agent.io/shared-shm"
 # What a reservation says about itself.
 STATE = "mps-agent.io/state"
 REASON = "mps-agent.io/reason"
+REASON_CODE = "mps-agent.io/reason-code"
 GPU_MEMORY = "mps-agent.io/gpu-memory-mib"
 VERSION = "mps-agent.io/version"
 SIMULATED = "mps-agent.io/simulated"
@@ -35,4 +34,3 @@ VOLUME = "mps-agent"
 GATE = "mps-agent-gate"
 GROUP_VARIABLE = "MPS_AGENT_GROUP"
 RESERVED_GPU_VARIABLE = "MPS_AGENT_RESERVED_GPU"
-SHM = "/dev/shm"

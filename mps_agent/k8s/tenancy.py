@@ -1,76 +1,93 @@
-"""Joins a group to its tenants: their shares set its ceiling, and its findings reach them."""
+"""Joins a group to its tenants: their shares go down to it, and its findings go out to them."""
 
-import asyncio
-import time
+from msgspec.structs import replace
 
 from mps_agent.k8s.advice import notices
 from mps_agent.k8s.api import Api
-from mps_agent.k8s.ceiling import Ceiling
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.eviction import Evictor
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.tenants import TenantSource
 from mps_agent.k8s.totals import DriverTotals
 from mps_agent.linux.cgroups import placement_of
-from mps_agent.supervisor.desired import Rules
+from mps_agent.linux.logs import group_log
+from mps_agent.linux.tasks import Tasks
+from mps_agent.model.paths import ContainerMounts
+from mps_agent.nvml.api import Gpus
+from mps_agent.settings import TenantSettings
+from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.group import Group
 
 
-class Tenancy:
+def with_tenants(desired: Desired, settings: TenantSettings) -> Desired:
+    """Make a group one that containers mount, and whose tenants are not known yet."""
+    tenancy = Tenancy(hold_down=settings.hold_down)
+    return replace(desired, tenancy=tenancy, mounts=ContainerMounts(settings.selinux_label))
+
+
+class TenantFollower:
+    """Keeps one group's tenants current, tells them what concerns them, and enforces shares."""
+
     def __init__(
         self,
         group: Group,
         source: TenantSource,
-        rules: Rules,
+        settings: TenantSettings,
+        gpus: Gpus,
         events: Events | None,
-        own: Metadata | None,
+        own_pod: Metadata | None = None,
     ) -> None:
-        self._group, self._source, self._rules = group, source, rules
-        self._events, self._own = events, own
-        self._ceiling = Ceiling()
+        self._group, self._source, self._settings = group, source, settings
+        self._events, self._own_pod = events, own_pod
+        self._evictor = Evictor(group, source, settings)
+        self._totals = DriverTotals(group, gpus, settings.cgroup_root)
         self._told: set[tuple[str | None, str]] = set()
         self._restarts = 0
-        self._follow()  # before the group starts, so that it is never taken for a plain host's
 
-    async def run(self, api: Api | None) -> None:
-        group, rules, jobs = self._group, self._rules, [self._keep_up()]
-        if api and self._events and rules.evict_after is not None:
-            evictor = Evictor(group, self._source, api, self._events, rules.terminate_clients)
-            jobs.append(evictor.run(rules.evict_after))
-        if rules.cgroup_root:
-            jobs.append(DriverTotals(group, rules.cgroup_root).run())
-        await asyncio.gather(*jobs)
+    def start(self, api: Api | None) -> None:
+        tasks, events = Tasks(group_log(self._group.desired.name)), self._events
+        tasks.keep("following the tenants", self._follow, self._forget)
+        if api and events and self._settings.on_violation == "evict":
+            tasks.keep("evicting", lambda: self._evictor.run(api, events))
+        if self._settings.driver_totals:
+            tasks.keep("setting driver limits", self._totals.run)
 
-    async def _keep_up(self) -> None:
+    async def _follow(self) -> None:
+        source = self._source
         while True:
-            self._follow()
+            desired = self._group.desired
+            tenants = tuple(
+                replace(
+                    tenant,
+                    action=self._evictor.actions.get(tenant.uid),
+                    driver_limit_mib=self._totals.limit_of(tenant),
+                )
+                for tenant in source.tenants(desired)
+            )
+            expected = tuple(source.expected(desired))
+            tenancy = Tenancy(source.known, tenants, expected, self._settings.hold_down)
+            self._group.update(replace(desired, tenancy=tenancy))
             if self._events:
                 self._tell(self._events)
-            await self._source.changes.next(timeout=1)
+            await source.changes.next(timeout=1)
 
-    def _follow(self) -> None:
-        group, known = self._group, self._source.known
-        tenants = self._source.tenants(group.loop.spec)
-        shares = [*(t.share for t in tenants if t.mps), *self._source.expected(group.loop.spec)]
-        now, hold_down = time.monotonic(), self._rules.hold_down
-        self._ceiling = self._ceiling.after(shares if known else (), now, hold_down)
-        group.set_tenants(tenants, known, self._ceiling.limits)
+    def _forget(self) -> None:
+        self._group.update(with_tenants(self._group.desired, self._settings))
 
     def _tell(self, events: Events) -> None:
-        """Once for each pod and reason."""
-        group, status, tenants = self._group, self._group.status, self._group.ledger.tenants
-        pods: dict[str | None, Metadata | None] = {None: self._own}
+        """Post an Event for each finding, once for each pod and reason."""
+        status, tenants = self._group.status, self._group.desired.tenants
+        pods: dict[str | None, Metadata | None] = {None: self._own_pod}
         pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants if t.uid}
         self._told = {key for key in self._told if key[0] in pods}
         waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
-        for notice in notices(tenants, group.loop.spec.gpu, status, waiting):
+        for notice in notices(tenants, status, waiting):
             key, pod = (notice.pod_uid, notice.reason), pods.get(notice.pod_uid)
             if pod and key not in self._told and events.post(pod, notice.reason, notice.message):
                 self._told.add(key)
 
-        if self._own and status.restarts > self._restarts:
+        if self._own_pod and status.restarts > self._restarts:
             self._restarts = status.restarts
             causes = ", ".join(f"{n} {cause}" for cause, n in status.restart_causes.items())
-            events.post(
-                self._own, "MpsDaemonRestarted", f"The daemon was replaced. So far: {causes}."
-            )
+            message = f"The daemon was replaced. So far: {causes}."
+            events.post(self._own_pod, "MpsDaemonRestarted", message)

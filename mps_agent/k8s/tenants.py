@@ -1,4 +1,4 @@
-"""Where a group's tenants come from. Under KAI: the pods that carry its label."""
+"""Where a group's tenants come from."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,7 +7,8 @@ from mps_agent.k8s import names
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.linux.waiting import Changes
 from mps_agent.model.limits import Limits
-from mps_agent.supervisor.desired import GroupSpec, Tenant
+from mps_agent.model.paths import SHM_MOUNT
+from mps_agent.supervisor.desired import Desired, Tenant
 
 
 class TenantSource(Protocol):
@@ -22,10 +23,10 @@ class TenantSource(Protocol):
     def fresh(self) -> bool:
         """Recent enough to evict by."""
 
-    def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
+    def tenants(self, group: Desired) -> Sequence[Tenant]:
         """Oldest first."""
 
-    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+    def expected(self, group: Desired) -> Sequence[Limits]:
         """Shares that the ceiling must cover, though no tenant is listed for them."""
 
 
@@ -43,7 +44,7 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
         run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
         shares_shm=any(
-            (m.name, m.mount_path) == (names.VOLUME, names.SHM) for m in container.volume_mounts
+            (m.name, m.mount_path) == (names.VOLUME, SHM_MOUNT) for m in container.volume_mounts
         ),
         leaving=pod.deleted,
     )

@@ -10,15 +10,17 @@ from collections.abc import Callable
 from mps_agent.k8s.api import Api, ApiError, persist
 from mps_agent.k8s.pod import Pod
 from mps_agent.linux.logs import FailureLog, log
+from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import Changes, in_thread
 
-RESYNC = 45
 TRUST_FOR = 10.0  # after the connection is lost
 FORBIDDEN_PAUSE = 20.0
 
 
 class PodWatch:
-    def __init__(self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool]) -> None:
+    def __init__(
+        self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
+    ) -> None:
         self._api, self._resync, self._keep = api, resync, keep
         # Only a watch by node is indexed; any other costs the server work for every pod event.
         # And no label selector matches both of the ways in which KAI names a pod's group.
@@ -37,7 +39,14 @@ class PodWatch:
     def connected(self) -> bool:
         return self._lost_at is None
 
-    async def run(self) -> None:
+    def start(self, tasks: Tasks) -> None:
+        tasks.keep("watching the node's pods", self._run, self._lose_connection)
+
+    def _lose_connection(self) -> None:
+        if self._lost_at is None:
+            self._lost_at = time.monotonic()
+
+    async def _run(self) -> None:
         failure_log = FailureLog(log, "watching the node's pods")
 
         while True:
@@ -46,7 +55,8 @@ class PodWatch:
                 while True:
                     await self._watch()
             except ApiError as error:
-                self._lost_at, self.forbidden = time.monotonic(), error.status == 403
+                self._lose_connection()
+                self.forbidden = error.status == 403
                 if error.status != 410:  # routine: the server has forgotten our version
                     failure_log.failed(error)
                 await asyncio.sleep(random.uniform(0.2, 1))

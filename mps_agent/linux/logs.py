@@ -14,7 +14,7 @@ import msgspec
 from mps_agent.model.text import plain
 
 log = logging.getLogger("mps_agent")
-Log = logging.LoggerAdapter[logging.Logger]
+Log = logging.LoggerAdapter[logging.Logger] | logging.Logger
 
 
 def group_log(name: str) -> Log:
@@ -28,9 +28,13 @@ class _Handler(logging.Handler):
         super().__init__()
         self.as_json = False
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
-        threading.Thread(target=self._write, daemon=True).start()
+        self._writer = threading.Thread()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if not self._writer.is_alive():
+            self._writer = threading.Thread(target=self._write, daemon=True)
+            with contextlib.suppress(RuntimeError):  # no thread is to be had, so the line waits
+                self._writer.start()
         with contextlib.suppress(queue.Full):
             self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
 
@@ -83,7 +87,7 @@ def flush_log() -> None:
 class FailureLog:
     """Says once that something keeps failing, and once that it works again."""
 
-    def __init__(self, to: Log | logging.Logger, subject: str) -> None:
+    def __init__(self, to: Log, subject: str) -> None:
         self._log, self._subject = to, subject
         self._said: deque[str] = deque(maxlen=4)  # one outage can alternate between causes
 

@@ -20,12 +20,15 @@ class ProcessInfo(Struct, frozen=True):
     command: str
     session: int | None = None
     placement: Placement | None = None
+    settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
 
 
 def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     identity = procfs.identify(pid)
-    if identity is None or (known and known.identity == identity):
-        return known if identity else None
+    if identity is None:
+        return None
+    if known and known.identity == identity and known.settled:
+        return known
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - identity.started / os.sysconf("SC_CLK_TCK")
     placement = placement_of(pid)
     try:
@@ -38,4 +41,6 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
         return None
     command = os.fsencode(command[:MAX_COMMAND]).decode(errors="backslashreplace")
     session = procfs.session_of(pid)
-    return ProcessInfo(identity, time.monotonic() - age, name, user, command, session, placement)
+    return ProcessInfo(
+        identity, time.monotonic() - age, name, user, command, session, placement, age > 1
+    )

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 
-from mps_agent.linux.logs import flush_log, log, set_log_format, start_logging
+from mps_agent.linux.logs import flush_log, set_log_format, start_logging
 from mps_agent.linux.process import become_reaper, reap_children
 from mps_agent.linux.waiting import Changes
 
 
 class Signals:
-    """The signals received so far."""
+    """Counts the signals that have arrived, and lets tasks wait for them."""
 
     def __init__(self) -> None:
         self.stops = self.hangups = 0
@@ -30,10 +30,13 @@ class Signals:
         self.hangups += 1
         self.changes.announce()
 
-    async def race(self, work: Awaitable[object], stops: int = 1) -> None:
-        """Do the work, but abandon it at the given number of stop signals."""
+    async def until_stopped(self) -> None:
+        await self.changes.until(lambda: self.stops)
+
+    async def race(self, work: Awaitable[object]) -> None:
+        """Do the work, but abandon it at a stop signal."""
         task = asyncio.ensure_future(work)
-        stop = asyncio.ensure_future(self.changes.until(lambda: self.stops >= stops))
+        stop = asyncio.ensure_future(self.until_stopped())
         await asyncio.wait({task, stop}, return_when=asyncio.FIRST_COMPLETED)
         stop.cancel()
         if task.done():
@@ -43,28 +46,9 @@ class Signals:
             await asyncio.wait({task})
 
 
-class Background:
-    """Tasks that run beside supervision. One that fails is logged, and ends nothing else."""
+def serve(main: Callable[[Signals], Awaitable[None]], log_format: str) -> None:
+    """Run a long-running command's main function."""
 
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-    def run(self, work: Coroutine[object, object, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._done)
-
-    def _done(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and task.exception():
-            log.error("internal error", exc_info=task.exception())
-
-
-def serve(main: Callable[[Signals], Awaitable[None]], log_format: str | None = None) -> None:
     async def framed() -> None:
         become_reaper()
         try:

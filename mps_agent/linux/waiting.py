@@ -11,6 +11,11 @@ T = TypeVar("T")
 _SLICE = 0.25
 
 
+def clock() -> float:
+    """Return the event loop's monotonic time, which a simulation can replace."""
+    return asyncio.get_running_loop().time()
+
+
 async def within(seconds: float, futures: Collection["asyncio.Future[Any]"]) -> bool:
     """Wait for all the futures, and say whether they made it. Nothing is cancelled.
 

@@ -1,13 +1,8 @@
-"""What the agent knows about a GPU, and what it asks of a driver."""
-
-from typing import Protocol
+"""What the agent knows about a GPU."""
 
 from msgspec import Struct
 
-from mps_agent.model.errors import AgentError
-from mps_agent.model.status import driver_major
-
-EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
+from mps_agent.model.status import GpuStatus, driver_major
 
 
 class Gpu(Struct, frozen=True):
@@ -18,9 +13,13 @@ class Gpu(Struct, frozen=True):
     driver_version: str | None
     compute_capability: tuple[int, int]
     mig: bool = False
+    simulated: bool = False
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
+
+    def status(self) -> GpuStatus:
+        return GpuStatus(self.uuid, self.name, self.memory_mib, self.driver_version)
 
     @property
     def driver_major(self) -> int | None:
@@ -49,31 +48,3 @@ class Usage(Struct, frozen=True):
     mps_clients: dict[int, int | None] = {}
     others: dict[int, int | None] = {}  # MPS servers among them
     sm_percent: dict[int, int] = {}
-
-
-class Unsupported(AgentError):
-    """This driver lacks the call, so asking again is pointless."""
-
-
-class Gpus(Protocol):
-    """Any of these calls can hang with the driver, so each runs in a thread of its own.
-
-    They raise only AgentError.
-    """
-
-    def count(self) -> int: ...
-
-    def describe(self, which: int | str) -> Gpu:
-        """By index or UUID."""
-
-    def usage(self, uuid: str) -> Usage: ...
-
-    def compute_mode(self, uuid: str) -> int: ...
-
-    def set_compute_mode(self, uuid: str, mode: int) -> None: ...
-
-    def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
-        """Set the driver's hard limit on a cgroup's total, and return what reads back."""
-
-    def let_go(self, uuid: str) -> None:
-        """Close our handle on a GPU, until the next call about it."""

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from msgspec import Struct
+
 from mps_agent.model.errors import UsageError
 
 DEFAULT_ROOT = Path("/run/mps-agent")
@@ -11,6 +13,7 @@ MAX_PIPE_PATH = 87  # at 88 bytes NVIDIA's daemon exits without a word
 CEILING_FILE = "ceiling.json"
 # Where a container gets its group's pipe/. The second is where CUDA looks without being told.
 PIPE_MOUNTS = ("/run/nvidia-mps", "/tmp/nvidia-mps")
+SHM_MOUNT = "/dev/shm"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -27,7 +30,15 @@ def check_group_name(name: str) -> str:
     return name
 
 
+class ContainerMounts(Struct, frozen=True):
+    """Containers will mount `pipe/`, and `shm/` as the /dev/shm that older drivers share."""
+
+    selinux_label: str | None = None
+
+
 class GroupPaths:
+    """Every path of one group."""
+
     def __init__(self, root: Path, name: str) -> None:
         self.name = check_group_name(name)
         self.root = Path(os.path.abspath(root))

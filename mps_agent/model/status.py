@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from mps_agent.model.limits import Limits
 
@@ -101,6 +102,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     name: str
     state: State
     reason: str = ""
+    reason_code: str = ""
     updated_at: Timestamp | None = None
     agent_version: str | None = None
     simulated: bool = False
@@ -121,12 +123,17 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     clients: list[ClientStatus] = []
     other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS
     usage_known: bool = False  # whether NVML answered
+    sampled_monotonic: float | None = None  # when it last did, on the node's monotonic clock
     violations: list[Violation] = []
     waiting_clients: list[int] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
     tenants_known: bool | None = None  # None where limits do not follow tenants
     node: str | None = None  # these two only in `status --cluster`
     reservation: str | None = None
+
+    def because(self, state: State, code: str, reason: str) -> "GroupStatus":
+        """Return this status with another state and reason."""
+        return replace(self, state=state, reason_code=code, reason=reason)
 
 
 def driver_major(version: str | None) -> int | None:

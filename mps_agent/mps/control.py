@@ -11,29 +11,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mps_agent.model.errors import AgentError
+from mps_agent.model.reasons import Code
 from mps_agent.mps.programs import Programs, converse
+from mps_agent.mps.protocol import ControlError, NoAnswer, NoDaemon, TurnedAway
 
 DEADLINE = 2.0
 MAX_COMMAND = 1024  # the front end splits longer lines into two commands at 4095 bytes
 MARKER = "agent-mark-"
 _PAUSES = (0.002, 0.005, 0.015, 0.05, None)
-
-
-class ControlError(AgentError):
-    """The commands may not have been carried out."""
-
-
-class NoAnswer(ControlError):
-    """The daemon let the deadline pass."""
-
-
-class NoDaemon(ControlError):
-    """Nothing listens on the socket."""
-
-
-class TurnedAway(ControlError):
-    """We were not served, which says nothing against the daemon."""
 
 
 def is_sendable(command: str) -> bool:
@@ -76,11 +61,12 @@ class ControlPipe:
                     break
                 await asyncio.sleep(pause)
         if "Cannot find MPS control daemon" in output:
-            raise NoDaemon("the daemon does not listen on its socket")
+            raise NoDaemon("the daemon does not listen on its socket", Code.DAEMON_NOT_LISTENING)
         if output.strip() and not output.startswith(("Cannot send", "Unknown command")):
-            raise TurnedAway(f"the front end fails: {output.strip()[:200]}")
+            raise TurnedAway(f"the front end fails: {output.strip()[:200]}", Code.FRONT_END_FAILED)
         raise TurnedAway(
-            "another nvidia-cuda-mps-control holds the control pipe; close that front end"
+            "another nvidia-cuda-mps-control holds the control pipe; close that front end",
+            Code.CONTROL_PIPE_HELD,
         )
 
     async def quit(self, deadline: float) -> None:
@@ -92,7 +78,8 @@ class ControlPipe:
         try:
             output = await converse(self._argv, self._env, text, deadline)
         except OSError as error:
-            raise TurnedAway(f"cannot run {self._argv[0]}: {error.strerror}") from error
+            message = f"cannot run {self._argv[0]}: {error.strerror}"
+            raise TurnedAway(message, Code.FRONT_END_FAILED) from error
         if output is None:
-            raise NoAnswer("the daemon does not answer")
+            raise NoAnswer("the daemon does not answer", Code.DAEMON_NOT_ANSWERING)
         return output

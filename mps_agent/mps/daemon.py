@@ -1,122 +1,177 @@
 """One group's daemon through its lives: launched or adopted, probed, retired and reaped."""
 
+import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 
+from mps_agent.linux import procfs
 from mps_agent.linux.files import socket_inode
-from mps_agent.linux.process import Process
 from mps_agent.linux.waiting import within
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import launch
-from mps_agent.mps.control import ControlPipe, NoDaemon
-from mps_agent.mps.log import DaemonLog
-from mps_agent.mps.probe import Prober, Reading
+from mps_agent.mps.control import ControlPipe
+from mps_agent.mps.log import DaemonLog, Note
 from mps_agent.mps.processes import DaemonProcesses
 from mps_agent.mps.programs import Programs
+from mps_agent.mps.protocol import ControlProtocol, NoDaemon, Reading, Server
+from mps_agent.mps.text_protocol import TextProtocol
 
 QUIT_WAIT = 0.15
 
 
-async def _mode_flag(programs: Programs, multi_user: bool) -> str | None:
-    return await launch.multi_user_flag(programs) if multi_user and os.geteuid() == 0 else None
-
-
 class Daemon:
+    """All that a group does to NVIDIA's processes, and all that it learns from them."""
+
     def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
         self._paths, self._gpu, self._find_programs = paths, gpu, find_programs
-        self.family = DaemonProcesses(paths)
-        self.log = DaemonLog(paths)
+        self._processes, self._log = DaemonProcesses(paths), DaemonLog(paths)
+        self._control: ControlProtocol | None = None
+        self._socket: int | None = None
+        self._mode_asked: bool | None = None  # the multi-user setting that it is known to meet
+        self.has_inherited = False
         self.multi_user = False
         self.reading: Reading | None = None  # the present daemon's last answer
-        self._link: tuple[ControlPipe, Prober] | None = None
-        self._socket: int | None = None
-        self._inherited = False
+        self.probe_seconds: float | None = None
 
-    def inherit(self, held_since: float) -> None:
-        """Once the group is ours, so is whatever its last agent left running."""
-        if not self._inherited:
-            self._inherited = True
-            self.family.inherit(held_since)
-
-    async def start(self, limits: Limits, multi_user: bool) -> tuple[Process, bool]:
-        """A running daemon, and whether it was adopted."""
-        paths, programs = self._paths, self._find_programs()
-        pipe = ControlPipe(programs, paths.pipe)
-        self._link = pipe, Prober(pipe, self._gpu.memory_mib)
-
-        if process := self.family.daemon:
-            uuid, self.multi_user = launch.launch_settings(process.pid)
-            if uuid == self._gpu.uuid:
-                self.log.follow(process.pid)
-                self._socket = socket_inode(paths.control_socket)
-                return process, True
-            await self.retire()
-            self._link = pipe, Prober(pipe, self._gpu.memory_mib)
-
-        if socket_inode(paths.control_socket) not in (None, self._socket) and not (
-            self.family.orphans  # they may hold their dead daemon's socket open
-        ):
-            await launch.refuse_a_stranger(pipe, paths)
-        flag = await _mode_flag(programs, multi_user)
-        launch.clear_pipe(paths)
-        output = self.log.open()
-        self.log.make_room()
-        process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
-        self.multi_user = flag is not None
-        self.family.welcome(process)
-        await launch.await_socket(process, paths)
-        self._socket = socket_inode(paths.control_socket)
-        return process, False
+    @property
+    def pid(self) -> int | None:
+        return self._processes.daemon.pid if self._processes.daemon else None
 
     @property
     def has_socket(self) -> bool:
-        """Root's front end uses a second socket, so a probe would not miss the clients' one."""
+        """Whether clients can reach it. A probe cannot tell, since root uses a second socket."""
         return self._socket is not None and socket_inode(self._paths.control_socket) == self._socket
 
     @property
+    def servers(self) -> tuple[Server, ...]:
+        return self.reading.servers if self.reading else ()
+
+    @property
     def clients(self) -> set[int]:
-        """As last listed. Those outside our PID namespace are all pid 0."""
-        servers = self.reading.servers if self.reading else ()
-        return {pid for server in servers for pid in server.clients}
+        """The last probe's clients that still run. Those in another PID namespace are pid 0."""
+        listed = (pid for server in self.servers for pid in server.clients)
+        return {pid for pid in listed if pid == 0 or procfs.exists(pid)}
+
+    @property
+    def orphans(self) -> list[int]:
+        """The servers that outlived their daemon."""
+        return self._processes.orphans
+
+    @property
+    def stranded(self) -> set[int]:
+        """The clients that the orphans had when their daemon died."""
+        return self._processes.stranded
+
+    def uid_of(self, pid: int) -> int | None:
+        return procfs.uid_of(pid)
+
+    def inherit(self, held_since: float) -> None:
+        """Take over whatever the last agent left running. Call it once the group is ours."""
+        if not self.has_inherited:
+            self._processes.inherit(held_since)
+            self.has_inherited = True
+
+    async def start(self, limits: Limits, multi_user: bool) -> bool:
+        """Adopt the inherited daemon or launch a new one, and return whether it was adopted."""
+        paths, programs = self._paths, self._find_programs()
+        if self.pid:
+            uuid, self.multi_user = launch.launch_settings(self.pid)
+            if uuid != self._gpu.uuid:
+                await self.retire()
+        pipe = ControlPipe(programs, paths.pipe)
+        self._control = TextProtocol(pipe, self._gpu.memory_mib)
+        if self.pid:
+            self._log.follow(self.pid)
+            self._socket = socket_inode(paths.control_socket)
+            return True
+
+        # Orphans may hold their dead daemon's socket open.
+        if socket_inode(paths.control_socket) not in (None, self._socket) and not self.orphans:
+            await launch.refuse_a_stranger(pipe, paths)
+        flag = await launch.mode_flag(programs, multi_user)
+        launch.clear_pipe(paths)
+        output = self._log.open()
+        self._log.make_room()
+        process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
+        self.multi_user, self._mode_asked = flag is not None, multi_user
+        self._processes.set_daemon(process)
+        await launch.await_socket(process, paths)
+        self._socket = socket_inode(paths.control_socket)
+        return False
+
+    def on_death(self, callback: Callable[[str, str], None]) -> None:
+        """Call back with how the present daemon ended and its last log line, unless we end it."""
+
+        def died(ended: "asyncio.Future[str]") -> None:
+            if self._processes.daemon is process:
+                self._log.notes()
+                callback(ended.result(), self._log.last_line)
+
+        if process := self._processes.daemon:
+            process.ended.add_done_callback(died)
 
     async def is_in_mode(self, multi_user: bool) -> bool:
-        """Whether a new daemon would be in the same mode as this one."""
-        if self.multi_user == multi_user:
-            return True
-        return self.multi_user == bool(await _mode_flag(self._find_programs(), multi_user))
+        """Say whether a new daemon with this setting would be in the same mode as this one."""
+        if multi_user not in (self.multi_user, self._mode_asked):
+            if self.multi_user != bool(await launch.mode_flag(self._find_programs(), multi_user)):
+                return False
+            self._mode_asked = multi_user
+        return True
 
-    async def probe(self, wanted: Limits, priority: int) -> Reading:
-        reading = self.reading = await self._linked()[1].probe(wanted, priority)
-        self.family.note([server.pid for server in reading.servers], self.clients)
+    async def probe(self, wanted: Limits, priority: str) -> Reading:
+        began = time.monotonic()
+        reading = self.reading = await self._connected().probe(wanted, priority)
+        self.probe_seconds = round(time.monotonic() - began, 4)
+        self._processes.note([server.pid for server in reading.servers], self.clients)
         return reading
 
-    async def ask(self, command: str) -> str:
-        return (await self._linked()[0].ask(command))[0]
+    async def start_server(self) -> None:
+        await self._connected().start_server(os.geteuid())
+
+    async def send(self, command: str) -> str:
+        return await self._connected().send(command)
+
+    def notes(self) -> list[Note]:
+        """Return what the log has said since the last call."""
+        return self._log.notes()
 
     async def retire(self) -> None:
-        self._link = self.reading = None
-        await self.family.retire_daemon()
+        """End the daemon alone. Its servers become orphans, and keep their clients."""
+        self._control = self.reading = None
+        await self._processes.retire_daemon()
+
+    async def end_orphans(self) -> None:
+        await self._processes.end_orphans()
 
     async def reap(self) -> None:
         """End every process of the group, within about a second whatever state they are in."""
-        process = self.family.daemon
-        if process and self._link and self.reading and self.reading.servers and self.has_socket:
-            await self._link[0].quit(QUIT_WAIT)  # lets servers release the GPU in order
+        process = self._processes.daemon
+        if process and self._control and self.servers and self.has_socket:
+            await self._control.quit(QUIT_WAIT)  # lets servers release the GPU in order
             await within(QUIT_WAIT, [process.ended])
         await self.retire()
-        await self.family.end_orphans()
+        await self.end_orphans()
 
     def tidy(self) -> None:
         """Remove the dead daemon's sockets, but never a stranger's."""
         if socket_inode(self._paths.control_socket) in (None, self._socket):
             with contextlib.suppress(OSError):
                 launch.clear_pipe(self._paths)
-        self.family.save()
+        self.save_record()
 
-    def _linked(self) -> tuple[ControlPipe, Prober]:
-        if self._link is None:
+    def save_record(self) -> None:
+        """Write down our processes for the next agent, but not before reading the last one's."""
+        if self.has_inherited:
+            self._processes.save()
+
+    def close(self) -> None:
+        self._log.close()
+
+    def _connected(self) -> ControlProtocol:
+        if self._control is None:
             raise NoDaemon("there is no daemon")
-        return self._link
+        return self._control

@@ -12,11 +12,18 @@ from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
-from mps_agent.mps.control import DEADLINE, ControlError, ControlPipe, NoDaemon
+from mps_agent.model.reasons import Code
+from mps_agent.mps.control import DEADLINE, ControlPipe
 from mps_agent.mps.programs import Programs, converse
+from mps_agent.mps.protocol import ControlError, NoDaemon
 
 MULTI_USER_FLAGS = ("-multiuser-server", "--multiuser-server", "-M")
 _flags: dict[tuple[Programs, int], "asyncio.Task[str | None]"] = {}
+
+
+async def mode_flag(programs: Programs, multi_user: bool) -> str | None:
+    """Return the flag that a new daemon gets for this setting. Multi-user mode needs root."""
+    return await multi_user_flag(programs) if multi_user and os.geteuid() == 0 else None
 
 
 async def multi_user_flag(programs: Programs) -> str | None:
@@ -52,7 +59,8 @@ async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
             return
     raise AgentError(
         f"a daemon that mps-agent did not start is serving {paths.pipe}. Stop it with "
-        f"`echo quit | CUDA_MPS_PIPE_DIRECTORY={paths.pipe} nvidia-cuda-mps-control`."
+        f"`echo quit | CUDA_MPS_PIPE_DIRECTORY={paths.pipe} nvidia-cuda-mps-control`.",
+        Code.FOREIGN_DAEMON,
     )
 
 

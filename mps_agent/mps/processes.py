@@ -132,7 +132,7 @@ class DaemonProcesses:
         self._clients = set(left.clients)
         self._stranded = set(left.clients)
 
-    def welcome(self, daemon: Process) -> None:
+    def set_daemon(self, daemon: Process) -> None:
         self.daemon, self._daemon_identity = daemon, procfs.identify(daemon.pid)
         self._clients = set()
         self.save()

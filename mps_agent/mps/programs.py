@@ -13,6 +13,7 @@ from mps_agent.linux.process import Process
 from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.reasons import Code
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
@@ -49,7 +50,8 @@ def _find(name: str) -> str:
         raise AgentError(
             f"{name} was not found on PATH. Install it (nvidia-cuda-mps on Debian, "
             "nvidia-compute-utils on Ubuntu); in a container, add `compute` to "
-            "NVIDIA_DRIVER_CAPABILITIES."
+            "NVIDIA_DRIVER_CAPABILITIES.",
+            Code.PROGRAM_MISSING,
         )
     return os.path.abspath(found)
 

@@ -1,27 +1,27 @@
 """Removes the directories of groups that are gone. A wrong removal would cut tenants off."""
 
 import asyncio
-from pathlib import Path
 
 from mps_agent.k8s.api import Api
-from mps_agent.linux.files import is_listening
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.model.errors import AgentError
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import State
 from mps_agent.rundir.lock import GroupBusy, GroupLock
+from mps_agent.rundir.removal import reason_to_keep
 from mps_agent.rundir.status import groups_under, read_status
+from mps_agent.settings import NodeSettings
 
 
 class Sweeper:
-    def __init__(self, api: Api, root: Path, node: str | None, label: str) -> None:
-        self._api, self._root, self._node, self._label = api, root, node, label
+    def __init__(self, api: Api, settings: NodeSettings, node: str | None) -> None:
+        self._api, self._settings, self._node = api, settings, node
 
-    async def run(self, interval: float) -> None:
+    async def run(self) -> None:
         failure_log = FailureLog(log, "sweeping")
         while True:
             failures = []
-            for paths in filter(_looks_abandoned, groups_under(self._root)):
+            for paths in filter(_looks_abandoned, groups_under(self._settings.root)):
                 try:
                     await self._sweep(paths)
                 except GroupBusy:
@@ -29,32 +29,27 @@ class Sweeper:
                 except (AgentError, OSError) as error:
                     failures.append(error)
             failure_log.about(failures)
-            await asyncio.sleep(interval)
+            await asyncio.sleep(self._settings.sweep_interval)
 
     async def _sweep(self, paths: GroupPaths) -> None:
         # The cheap question first. The second is answered by etcd, and covers unbound pods too.
         here = {"fieldSelector": f"spec.nodeName={self._node}"} if self._node else {}
         for query in (here | {"resourceVersion": "0"}, {}):
             found = await self._api.list_pods(
-                "/api/v1/pods", labelSelector=f"{self._label}={paths.name}", **query
+                "/api/v1/pods", labelSelector=f"{self._settings.group_label}={paths.name}", **query
             )
             if not all(pod.finished for pod in found.items):
                 return
-        claim = GroupLock(paths)
+        lock = GroupLock(paths)
         try:
-            claim.take(furnish=False)
+            lock.take(furnish=False)
             if _looks_abandoned(paths):
-                claim.remove()
+                lock.remove()
                 log.info("removed group %s, which no pod carries", paths.name)
         finally:
-            claim.release()
+            lock.release()
 
 
 def _looks_abandoned(paths: GroupPaths) -> bool:
-    """No pod ever carries a group of `run` or the device plugin, yet containers may mount it."""
-    status = read_status(paths)
-    return (
-        status.state is State.UNSUPERVISED
-        and status.source in (None, "reserve")
-        and not is_listening(paths.control_socket)
-    )
+    unsupervised = read_status(paths).state is State.UNSUPERVISED
+    return unsupervised and not reason_to_keep(paths, no_pods=True)

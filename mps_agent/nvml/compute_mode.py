@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mps_agent.linux.files import LiveFile, read_live
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import EXCLUSIVE_PROCESS, Gpus
 from mps_agent.model.paths import compute_mode_record
+from mps_agent.nvml.api import EXCLUSIVE_PROCESS, Gpus
 
 
 class ComputeMode:

@@ -1,74 +1,79 @@
-"""Asks the driver about a GPU without ever waiting on it for long."""
+"""One GPU as its group uses it. No call here waits for the driver beyond a deadline."""
 
-import asyncio
 import time
 from collections.abc import Collection
-from typing import TypeVar
+from pathlib import Path
 
 from msgspec import Struct
 
 from mps_agent.linux import procfs
 from mps_agent.linux.logs import FailureLog, Log
 from mps_agent.linux.processinfo import ProcessInfo, process_info
-from mps_agent.linux.waiting import SingleFlight, within
+from mps_agent.linux.waiting import SingleFlight
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Gpus, Usage
+from mps_agent.model.gpu import Usage
+from mps_agent.nvml.api import Gpus
+from mps_agent.nvml.compute_mode import ComputeMode
 
-T = TypeVar("T")
-START_DEADLINE = 60.0  # without persistence mode the driver takes seconds per GPU
-SAMPLE_DEADLINE = 2.0
-
-
-async def answer(call: "asyncio.Future[T]") -> T:
-    """The result of a start-up call to the driver."""
-    if not await within(START_DEADLINE, [call]):
-        raise AgentError(
-            f"NVML did not answer within {START_DEADLINE:.0f} s. Look for Xid errors in `dmesg`."
-        )
-    return call.result()
+DEADLINE = 2.0
+RELEASE_DEADLINE = 10.0
 
 
 class Sample(Struct, frozen=True):
+    """One look at the processes on a GPU."""
+
     usage: Usage | None = None  # None is unknown, which never means unused
-    facts: dict[int, ProcessInfo] = {}
+    processes: dict[int, ProcessInfo] = {}
     taken_at: float = 0.0
 
 
-class Meter:
-    def __init__(self, gpus: Gpus, uuid: str, log: Log) -> None:
+class Device:
+    """Samples one GPU, sets its compute mode, and closes it."""
+
+    def __init__(self, gpus: Gpus, uuid: str, root: Path, log: Log) -> None:
         self._gpus, self._uuid = gpus, uuid
+        self._mode = ComputeMode(gpus, root, uuid)
         self._failure_log = FailureLog(log, "reading the GPU's processes")
-        self._calls = SingleFlight()
-        self.last = Sample()
+        self._samples, self._changes = SingleFlight(), SingleFlight()
 
-    def clients(self) -> set[int]:
-        """The last sample's MPS clients, less those seen to have exited since."""
-        usage, facts = self.last.usage or Usage(), self.last.facts
-        return {pid for pid in usage.mps_clients if pid not in facts or procfs.exists(pid)}
-
-    def forget(self) -> None:
-        self.last = Sample()
-
-    async def sample(self, also: Collection[int]) -> Sample:
-        """`also`: processes to identify even if the driver does not list them."""
+    async def sample(self, also: Collection[int], last: Sample) -> Sample:
+        """List the GPU's processes. Those in `also` are identified even if NVML omits them."""
         failure: object
         try:
-            self.last, failure = await self._calls.run(SAMPLE_DEADLINE, self._take, also)
+            sample, failure = await self._samples.run(DEADLINE, self._take, also, last)
         except TimeoutError:
-            self.last, failure = Sample(facts=self.last.facts), "NVML does not answer"
-        if failure:
-            self._failure_log.failed(failure)
-        else:
-            self._failure_log.worked()
-        return self.last
+            sample, failure = Sample(processes=last.processes), "NVML does not answer"
+        self._failure_log.about([failure] if failure else [])
+        return sample
 
-    def _take(self, also: Collection[int]) -> tuple[Sample, AgentError | None]:
-        now, usage, failure = time.monotonic(), None, None
+    def exited(self, sample: Sample) -> set[int]:
+        """Return the processes of a sample that have exited since."""
+        return {pid for pid in sample.processes if not procfs.exists(pid)}
+
+    async def set_exclusive(self, exclusive: bool, deadline: float = DEADLINE) -> None:
+        """Set the exclusive compute mode, or restore the one from before. Raises AgentError."""
+        try:
+            if exclusive:
+                await self._changes.run(deadline, self._mode.make_exclusive)
+            elif self._mode.needs_restoring():
+                await self._changes.run(deadline, self._mode.restore)
+        except TimeoutError:
+            raise AgentError("NVML does not answer about the compute mode") from None
+
+    async def release(self) -> None:
+        """Close the GPU, so that it can be reset. Raises AgentError."""
+        try:
+            await self._changes.run(RELEASE_DEADLINE, self._gpus.release, self._uuid)
+        except TimeoutError:
+            raise AgentError("NVML hangs, so the agent still has the GPU open.") from None
+
+    def _take(self, also: Collection[int], last: Sample) -> tuple[Sample, AgentError | None]:
+        now = time.monotonic()
+        usage = failure = None
         try:
             usage = self._gpus.usage(self._uuid)
         except AgentError as error:
             failure = error
         pids = {*also, *usage.mps_clients, *usage.others} if usage else also
-        known = self.last.facts
-        facts = {pid: found for pid in pids if (found := process_info(pid, known.get(pid)))}
-        return Sample(usage, facts, now), failure
+        found = {pid: info for pid in pids if (info := process_info(pid, last.processes.get(pid)))}
+        return Sample(usage, found, now), failure

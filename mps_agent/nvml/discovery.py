@@ -1,71 +1,77 @@
-"""Finds the GPUs to supervise. Each is read in its own thread, so a sick one delays no other."""
+"""Finds a machine's GPUs. Each is read in its own thread, so that a sick one delays no other."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from mps_agent.linux.logs import log
 from mps_agent.linux.waiting import in_thread, within
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.gpu import Gpu, Gpus
-from mps_agent.nvml.device import answer
+from mps_agent.model.gpu import Gpu
+from mps_agent.nvml.api import Gpus
 
-STRAGGLER_AFTER = 0.5
+T = TypeVar("T")
+DEADLINE = 60.0  # without persistence mode the driver takes seconds per GPU
+LATE_AFTER = 0.5  # after the first usable GPU
+
+
+async def ask(function: Callable[..., T], *args: Any, deadline: float = DEADLINE) -> T:
+    """Make one call to NVML, which may hang."""
+    call = in_thread(function, *args)
+    if not await within(deadline, [call]):
+        raise AgentError(
+            f"NVML does not answer within {deadline:.0f} s. Look for Xid errors in `dmesg`."
+        )
+    return call.result()
+
+
+class Inventory:
+    """What NVML has said of each GPU so far. A late answer shows up when it comes."""
+
+    def __init__(self, total: int, lookups: dict[int | str, "asyncio.Task[Gpu]"]) -> None:
+        self.total = total
+        self.lookups = lookups
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        done = (each for each in self.lookups.values() if each.done() and not each.exception())
+        return list({each.result().uuid: each.result() for each in done}.values())
+
+    @property
+    def usable(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if not gpu.blocker]
+
+    @property
+    def failures(self) -> list[BaseException]:
+        """The errors of the GPUs that could not be read."""
+        return [
+            error for each in self.lookups.values() if each.done() and (error := each.exception())
+        ]
+
+    @property
+    def problems(self) -> list[BaseException]:
+        """The failures, and why MPS cannot use the GPUs that it cannot."""
+        return self.failures + [UsageError(gpu.blocker) for gpu in self.gpus if gpu.blocker]
 
 
 async def discover(
-    source: Gpus, named: Sequence[int | str], known: Sequence[Gpu] = ()
-) -> tuple[list[Gpu], list["asyncio.Task[Gpu | None]"]]:
-    """The suitable GPUs that have answered, and those that are still to.
+    nvml: Gpus,
+    named: Sequence[int | str] = (),
+    known: Sequence[Gpu] = (),
+    deadline: float = DEADLINE,
+) -> Inventory:
+    """Look up the named GPUs, or all. Return soon after one is usable, or when none can be.
 
     Those in `known` are not asked again: one may be stopped for a reset.
     """
-    total = await answer(in_thread(source.count))
-    if not total:
-        raise AgentError(
-            "NVML shows no GPU. Check `nvidia-smi -L`; in a container, NVIDIA_VISIBLE_DEVICES."
-        )
-    blockers: list[str] = []
 
-    async def look(which: int | str) -> Gpu | None:
-        if same := [gpu for gpu in known if which in (gpu.index, gpu.uuid)]:
-            return same[0]
-        try:
-            gpu = await answer(in_thread(source.describe, which))
-            if gpu.blocker:
-                raise UsageError(gpu.blocker)
-        except AgentError as error:
-            if named and isinstance(error, UsageError):
-                raise
-            if started:
-                log.warning("skipping a GPU: %s", error)
-            blockers.append(str(error))
-            return None
-        return gpu
+    async def look_up(which: int | str) -> Gpu:
+        same = (gpu for gpu in known if which in (gpu.index, gpu.uuid))
+        return next(same, None) or await ask(nvml.describe, which, deadline=deadline)
 
-    started = False
-    tasks = [asyncio.create_task(look(which)) for which in named or range(total)]
-    try:
-        for task in asyncio.as_completed(tasks):
-            if await task:
-                break
-        await within(STRAGGLER_AFTER, tasks)
-        found = [gpu for task in tasks if task.done() and (gpu := task.result())]
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
-    if not found or (named and blockers):
-        raise AgentError(" ".join(sorted(blockers)))
-    for blocker in sorted(blockers):
-        log.warning("skipping a GPU: %s", blocker)
-    started = True
-    return found, [task for task in tasks if not task.done()]
-
-
-async def refuse_unknown(source: Gpus, names: Iterable[int | str], found: Sequence[Gpu]) -> None:
-    """A misspelt UUID would leave its GPU with the defaults. A sick GPU is no reason to refuse."""
-    for name in set(names) - {each for gpu in found for each in (gpu.index, gpu.uuid)}:
-        call = in_thread(source.describe, name)
-        if await within(STRAGGLER_AFTER, [call]) and isinstance(call.exception(), UsageError):
-            raise UsageError(f"[gpu.{name}]: {call.exception()}")
+    total = await ask(nvml.count, deadline=deadline)
+    lookups = {which: asyncio.create_task(look_up(which)) for which in named or range(total)}
+    inventory, pending = Inventory(total, lookups), set(lookups.values())
+    while pending and not inventory.usable:
+        _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+    await within(LATE_AFTER, pending)
+    return inventory

@@ -10,8 +10,9 @@ from typing import Any
 import pynvml
 
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.gpu import Gpu, Unsupported, Usage
+from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.model.limits import MIB
+from mps_agent.nvml.api import Unsupported
 
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
@@ -85,7 +86,7 @@ class Nvml:
             pynvml.nvmlDeviceGetMemoryLimits_v1(device, found)
             return int(found.hardLimit) // MIB
 
-    def let_go(self, uuid: str) -> None:
+    def release(self, uuid: str) -> None:
         """NVML closes its handles only all at once. The other GPUs' reopen at their next call."""
         with self._idle:
             if not self._idle.wait_for(lambda: not self._calls, timeout=5):

@@ -11,6 +11,7 @@ from mps_agent.model.paths import GroupPaths
 
 MAX_REQUEST_BYTES = 1 << 14
 SILENCE_LIMIT = 5.0  # a working agent sends a line every second
+Progress = Callable[[str], None]
 
 
 class _Request(Struct, tag=str.lower, tag_field="command", frozen=True, omit_defaults=True):
@@ -57,7 +58,7 @@ class Reply(Struct, frozen=True):
     exit_status: int | None = None  # None until the last line
 
 
-def ask(paths: GroupPaths, request: Request, progress: Callable[[str], None]) -> str:
+def ask(paths: GroupPaths, request: Request, progress: Progress) -> str:
     """The agent's answer. A refusal is raised."""
     group, message = f"group {paths.name}", msgspec.json.encode(request) + b"\n"
     if len(message) > MAX_REQUEST_BYTES:

@@ -12,13 +12,8 @@ from msgspec import Struct
 from mps_agent.linux.files import read_live, socket_inode
 from mps_agent.model.limits import Limits, lowest
 from mps_agent.model.paths import CEILING_FILE
-from mps_agent.model.status import STALE_AFTER, GroupStatus, State, Timestamp, driver_major
+from mps_agent.model.status import STALE_AFTER, GroupStatus, Timestamp
 from mps_agent.rundir.status import age
-
-
-def needs_shared_shm(driver_version: str | None) -> bool:
-    """Whether a client must have its server's /dev/shm."""
-    return (driver_major(driver_version) or 580) < 580
 
 
 class Ceiling(Struct, frozen=True):
@@ -35,11 +30,11 @@ class Ceiling(Struct, frozen=True):
     shm: str | None = None  # the servers' /dev/shm, by `inode_of`
 
     @classmethod
-    def of(cls, status: GroupStatus, answering: bool, shm: str | None) -> "Ceiling":
+    def of(cls, status: GroupStatus, is_open: bool, shm: str | None) -> "Ceiling":
         one_uid = status.clients and status.servers and not status.multi_user
         return cls(
             updated_at=status.updated_at,
-            open=answering and status.state is not State.STOPPING and not status.draining,
+            open=is_open,
             state="draining" if status.draining else status.state,
             reason=status.reason,
             gpu_memory_mib=status.gpu.memory_mib,

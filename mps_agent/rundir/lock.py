@@ -8,21 +8,14 @@ import stat
 import time
 from pathlib import Path
 
-from msgspec import Struct
-
 from mps_agent.linux import files
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.paths import MAX_PIPE_PATH, GroupPaths
+from mps_agent.model.paths import MAX_PIPE_PATH, ContainerMounts, GroupPaths
+from mps_agent.model.reasons import Code
 
 
 class GroupBusy(AgentError):
     """Another agent holds the group."""
-
-
-class ContainerMounts(Struct, frozen=True):
-    """Containers will mount `pipe/`, and `shm/` as the /dev/shm that older drivers share."""
-
-    selinux_label: str | None = None
 
 
 def check_location(paths: GroupPaths) -> None:
@@ -102,7 +95,10 @@ class GroupLock:
         """Release the group, and remove only what `take` made."""
         for path in reversed(self._made):
             with contextlib.suppress(OSError):
-                path.unlink() if path == self.paths.lock else path.rmdir()
+                if path == self.paths.lock:
+                    path.unlink()
+                else:
+                    path.rmdir()
         self.release()
 
     def remove(self) -> None:
@@ -134,10 +130,12 @@ class GroupLock:
             os.close(lock)
             raise GroupBusy(
                 f"another mps-agent already supervises group {paths.name} in {paths.root}. "
-                "Stop that one first, or see it with `mps-agent status`."
+                "Stop that one first, or see it with `mps-agent status`.",
+                Code.GROUP_BUSY,
             )
         self._lock, self.held_since = lock, time.monotonic()
-        self._made += [paths.lock] * is_new
+        if is_new:
+            self._made.append(paths.lock)
 
     def _make(self, directory: Path, mode: int = 0o755) -> None:
         """An existing directory keeps its inode: containers may have it mounted."""
@@ -155,13 +153,13 @@ class GroupLock:
             directory.chmod(mode)
 
 
-def make_shared(directory: Path, mounts: ContainerMounts) -> None:
+def make_shared(directory: Path, selinux_label: str | None) -> None:
     """Fit a directory that the kubelet made to be every container's /dev/shm."""
     try:
         directory.chmod(0o1777)
     except OSError as error:
         raise UsageError(f"cannot change {directory}: {error.strerror}. Run as root.") from error
-    _label(mounts.selinux_label, directory)
+    _label(selinux_label, directory)
 
 
 def _label(label: str | None, *directories: Path) -> None:

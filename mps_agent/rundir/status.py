@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mps_agent.linux.files import read_live
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import GroupPaths, is_group_name
+from mps_agent.model.reasons import Code, code_from_message
 from mps_agent.model.status import STALE_AFTER, VERSION, GroupStatus, State
 from mps_agent.model.text import duration
 
@@ -41,30 +42,36 @@ def age(updated_at: datetime | None) -> float:
 
 
 def read_status(paths: GroupPaths) -> GroupStatus:
-    """Never fails and never waits: a bad file spoils only its own group's row."""
+    """Read one group's status. It never fails or waits: a bad file spoils only its own row."""
 
-    def unknown(reason: str) -> GroupStatus:
-        return GroupStatus(name=paths.name, state=State.UNSUPERVISED, reason=reason)
+    def unknown(code: Code, reason: str) -> GroupStatus:
+        return GroupStatus(
+            name=paths.name, state=State.UNSUPERVISED, reason=reason, reason_code=code
+        )
 
     try:
         data, alive = read_live(paths.status, MAX_BYTES)
         version = msgspec.json.decode(data, type=_Versioned).version
         if version != VERSION:
-            return unknown(f"status.json has format {version}; read it with a newer mps-agent")
-        status = replace(msgspec.json.decode(data, type=GroupStatus), name=paths.name)
+            newer = f"status.json has format {version}; read it with a newer mps-agent"
+            return unknown(Code.STATUS_UNREADABLE, newer)
+        status = msgspec.json.decode(data, type=GroupStatus)
     except FileNotFoundError:
-        return unknown("no agent has published a status")
+        return unknown(Code.NO_AGENT, "no agent has published a status")
     except OSError as error:
-        return unknown(f"cannot read status.json: {error.strerror}")
+        return unknown(Code.STATUS_UNREADABLE, f"cannot read status.json: {error.strerror}")
     except (ValueError, RecursionError) as error:
-        return unknown(f"status.json is corrupt: {error}")
+        return unknown(Code.STATUS_UNREADABLE, f"status.json is corrupt: {error}")
 
-    seconds = age(status.updated_at)
+    code = status.reason_code or code_from_message(status.reason)
+    status, seconds = replace(status, name=paths.name, reason_code=code), age(status.updated_at)
     if alive and seconds <= STALE_AFTER:
         return status
-    cause = "the agent's heartbeat is stale" if alive else "no agent holds this group"
     last = f"; it was {status.state} {duration(seconds)} ago" if status.updated_at else ""
-    return replace(status, state=State.UNSUPERVISED, reason=cause + last)
+    if alive:
+        stale = f"the agent's heartbeat is stale{last}"
+        return status.because(State.UNSUPERVISED, Code.AGENT_HUNG, stale)
+    return status.because(State.UNSUPERVISED, Code.NO_AGENT, f"no agent holds this group{last}")
 
 
 def read_all(root: Path) -> list[GroupStatus]:

@@ -1,4 +1,4 @@
-"""The simulated side of `Driver`: Tesla T4s whose processes are files under the root."""
+"""The simulated side of `Backend`: Tesla T4s whose processes are files under the root."""
 
 import contextlib
 import sys
@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from mps_agent.linux.procfs import Identity
 from mps_agent.model.errors import UsageError
-from mps_agent.model.gpu import Gpu, Unsupported, Usage
+from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.mps.programs import Programs
+from mps_agent.nvml.api import Unsupported
 
 HERE = Path(__file__).parent
 PROGRAMS = Programs((sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE))
@@ -30,7 +31,15 @@ class SimulatedGpus:
     def __init__(self, root: Path, number: int) -> None:
         self._root = root
         self._gpus = [
-            Gpu(i, f"GPU-51301a7e-0000-0000-0000-{i:012x}", "Simulated T4", 15360, None, (7, 5))
+            Gpu(
+                i,
+                f"GPU-51301a7e-0000-0000-0000-{i:012x}",
+                "Simulated T4",
+                15360,
+                None,
+                (7, 5),
+                simulated=True,
+            )
             for i in range(number)
         ]
         self._modes: dict[str, int] = {}
@@ -65,5 +74,5 @@ class SimulatedGpus:
     def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
         raise Unsupported("the simulated driver has no cgroup limits.")
 
-    def let_go(self, uuid: str) -> None:
+    def release(self, uuid: str) -> None:
         """There is no handle to close."""

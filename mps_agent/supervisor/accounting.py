@@ -23,40 +23,40 @@ class Account(Struct, frozen=True):
     known: bool = False
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []  # neither clients nor our servers
-    holdings: list[TenantUsage] = []
+    tenants: list[TenantUsage] = []
 
 
 def account(
     sample: Sample, clients: Collection[int], servers: Collection[int], tenants: Sequence[Tenant]
 ) -> Account:
     usage = sample.usage or Usage()
-    holdings = [TenantUsage(tenant) for tenant in tenants]
+    by_tenant = [TenantUsage(tenant) for tenant in tenants]
     by_pod = defaultdict(list)
-    for holding in holdings:
-        by_pod[holding.tenant.uid].append(holding)
+    for use in by_tenant:
+        by_pod[use.tenant.uid].append(use)
 
     def describe(pid: int, is_client: bool) -> ClientStatus:
         used = usage.mps_clients.get(pid, usage.others.get(pid)), usage.sm_percent.get(pid)
-        facts = sample.facts.get(pid)
-        if facts is None:
+        info = sample.processes.get(pid)
+        if info is None:
             return ClientStatus(pid, *used)
-        at = facts.placement
-        for holding in by_pod.get(at.pod_uid, ()) if at else ():
-            tenant = holding.tenant
+        at = info.placement
+        for use in by_pod.get(at.pod_uid, ()) if at else ():
+            tenant = use.tenant
             container = tenant.containers.get(at.container_id or "") if at else None
             if tenant.container in (None, container):
                 where = tenant.namespace, tenant.name, container
-                process = ClientStatus(pid, *used, facts.user, facts.command, *where)
-                (holding.clients if is_client else holding.others).append(process)
+                process = ClientStatus(pid, *used, info.user, info.command, *where)
+                (use.clients if is_client else use.others).append(process)
                 return process
-        return ClientStatus(pid, *used, facts.user, facts.command)
+        return ClientStatus(pid, *used, info.user, info.command)
 
     strangers = sorted(usage.others.keys() - clients - set(servers))
     return Account(
         known=sample.usage is not None,
         clients=[describe(pid, is_client=True) for pid in sorted(clients)],
         others=[describe(pid, is_client=False) for pid in strangers],
-        holdings=holdings,
+        tenants=by_tenant,
     )
 
 
@@ -67,10 +67,8 @@ def total(values: Iterable[int | None]) -> int | None:
     return sum(known) if known or not values else None
 
 
-def tenant_status(
-    holding: TenantUsage, known: bool, driver_limit: int | None, faulted: Collection[int]
-) -> TenantStatus:
-    tenant, processes = holding.tenant, holding.clients + holding.others
+def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> TenantStatus:
+    tenant, processes = use.tenant, use.clients + use.others
     by_container = defaultdict(list)
     for process in processes:
         by_container[process.container or ""].append(process)
@@ -86,8 +84,8 @@ def tenant_status(
         memory_mib=memory,
         sm_percent=sm,
         containers=[ContainerUse(name, *_use(own)) for name, own in sorted(by_container.items())],
-        driver_limit_mib=driver_limit,
-        must_restart=any(client.pid in faulted for client in holding.clients),
+        driver_limit_mib=tenant.driver_limit_mib,
+        must_restart=any(client.pid in faulted for client in use.clients),
     )
 
 

@@ -1,30 +1,12 @@
-"""What a caller tells a supervisor."""
-
-from collections.abc import Callable
-from pathlib import Path
+"""What a source wants of a group. This is all that goes down to the supervisor."""
 
 from msgspec import Struct
 
-from mps_agent.model.gpu import Gpu, Gpus
+from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import GroupPaths
-from mps_agent.mps.programs import Programs
-
-
-class Backend(Struct, frozen=True):
-    """NVIDIA's side of things, real or simulated."""
-
-    gpus: Gpus
-    find_programs: Callable[[], Programs]
-    simulated: bool = False
-
-
-class Options(Struct, frozen=True):
-    start_server: bool = True
-    multi_user: bool = True
-    exclusive: bool = False  # the compute mode
-    source: str = "run"
-    client_priority: int = 0
+from mps_agent.model.paths import ContainerMounts, GroupPaths
+from mps_agent.model.reasons import Reason
+from mps_agent.settings import AgentSettings
 
 
 class Tenant(Struct, frozen=True):
@@ -40,27 +22,40 @@ class Tenant(Struct, frozen=True):
     run_as_user: int | None = None
     shares_shm: bool = False
     leaving: bool = False
+    # What enforcement has done about it, for status to show:
+    driver_limit_mib: int | None = None
+    action: str | None = None
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
-    @property
-    def key(self) -> tuple[str, str | None]:
-        return self.uid or str(self), self.container
+
+class Tenancy(Struct, frozen=True):
+    """A group's tenants, whose shares its ceiling follows."""
+
+    known: bool = False  # whether the list is recent enough to go by
+    tenants: tuple[Tenant, ...] = ()  # oldest first
+    expected: tuple[Limits, ...] = ()  # shares to cover, though no tenant is listed for them
+    hold_down: float = 0.0
 
 
-class Rules(Struct, frozen=True):
-    """For a group with tenants."""
+class Desired(Struct, frozen=True):
+    """Everything that a source asks of one GPU's group."""
 
-    hold_down: float
-    evict_after: float | None  # None: report only
-    terminate_clients: bool
-    cgroup_root: Path | None  # None: no driver-enforced totals
-
-
-class GroupSpec(Struct, frozen=True):
-    paths: GroupPaths
+    name: str
     gpu: Gpu
-    limits: Limits
-    options: Options
-    blocker: str | None = None  # why no daemon may run; the group is then `down` with this reason
+    source: str  # the command, as status shows it
+    settings: AgentSettings
+    limits: Limits = Limits()  # as configured
+    tenancy: Tenancy | None = None  # None where the limits do not follow tenants
+    mounts: ContainerMounts | None = None
+    blocker: Reason | None = None  # why no daemon may run
+    pending: str | None = None  # a change that waits for the clients to leave
+
+    @property
+    def paths(self) -> GroupPaths:
+        return GroupPaths(self.settings.root, self.name)
+
+    @property
+    def tenants(self) -> tuple[Tenant, ...]:
+        return self.tenancy.tenants if self.tenancy else ()

@@ -1,181 +1,235 @@
-"""One supervised group, as its callers see it."""
+"""One supervised GPU. Desired state goes in, and status comes out."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from mps_agent.linux.logs import group_log
-from mps_agent.linux.service import Background
-from mps_agent.linux.waiting import Changes, in_thread, within
+from mps_agent.linux.logs import FailureLog, group_log
+from mps_agent.linux.tasks import Tasks
+from mps_agent.linux.waiting import Changes, clock, within
 from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import Limits, lowest
-from mps_agent.model.status import GroupStatus, State
-from mps_agent.model.text import count
-from mps_agent.nvml.compute_mode import ComputeMode
-from mps_agent.nvml.device import SAMPLE_DEADLINE, Meter
-from mps_agent.rundir.lock import GroupLock
-from mps_agent.rundir.overrides import OverridesFile
+from mps_agent.model.status import HEARTBEAT_INTERVAL, GroupStatus, State
+from mps_agent.mps.daemon import Daemon
+from mps_agent.nvml.device import Device
+from mps_agent.rundir.admin import Progress, Request
+from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.supervisor import machine
-from mps_agent.supervisor.admin import AdminServer
-from mps_agent.supervisor.chores import Chores
-from mps_agent.supervisor.desired import Backend, GroupSpec, Options, Tenant
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.gpu import GpuControl
 from mps_agent.supervisor.machine import Phase
-from mps_agent.supervisor.policy import Orphans
-from mps_agent.supervisor.publisher import Publisher
+from mps_agent.supervisor.policy import Decision, Observed, Orphans, Shutdown, decide
 from mps_agent.supervisor.report import report
 from mps_agent.supervisor.requests import Requests
-from mps_agent.supervisor.runner import DaemonRunner
+from mps_agent.supervisor.runner import DaemonRunner, DaemonSpec
 from mps_agent.supervisor.usage import UsageTracker
 
 QUICK_LOOK = 0.25  # all that a stop can spare for a daemon or driver that may be hung
-LET_GO_DEADLINE = 10.0
 
 
 class Group:
-    def __init__(self, spec: GroupSpec, driver: Backend, claim: GroupLock | None = None) -> None:
-        self.name, self.driver = spec.paths.name, driver
-        self.log = log = group_log(self.name)
-        self.claim = claim or GroupLock(spec.paths)
-        self.changes = Changes()
-        self.status = GroupStatus(name=self.name, state=State.STARTING)
-        self.loop = DaemonRunner(spec, driver, self.claim, log, self.publish)
-        self.ledger = UsageTracker(
-            spec.gpu, Meter(driver.gpus, spec.gpu.uuid, log), self.loop.daemon, log
-        )
-        self._admin = AdminServer(spec.paths.admin_socket, Requests(self).answer)
-        mode = ComputeMode(driver.gpus, spec.paths.root, spec.gpu.uuid)
-        self.book = OverridesFile(spec.paths, spec.gpu.uuid)
-        self.chores = Chores(self.loop, self.ledger, self.claim, self._admin, mode, self.book, log)
-        self.configured = spec.limits  # before an operator's overrides
-        self.drains = 0  # requests that are waiting for the clients
-        self.pending: str | None = None
-        self._ceiling = Limits()  # what its tenants need
-        self._publisher = Publisher(self.claim, log)
-        self._tasks = Background()
-        self._sampling: asyncio.Task[object] | None = None
-        self._started = False
-        self._leaving: str | None = None
+    """Supervises one GPU from the moment that it is made until `close`.
 
-    def start(self) -> None:
-        spec, self._started = self.loop.spec, True
-        simulated = "SIMULATED " if self.driver.simulated else ""
-        self.log.info("supervising %s%s in %s", simulated, spec.gpu, spec.paths.directory)
-        if self.book.problem:
-            self.log.warning("%s", self.book.problem)
-        self.configure(self.configured)
-        if self.book.orders.stopped:
-            self._tasks.run(self._stay_stopped())
-        else:
-            self.loop.handle(machine.Start())
-        self._tasks.run(self.chores.run(self.changes, lambda: self.publish(heartbeat=True)))
+    Whenever anything changes, `_reconcile` asks the policy for a decision, hands that to the
+    parts that act on it, and publishes the status.
+    """
 
-    def configure(self, limits: Limits, options: Options | None = None) -> None:
-        """Takes effect without a restart, but for multi-user mode."""
-        spec, book, ledger = self.loop.spec, self.book, self.ledger
-        self.configured, book.orders = limits, book.orders.under(limits)
-        limits = lowest([book.orders.limits(limits), self._ceiling])
-        wanted = replace(spec, limits=limits, options=options or spec.options)
-        # The exclusive mode would shut out a pod that never asked for MPS.
-        all_mps = bool(ledger.tenants) and all(tenant.mps for tenant in ledger.tenants)
-        harmless = ledger.tenants_known is None or (ledger.tenants_known and all_mps)
-        self.chores.exclusive = wanted.options.exclusive and harmless
-        if wanted != spec:
-            self.loop.spec = wanted
-            self.loop.handle(machine.ProbeRequested())
+    def __init__(
+        self, desired: Desired, daemon: Daemon, device: Device, directory: GroupDirectory
+    ) -> None:
+        self.desired = desired
+        self.status = GroupStatus(name=desired.name, state=State.STARTING)
+        self._daemon, self._directory = daemon, directory
+        self._log = log = group_log(desired.name)
+        self._runner = DaemonRunner(daemon, directory, log, self._reconcile)
+        self._usage = UsageTracker(daemon, device, log)
+        self._gpu = GpuControl(device, self._usage, log)
+        self._requests = Requests(self, self._runner, daemon, self._gpu, directory, self._reconcile)
+        self._tasks, self._changes = Tasks(log), Changes()
+        self._decision = Decision()
+        self._published: tuple[GroupStatus, bool] | None = None
+        self._logged = ""
+        self._shutdown: Shutdown | None = None
+        self._wrong_user_mode = False
 
-    def set_tenants(self, tenants: Sequence[Tenant], known: bool, ceiling: Limits) -> None:
-        """Oldest first."""
-        ledger = self.ledger
-        if (tenants, known, ceiling) != (ledger.tenants, ledger.tenants_known, self._ceiling):
-            ledger.tenants, ledger.tenants_known, self._ceiling = tenants, known, ceiling
-            self.configure(self.configured)
-            self.publish()
+        simulated = "SIMULATED " if desired.gpu.simulated else ""
+        log.info("supervising %s%s in %s", simulated, desired.gpu, directory.paths.directory)
+        directory.overrides = directory.overrides.under(desired.limits)
+        self._reconcile()
+        self._tasks.keep("keeping the directory", self._tend_directory)
+        self._tasks.keep("watching the GPU", self._tend_gpu, self._forget_usage)
 
-    def clients(self) -> list[int]:
-        return sorted(self.ledger.clients())
+    def update(self, desired: Desired) -> None:
+        """Change what is wanted. The name and the GPU must stay the same."""
+        if desired != self.desired:
+            self.desired = desired
+            self._directory.overrides = self._directory.overrides.under(desired.limits)
+            self._reconcile()
 
-    async def refresh(self, deadline: float) -> None:
-        """Ask the daemon and the driver afresh, as far as they answer in time."""
-        loop, probes = self.loop, self.loop.probes
-        if loop.machine.phase is Phase.STOPPED:
-            return  # a sample would open the GPU again
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for a condition, which is tested at each change. Return whether it holds."""
+        return await self._changes.until(condition, timeout)
 
-        def asked() -> bool:
-            m = loop.machine
-            return loop.probes > probes or m.phase is not Phase.RUNNING or m.misses > 0
+    async def clients(self, deadline: float = QUICK_LOOK) -> list[int]:
+        """Ask the daemon and NVML afresh for the clients, as far as they answer in time."""
+        runner, probes = self._runner, self._runner.probes
 
-        if self._sampling is None or self._sampling.done():
-            self._sampling = asyncio.create_task(self.ledger.sample())
-        loop.handle(machine.ProbeRequested())
-        await asyncio.gather(
-            self.changes.until(asked, deadline), within(min(deadline, 1), [self._sampling])
-        )
+        def probed() -> bool:
+            answering = runner.machine.phase is Phase.RUNNING and not runner.machine.misses
+            return runner.probes > probes or not answering
 
-    async def drain(self) -> None:
-        """Keep serving until no client is left. The caller sets the deadline."""
-        await self.refresh(QUICK_LOOK)
-        while clients := self.clients():
-            self._leaving = f"waiting for {count(len(clients), 'client')} to leave"
-            self.publish()
-            await asyncio.sleep(QUICK_LOOK)
-            await self.refresh(QUICK_LOOK)
+        if runner.machine.phase is not Phase.STOPPED:  # a sample would open the GPU again
+            sampling = self._tasks.once("sampling the GPU", self._usage.sample())
+            runner.handle(machine.ProbeRequested())
+            await asyncio.gather(self.until(probed, deadline), within(min(deadline, 1), [sampling]))
+        return sorted(self._usage.clients())
 
-    async def stop(self) -> None:
-        """Reap everything. The caller still holds `claim`, to release or remove."""
-        clients = self.clients()
-        self._leaving = f"cutting off {count(len(clients), 'client')}" if clients else ""
+    async def request(self, request: Request, progress: Progress = lambda line: None) -> str:
+        """Carry out an operator's request, and return the answer. A refusal is an AgentError."""
+        return await self._requests.answer(request, progress)
+
+    async def close(
+        self,
+        serve_while: Callable[[], bool] = lambda: False,
+        may_delete: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        """End the group: serve its clients while `serve_while` holds, then reap every process.
+
+        The directory is deleted if no client was cut off and `may_delete` agrees.
+        """
+        while serve_while() and (clients := await self.clients()):
+            self._shutdown = Shutdown(serving=True, clients=len(clients))
+            self._reconcile()
+            await asyncio.sleep(QUICK_LOOK / 2)
+        self._shutdown = Shutdown(serving=False, clients=len(self._usage.clients()))
         self._tasks.cancel()
-        await self.reap(QUICK_LOOK)
-        self._admin.close(unlink=self.claim.held)
-        self._publisher.close()
-        self.loop.daemon.log.close()
+        self._reconcile()
+        await self.until(lambda: self._runner.machine.phase is Phase.STOPPED)
+        if self._daemon.orphans:
+            self._log.error("%s", Orphans(self._daemon.orphans))
+        await self._gpu.restore_mode(QUICK_LOOK)
+        self._directory.withdraw()
+        self._daemon.close()
+        if may_delete and not self._shutdown.clients and await may_delete():
+            try:
+                self._directory.remove()
+            except OSError as error:
+                self._log.warning("cannot remove the group's directory: %s", error)
+        self._directory.release()
 
-    async def reap(self, driver_deadline: float) -> None:
-        """End daemon and servers, and put the compute mode back."""
-        self.loop.handle(machine.Stop())
-        await self.changes.until(lambda: self.loop.machine.phase is Phase.STOPPED)
-        if stuck := self.loop.daemon.family.orphans:
-            self.log.error("%s", Orphans(stuck, (), unknown=False))
-        await self.chores.apply_mode(False, driver_deadline)
-        if self.chores.mode_problem:
-            self.log.error("%s; `mps-agent reap` tries again", self.chores.mode_problem.rstrip("."))
+    def _reconcile(self, heartbeat: bool = False) -> None:
+        desired, overrides = self.desired, self._directory.overrides
+        observed = self._observe()
+        self._decision = decision = decide(desired, overrides, observed, clock())
+        spec = DaemonSpec(decision.limits, desired.settings, desired.blocker)
+        self._runner.apply(spec if decision.run_daemon else None)
+        self._changes.announce()  # waiters run later, and then find the new status
+        self.status = report(desired, overrides, observed, decision, self._daemon, self._usage)
+        self._log_state()
+        self._publish(heartbeat)
 
-    async def let_go(self) -> None:
-        """Leave nothing of ours on the GPU, so that it can be reset."""
-        await self.reap(SAMPLE_DEADLINE)
-        closing = in_thread(self.driver.gpus.let_go, self.loop.spec.gpu.uuid)
-        await within(LET_GO_DEADLINE, [closing])
-        self.ledger.forget()
-        self.publish()
-        if not closing.done():
-            raise AgentError("NVML hangs, so the agent still has the GPU open.")
-        closing.result()
-        if stuck := self.loop.daemon.family.orphans:
-            raise AgentError(f"{Orphans(stuck, (), unknown=False)}.")
-
-    async def _stay_stopped(self) -> None:
-        """The last agent may have died half-way through the stop."""
-        try:
-            await self.loop.take_group()
-            self.loop.handle(machine.Start())  # called off at once, before anything is launched
-            await self.let_go()
-        except AgentError as error:
-            self.log.error("%s", error)
-
-    def publish(self, heartbeat: bool = False) -> None:
-        if not self._started:
-            return
-        status = report(self.loop, self.ledger, self.chores, self.driver.simulated)
-        overridden = self.configured != self.book.orders.limits(self.configured)
-        status = replace(
-            status,
-            configured_limits=self.configured if overridden else None,
-            draining=self.drains > 0,
-            pending=self.pending,
+    def _observe(self) -> Observed:
+        now, health, reading = self._runner.machine, self._runner.health, self._daemon.reading
+        answering = now.phase is Phase.RUNNING and not now.misses
+        in_force = reading.in_force if reading and answering else None
+        self._usage.update(self.desired, in_force, health.faulted_clients)
+        return Observed(
+            machine=now,
+            health=health,
+            orphans=self._usage.orphans,
+            faulted_pods=[f"{t.namespace}/{t.name}" for t in self._usage.tenants if t.must_restart],
+            exclusive=self._gpu.exclusive,
+            mode_problem=self._gpu.mode_problem,
+            wrong_user_mode=self._wrong_user_mode,
+            draining=self._requests.drains > 0,
+            shutdown=self._shutdown,
+            needs=self._decision.needs,
         )
-        if self._leaving is not None:
-            status = replace(status, state=State.STOPPING, reason=self._leaving)
-        self.status, m = status, self.loop.machine
-        self._publisher.publish(status, m.answered and not m.misses, heartbeat)
-        self.changes.announce()
+
+    def _log_state(self) -> None:
+        status = self.status
+        line = f"{status.state}: {status.reason}" if status.reason else str(status.state)
+        if status.state is State.READY:
+            line += f": daemon {status.daemon_pid} gives each client {status.limits}"
+        elif status.state is State.DOWN:
+            line = line.rstrip(".") + "; retrying"
+        if status.pending:
+            line += f"; {status.pending}"
+        if line != self._logged:
+            self._logged = line
+            bad = status.state in (State.DOWN, State.DEGRADED)
+            (self._log.warning if bad else self._log.info)("%s", line)
+
+    def _publish(self, heartbeat: bool) -> None:
+        """Write the status if it has news. Figures that change at every probe wait for a beat."""
+        news = replace(self.status, probe_seconds=None, sampled_monotonic=None)
+        if news.state is State.STARTING and not self._runner.machine.answered:
+            news = replace(news, daemon_pid=None)  # a write takes as long as a step of a launch
+        latest = news, self._decision.gate_open
+        if heartbeat or latest != self._published:
+            written = self._directory.publish(self.status, self._decision.gate_open)
+            self._published = latest if written else None
+
+    async def _tend_directory(self) -> None:
+        """Repair the directory and publish a heartbeat, whatever daemon and driver do."""
+        failures = FailureLog(self._log, "repairing the group's directory")
+        while True:
+            began = clock()
+            try:
+                await self._directory.repair(self.request)
+                self._daemon.save_record()
+                failures.worked()
+            except (AgentError, OSError) as error:
+                if self._daemon.has_inherited:  # before that, the launch reports it
+                    failures.failed(error)
+            self._reconcile(heartbeat=True)
+            if self._daemon.has_inherited:
+                await asyncio.sleep(max(0.1, began + HEARTBEAT_INTERVAL - clock()))
+            else:
+                await self.until(lambda: self._daemon.has_inherited, HEARTBEAT_INTERVAL)
+
+    async def _tend_gpu(self) -> None:
+        """Sample the GPU and keep its compute mode, or keep it closed for a stopped group."""
+        failures = FailureLog(self._log, "closing the GPU")
+        while True:
+            began, wanted = clock(), self._wanted_of_gpu()
+            stopped, exclusive = wanted
+            if stopped:
+                try:
+                    await self._gpu.release()
+                except AgentError as error:
+                    failures.failed(error)
+            else:
+                if await self._gpu.tend(exclusive):
+                    self._runner.handle(machine.ProbeRequested())  # a new server can start now
+                await self._change_user_mode()
+            self._reconcile()
+
+            def has_news(stopped: bool = stopped, wanted: object = wanted) -> bool:
+                new_orphans = self._usage.has_new_orphans and not stopped
+                return new_orphans or self._wanted_of_gpu() != wanted
+
+            await self.until(has_news, max(0.1, began + HEARTBEAT_INTERVAL - clock()))
+
+    def _wanted_of_gpu(self) -> tuple[bool, bool | None]:
+        """Return whether to close the GPU, and its mode: None until the group has been ours."""
+        ours = self._daemon.has_inherited
+        stopped = ours and self._runner.machine.phase is Phase.STOPPED
+        return stopped, self._decision.exclusive if ours else None
+
+    def _forget_usage(self) -> None:
+        self._usage.forget()
+        self._reconcile()
+
+    async def _change_user_mode(self) -> None:
+        """Replace an idle daemon that is not in the configured multi-user mode."""
+        wrong = False
+        with contextlib.suppress(AgentError, OSError):  # the programs are gone, so no restart
+            wanted = self.desired.settings.multi_user
+            wrong = self._runner.machine.answered and not await self._daemon.is_in_mode(wanted)
+        if wrong and not self._usage.clients() and not await self.clients():
+            self._log.info("the daemon restarts to change multi-user mode, as configured")
+            self._runner.handle(machine.Restart(cut_off_clients=False))
+            wrong = False
+        self._wrong_user_mode = wrong

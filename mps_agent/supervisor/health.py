@@ -4,13 +4,15 @@ The daemon answers normally even when no server can start, so this joins its rep
 log. Nothing found here restarts anything: a new daemon would not cure it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.text import listing
 from mps_agent.mps.log import ClientQueued, GpuFault, Note, ServerFailed
-from mps_agent.mps.probe import ACTIVE, FAULT, Reading, Server
+from mps_agent.mps.protocol import ACTIVE, FAULT, Reading, Server
 
 STUCK_AFTER = 10.0
 WAITING_AFTER = 3.0
@@ -111,26 +113,33 @@ def waiting(h: Health, now: float) -> list[Queued]:
     return [q for q in h.queued if busy and now - q.since >= WAITING_AFTER]
 
 
-def problem(h: Health, now: float) -> str | None:
-    """What needs attention, worst first."""
+def problem(h: Health, now: float, faulted_pods: Collection[str] = ()) -> Reason | None:
+    """Say what needs attention, worst first."""
     if h.fault:
-        return (
+        message = (
             f"the server is in FAULT ({h.fault.rstrip('.')}); "
             "it takes no new clients until those it hit have exited"
         )
+        if faulted_pods:
+            message += f"; restart {listing(faulted_pods, 20)}"
+        elif h.faulted_clients:
+            message += f"; restart pid {listing(sorted(h.faulted_clients), 20)}"
+        return Reason(Code.GPU_FAULT, message)
     if h.mismatch:
-        return h.mismatch
+        return Reason(Code.LIMIT_MISMATCH, h.mismatch)
     if h.unready and now - h.unready[1] >= STUCK_AFTER:
         state = next(server.state for server in h.servers if server.pid == h.unready[0])
         what = "does not report its limits" if state == ACTIVE else f"is stuck in {state}"
-        return f"server {h.unready[0]} {what}, so new clients wait"
+        return Reason(Code.SERVER_STUCK, f"server {h.unready[0]} {what}, so new clients wait")
     if h.failure:
-        return f"the MPS server fails: {h.failure[0]}"
+        return Reason(Code.SERVER_FAILED, f"the MPS server fails: {h.failure[0]}")
     if h.attempts > 1 and not h.servers:
-        return "the MPS server exits at once, and the log does not say why"
+        message = "the MPS server exits at once, and the log does not say why"
+        return Reason(Code.SERVER_FAILED, message)
     if held := waiting(h, now):
-        return (
+        return Reason(
+            Code.UID_WAITING,
             f"uid {held[0].uid} is waiting until another uid's clients have left; "
-            "run all clients as one uid, or use multi-user mode (driver 555 or later)"
+            "run all clients as one uid, or use multi-user mode (driver 555 or later)",
         )
     return None

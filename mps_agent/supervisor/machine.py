@@ -11,6 +11,8 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.reasons import Code, Reason
+
 PROBE_INTERVAL = 2.0
 SETTLING_INTERVAL = 0.1  # while a server starts or limits change
 RETRY_INTERVAL = 0.25  # after a probe that got no answer
@@ -37,6 +39,14 @@ class Cause(StrEnum):
     REQUESTED = "requested"
 
 
+_CODES = {
+    Cause.DIED: Code.DAEMON_DIED,
+    Cause.HUNG: Code.DAEMON_HUNG,
+    Cause.UNREACHABLE: Code.SOCKET_GONE,
+    Cause.REQUESTED: Code.RESTART_REQUESTED,
+}
+
+
 class Action(Enum):
     LAUNCH = auto()  # -> Launched, LaunchFailed
     PROBE = auto()  # -> Answered, Blocked, Missed, Unreachable
@@ -56,6 +66,10 @@ class Stop(Event, frozen=True):
     pass
 
 
+class ReapLeftovers(Event, frozen=True):
+    """End what an earlier agent left running, without starting a daemon."""
+
+
 class Restart(Event, frozen=True):
     cut_off_clients: bool
 
@@ -73,7 +87,7 @@ class Launched(Event, frozen=True):
 
 
 class LaunchFailed(Event, frozen=True):
-    why: str
+    why: Reason
 
 
 class Answered(Event, frozen=True):
@@ -83,11 +97,11 @@ class Answered(Event, frozen=True):
 class Blocked(Event, frozen=True):
     """The probe did not reach the daemon, through no fault of the daemon's."""
 
-    why: str
+    why: Reason
 
 
 class Missed(Event, frozen=True):
-    why: str
+    why: Reason
 
 
 class Unreachable(Event, frozen=True):
@@ -105,7 +119,7 @@ class Ended(Event, frozen=True):
 class Machine(Struct, frozen=True):
     phase: Phase = Phase.STOPPED
     wake_at: float | None = None
-    reason: str = ""
+    reason: Reason = Reason()
     # About the present daemon:
     launched_at: float = 0.0
     answered: bool = False
@@ -124,6 +138,8 @@ def step(m: Machine, event: Event, now: float) -> Step:
     match m.phase, event:
         case Phase.STOPPED, Start():
             return Machine(Phase.LAUNCHING, restarts=m.restarts), Action.LAUNCH
+        case Phase.STOPPED, ReapLeftovers():
+            return Machine(Phase.REAPING, restarts=m.restarts), Action.REAP
         case Phase.REAPING, Ended():
             return Machine(restarts=m.restarts), None
         case Phase.STOPPED | Phase.REAPING, _:
@@ -142,7 +158,7 @@ def step(m: Machine, event: Event, now: float) -> Step:
         case Phase.RUNNING, Timer() | ProbeRequested() if m.wake_at is not None:
             return replace(m, wake_at=None), Action.PROBE
         case Phase.RUNNING, Answered(settled):
-            m = replace(m, answered=True, failing=False, misses=0, blocks=0, reason="")
+            m = replace(m, answered=True, failing=False, misses=0, blocks=0, reason=Reason())
             return _probe_in(m, PROBE_INTERVAL if settled else SETTLING_INTERVAL, now)
         case Phase.RUNNING, Blocked(why):
             m = replace(m, misses=0, blocks=m.blocks + 1, reason=why)
@@ -174,17 +190,18 @@ def _probe_in(m: Machine, seconds: float, now: float) -> Step:
     return replace(m, wake_at=now + seconds), None
 
 
-def _lost(m: Machine, cause: Cause, why: str, now: float) -> Step:
+def _lost(m: Machine, cause: Cause, message: str, now: float) -> Step:
     stable = m.answered and now - m.launched_at >= STABLE_AFTER
     failures = 1 if stable else m.failures + 1
     # One early death may be chance; a second in a row is an outage.
     failing = not m.answered and failures > 1
-    return replace(_retiring(m, cause, why), failures=failures, failing=failing), Action.RETIRE
+    return replace(_retiring(m, cause, message), failures=failures, failing=failing), Action.RETIRE
 
 
-def _retiring(m: Machine, cause: Cause, why: str) -> Machine:
+def _retiring(m: Machine, cause: Cause, message: str) -> Machine:
     restarts = dict(m.restarts)
     restarts[cause] = restarts.get(cause, 0) + 1
+    why = Reason(_CODES[cause], message)
     return Machine(Phase.RETIRING, reason=why, failing=m.failing, restarts=tuple(restarts.items()))
 
 

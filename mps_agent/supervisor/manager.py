@@ -1,100 +1,106 @@
-"""A host's supervisors, brought in line with a plan without cutting any client off."""
+"""Every source's groups, one for each GPU, by the GPU's UUID."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
-from mps_agent.linux.logs import FailureLog, log
-from mps_agent.linux.mounts import is_mounted
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mps_agent.linux.logs import FailureLog, group_log, log
+from mps_agent.linux.service import Signals
+from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
-from mps_agent.rundir.lock import ContainerMounts, GroupLock
-from mps_agent.supervisor import machine
-from mps_agent.supervisor.desired import Backend, GroupSpec
-from mps_agent.supervisor.group import QUICK_LOOK, Group
+from mps_agent.model.status import State
+from mps_agent.mps.daemon import Daemon
+from mps_agent.mps.programs import Programs
+from mps_agent.nvml.api import Gpus
+from mps_agent.nvml.device import Device
+from mps_agent.rundir.directory import GroupDirectory
+from mps_agent.rundir.removal import reason_to_keep
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.group import Group
+
+
+class Backend(Struct, frozen=True):
+    """NVML and the MPS programs: NVIDIA's, or the simulator's."""
+
+    gpus: Gpus
+    find_programs: Callable[[], Programs]
 
 
 class GroupManager:
-    def __init__(
-        self,
-        driver: Backend,
-        mounts: ContainerMounts | None = None,
-        before_start: Callable[[Group], None] = lambda group: None,
-    ) -> None:
-        self.driver, self._mounts, self._before_start = driver, mounts, before_start
-        self._groups: dict[str, Group] = {}  # by GPU UUID
+    """Starts, updates and ends groups, without cutting a client off before the shutdown."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.groups: dict[str, Group] = {}
+        self._backend = backend
         self._failure_log = FailureLog(log, "starting a group")
 
-    @property
-    def groups(self) -> list[Group]:
-        return list(self._groups.values())
+    def start(self, wanted: Sequence[Desired], wait_for_lock: bool = False) -> list[Group]:
+        """Start all of the groups, or raise and leave nothing behind.
 
-    def start(self, specs: Sequence[GroupSpec]) -> None:
-        """All of them, or none and nothing left behind."""
-        claims = [GroupLock(spec.paths, self._mounts) for spec in specs]
+        With `wait_for_lock`, a group that cannot have its directory is `down` until it can.
+        """
+        directories = [GroupDirectory(each.paths, each.gpu.uuid, each.mounts) for each in wanted]
         with contextlib.ExitStack() as on_failure:
-            for claim in claims:
-                on_failure.callback(claim.undo)
-                claim.take()
+            for directory in () if wait_for_lock else directories:
+                on_failure.callback(directory.undo)
+                directory.take()
             on_failure.pop_all()
-        for spec, claim in zip(specs, claims, strict=True):
-            group = self._groups[spec.gpu.uuid] = Group(spec, self.driver, claim)
-            self._before_start(group)
-            group.start()
+        for desired, directory in zip(wanted, directories, strict=True):
+            paths, uuid = directory.paths, desired.gpu.uuid
+            daemon = Daemon(paths, desired.gpu, self._backend.find_programs)
+            device = Device(self._backend.gpus, uuid, paths.root, group_log(paths.name))
+            self.groups[uuid] = Group(desired, daemon, device, directory)
+        return [self.groups[desired.gpu.uuid] for desired in wanted]
 
-    async def converge(self, specs: Sequence[GroupSpec]) -> None:
-        """One step. What has to wait for clients is left to a later one."""
-        wanted = {spec.gpu.uuid: spec for spec in specs}
-        for uuid, group in list(self._groups.items()):
-            if spec := wanted.get(uuid):
-                group.configure(spec.limits, spec.options)
-            if spec is None or spec.paths.name != group.name:
-                await self._drop(group, spec)
-            else:
-                await _change_mode(group)
-
-        taken, failures = {group.name for group in self.groups}, []
-        for uuid, spec in wanted.items():
-            if uuid not in self._groups and spec.paths.name not in taken:
+    def start_missing(self, wanted: Sequence[Desired]) -> list[Group]:
+        """Start those of the groups that are not running and can be, and return them."""
+        names = {group.desired.name for group in self.groups.values()}
+        started, failures = [], []
+        for desired in wanted:
+            if desired.gpu.uuid not in self.groups and desired.name not in names:
                 try:
-                    self.start([spec])
+                    started += self.start([desired])
                 except AgentError as error:
                     failures.append(error)
         self._failure_log.about(failures)
+        return started
 
-    async def _drop(self, group: Group, successor: GroupSpec | None) -> None:
-        change = f"it becomes {successor.paths.name}" if successor else "it is dropped"
-        if successor and group.book.orders.stopped:
-            _note(group, f"{change} once it is started")
-        elif await _is_idle(group, change):
-            await group.stop()
-            del self._groups[group.loop.spec.gpu.uuid]
-            if not is_mounted(group.claim.paths.directory):
-                with contextlib.suppress(OSError):
-                    group.claim.remove()
-            group.claim.release()
+    async def converge(self, wanted: Sequence[Desired]) -> None:
+        """Take one step towards these groups. What must wait for clients is left to a later one."""
+        by_gpu = {desired.gpu.uuid: desired for desired in wanted}
+        for uuid, group in list(self.groups.items()):
+            desired = by_gpu.get(uuid)
+            if desired and desired.name == group.desired.name:
+                group.update(desired)
+            else:
+                await self._drop_when_idle(group, desired)
+        self.start_missing(wanted)
 
+    async def close(self, drain_timeout: float, signals: Signals) -> None:
+        """End every group, after serving its clients until the timeout or a second signal."""
+        deadline = clock() + drain_timeout
 
-async def _change_mode(group: Group) -> None:
-    loop = group.loop
-    with contextlib.suppress(AgentError, OSError):  # the programs are gone, so no restart
-        if not loop.machine.answered or await loop.daemon.is_in_mode(loop.spec.options.multi_user):
-            _note(group, None)
-        elif await _is_idle(group, "the daemon restarts to change multi-user mode"):
-            loop.handle(machine.Restart(cut_off_clients=False))
+        def patient() -> bool:
+            return clock() < deadline and signals.stops < 2
 
+        await asyncio.gather(*(group.close(patient) for group in self.groups.values()))
+        log.info("stopped")
 
-async def _is_idle(group: Group, change: str) -> bool:
-    if not group.clients():
-        await group.refresh(QUICK_LOOK)
-    idle = not group.clients()
-    if idle:
-        group.log.info("%s, as configured", change)
-    _note(group, None if idle else f"{change} once its clients have left")
-    return idle
+    async def _drop_when_idle(self, group: Group, successor: Desired | None) -> None:
+        change = f"it becomes {successor.name}" if successor else "it is dropped"
+        meanwhile = replace(successor or group.desired, name=group.desired.name)
+        if successor and group.status.state is State.STOPPED:
+            group.update(replace(meanwhile, pending=f"{change} once it is started"))
+        elif group.status.clients or await group.clients():
+            group.update(replace(meanwhile, pending=f"{change} once its clients have left"))
+        else:
 
+            async def unused() -> bool:
+                return not reason_to_keep(meanwhile.paths)
 
-def _note(group: Group, pending: str | None) -> None:
-    if pending != group.pending:
-        group.pending = pending
-        if pending:
-            group.log.info("%s", pending)
-        group.publish()
+            group_log(meanwhile.name).info("%s, as configured", change)
+            await group.close(may_delete=unused)
+            del self.groups[meanwhile.gpu.uuid]

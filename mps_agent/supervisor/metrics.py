@@ -7,11 +7,15 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Metric, disable_created_metrics, start_http_server
 from prometheus_client.registry import Collector
 
+from mps_agent.linux.tasks import Tasks
+from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MIB
+from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import plain
-from mps_agent.rundir.status import age
+from mps_agent.rundir.status import age, read_all, read_status
+from mps_agent.settings import ServiceSettings
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
 # Name, without `mps_agent_`, to help text.
@@ -123,14 +127,31 @@ class GroupCollector(Collector):
             yield metric
 
 
-def serve_metrics(collector: Collector, address: str | None, port: int) -> None:
-    """From threads of their own, so that a slow scraper holds nothing up."""
+def serve_metrics(collector: Collector, address: str | None, port: int, tasks: Tasks) -> None:
+    """Serve from threads of their own, so that a slow scraper holds nothing up."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     registry.register(collector)
     try:
-        server, _ = start_http_server(port, address or "0.0.0.0", registry)
+        server, thread = start_http_server(port, address or "0.0.0.0", registry)
     except OSError as error:
         raise AgentError(f"cannot serve metrics on port {port}: {error.strerror}.") from error
     server.RequestHandlerClass.timeout = 10  # type: ignore[attr-defined]
     server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up
+
+    def take_over() -> None:
+        thread.join()  # the library's own thread, which ends only by an error
+        server.serve_forever()
+
+    tasks.keep("serving metrics", lambda: in_thread(take_over))
+
+
+def serve_group_metrics(
+    settings: ServiceSettings, port: int, tasks: Tasks, only: str | None = None
+) -> None:
+    """Serve the metrics of every group under the root, or of only one."""
+    root = settings.root
+    collector = GroupCollector(
+        lambda: [read_status(GroupPaths(root, only))] if only else read_all(root)
+    )
+    serve_metrics(collector, settings.address, port, tasks)

@@ -1,12 +1,16 @@
-"""From all that is known about a group to the one state and reason that people see. Pure."""
+"""Decides a group's limits, compute mode, gate, state and reason. No I/O happens here."""
 
 from collections.abc import Collection
 
 from msgspec import Struct
 
+from mps_agent.model.limits import Limits, highest, lowest
+from mps_agent.model.overrides import Overrides
+from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import State
 from mps_agent.model.text import count, listing
 from mps_agent.supervisor import health
+from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
 
@@ -14,11 +18,11 @@ TOLERATED_BLOCKS = 3  # someone's one-off command is no news
 
 
 class Orphans(Struct, frozen=True):
-    """Servers that outlived their daemon, once they have been found worth keeping."""
+    """Servers that outlived their daemon, and could not be ended yet."""
 
     pids: Collection[int]
-    clients: Collection[int]
-    unknown: bool  # NVML could not say whether there are others
+    clients: Collection[int] = ()
+    unknown: bool = False  # NVML could not say whether there are other clients
 
     def __str__(self) -> str:
         servers = f"server {listing(self.pids)} outlived its daemon"
@@ -30,21 +34,128 @@ class Orphans(Struct, frozen=True):
         return f"{servers} and does not end on SIGKILL; look for Xid errors in `dmesg`"
 
 
-def verdict(
-    m: Machine, h: Health, orphans: Orphans | None, expects_server: bool, now: float
-) -> tuple[State, str]:
-    if m.phase is Phase.STOPPED:
-        return State.STOPPED, "an operator stopped it; `mps-agent start` takes the GPU again"
-    if m.phase is Phase.REAPING:
-        return State.STOPPING, ""
-    if m.misses or m.blocks > TOLERATED_BLOCKS:
-        return State.DEGRADED, m.reason
-    if not m.answered:
-        return State.DOWN if m.failing or m.phase is Phase.WAITING else State.STARTING, m.reason
-    if problem := health.problem(h, now):
+class Needs(Struct, frozen=True):
+    """What the tenants need now, and what they needed a moment ago."""
+
+    present: Limits = Limits()
+    earlier: tuple[tuple[Limits, float], ...] = ()  # each with the end of its hold-down
+
+
+class Shutdown(Struct, frozen=True):
+    """The agent is ending: it either still serves its clients, or is cutting them off."""
+
+    serving: bool
+    clients: int
+
+
+class Observed(Struct, frozen=True):
+    """All that is known about a group at one instant."""
+
+    machine: Machine = Machine()
+    health: Health = Health()
+    orphans: Orphans | None = None
+    faulted_pods: Collection[str] = ()
+    exclusive: bool | None = None  # the compute mode that was last tried
+    mode_problem: str | None = None
+    wrong_user_mode: bool = False  # the daemon is not in the configured multi-user mode
+    draining: bool = False  # an operator's request is waiting for the clients
+    shutdown: Shutdown | None = None
+    needs: Needs = Needs()  # from the last decision
+
+
+class Decision(Struct, frozen=True):
+    """What a group must do, and what it says of itself."""
+
+    run_daemon: bool = False
+    limits: Limits = Limits()
+    exclusive: bool = False
+    gate_open: bool = False
+    state: State = State.STARTING
+    reason: Reason = Reason()
+    pending: str | None = None  # a change that waits for the clients to leave
+    needs: Needs = Needs()
+
+
+def decide(desired: Desired, overrides: Overrides, observed: Observed, now: float) -> Decision:
+    """Answer every question about a group from what is wanted and what is known.
+
+    The control pipe has no command for one client, so with tenants the limit is a ceiling: the
+    largest share. It is never above the configured limit, or an operator's override of that.
+    """
+    shutdown, machine = observed.shutdown, observed.machine
+    run_daemon = not overrides.stopped and (shutdown is None or shutdown.serving)
+
+    needs = _needs(desired.tenancy or Tenancy(), observed.needs, now)
+    ceiling = highest([needs.present, *(limits for limits, _ in needs.earlier)])
+    limits = lowest([overrides.limits(desired.limits), ceiling])
+
+    exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
+    answering = machine.answered and not machine.misses
+    gate_open = run_daemon and answering and not observed.draining and shutdown is None
+    state, reason = _state(desired, observed, run_daemon, exclusive, now)
+    pending = desired.pending
+    if observed.wrong_user_mode and not pending:
+        pending = "the daemon restarts to change multi-user mode once its clients have left"
+    return Decision(run_daemon, limits, exclusive, gate_open, state, reason, pending, needs)
+
+
+def _needs(tenancy: Tenancy, before: Needs, now: float) -> Needs:
+    """Follow the largest share. Without known MPS tenants, that is the whole GPU.
+
+    An earlier need is held down for a while: a client keeps for life what it got, and a tenant
+    that has passed its gate may not have been seen yet.
+    """
+    shares = [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
+    present = highest(shares if tenancy.known else [])
+    earlier = list(before.earlier)
+    if present != before.present:
+        earlier.append((before.present, now + tenancy.hold_down))
+    return Needs(present, tuple((limits, until) for limits, until in earlier if until > now))
+
+
+def _wants_exclusive(desired: Desired) -> bool:
+    if desired.settings.compute_mode != "exclusive":
+        return False
+    if desired.tenancy is None:
+        return True
+    # The exclusive mode would shut out a pod that never asked for MPS.
+    return desired.tenancy.known and {tenant.mps for tenant in desired.tenants} == {True}
+
+
+def _state(
+    desired: Desired, observed: Observed, run_daemon: bool, exclusive: bool, now: float
+) -> tuple[State, Reason]:
+    """Choose the one state and reason that people see, worst first."""
+    machine = observed.machine
+    if observed.shutdown:
+        return State.STOPPING, _shutdown_reason(observed.shutdown)
+    if not run_daemon and machine.phase is Phase.STOPPED:
+        message = "an operator stopped it; `mps-agent start` takes the GPU again"
+        return State.STOPPED, Reason(Code.STOPPED_BY_OPERATOR, message)
+    if not run_daemon or machine.phase is Phase.REAPING:
+        return State.STOPPING, Reason()
+    if machine.misses or machine.blocks > TOLERATED_BLOCKS:
+        return State.DEGRADED, machine.reason
+    if not machine.answered:
+        down = machine.failing or machine.phase is Phase.WAITING
+        return State.DOWN if down else State.STARTING, machine.reason
+    if problem := health.problem(observed.health, now, observed.faulted_pods):
         return State.DEGRADED, problem
-    if orphans:
-        return State.DEGRADED, str(orphans)
-    if expects_server and not h.has_served:
-        return State.STARTING, "waiting for the MPS server"
-    return State.READY, ""
+    if observed.orphans:
+        return State.DEGRADED, Reason(Code.SERVER_ORPHANED, str(observed.orphans))
+    if desired.settings.start_server and not observed.health.has_served:
+        return State.STARTING, Reason(Code.SERVER_STARTING, "waiting for the MPS server")
+    if observed.mode_problem:
+        return State.DEGRADED, Reason(Code.COMPUTE_MODE_FAILED, observed.mode_problem)
+    if exclusive and observed.exclusive is None:
+        return State.STARTING, Reason(Code.SETTING_COMPUTE_MODE, "setting the compute mode")
+    return State.READY, Reason()
+
+
+def _shutdown_reason(shutdown: Shutdown) -> Reason:
+    clients = count(shutdown.clients, "client")
+    if not shutdown.clients:
+        return Reason()
+    if shutdown.serving:
+        return Reason(Code.WAITING_FOR_CLIENTS, f"waiting for {clients} to leave")
+    return Reason(Code.CUTTING_OFF_CLIENTS, f"cutting off {clients}")

@@ -1,70 +1,64 @@
-"""Gathers what a supervisor's parts know into one `GroupStatus`."""
-
-import time
+"""Puts what a group's parts know into one `GroupStatus`. Nothing is decided here."""
 
 from mps_agent import __version__
-from mps_agent.linux import procfs
+from mps_agent.linux.waiting import clock
 from mps_agent.model.gpu import Usage
-from mps_agent.model.limits import PRIORITIES, Limits
-from mps_agent.model.status import GpuStatus, GroupStatus, ServerStatus, State
-from mps_agent.model.text import listing
+from mps_agent.model.limits import Limits
+from mps_agent.model.overrides import Overrides
+from mps_agent.model.status import GroupStatus, ServerStatus
+from mps_agent.mps.daemon import Daemon
 from mps_agent.supervisor import health
-from mps_agent.supervisor.chores import Chores
+from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.machine import Phase
-from mps_agent.supervisor.policy import verdict
-from mps_agent.supervisor.runner import DaemonRunner
+from mps_agent.supervisor.policy import Decision, Observed
 from mps_agent.supervisor.usage import UsageTracker
 
 
 def report(
-    loop: DaemonRunner, ledger: UsageTracker, chores: Chores, simulated: bool
+    desired: Desired,
+    overrides: Overrides,
+    observed: Observed,
+    decision: Decision,
+    daemon: Daemon,
+    usage: UsageTracker,
 ) -> GroupStatus:
-    m, daemon, spec, now = loop.machine, loop.daemon, loop.spec, time.monotonic()
-    reading = daemon.reading if m.phase is Phase.RUNNING else None
-    process = daemon.family.daemon if m.phase is Phase.RUNNING else None
-    ledger.arrivals.note_daemon(reading.in_force if reading and not m.misses else None, now)
-    ledger.update()
-    tenants = ledger.tenant_statuses(loop.health.faulted_clients)
-
-    state, reason = verdict(m, loop.health, chores.orphans, loop.expects_server, now)
-    if loop.health.fault and state is State.DEGRADED and loop.health.faulted_clients:
-        pods = [f"{t.namespace}/{t.name}" for t in tenants if t.must_restart]
-        pids = sorted(loop.health.faulted_clients)
-        reason += f"; restart {listing(pods, 20) if pods else 'pid ' + listing(pids, 20)}"
-    elif state is State.READY and chores.mode_problem:
-        state, reason = State.DEGRADED, chores.mode_problem
-    elif state is State.READY and chores.exclusive and chores.mode_applied is None:
-        state, reason = State.STARTING, "setting the compute mode"
-
+    machine = observed.machine
+    running = machine.phase is Phase.RUNNING
+    reading = daemon.reading if running else None
     servers = [(s.pid, s.state, s.limits) for s in reading.servers] if reading else []
-    servers += [(pid, "ORPHANED", None) for pid in daemon.family.orphans]
-    priority = reading.priority if reading else None
-    memory, gpu = (ledger.last.usage or Usage()).others, spec.gpu
+    servers += [(pid, "ORPHANED", None) for pid in daemon.orphans]
+    memory = (usage.last.usage or Usage()).others
+    overridden = overrides.limits(desired.limits) != desired.limits
     return GroupStatus(
-        name=spec.paths.name,
-        state=state,
-        reason=reason,
+        name=desired.name,
+        state=decision.state,
+        reason=decision.reason.message,
+        reason_code=decision.reason.code,
         agent_version=__version__,
-        simulated=simulated,
-        source=spec.options.source,
-        gpu=GpuStatus(gpu.uuid, gpu.name, gpu.memory_mib, gpu.driver_version),
-        daemon_pid=process.pid if process else None,
-        probe_seconds=loop.probe_seconds if reading else None,
+        simulated=desired.gpu.simulated,
+        source=desired.source,
+        gpu=desired.gpu.status(),
+        daemon_pid=daemon.pid if running else None,
+        probe_seconds=daemon.probe_seconds if reading else None,
         multi_user=daemon.multi_user,
-        restarts=sum(number for _, number in m.restarts),
-        restart_causes={cause.value: number for cause, number in m.restarts},
+        restarts=sum(number for _, number in machine.restarts),
+        restart_causes={cause.value: number for cause, number in machine.restarts},
         limits=reading.in_force if reading else Limits(),
-        wanted_limits=spec.limits,
-        client_priority=None if priority is None else PRIORITIES[priority],
+        wanted_limits=decision.limits,
+        configured_limits=desired.limits if overridden else None,
+        client_priority=reading.priority if reading else None,
+        draining=observed.draining,
+        pending=decision.pending,
         servers=[
-            ServerStatus(pid, phase, procfs.uid_of(pid), memory.get(pid), limits)
-            for pid, phase, limits in servers
+            ServerStatus(pid, state, daemon.uid_of(pid), memory.get(pid), limits)
+            for pid, state, limits in servers
         ],
-        clients=ledger.account.clients,
-        other_processes=ledger.account.others,
-        usage_known=ledger.account.known,
-        violations=ledger.violations(),
-        waiting_clients=[queued.pid for queued in health.waiting(loop.health, now)],
-        tenants=tenants,
-        tenants_known=ledger.tenants_known,
+        clients=usage.account.clients,
+        other_processes=usage.account.others,
+        usage_known=usage.account.known,
+        sampled_monotonic=usage.last.taken_at if usage.account.known else None,
+        violations=usage.violations,
+        waiting_clients=[queued.pid for queued in health.waiting(observed.health, clock())],
+        tenants=usage.tenants,
+        tenants_known=desired.tenancy.known if desired.tenancy else None,
     )

@@ -1,36 +1,67 @@
-"""What an operator can ask of a supervisor, and when it says no."""
+"""What an operator can ask of a group, and when the answer is no."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from mps_agent.linux.logs import group_log
 from mps_agent.linux.procfs import describe
+from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import LimitRequest, Limits
-from mps_agent.model.status import State
+from mps_agent.model.overrides import Overrides
+from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps import control
+from mps_agent.mps.daemon import Daemon
 from mps_agent.rundir import admin
-from mps_agent.rundir.overrides import Overrides
+from mps_agent.rundir.admin import Progress
+from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.supervisor import machine
-from mps_agent.supervisor.admin import Progress
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.gpu import GpuControl
 from mps_agent.supervisor.machine import Phase
-
-if TYPE_CHECKING:
-    from mps_agent.supervisor.group import Group
+from mps_agent.supervisor.policy import Orphans
+from mps_agent.supervisor.runner import DaemonRunner
 
 LIMITS_BACK_WITHIN = 15.0
 
 
+class GroupView(Protocol):
+    """What a request can see of its group."""
+
+    desired: Desired
+    status: GroupStatus
+
+    async def until(
+        self, condition: Callable[[], object], timeout: float | None = None
+    ) -> bool: ...
+
+    async def clients(self, deadline: float) -> list[int]: ...
+
+
 class Requests:
-    def __init__(self, supervisor: "Group") -> None:
-        self._group = supervisor
+    """Carries out `restart`, `stop`, `start`, `limits` and `ctl` for one group."""
+
+    def __init__(
+        self,
+        group: GroupView,
+        runner: DaemonRunner,
+        daemon: Daemon,
+        gpu: GpuControl,
+        directory: GroupDirectory,
+        changed: Callable[[], None],
+    ) -> None:
+        self._group, self._name = group, group.desired.name
+        self._runner, self._daemon, self._gpu = runner, daemon, gpu
+        self._directory, self._changed = directory, changed
+        self._log = group_log(self._name)
         self._changing = asyncio.Lock()  # so that each caller is told the outcome of its own change
         self._passing = asyncio.Lock()  # so that a probe never waits behind more than one `ctl`
+        self.drains = 0  # requests that are waiting for the clients
 
     async def answer(self, request: admin.Request, progress: Progress) -> str:
         match request:
@@ -46,49 +77,47 @@ class Requests:
                 return await self._control(line, progress)
 
     async def _restart(self, request: admin.Restart, progress: Progress) -> str:
-        group = self._group
-        if group.book.orders.stopped:
-            raise AgentError(f"{group.name} is stopped. Use `mps-agent start {group.name}`.")
-        async with self._undisturbed(request, progress):
-            group.loop.handle(machine.Restart(cut_off_clients=request.force))
+        if self._directory.overrides.stopped:
+            raise AgentError(f"{self._name} is stopped. Use `mps-agent start {self._name}`.")
+        async with self._clients_allow(request, progress):
+            self._runner.handle(machine.Restart(cut_off_clients=request.force))
         return await self._limits_back()
 
     async def _stop(self, request: admin.Stop, progress: Progress) -> str:
-        group = self._group
-        async with self._undisturbed(request, progress), self._changing:
-            self._order(replace(group.book.orders, stopped=True), progress)
-            await asyncio.shield(group.let_go())
-        return f"{group.name} is stopped. CUDA processes on its GPU now run without limits."
+        async with self._clients_allow(request, progress), self._changing:
+            self._override(replace(self._directory.overrides, stopped=True), progress)
+            await self._group.until(lambda: self._runner.machine.phase is Phase.STOPPED)
+            await self._gpu.release()
+            if self._daemon.orphans:
+                raise AgentError(f"{Orphans(self._daemon.orphans)}.")
+        return f"{self._name} is stopped. CUDA processes on its GPU now run without limits."
 
     async def _start(self, progress: Progress) -> str:
-        group = self._group
         async with self._changing:
-            await group.changes.until(lambda: group.loop.machine.phase is not Phase.REAPING)
-            self._refuse_if_leaving()
-            self._order(replace(group.book.orders, stopped=False), progress)
-            group.loop.handle(machine.Start())
+            await self._group.until(lambda: self._runner.machine.phase is not Phase.REAPING)
+            self._refuse_if_stopping()
+            self._override(replace(self._directory.overrides, stopped=False), progress)
         return await self._limits_back()
 
     async def _limit(self, request: admin.Limit, progress: Progress) -> str:
-        group = self._group
-        if group.ledger.tenants_known is not None:
+        if self._group.desired.tenancy:
             raise AgentError(
-                f"the ceiling of {group.name} follows its tenants' shares, so it cannot be set by "
+                f"the ceiling of {self._name} follows its tenants' shares, so it cannot be set by "
                 "hand. Change the pods' shares."
             )
         asked = LimitRequest.parse(request.memory, request.threads)
-        new = asked.on(group.loop.spec.gpu.memory_mib)
+        new = asked.on(self._group.desired.gpu.memory_mib)
         async with self._changing:
-            old = group.configured if request.reset else group.loop.spec.limits
+            configured, overrides = self._group.desired.limits, self._directory.overrides
+            old = configured if request.reset else overrides.limits(configured)
             wanted = Limits(
                 (old if request.memory is None else new).memory_mib,
                 (old if request.threads is None else new).thread_percentage,
             )
-            self._order(group.book.orders.with_limits(wanted, group.configured), progress)
-            group.log.info("an operator set the limits to %s", wanted)
-            group.configure(group.configured)
-            if group.book.orders.stopped:
-                return f"{group.name} is stopped; once started, it gives each client {wanted}"
+            self._log.info("an operator set the limits to %s", wanted)
+            self._override(overrides.with_limits(wanted, configured), progress)
+            if overrides.stopped:
+                return f"{self._name} is stopped; once started, it gives each client {wanted}"
             try:
                 answer = await self._limits_back()
             except AgentError as error:
@@ -96,17 +125,16 @@ class Requests:
         return f"{answer}\nClients that are already running keep the limits that they got."
 
     async def _control(self, line: str, progress: Progress) -> str:
-        group = self._group
         if not line.strip() or not control.is_sendable(line):
             raise UsageError(f"a command is one line of 1 to {control.MAX_COMMAND} bytes.")
         if line.lstrip().startswith("quit"):
             raise UsageError("the agent would replace the daemon. Use `restart` or `stop`.")
         async with self._passing:
-            if not group.status.daemon_pid or group.loop.machine.misses:
-                raise AgentError(f"{group.name} is {group.status.state}: {group.status.reason}")
+            if not self._daemon_works():
+                raise self._not_ready()
             if not line.startswith(("get_", "ps")):
-                group.log.info("an operator sends: %s", line)
-            reply = await group.loop.daemon.ask(line)
+                self._log.info("sending the daemon: %s", line)
+            reply = await self._daemon.send(line)
         if reply.startswith("Unknown command"):
             raise UsageError(f"{reply}. `man nvidia-cuda-mps-control` lists the commands.")
         if line.startswith("set_"):
@@ -114,65 +142,74 @@ class Requests:
         return reply
 
     @contextlib.asynccontextmanager
-    async def _undisturbed(
+    async def _clients_allow(
         self, request: admin.Interruption, progress: Progress
     ) -> AsyncIterator[None]:
-        """Entered once the request may go ahead, as far as clients are concerned."""
-        group, began, said = self._group, time.monotonic(), None
-        group.drains += request.drain
+        """Enter once the request may go ahead as far as clients are concerned, or refuse it."""
+        began, said = clock(), None
+        if request.drain:
+            self.drains += 1
         try:
             while clients := await self._in_the_way(request):
                 serving = f"{count(len(clients), 'client')}: {listing(map(describe, clients), 60)}"
-                late = request.timeout is not None and time.monotonic() - began >= request.timeout
-                if not request.drain or late:
-                    if request.force:
-                        break
-                    raise AgentError(
-                        f"{group.name} is {'still ' * late}serving {serving}. "
-                        f"To cut them off, add --force{'' if late else '; to wait, --drain'}."
-                    )
+                late = request.timeout is not None and clock() - began >= request.timeout
+                if request.force and late:
+                    break
+                if late:
+                    cure = "To cut them off, add --force."
+                    raise AgentError(f"{self._name} is still serving {serving}. {cure}")
+                if not request.drain:
+                    cure = "To cut them off, add --force; to wait, --drain."
+                    raise AgentError(f"{self._name} is serving {serving}. {cure}")
                 if clients != said:
-                    progress(f"{group.name}: waiting for {serving}")
+                    progress(f"{self._name}: waiting for {serving}")
                     said = clients
                 await asyncio.sleep(0.25)
-            self._refuse_if_leaving()
+            self._refuse_if_stopping()
             yield
         finally:
-            group.drains -= request.drain
-            group.publish()
+            if request.drain:
+                self.drains -= 1
+            self._changed()
 
     async def _in_the_way(self, request: admin.Interruption) -> list[int]:
-        group = self._group
         if request.force and not request.drain:
             return []
-        await group.refresh(control.DEADLINE + 1)
+        clients = await self._group.clients(control.DEADLINE + 1)
         # A hung daemon is replaced as automatic recovery would: its servers live on.
-        working = group.status.daemon_pid and not group.loop.machine.misses
-        harmless = isinstance(request, admin.Restart) and not working and not request.force
-        return [] if harmless else group.clients()
+        spares_servers = isinstance(request, admin.Restart) and not request.force
+        return [] if spares_servers and not self._daemon_works() else clients
 
-    def _refuse_if_leaving(self) -> None:
+    def _daemon_works(self) -> bool:
+        return self._runner.machine.phase is Phase.RUNNING and not self._runner.machine.misses
+
+    def _not_ready(self) -> AgentError:
+        status = self._group.status
+        return AgentError(f"{self._name} is {status.state}: {status.reason}")
+
+    def _refuse_if_stopping(self) -> None:
         if self._group.status.state is State.STOPPING:
-            raise AgentError(f"{self._group.name} is shutting down.")
+            raise AgentError(f"{self._name} is shutting down.")
 
-    def _order(self, orders: Overrides, progress: Progress) -> None:
-        self._group.book.orders = orders
+    def _override(self, overrides: Overrides, progress: Progress) -> None:
+        self._directory.overrides = overrides
         try:
-            self._group.book.save()
+            self._directory.save_overrides()
         except OSError as error:  # a full disk must not stand in an operator's way
             progress(f"This will not outlast the agent until it can be saved: {error.strerror}.")
+        self._changed()
 
     async def _limits_back(self) -> str:
-        group, loop = self._group, self._group.loop
+        group, runner = self._group, self._runner
 
         def back() -> bool:
-            return loop.machine.answered and group.status.limits == group.status.wanted_limits
+            return runner.machine.answered and group.status.limits == group.status.wanted_limits
 
         def hopeless() -> bool:
-            return loop.machine.phase in (Phase.WAITING, Phase.STOPPED)
+            return runner.machine.phase in (Phase.WAITING, Phase.STOPPED)
 
-        await group.changes.until(lambda: back() or hopeless(), LIMITS_BACK_WITHIN)
-        status = group.status
+        await group.until(lambda: back() or hopeless(), LIMITS_BACK_WITHIN)
         if not back():
-            raise AgentError(f"{group.name} is {status.state}: {status.reason}")
-        return f"{group.name}: daemon {status.daemon_pid} gives each client {status.limits}"
+            raise self._not_ready()
+        status = group.status
+        return f"{self._name}: daemon {status.daemon_pid} gives each client {status.limits}"

@@ -1,47 +1,69 @@
-"""The thin loop around the state machine: it performs actions, and turns results into events."""
+"""Runs the state machine: it performs each action on the daemon, and feeds back the result."""
 
 import asyncio
 import contextlib
-import os
-import time
 from collections.abc import Callable
 
-from mps_agent.linux import procfs
+from msgspec import Struct
+
 from mps_agent.linux.logs import Log
+from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
-from mps_agent.mps.control import ControlError, TurnedAway
+from mps_agent.model.limits import Limits
+from mps_agent.model.reasons import Code, Reason
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.log import ClientQueued
+from mps_agent.mps.protocol import ControlError, TurnedAway
 from mps_agent.rundir.lock import GroupBusy, GroupLock
+from mps_agent.settings import AgentSettings
 from mps_agent.supervisor import health, machine
-from mps_agent.supervisor.desired import Backend, GroupSpec
-from mps_agent.supervisor.machine import Action, Event
+from mps_agent.supervisor.machine import Action, Event, Phase
 
 LOCK_POLLS = 80  # four seconds: a deleted pod's agent is killed after two
 
 
+class DaemonSpec(Struct, frozen=True):
+    """The daemon that should be running."""
+
+    limits: Limits
+    settings: AgentSettings
+    blocker: Reason | None
+
+
 class DaemonRunner:
+    """Keeps one daemon as specified, and calls `changed` after each step."""
+
     def __init__(
-        self,
-        spec: GroupSpec,
-        driver: Backend,
-        claim: GroupLock,
-        log: Log,
-        changed: Callable[[], None],
+        self, daemon: Daemon, lock: GroupLock, log: Log, changed: Callable[[], None]
     ) -> None:
-        self.spec = spec
-        self.daemon = Daemon(spec.paths, spec.gpu, driver.find_programs)
         self.machine = machine.Machine()
         self.health = health.Health()
         self.probes = 0
-        self.probe_seconds: float | None = None
-        self._claim, self._log, self._changed = claim, log, changed
+        self._daemon, self._lock = daemon, lock
+        self._log, self._changed = log, changed
+        self._spec: DaemonSpec | None = None
         self._job: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
+    def apply(self, spec: DaemonSpec | None) -> None:
+        """Start, adjust or, with None, stop the daemon. This does not call `changed`."""
+        stopped = self.machine.phase is Phase.STOPPED
+        if spec is None:
+            if not stopped:
+                self._step(machine.Stop())
+            elif not self._daemon.has_inherited and self._lock.held:
+                self._step(machine.ReapLeftovers())  # the last agent may have died half-way
+        elif stopped or spec != self._spec:
+            self._spec = spec
+            self._step(machine.Start() if stopped else machine.ProbeRequested())
+
     def handle(self, event: Event) -> None:
+        self._step(event)
+        self._changed()
+
+    def _step(self, event: Event) -> None:
         before = self.machine
-        self.machine, action = machine.step(before, event, time.monotonic())
+        self.machine, action = machine.step(before, event, clock())
         if self.machine.wake_at != before.wake_at:
             if self._timer:
                 self._timer.cancel()
@@ -50,107 +72,104 @@ class DaemonRunner:
                 self._timer = loop.call_at(self.machine.wake_at, self.handle, machine.Timer())
         if action:
             self._job = asyncio.create_task(self._perform(action, self._job))
-        self._changed()
 
     async def _perform(self, action: Action, previous: "asyncio.Task[None] | None") -> None:
         if previous and previous.cancel():
             await asyncio.wait([previous])  # it may have a front end to kill
         try:
             event = await self._carry_out(action)
-        except Exception as error:  # our death would take the pod's server with it
+        except Exception as error:  # the machine must go on, and tries again with back-off
             self._log.exception("internal error")
-            why = f"internal error: {error!r}"
+            why = Reason(Code.INTERNAL_ERROR, f"internal error: {error!r}")
             failed = {Action.LAUNCH: machine.LaunchFailed(why), Action.PROBE: machine.Blocked(why)}
             event = failed.get(action, machine.Ended())
         if self._job is asyncio.current_task():
             self._job = None
-            self.probes += action is Action.PROBE
+            if action is Action.PROBE:
+                self.probes += 1
             self.handle(event)
 
     async def _carry_out(self, action: Action) -> Event:
-        if action is Action.LAUNCH:
-            return await self._launch()
-        if action is Action.PROBE:
-            return await self._probe()
+        if self._spec and action is Action.LAUNCH:
+            return await self._launch(self._spec)
+        if self._spec and action is Action.PROBE:
+            return await self._probe(self._spec)
         self.health = health.Health()
         if action is Action.RETIRE:
-            await self.daemon.retire()
-        else:
-            if self._claim.held:
-                self.daemon.inherit(self._claim.held_since)
-            await self.daemon.reap()
-            if self._claim.held:
-                self.daemon.tidy()
+            await self._daemon.retire()
+            return machine.Ended()
+        if self._lock.held:
+            self._daemon.inherit(self._lock.held_since)
+        await self._daemon.reap()
+        if self._lock.held:
+            self._daemon.tidy()
         return machine.Ended()
 
-    async def _launch(self) -> Event:
+    async def _launch(self, spec: DaemonSpec) -> Event:
         try:
-            await self.take_group()
-            self.daemon.inherit(self._claim.held_since)
-            if self.spec.blocker:
-                return machine.LaunchFailed(self.spec.blocker)
-            process, adopted = await self.daemon.start(
-                self.spec.limits, self.spec.options.multi_user
-            )
+            await self._take_lock()
         except AgentError as error:
-            return machine.LaunchFailed(str(error))
+            return machine.LaunchFailed(error.reason(Code.DIRECTORY_UNUSABLE))
+        try:
+            self._daemon.inherit(self._lock.held_since)
+            if spec.blocker:
+                return machine.LaunchFailed(spec.blocker)
+            if await self._daemon.start(spec.limits, spec.settings.multi_user):
+                self._log.info("adopted daemon %d from an earlier agent", self._daemon.pid)
+        except AgentError as error:
+            return machine.LaunchFailed(error.reason(Code.LAUNCH_FAILED))
         except OSError as error:
-            return machine.LaunchFailed(f"cannot start the daemon: {error}")
-        if adopted:
-            self._log.info("adopted daemon %d from an earlier agent", process.pid)
-
-        def died(ended: "asyncio.Future[str]") -> None:
-            if self.daemon.family.daemon is process:
-                self.daemon.log.notes()
-                last_words = "" if self.machine.answered else self.daemon.log.last_line
-                self.handle(machine.Died(ended.result() + (last_words and f": {last_words}")))
-
-        process.ended.add_done_callback(died)
+            why = Reason(Code.LAUNCH_FAILED, f"cannot start the daemon: {error}")
+            return machine.LaunchFailed(why)
+        self._daemon.on_death(self._died)
         return machine.Launched()
 
-    async def take_group(self) -> None:
+    def _died(self, how: str, last_words: str) -> None:
+        if last_words and not self.machine.answered:
+            how = f"{how}: {last_words}"
+        self.handle(machine.Died(how))
+
+    async def _take_lock(self) -> None:
         for _ in range(LOCK_POLLS):
             with contextlib.suppress(GroupBusy):
-                self._claim.take()
+                self._lock.take()
                 return
             await asyncio.sleep(0.05)
-        self._claim.take()
+        self._lock.take()
 
-    async def _probe(self) -> Event:
-        if not self.daemon.has_socket:
+    async def _probe(self, spec: DaemonSpec) -> Event:
+        daemon = self._daemon
+        if not daemon.has_socket:
             return machine.Unreachable()
-        began, spec = time.monotonic(), self.spec
         try:
-            reading = await self.daemon.probe(spec.limits, spec.options.client_priority)
+            reading = await daemon.probe(spec.limits, spec.settings.client_priority)
         except ControlError as error:
-            self.daemon.log.notes()  # keeps the log capped
+            daemon.notes()  # keeps the log capped
             kind = machine.Blocked if isinstance(error, TurnedAway) else machine.Missed
-            return kind(str(error))
+            return kind(error.reason())
         for drift in reading.repaired:
             self._log.warning("%s; set back to %s", drift, reading.wanted)
 
-        now, notes = time.monotonic(), self.daemon.log.notes()
-        self.probe_seconds = round(now - began, 4)
+        now, notes = clock(), daemon.notes()
         pids = [server.pid for server in reading.servers] + [q.pid for q in self.health.queued]
         pids += [note.pid for note in notes if isinstance(note, ClientQueued)]
-        uids = {pid: uid for pid in pids if (uid := procfs.uid_of(pid)) is not None}
+        uids = {pid: uid for pid in pids if (uid := daemon.uid_of(pid)) is not None}
         self.health = health.observe(self.health, reading, notes, uids, now)
 
-        asked = await self._start_server(now)
-        waiting = (self.expects_server and not self.health.has_served) or self.health.unready
+        expects_server = spec.settings.start_server
+        asked = expects_server and await self._start_server(now)
+        waiting = (expects_server and not self.health.has_served) or self.health.unready
         settling = asked or (waiting and not health.problem(self.health, now))
-        return machine.Answered(settled=not settling and spec is self.spec)
-
-    @property
-    def expects_server(self) -> bool:
-        return self.spec.options.start_server
+        return machine.Answered(settled=not settling and spec is self._spec)
 
     async def _start_server(self, now: float) -> bool:
-        """Not beside an orphan, which may hold the GPU exclusively."""
-        due = self.expects_server and health.wants_server(self.health, now)
-        if not due or self.daemon.family.orphans:
+        """Start a server if one is due, and return whether it was.
+
+        This is skipped while an orphaned server runs, as that may hold the GPU exclusively.
+        """
+        if not health.wants_server(self.health, now) or self._daemon.orphans:
             return False
         with contextlib.suppress(ControlError):  # the next probe tells
-            await self.daemon.ask(f"start_server -uid {os.geteuid()}")
+            await self._daemon.start_server()
             self.health = health.attempted(self.health, now)
         return True

@@ -1,85 +1,96 @@
-"""Keeps a group's account current, and recomputes it only when an input has changed."""
+"""Keeps track of who uses a GPU, from NVML's samples and the daemon's list of clients."""
 
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from msgspec.structs import replace
-
-from mps_agent.linux import procfs
 from mps_agent.linux.logs import Log
-from mps_agent.model.gpu import Gpu
+from mps_agent.linux.waiting import clock
+from mps_agent.model.gpu import Usage
+from mps_agent.model.limits import Limits
 from mps_agent.model.status import TenantStatus, Violation
 from mps_agent.mps.daemon import Daemon
-from mps_agent.nvml.device import Meter, Sample
+from mps_agent.nvml.device import Device, Sample
 from mps_agent.supervisor.accounting import Account, account, tenant_status
-from mps_agent.supervisor.desired import Tenant
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.violations import LimitsAtConnect, violations
 
 
 class UsageTracker:
-    def __init__(self, gpu: Gpu, meter: Meter, daemon: Daemon, log: Log) -> None:
-        self._gpu, self._meter, self._daemon, self._log = gpu, meter, daemon, log
-        self.arrivals = LimitsAtConnect()
-        self.account = Account()
-        self._violations: list[Violation] = []
-        self._inputs: object = None
-        # Set by whoever knows the tenants.
-        self.tenants: Sequence[Tenant] = ()
-        self.tenants_known: bool | None = None
-        self.driver_limits: dict[object, int] = {}  # by `Tenant.key`
-        self.actions: dict[str, str] = {}  # by pod UID
+    """A group's account and violations, which are recomputed only when an input has changed."""
 
-    @property
-    def last(self) -> Sample:
-        return self._meter.last
+    def __init__(self, daemon: Daemon, device: Device, log: Log) -> None:
+        self._daemon, self._device, self._log = daemon, device, log
+        self._at_connect = LimitsAtConnect()
+        self._inputs: object = None
+        self._sampled_orphans: set[int] = set()
+        self.last = Sample()
+        self.account = Account()
+        self.tenants: list[TenantStatus] = []
+        self.violations: list[Violation] = []
 
     def clients(self) -> set[int]:
-        """Everyone who may be a client, by any account: a doubt must not cut anyone off."""
-        listed = {pid for pid in self._daemon.clients if pid == 0 or procfs.exists(pid)}
-        return listed | self._meter.clients() | self._daemon.family.stranded
+        """Return everyone who may be a client, by any account: a doubt must not cut anyone off."""
+        sampled = (self.last.usage or Usage()).mps_clients.keys() - self._device.exited(self.last)
+        return sampled | self._daemon.clients | self._daemon.stranded
 
-    async def sample(self) -> Sample:
-        sample = await self._meter.sample(self._daemon.clients)
-        self.arrivals.note_sample(sample, sorted(self.clients()), time.monotonic())
-        return sample
+    @property
+    def has_new_orphans(self) -> bool:
+        return not self._sampled_orphans.issuperset(self._daemon.orphans)
+
+    @property
+    def orphans(self) -> Orphans | None:
+        """The orphaned servers that were still there after a sample."""
+        kept = [pid for pid in self._daemon.orphans if pid in self._sampled_orphans]
+        return Orphans(kept, self._orphans_clients(), self.last.usage is None) if kept else None
+
+    async def sample(self) -> None:
+        self.last = await self._device.sample(self._daemon.clients, self.last)
+        self._at_connect.note_sample(self.last, sorted(self.clients()), clock())
+
+    async def sample_and_end_idle_orphans(self) -> bool:
+        """End the orphaned servers if a sample shows no client for them, and say if it did."""
+        orphans = self._daemon.orphans  # before sampling, so that the sample is newer than they are
+        await self.sample()
+        unchanged = bool(orphans) and orphans == self._daemon.orphans
+        idle = unchanged and self.last.usage is not None and not self._orphans_clients()
+        if idle:
+            await self._daemon.end_orphans()
+            for pid in sorted(set(orphans) - set(self._daemon.orphans)):
+                self._log.info("ended server %d, which had no daemon and no client", pid)
+        self._sampled_orphans = set(orphans)
+        return idle
 
     def forget(self) -> None:
-        """Nothing is sampled while the group is stopped."""
-        self._meter.forget()
+        """Mark the GPU's use as unknown, until the next sample."""
+        self.last = Sample()
 
-    def update(self) -> None:
+    def update(self, desired: Desired, in_force: Limits | None, faulted: Collection[int]) -> None:
+        """Bring the account up to date. `in_force` is None while no daemon answers."""
+        self._at_connect.note_daemon(in_force, clock())
         sample, clients, servers = self.last, self.clients(), self._our_servers()
-        inputs = sample, clients, servers, self.tenants
-        if inputs == self._inputs:
+        inputs = sample.usage, sample.processes, clients, servers, desired.tenants, faulted
+        inputs_with_history = inputs, self._at_connect.granted, self._at_connect.missed_the_daemon
+        if inputs_with_history == self._inputs:
             return
-        self._inputs = inputs
-        self.account = account(sample, clients, servers, self.tenants)
-        before = {_key(each) for each in self._violations}
-        on_host = self.tenants_known is None
-        self._violations = list(violations(self.account, sample, self.arrivals, self._gpu, on_host))
-        for each in self._violations:
+        self._inputs = inputs_with_history
+        self.account = account(sample, clients, servers, desired.tenants)
+        known = self.account.known
+        self.tenants = [tenant_status(each, known, faulted) for each in self.account.tenants]
+        before = {_key(each) for each in self.violations}
+        self.violations = list(violations(self.account, sample, self._at_connect, desired))
+        for each in self.violations:
             if _key(each) not in before:
                 self._log.warning("%s: %s", each.kind, each.message)
 
-    def violations(self) -> list[Violation]:
-        return [replace(v, action=self.actions.get(v.pod_uid or "")) for v in self._violations]
-
-    def tenant_statuses(self, faulted: Collection[int]) -> list[TenantStatus]:
-        known, caps = self.account.known, self.driver_limits
-        return [
-            tenant_status(each, known, caps.get(each.tenant.key), faulted)
-            for each in self.account.holdings
-        ]
+    def _orphans_clients(self) -> set[int]:
+        return self.clients() - self._daemon.clients
 
     def _our_servers(self) -> set[int]:
-        """A server that is newer than the last probe is known by its session."""
-        family, sample = self._daemon.family, self.last
-        session = family.daemon.pid if family.daemon else -1
-        # One that we have just ended may still be in the sample.
-        gone = {pid for pid in sample.facts if not procfs.exists(pid)}
-        ours = {pid for pid, facts in sample.facts.items() if facts.session == session}
-        listed = self._daemon.reading.servers if self._daemon.reading else ()
-        return ours | gone | {server.pid for server in listed} | set(family.orphans)
+        """Return our servers. One that is newer than the last probe is known by its session."""
+        daemon, processes = self._daemon, self.last.processes
+        ours = {pid for pid, info in processes.items() if daemon.pid and info.session == daemon.pid}
+        ours |= self._device.exited(self.last)  # one that we have just ended may be among them
+        return ours | {server.pid for server in daemon.servers} | set(daemon.orphans)
 
 
 def _key(violation: Violation) -> object:

@@ -8,7 +8,7 @@ from mps_agent.model.status import ClientStatus, Violation, ViolationKind
 from mps_agent.model.text import count, listing
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.accounting import Account, TenantUsage, total
-from mps_agent.supervisor.desired import Tenant
+from mps_agent.supervisor.desired import Desired, Tenant
 
 SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it
 SLOW_START = 3.0  # from missing the daemon to showing on the GPU
@@ -43,8 +43,8 @@ class LimitsAtConnect:
         def missed(pid: int) -> bool:
             if self._sampled_at is None or self._outage_until < self._sampled_at - SLOW_START:
                 return False
-            facts = sample.facts.get(pid)
-            return facts.started_at <= self._outage_until if facts else self._limits is None
+            info = sample.processes.get(pid)
+            return info.started_at <= self._outage_until if info else self._limits is None
 
         known = self.missed_the_daemon
         self.missed_the_daemon = {
@@ -54,31 +54,31 @@ class LimitsAtConnect:
 
 
 def violations(
-    account: Account, sample: Sample, arrivals: LimitsAtConnect, gpu: Gpu, on_host: bool
+    account: Account, sample: Sample, at_connect: LimitsAtConnect, desired: Desired
 ) -> Iterator[Violation]:
-    servers = {pid for pid, facts in sample.facts.items() if facts.name.startswith(SERVER_NAME)}
-    for holding in account.holdings:
-        if holding.tenant.mps:
-            yield from _of_tenant(holding, arrivals)
+    servers = {pid for pid, info in sample.processes.items() if info.name.startswith(SERVER_NAME)}
+    for use in account.tenants:
+        if use.tenant.mps:
+            yield from _of_tenant(use, at_connect)
     for process in account.others:
         if process.pid in servers:
-            holders = (h.tenant for h in account.holdings if process in h.others)
+            holders = (h.tenant for h in account.tenants if process in h.others)
             message = (
                 f"MPS server {process.pid} on this GPU is not ours, and its clients have none of "
                 "our limits. Stop the daemon that started it."
             )
             yield _violation(ViolationKind.FOREIGN_SERVER, message, next(holders, None), [process])
-        elif on_host and arrivals.missed_the_daemon.get(process.pid):
+        elif desired.tenancy is None and at_connect.missed_the_daemon.get(process.pid):
             message = (
                 f"process {process.pid} ({process.command}, user {process.user}) appeared while "
                 "the daemon was down, and has no limits. Restart it."
             )
             yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
-    yield from _of_group(account, gpu)
+    yield from _of_group(account, desired.gpu)
 
 
-def _of_tenant(holding: TenantUsage, arrivals: LimitsAtConnect) -> Iterator[Violation]:
-    tenant, processes = holding.tenant, holding.clients + holding.others
+def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:
+    tenant, processes = use.tenant, use.clients + use.others
     used, allowed = total(process.memory_mib for process in processes), tenant.share.memory_mib
     if used and allowed and used > allowed:
         message = (
@@ -86,13 +86,13 @@ def _of_tenant(holding: TenantUsage, arrivals: LimitsAtConnect) -> Iterator[Viol
             f"of {allowed} MiB. MPS limits each process alone: divide the share, or ask for more."
         )
         yield _violation(ViolationKind.OVER_SHARE, message, tenant, processes)
-    if holding.others:
+    if use.others:
         message = (
-            f"{tenant} uses the GPU outside MPS, without limits (pid {_pids(holding.others)}). "
+            f"{tenant} uses the GPU outside MPS, without limits (pid {_pids(use.others)}). "
             "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process."
         )
-        yield _violation(ViolationKind.OUTSIDE_MPS, message, tenant, holding.others)
-    granted = [(client, arrivals.granted.get(client.pid)) for client in holding.clients]
+        yield _violation(ViolationKind.OUTSIDE_MPS, message, tenant, use.others)
+    granted = [(client, at_connect.granted.get(client.pid)) for client in use.clients]
     short = [(client, got) for client, got in granted if got and not got.covers(tenant.share)]
     if short and tenant.share.memory_mib:
         clients = [client for client, _ in short]
@@ -104,7 +104,7 @@ def _of_tenant(holding: TenantUsage, arrivals: LimitsAtConnect) -> Iterator[Viol
 
 
 def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
-    staying = [holding.tenant for holding in account.holdings if not holding.tenant.leaving]
+    staying = [use.tenant for use in account.tenants if not use.tenant.leaving]
     promised = sum(tenant.share.memory_mib or 0 for tenant in staying)
     if promised > gpu.memory_mib:
         message = (
@@ -117,8 +117,8 @@ def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
     cap = 60 if (gpu.driver_major or 0) >= 590 else 48  # 590 is the first after CUDA 13.0
     if len(account.clients) >= 0.9 * cap:
         message = f"{len(account.clients)} clients are connected, and MPS takes {cap} per GPU."
-        busy = (holding for holding in account.holdings if holding.clients)
-        busiest = max(busy, key=lambda holding: len(holding.clients), default=None)
+        busy = (use for use in account.tenants if use.clients)
+        busiest = max(busy, key=lambda use: len(use.clients), default=None)
         yield _violation(ViolationKind.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
 
 
@@ -132,4 +132,6 @@ def _violation(
     pids = [process.pid for process in processes]
     if tenant is None:
         return Violation(kind.value, message, pids=pids)
-    return Violation(kind.value, message, tenant.namespace, tenant.name, tenant.uid, pids)
+    return Violation(
+        kind.value, message, tenant.namespace, tenant.name, tenant.uid, pids, tenant.action
+    )

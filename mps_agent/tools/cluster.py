@@ -10,6 +10,7 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import check_group_name
+from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_memory, groups_of, is_ours, share_of
@@ -55,7 +56,8 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
     return GroupStatus(
         name=name,
         state=state,
-        reason=reason,
+        reason=reason.message,
+        reason_code=reason.code,
         agent_version=annotations.get(names.VERSION),
         simulated=names.SIMULATED in annotations,
         gpu=GpuStatus(annotations.get(names.GPU_UUID), memory_mib=total),
@@ -74,22 +76,28 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
     )
 
 
-def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, str]:
+def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
     annotations = reservation.metadata.annotations
     if not is_ours(reservation):
         held = (
             f"it goes when these pods do: {listing(holders, 100)}" if holders else "no pod holds it"
         )
-        return State.UNSUPERVISED, (
+        return State.UNSUPERVISED, Reason(
+            Code.RESERVATION_WITHOUT_MPS,
             f"reservation {reservation.metadata.name} has no MPS: it is from before the install, "
-            f"or was made without the webhook; {held}"
+            f"or was made without the webhook; {held}",
         )
     if names.STATE not in annotations:
-        return State.STARTING, "the reservation has not reported yet"
+        return State.STARTING, Reason(Code.NOT_REPORTED, "the reservation has not reported yet")
     containers = reservation.status.container_statuses
     if reservation.finished or any("running" not in each.state for each in containers):
-        return State.UNSUPERVISED, "the reservation's container is not running"
+        return State.UNSUPERVISED, Reason(
+            Code.NO_AGENT, "the reservation's container is not running"
+        )
+    message = annotations.get(names.REASON, "")
+    code = annotations.get(names.REASON_CODE, code_from_message(message))
     try:
-        return State(annotations[names.STATE]), annotations.get(names.REASON, "")
+        return State(annotations[names.STATE]), Reason(code, message)
     except ValueError:
-        return State.DEGRADED, f"unknown state {annotations[names.STATE]}; use a newer mps-agent"
+        message = f"unknown state {annotations[names.STATE]}; use a newer mps-agent"
+        return State.DEGRADED, Reason(Code.UNKNOWN, message)

@@ -1,38 +1,16 @@
-"""What a client needs in order to join a group, handed out only while joining would work."""
+"""Hands out what a client needs in order to join a group, but only while joining would work."""
 
-from pathlib import Path
-
-from msgspec import Struct
-
+from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import PIPE_VARIABLE, LimitRequest, Limits
-from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
-from mps_agent.model.status import GpuStatus
-from mps_agent.rundir.gate import gate_blocker, needs_shared_shm
+from mps_agent.model.limits import LimitRequest, Limits
+from mps_agent.model.paths import SHM_MOUNT, GroupPaths
+from mps_agent.rundir.gate import gate_blocker
 from mps_agent.rundir.status import read_status
 
 
-class Ticket(Struct, frozen=True):
-    pipe: Path
-    gpu: GpuStatus
-    share: Limits
-
-    def variables(self, pipe: str | None = None) -> dict[str, str]:
-        """By UUID: under MPS, a client's ordinals count the daemon's GPUs and not the host's."""
-        where = {"CUDA_VISIBLE_DEVICES": str(self.gpu.uuid), PIPE_VARIABLE: pipe or str(self.pipe)}
-        return where | self.share.variables()
-
-    def docker_options(self) -> list[str]:
-        return [
-            f"--gpus=device={self.gpu.uuid}",
-            *["--ipc=host"] * needs_shared_shm(self.gpu.driver_version),
-            *(f"--mount=type=bind,src={self.pipe},dst={path},readonly" for path in PIPE_MOUNTS),
-            *(f"--env={name}={value}" for name, value in self.variables(PIPE_MOUNTS[0]).items()),
-        ]
-
-
-def ticket(paths: GroupPaths, request: LimitRequest) -> Ticket:
+def admit(paths: GroupPaths, request: LimitRequest) -> ContainerEdits:
+    """Return the edits for a client with this share, or refuse with the reason."""
     status = read_status(paths)
     asked = request.on(status.gpu.memory_mib) if status.gpu.memory_mib else Limits()
     share = asked.filled_from(status.limits)
@@ -43,4 +21,5 @@ def ticket(paths: GroupPaths, request: LimitRequest) -> Ticket:
         raise AgentError(
             f"{paths.name} takes no such client now: {why}. See `mps-agent status {paths.name}`."
         )
-    return Ticket(paths.pipe, status.gpu, share)
+    shm = SHM_MOUNT if needs_shared_shm(status.gpu.driver_version) else None
+    return ContainerEdits(share.variables(), str(paths.pipe), shm, status.gpu.uuid)

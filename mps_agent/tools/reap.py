@@ -5,11 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mps_agent.linux.files import is_listening
-from mps_agent.linux.mounts import is_mounted
 from mps_agent.linux.procfs import describe
 from mps_agent.linux.waiting import SingleFlight
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Gpus
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import count, listing
@@ -19,11 +17,13 @@ from mps_agent.mps.processes import (
     find_leftovers,
     groups_with_processes,
 )
+from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.compute_mode import ComputeMode, abandoned_modes
-from mps_agent.nvml.device import SAMPLE_DEADLINE
 from mps_agent.rundir.lock import GroupBusy, GroupLock, is_locked
+from mps_agent.rundir.removal import reason_to_keep
 from mps_agent.rundir.status import groups_under, read_status
 
+USAGE_DEADLINE = 10.0
 MODE_DEADLINE = 30.0
 
 
@@ -63,22 +63,22 @@ class Reaper:
         return done
 
     async def _reap(self, paths: GroupPaths) -> None:
-        status, claim = read_status(paths), GroupLock(paths)
+        status, lock = read_status(paths), GroupLock(paths)
         self._in_use.add(status.gpu.uuid)
         try:
             if not self._dry_run:
-                claim.take(furnish=False)
+                lock.take(furnish=False)
             elif is_locked(paths):
-                raise GroupBusy
+                raise GroupBusy(paths.name)
             left = find_leftovers(paths)
             if not left.daemon and not left.servers and is_listening(paths.control_socket):
                 self._say(paths.name, "its daemon is not ours, or not in sight; left alone")
                 return
             await self._end(paths, status, left)
             self._in_use.discard(status.gpu.uuid)
-            self._remove(claim, status)
+            self._remove(lock)
         finally:
-            claim.undo()
+            lock.undo()
 
     async def _end(self, paths: GroupPaths, status: GroupStatus, left: ProcessRecord) -> None:
         doomed = [f"daemon {left.daemon.pid}"] if left.daemon else []
@@ -92,39 +92,33 @@ class Reaper:
             )
         self._say(paths.name, f"{self._tense('end', 'ending')} {listing(doomed)}")
         if not self._dry_run:
-            family = DaemonProcesses(paths)
-            family.inherit()
-            await family.retire_daemon()
-            await family.end_orphans()
-            if family.orphans:
-                raise AgentError(f"{listing(family.orphans)} survives SIGKILL. Look at `dmesg`.")
+            processes = DaemonProcesses(paths)
+            processes.inherit()
+            await processes.retire_daemon()
+            await processes.end_orphans()
+            if processes.orphans:
+                raise AgentError(f"{listing(processes.orphans)} survives SIGKILL. Look at `dmesg`.")
 
     async def _clients(self, status: GroupStatus, left: ProcessRecord) -> list[int]:
         """Some may have come since the agent died, so the driver is asked too."""
         clients = {client.pid for client in left.clients}
         if status.gpu.uuid and not status.simulated:
             try:
-                usage = await SingleFlight().run(
-                    5 * SAMPLE_DEADLINE, self._gpus.usage, status.gpu.uuid
-                )
+                usage = await SingleFlight().run(USAGE_DEADLINE, self._gpus.usage, status.gpu.uuid)
             except (AgentError, TimeoutError):
                 raise AgentError("NVML cannot say whether it has clients. Add --force.") from None
             clients |= usage.mps_clients.keys()
         return sorted(clients)
 
-    def _remove(self, claim: GroupLock, status: GroupStatus) -> None:
-        name, directory = claim.paths.name, claim.paths.directory
+    def _remove(self, lock: GroupLock) -> None:
+        name, directory = lock.paths.name, lock.paths.directory
         if self._keep or not directory.exists():
             return
-        if is_mounted(directory):
-            self._say(name, f"keeping {directory}, which a container has mounted")
-        elif status.source not in (None, "run") and not self._force:
-            self._say(
-                name, f"keeping {directory} for pods that may be out of sight, unless --force"
-            )
+        if why := reason_to_keep(lock.paths, force=self._force):
+            self._say(name, f"keeping {directory}: {why}")
         else:
             self._say(name, f"{self._tense('remove', 'removing')} {directory}")
-            claim.remove()  # nothing happens in a dry run, which does not hold it
+            lock.remove()  # nothing happens in a dry run, which does not hold it
 
     async def _restore_mode(self, uuid: str) -> bool:
         self._say(uuid, f"{self._tense('restore', 'restoring')} the compute mode")

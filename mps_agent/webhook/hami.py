@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
+from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import gpu_container, groups_of, parse_request
 from mps_agent.webhook.patch import PodPatch, from_annotation, value
-from mps_agent.webhook.policy import Policy
 
 VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "GPU_MEMORY_LIMIT")
 UNTIL_KNOWN = "1m"
@@ -22,7 +22,7 @@ def opt_out(patch: PodPatch) -> None:
     patch.annotate(names.ISOLATOR_INJECT, "false")
 
 
-def inject(patch: PodPatch, policy: Policy) -> None:
+def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     pod = patch.pod
     request = parse_request(pod.metadata.annotations)
     if request is None:
@@ -37,10 +37,10 @@ def inject(patch: PodPatch, policy: Policy) -> None:
         # KAI's own reference to a ConfigMap is optional, and so can leave the variable unset.
         patch.put(container, "env", own[-1] if own else ours)
         needs_stamp |= not own and not request.memory_mib
-    if needs_stamp and (pod.spec.node_name or groups_of(pod.metadata.labels, policy.group_label)):
+    if needs_stamp and (pod.spec.node_name or groups_of(pod.metadata.labels, settings.group_label)):
         raise UsageError(
             f"the limit for {names.FRACTION} is known only when KAI picks the GPU. Remove nodeName "
-            f"and the label {policy.group_label}, or ask for {names.MEMORY}."
+            f"and the label {settings.group_label}, or ask for {names.MEMORY}."
         )
     patch.annotate(names.HAMI_STAMP, UNTIL_KNOWN if needs_stamp else None)
 

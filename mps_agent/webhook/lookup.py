@@ -8,8 +8,8 @@ from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.model.errors import UsageError
+from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import gpu_memory, whole_mib
-from mps_agent.webhook.policy import Policy
 
 
 class _Node(Struct):
@@ -17,12 +17,12 @@ class _Node(Struct):
 
 
 class Lookup:
-    def __init__(self, api: Api, policy: Policy) -> None:
-        self._api, self._policy = api, policy
+    def __init__(self, api: Api, settings: WebhookSettings) -> None:
+        self._api, self._settings = api, settings
 
     async def reservation(self, group: str) -> Pod | None:
         """Fresh: one of the same name may have been on another GPU a moment ago."""
-        namespace, label = self._policy.kai_namespace, self._policy.group_label
+        namespace, label = self._settings.kai_namespace, self._settings.group_label
         path, selector = pod_path(namespace), f"{label}={group}"
         # A fresh list would make etcd read every reservation, so the cache supplies the name.
         cached = await self._api.list_pods(path, labelSelector=selector, resourceVersion="0")

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
+from mps_agent.inject.edits import Mount
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
-from mps_agent.webhook.policy import Policy
+from mps_agent.settings import WebhookSettings
 
 Json = dict[str, Any]
 
@@ -30,11 +31,13 @@ def from_annotation(name: str, key: str) -> Json:
     return from_field(name, f"metadata.annotations['{key}']")
 
 
-def group_mount(path: str, directory: str, read_only: bool) -> Json:
-    """One directory of the pod's own group. The kubelet resolves it when the container starts."""
-    source = f"$({names.GROUP_VARIABLE})/{directory}"
-    mount = {"name": names.VOLUME, "mountPath": path, "subPathExpr": source}
-    return mount | {"readOnly": True} if read_only else mount
+def group_mount(mount: Mount) -> Json:
+    """Mount a directory of the pod's own group, which the kubelet resolves at each start."""
+    source = f"$({names.GROUP_VARIABLE})/{mount.source}"
+    rendered: Json = {"name": names.VOLUME, "mountPath": mount.destination, "subPathExpr": source}
+    if mount.read_only:
+        rendered["readOnly"] = True
+    return rendered
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -94,14 +97,18 @@ class PodPatch:
         if kept != container.get("volumeMounts", []):
             container["volumeMounts"] = kept
 
-    def add_image_and_volume(self, container: Json, command: str, policy: Policy) -> None:
+    def add_image_and_volume(
+        self, container: Json, command: str, settings: WebhookSettings
+    ) -> None:
         container.update(
-            image=policy.image, imagePullPolicy=policy.pull_policy, command=["mps-agent", command]
+            image=settings.image,
+            imagePullPolicy=settings.pull_policy,
+            command=["mps-agent", command],
         )
         container.pop("args", None)
-        for secret in policy.pull_secrets:
+        for secret in settings.pull_secrets:
             self.put(self.spec, "imagePullSecrets", {"name": secret})
-        host_path = {"path": policy.root, "type": "DirectoryOrCreate"}
+        host_path = {"path": str(settings.root.absolute()), "type": "DirectoryOrCreate"}
         self.put(self.spec, "volumes", {"name": names.VOLUME, "hostPath": host_path}, "volume")
 
     def operations(self) -> list[Json]:

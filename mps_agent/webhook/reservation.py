@@ -2,10 +2,13 @@
 
 from kubernetes.utils import parse_quantity
 
+from mps_agent.inject.edits import Mount
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.model.paths import SHM_MOUNT
+from mps_agent.settings import WebhookSettings
 from mps_agent.webhook.patch import Json, PodPatch, from_annotation, from_field, group_mount, value
-from mps_agent.webhook.policy import Policy
 
 # tests/sources/kai/test_capabilities.py shows what fails without each.
 CAPABILITIES = (
@@ -17,25 +20,25 @@ CAPABILITIES = (
 SMALL_REQUESTS = {"cpu": "1m", "memory": "10Mi"}
 
 
-def is_reservation(pod: Pod, policy: Policy) -> bool:
+def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
     labels = pod.metadata.labels
     return (
-        pod.metadata.namespace == policy.kai_namespace
-        and pod.spec.service_account_name == policy.kai_account
-        and labels.get("app") == policy.kai_app
-        and bool(labels.get(policy.group_label) and pod.spec.containers)
+        pod.metadata.namespace == settings.kai_namespace
+        and pod.spec.service_account_name == settings.kai_account
+        and labels.get("app") == settings.kai_app
+        and bool(labels.get(settings.group_label) and pod.spec.containers)
     )
 
 
-def host_mps(patch: PodPatch, policy: Policy) -> None:
+def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
     spec, container = patch.spec, patch.spec["containers"][0]
-    patch.add_image_and_volume(container, "reserve", policy)
-    for variable in _variables(policy):
+    patch.add_image_and_volume(container, "reserve", settings)
+    for variable in _variables(settings):
         patch.put(container, "env", variable)
     # shm/ is always there, since any one tenant may ask for it.
-    root = {"name": names.VOLUME, "mountPath": policy.root}
-    mounts = [root, group_mount(names.SHM, "shm", read_only=False)]
-    if policy.mount_cgroups:  # at the path that the driver expects
+    root = {"name": names.VOLUME, "mountPath": str(settings.root.absolute())}
+    mounts = [root, group_mount(Mount("shm", SHM_MOUNT, read_only=False))]
+    if settings.mount_cgroups:  # at the path that the driver expects
         name, path = f"{names.VOLUME}-cgroups", "/sys/fs/cgroup"
         patch.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
         mounts.append({"name": name, "mountPath": path})
@@ -43,43 +46,54 @@ def host_mps(patch: PodPatch, policy: Policy) -> None:
     # A container restart would kill every client, and the agent heals the daemon itself.
     for probe in ("livenessProbe", "startupProbe"):
         container.pop(probe, None)
-    _make_room(container.setdefault("resources", {}), policy)
-    _run_as_root(spec, container, policy)
+    _make_room(container.setdefault("resources", {}), settings)
+    _run_as_root(spec, container, settings)
 
-    spec["terminationGracePeriodSeconds"] = policy.grace_period
-    if policy.priority_class and spec.get("priorityClassName") != policy.priority_class:
-        spec["priorityClassName"] = policy.priority_class
+    spec["terminationGracePeriodSeconds"] = settings.grace_period
+    if settings.priority_class and spec.get("priorityClassName") != settings.priority_class:
+        spec["priorityClassName"] = settings.priority_class
         for derived in ("priority", "preemptionPolicy"):  # the API server fills them in again
             spec.pop(derived, None)
 
 
-def _variables(policy: Policy) -> list[Json]:
-    settings = {
+def _variables(settings: WebhookSettings) -> list[Json]:
+    literal = {
         "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
-        "MPS_AGENT_ROOT": policy.root,
-        "MPS_AGENT_GROUP_LABEL": policy.group_label,
-        **({"MPS_AGENT_SELINUX_LABEL": policy.selinux_label} if policy.selinux_label else {}),
-        **policy.reservation_env,
+        "MPS_AGENT_ROOT": str(settings.root.absolute()),
+        "MPS_AGENT_GROUP_LABEL": settings.group_label,
+        **({"MPS_AGENT_SELINUX_LABEL": settings.selinux_label} if settings.selinux_label else {}),
+        **settings.reservation_env,
     }
     return [
-        *(value(name, text) for name, text in settings.items()),
+        *(value(name, text) for name, text in literal.items()),
         # Enough to start the daemon while the API server is away.
         from_field("POD_UID", "metadata.uid"),
         from_field("NODE_NAME", "spec.nodeName"),
-        from_field(names.GROUP_VARIABLE, f"metadata.labels['{policy.group_label}']"),
+        from_field(names.GROUP_VARIABLE, f"metadata.labels['{settings.group_label}']"),
         from_annotation(names.RESERVED_GPU_VARIABLE, names.GPU_UUID),
     ]
 
 
-def _make_room(resources: Json, policy: Policy) -> None:
+def resource_limits(settings: WebhookSettings) -> dict[str, str]:
+    """Return a reservation's limits, or refuse those that are no quantities."""
+    limits = {"cpu": settings.reservation_cpu, "memory": settings.reservation_memory}
+    for name, quantity in limits.items():
+        try:
+            parse_quantity(quantity)
+        except ValueError:
+            raise UsageError(f"--reservation-{name} is {quantity!r}, not a quantity.") from None
+    return limits
+
+
+def _make_room(resources: Json, settings: WebhookSettings) -> None:
     limits, requests = resources.setdefault("limits", {}), resources.setdefault("requests", {})
-    for name, wanted in policy.resource_limits:
+    for name, wanted in resource_limits(settings).items():
         # A missing request would default to the new limit.
         requests.setdefault(name, SMALL_REQUESTS[name])
         limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)
 
 
-def _run_as_root(spec: Json, container: Json, policy: Policy) -> None:
+def _run_as_root(spec: Json, container: Json, settings: WebhookSettings) -> None:
     spec["hostPID"] = True  # the daemon and NVML name clients by their host pids
     for conflicting in ("shareProcessNamespace", "hostUsers"):
         spec.pop(conflicting, None)
@@ -90,7 +104,7 @@ def _run_as_root(spec: Json, container: Json, policy: Policy) -> None:
         root,
         privileged=False,
         allowPrivilegeEscalation=False,
-        capabilities={"drop": ["ALL"], "add": [*CAPABILITIES, *policy.extra_capabilities]},
+        capabilities={"drop": ["ALL"], "add": [*CAPABILITIES, *settings.capabilities]},
     )
-    if policy.selinux_label:
+    if settings.selinux_label:
         security["seLinuxOptions"] = {"type": "spc_t"}  # may write to, and label, a hostPath

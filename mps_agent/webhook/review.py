@@ -15,11 +15,11 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.linux.logs import log
 from mps_agent.model.errors import UsageError
 from mps_agent.model.text import plain
+from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import asked_for_mps, groups_of
 from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.lookup import Lookup
 from mps_agent.webhook.patch import Json, PodPatch
-from mps_agent.webhook.policy import Policy
 
 
 class Request(Struct, frozen=True, rename="camel"):
@@ -36,8 +36,8 @@ class Review(Struct, frozen=True):
 
 
 class Reviewer:
-    def __init__(self, policy: Policy, api: Api) -> None:
-        self._policy, self._lookup, self._events = policy, Lookup(api, policy), Events(api)
+    def __init__(self, settings: WebhookSettings, api: Api) -> None:
+        self._settings, self._lookup, self._events = settings, Lookup(api, settings), Events(api)
         self.admissions = Counter(
             "mps_agent_admissions", "Reviews answered.", ["operation", "outcome"], registry=None
         )
@@ -75,19 +75,19 @@ class Reviewer:
         }
 
     async def _create(self, patch: PodPatch, required: bool) -> None:
-        policy = self._policy
-        if reservation.is_reservation(patch.pod, policy):
+        settings = self._settings
+        if reservation.is_reservation(patch.pod, settings):
             if await self._in_pool(patch.pod.spec.node_name):
-                reservation.host_mps(patch, policy)
+                reservation.host_mps(patch, settings)
         elif tenant.wants_mps(patch, required):
-            tenant.inject(patch, policy)
-            if policy.hami:
+            tenant.inject(patch, settings)
+            if settings.hami:
                 hami.opt_out(patch)
-        elif policy.hami:
-            hami.inject(patch, policy)
+        elif settings.hami:
+            hami.inject(patch, settings)
 
     async def _update(self, patch: PodPatch, old: Pod, dry_run: bool) -> None:
-        pod, label = patch.pod, self._policy.group_label
+        pod, label = patch.pod, self._settings.group_label
         groups = groups_of(pod.metadata.labels, label)
         new = [group for group in groups if group not in groups_of(old.metadata.labels, label)]
         if not new or old.spec.node_name:
@@ -110,5 +110,5 @@ class Reviewer:
             raise
 
     async def _in_pool(self, node: str) -> bool:
-        wanted = self._policy.node_selector
+        wanted = self._settings.node_selector
         return not wanted or wanted.items() <= (await self._lookup.node_labels(node)).items()

@@ -1,19 +1,20 @@
 """The webhook's HTTPS server."""
 
 import asyncio
-from pathlib import Path
 
 import msgspec
 from aiohttp import web
 
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.linux.logs import log
-from mps_agent.linux.service import Background, Signals
+from mps_agent.linux.service import Signals
+from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import count, plain
+from mps_agent.settings import WebhookSettings
 from mps_agent.supervisor.metrics import serve_metrics
-from mps_agent.webhook.policy import Policy
+from mps_agent.webhook.reservation import resource_limits
 from mps_agent.webhook.review import Review, Reviewer
 from mps_agent.webhook.tls import Certificate
 
@@ -61,20 +62,14 @@ def application(reviewer: Reviewer, in_flight: set["asyncio.Future[None]"]) -> w
     return app
 
 
-async def serve_webhook(
-    policy: Policy,
-    address: str | None,
-    port: int,
-    metrics_port: int | None,
-    cert: Path,
-    key: Path,
-    signals: Signals,
-) -> None:
-    certificate, tasks = Certificate(cert, key), Background()
+async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
+    resource_limits(settings)
+    address, port, tasks = settings.address, settings.port, Tasks()
+    certificate = Certificate(settings.tls_cert, settings.tls_key)
     in_flight: set[asyncio.Future[None]] = set()
-    reviewer = Reviewer(policy, Api())
-    if metrics_port:
-        serve_metrics(reviewer.admissions, address, metrics_port)
+    reviewer = Reviewer(settings, Api())
+    if settings.metrics_port:
+        serve_metrics(reviewer.admissions, address, settings.metrics_port, tasks)
     app = application(reviewer, in_flight)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
@@ -83,9 +78,9 @@ async def serve_webhook(
         await site.start()
     except OSError as error:
         raise AgentError(f"cannot listen on port {port}: {error.strerror}.") from error
-    tasks.run(certificate.follow())
+    tasks.keep("reloading the certificate", certificate.follow)
     log.info("serving admission reviews on port %d", port)
-    await signals.changes.until(lambda: signals.stops)
+    await signals.until_stopped()
     await site.stop()
     log.info("stopping, after %s in flight", count(len(in_flight), "review"))
     await within(DEADLINE, list(in_flight))  # aiohttp's own shutdown stops reading their bodies

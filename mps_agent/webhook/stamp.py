@@ -11,7 +11,7 @@ from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import check_group_name
 from mps_agent.sources.kai.sharing import gpu_container, gpu_memory, is_ours
 from mps_agent.webhook.patch import PodPatch
-from mps_agent.webhook.tenant import PIPE, THREADS, VARIABLES, mps_request
+from mps_agent.webhook.tenant import mps_request, wiring
 
 
 def is_wired(patch: PodPatch) -> bool:
@@ -22,7 +22,12 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
     request = mps_request(patch)
     container = patch.container(gpu_container(patch.pod).name)
     variables, mounts = container.get("env", []), container.get("volumeMounts", [])
-    if not (is_wired(patch) and all(v in variables for v in VARIABLES) and PIPE[0] in mounts):
+
+    def has_wiring(thread_limit: bool) -> bool:
+        wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False)
+        return all(variable in variables for variable in wanted) and pipe in mounts
+
+    if not (is_wired(patch) and has_wiring(thread_limit=False)):
         raise UsageError(
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."
@@ -31,7 +36,8 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
     patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.
-    patch.annotate(names.THREADS_STAMP, limits[THREADS_VARIABLE] if THREADS in variables else None)
+    threads = limits[THREADS_VARIABLE] if has_wiring(thread_limit=True) else None
+    patch.annotate(names.THREADS_STAMP, threads)
 
 
 def total_memory(group: str, reservation: Pod | None) -> int:

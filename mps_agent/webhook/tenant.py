@@ -4,10 +4,12 @@ A pod's spec cannot change later, but its annotations can. So variables and moun
 stamps that `stamp.py` adds once KAI has picked the GPU. Without them no container starts.
 """
 
+from mps_agent.inject.edits import ContainerEdits
 from mps_agent.k8s import names
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
-from mps_agent.model.paths import PIPE_MOUNTS
+from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
+from mps_agent.model.paths import SHM_MOUNT
+from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import (
     ShareRequest,
     flag,
@@ -16,17 +18,21 @@ from mps_agent.sources.kai.sharing import (
     parse_request,
 )
 from mps_agent.webhook.patch import Json, PodPatch, from_annotation, group_mount, is_within, value
-from mps_agent.webhook.policy import Policy
 
-VARIABLES = [
-    value(PIPE_VARIABLE, PIPE_MOUNTS[0]),
-    from_annotation(names.GROUP_VARIABLE, names.GROUP_STAMP),
-    from_annotation(MEMORY_VARIABLE, names.MEMORY_STAMP),
-]
-THREADS = from_annotation(THREADS_VARIABLE, names.THREADS_STAMP)
-PIPE = [group_mount(path, "pipe", read_only=True) for path in PIPE_MOUNTS]
-SHM = group_mount(names.SHM, "shm", read_only=False)
 _GATE_RESOURCES = {"cpu": "200m", "memory": "64Mi"}  # as request and limit: Guaranteed stays so
+
+
+def wiring(thread_limit: bool, shared_shm: bool) -> tuple[list[Json], list[Json]]:
+    """Render a client's edits as a container's variables and mounts, which refer to the stamps."""
+    stamps = {names.GROUP_VARIABLE: names.GROUP_STAMP, MEMORY_VARIABLE: names.MEMORY_STAMP}
+    if thread_limit:
+        stamps[THREADS_VARIABLE] = names.THREADS_STAMP
+    edits = ContainerEdits(stamps, "pipe", "shm" if shared_shm else None)
+    variables = [
+        from_annotation(name, text) if name in stamps else value(name, text)
+        for name, text in edits.env.items()
+    ]
+    return variables, [group_mount(mount) for mount in edits.mounts]
 
 
 def wants_mps(patch: PodPatch, required: bool) -> bool:
@@ -54,30 +60,33 @@ def mps_request(patch: PodPatch) -> ShareRequest:
     return request
 
 
-def inject(patch: PodPatch, policy: Policy) -> None:
+def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     pod = patch.pod
     mps_request(patch)
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it. Use a nodeSelector.")
-    if groups_of(pod.metadata.labels, policy.group_label):
+    if groups_of(pod.metadata.labels, settings.group_label):
         raise UsageError(
-            f"an MPS pod cannot choose its GPU. Remove the label {policy.group_label}."
+            f"an MPS pod cannot choose its GPU. Remove the label {settings.group_label}."
         )
     for stamp in names.STAMPS:
         if stamp in pod.metadata.annotations:
             patch.warnings.append(f"mps-agent removed {stamp}, which it sets itself")
             patch.annotate(stamp, None)
-    _confine(patch, policy.node_selector)
+    _confine(patch, settings.node_selector)
 
     container = patch.container(gpu_container(pod).name)
     gate = _place_gate(patch, container)
-    patch.add_image_and_volume(gate, "wait", policy)
+    patch.add_image_and_volume(gate, "wait", settings)
+    variables, mounts = wiring(settings.thread_limit, _shares_shm(patch, container, settings))
     for each in (container, gate):
-        for variable in [*VARIABLES, *[THREADS] * policy.thread_limit]:
+        for variable in variables:
             patch.put(each, "env", variable, "variable")
-    shm = [SHM] * _shares_shm(patch, container, policy)
-    for each in patch.containers():  # the volume holds every group, so no other use of it stays
-        patch.mount(each, PIPE + shm if each is container else PIPE[:1] if each is gate else [])
+    for each in patch.containers():
+        if each is container:
+            patch.mount(each, mounts)
+        else:  # the volume holds every group, so no other use of it stays
+            patch.mount(each, mounts[:1] if each is gate else [])
 
 
 def _confine(patch: PodPatch, selector: dict[str, str]) -> None:
@@ -88,12 +97,12 @@ def _confine(patch: PodPatch, selector: dict[str, str]) -> None:
             )
 
 
-def _shares_shm(patch: PodPatch, container: Json, policy: Policy) -> bool:
+def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> bool:
     asked = flag(patch.pod.metadata.annotations, names.SHARED_SHM)
-    if asked is not None or not policy.shared_shm:
+    if asked is not None or not settings.shared_shm:
         return bool(asked)
     own = [m for m in container.get("volumeMounts", []) if m.get("name") != names.VOLUME]
-    if any(is_within(mount.get("mountPath", ""), names.SHM) for mount in own):
+    if any(is_within(mount.get("mountPath", ""), SHM_MOUNT) for mount in own):
         patch.warnings.append(
             "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
             f'{names.SHARED_SHM}: "true" replaces it'

@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from mps_agent.model.overrides import Overrides
 from mps_agent.model.status import GroupStatus
 from mps_agent.mps.processes import ProcessRecord
 from mps_agent.rundir.admin import Reply, Request
 from mps_agent.rundir.gate import Ceiling
-from mps_agent.rundir.overrides import Overrides
 from testbed.cluster import reservation_pod
 from tests.contract.test_surface import leaves
 

@@ -3,11 +3,13 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from mps_agent.model.limits import Limits
 from mps_agent.mps.control import split_replies
 from mps_agent.mps.log import ClientQueued, GpuFault, NoteReader, ServerFailed
-from mps_agent.mps.probe import Reading, Server, interpret, parse_pids, read_limits
+from mps_agent.mps.protocol import Reading, Server
+from mps_agent.mps.text_protocol import interpret, parse_pids, read_limits
 from mps_agent.supervisor.health import Health, observe, problem
 
 WANTED = Limits(7547, 50)
@@ -20,6 +22,11 @@ def lines(*texts):
 def scope(memory="7G", threads="50.0", **others):
     both = {"memory": memory, "threads": threads}
     return both | {f"{key} before": value for key, value in both.items()} | others
+
+
+def trouble(health, now):
+    reason = problem(health, now)
+    return reason and reason.message
 
 
 def reading(server, last=None):
@@ -47,7 +54,7 @@ def test_read_back_is_compared_at_the_daemons_precision(memory, threads, wanted,
 def test_a_server_that_ignores_its_limit_is_shown_as_it_is():
     found = reading(scope(memory="2G", state="ACTIVE"))
     assert found.in_force == Limits(2048, 50)
-    assert "reads back 2048 MiB" in problem(observe(Health(), found, [], {}, 0), 0)
+    assert "reads back 2048 MiB" in trouble(observe(Health(), found, [], {}, 0), 0)
 
 
 def test_a_busy_server_keeps_its_clients():
@@ -60,24 +67,24 @@ def test_without_get_server_status_a_fault_lasts_until_its_clients_have_left():
         return reading(scope(state='Unknown command "get_server_status"', clients=clients))
 
     h = observe(Health(), seen("41\n42"), [], {}, 0)
-    assert (h.servers[0].state, problem(h, 0)) == ("ACTIVE", None)
+    assert (h.servers[0].state, trouble(h, 0)) == ("ACTIVE", None)
     notes = NoteReader().read(lines("Client process 41 encountered a fatal GPU error."))
     h = observe(h, seen("42"), notes, {}, 1)
-    assert "FAULT (Client process 41" in problem(h, 1)
-    assert problem(observe(h, seen("43"), [], {}, 2), 2) is None
+    assert "FAULT (Client process 41" in trouble(h, 1)
+    assert trouble(observe(h, seen("43"), [], {}, 2), 2) is None
 
 
 def test_a_server_that_failed_to_start_is_no_gpu_fault():
     failed = Reading(WANTED, WANTED, (Server(9, "FAULT", None),))
     h = observe(Health(), failed, [ServerFailed("no device")], {}, 0)
-    assert problem(h, 0) == "the MPS server fails: no device"
+    assert trouble(h, 0) == "the MPS server fails: no device"
 
 
 def test_a_queued_client_that_gave_up_is_forgotten():
     busy = Reading(WANTED, WANTED, (Server(9, "ACTIVE", WANTED, (41,)),))
     h = observe(Health(), busy, [ClientQueued(50, 1000)], {9: 0, 50: 1000}, 0)
-    assert (problem(h, 0), "uid 1000 is waiting" in problem(h, 5)) == (None, True)
-    assert problem(observe(h, busy, [], {9: 0}, 6), 6) is None
+    assert (trouble(h, 0), "uid 1000 is waiting" in trouble(h, 5)) == (None, True)
+    assert trouble(observe(h, busy, [], {9: 0}, 6), 6) is None
 
 
 def test_log_lines_become_notes_but_echoed_commands_do_not():
@@ -119,5 +126,9 @@ def test_parsers_take_any_bytes(one, two):
     assert all(0 <= pid < 10**9 for pid in parse_pids(one))
     limits = read_limits(one, two, WANTED, 15360)
     assert limits is None or (limits.memory_mib or 0) <= 15360
-    assert all(str(note).isprintable() for note in NoteReader().read(one))
+    reader = NoteReader()
+    notes = reader.read(f"{one}\nFailed to start server {two}\n")
+    texts = [value for note in notes for value in astuple(note) if isinstance(value, str)]
+    assert texts
+    assert all(text.isprintable() for text in [*texts, reader.last_line])
     assert reading(scope(one, two, state=one, clients=two)).defaults == WANTED

@@ -10,6 +10,7 @@ import yaml
 from mps_agent.cli.app import COMMANDS, build
 from mps_agent.k8s import names
 from mps_agent.model import status
+from mps_agent.model.reasons import Code
 from mps_agent.mps.control import MAX_COMMAND
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import MAX_BYTES as MAX_STATUS_BYTES
@@ -41,9 +42,10 @@ def test_the_tables_are_complete():
     texts = (text for text in vars(names).values() if isinstance(text, str))
     ours = {text for text in texts if text.startswith("mps-agent.io/")}
     assert listed("Annotations") == ours | {names.MPS, names.GPU_UUID, names.ISOLATOR_INJECT}
-    assert listed("Config file") == {*config.SECTION_KEYS, *config.HOST_KEYS}
+    assert listed("Config file") == {*config.TABLE_KEYS, *config.TOP_KEYS}
     assert listed("Status") == set(status.GroupStatus.__struct_fields__)
     assert listed("States") == set(status.State)
+    assert listed("Reason codes") == set(Code)
     assert listed("Violations", "enforcement") == set(status.ViolationKind)
     sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
     stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]

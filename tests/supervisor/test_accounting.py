@@ -97,7 +97,7 @@ def test_the_client_cap(rig, driver, near):
     for number in (near - 1, near):
         rig.gpu_processes(*(f"0 mps {9_000_000 + n} 10 0" for n in range(number)))
         status = rig.wait(until=lambda s, number=number: len(s["clients"]) == number)
-        assert kinds(status) == ["client_cap"] * (number == near)
+        assert kinds(status) == (["client_cap"] if number == near else [])
 
 
 @pytest.mark.parametrize("trouble", ["hang", "fail"])

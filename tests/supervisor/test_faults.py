@@ -163,7 +163,7 @@ def test_a_full_disk_and_a_stuck_log_reader_do_not_stall_supervision(rig):
 @pytest.mark.parametrize("condition", ["idle", "hung", "held", "server", "stubborn"])
 def test_a_signal_leaves_nothing_behind(real, condition, number):
     if condition in ("server", "stubborn"):
-        trap = "trap '' TERM;" * (condition == "stubborn")
+        trap = "trap '' TERM;" if condition == "stubborn" else ""
         real.program("nvidia-cuda-mps-server", f"{trap} exec sleep 600")
         agent = real.run(state="starting")
         real.wait(until=lambda status: status["servers"])

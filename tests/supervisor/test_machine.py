@@ -3,19 +3,20 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mps_agent.model.reasons import Reason
 from mps_agent.model.status import State
 from mps_agent.supervisor import machine as sm
-from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Action, Machine, Phase, step
-from mps_agent.supervisor.policy import verdict
+from mps_agent.supervisor.policy import Observed, decide
+from testbed.values import NO_OVERRIDES, desired
 
 RESULTS = {
-    Action.LAUNCH: [sm.Launched(), sm.LaunchFailed("no")],
+    Action.LAUNCH: [sm.Launched(), sm.LaunchFailed(Reason())],
     Action.PROBE: [
         sm.Answered(True),
         sm.Answered(False),
-        sm.Blocked("held"),
-        sm.Missed("silent"),
+        sm.Blocked(Reason()),
+        sm.Missed(Reason()),
         sm.Unreachable(),
     ],
     Action.RETIRE: [sm.Ended()],
@@ -40,7 +41,7 @@ def after(*events, m=None, now=0.0):
 
 
 def state(m):
-    return verdict(m, Health(), None, False, 0)[0]
+    return decide(desired(start_server=False), NO_OVERRIDES, Observed(m), 0).state
 
 
 def test_a_dead_daemon_is_replaced_without_delay_and_is_not_ready_before_its_limits():
@@ -52,22 +53,22 @@ def test_a_dead_daemon_is_replaced_without_delay_and_is_not_ready_before_its_lim
 
 
 def test_only_misses_in_a_row_mean_hung():
-    miss = sm.Timer(), sm.Missed("silent")
-    m, _ = after(*READY, *miss, *miss, sm.Timer(), sm.Blocked("held"), *miss, *miss)
+    miss = sm.Timer(), sm.Missed(Reason())
+    m, _ = after(*READY, *miss, *miss, sm.Timer(), sm.Blocked(Reason()), *miss, *miss)
     assert (m.phase, state(m)) == (Phase.RUNNING, State.DEGRADED)
     m, action = after(*miss, m=m)
     assert (action, dict(m.restarts)) == (Action.RETIRE, {"hung": 1})
 
 
 def test_being_turned_away_never_restarts():
-    m, _ = after(*READY, *(sm.Timer(), sm.Blocked("held")) * 1000)
+    m, _ = after(*READY, *(sm.Timer(), sm.Blocked(Reason())) * 1000)
     assert (m.phase, m.restarts, state(m)) == (Phase.RUNNING, (), State.DEGRADED)
 
 
 def test_backoff_grows_to_a_cap_and_never_gives_up():
     m, delays = after(sm.Start())[0], []
     for _ in range(5000):
-        m, action = after(sm.LaunchFailed("no"), m=m)
+        m, action = after(sm.LaunchFailed(Reason()), m=m)
         assert state(m) is State.DOWN
         delays.append(m.wake_at or 0)
         m, action = (m, action) if action else after(sm.Timer(), m=m)

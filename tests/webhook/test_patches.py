@@ -9,24 +9,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mps_agent.k8s.ceiling import Ceiling
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
+from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import parse_request
 from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.patch import PodPatch
-from mps_agent.webhook.policy import Policy
 from testbed.cluster import reservation_pod, tenant_pod
 
-POLICY = Policy(image="agent:1", pull_secrets=("pull",))
+SETTINGS = {"image": "agent:1", "pull_secrets": ["pull"]}
 MEMORY, THREADS = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 T4 = msgspec.convert({"metadata": {"annotations": {"mps-agent.io/gpu-memory-mib": "15360"}}}, Pod)
 
 
 def edited(pod, function=tenant.inject, *arguments, **settings):
     patch = PodPatch(pod)
-    function(patch, *(arguments or [msgspec.structs.replace(POLICY, **settings)]))
+    function(patch, *(arguments or [WebhookSettings(**SETTINGS, **settings)]))
     return jsonpatch.apply_patch(pod, patch.operations()), patch.warnings
 
 
@@ -62,25 +61,6 @@ def test_shares_that_fit_never_add_up_to_more_than_the_gpu(thousandths, total):
         parse_request({"gpu-fraction": f"0.{n:03}"}).on(total).memory_mib for n in thousandths
     ]
     assert sum(shares) <= total * Fraction(sum(thousandths), 1000) < sum(shares) + len(shares)
-
-
-def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
-    small, wide, large = Limits(2000, 13), Limits(1000, 60), Limits(7680, 50)
-    history = [
-        (0, [], Limits()),
-        (1, [small], Limits()),
-        (11, [small], small),
-        (12, [small, large], large),
-        (13, [small, wide], Limits(7680, 60)),
-        (22, [small], Limits(7680, 60)),
-        (23, [small], Limits(2000, 60)),
-        (32, [small], small),
-        (33, [], Limits()),
-    ]
-    ceiling = Ceiling()
-    for now, shares, expected in history:
-        ceiling = ceiling.after(shares, now, hold_down=10)
-        assert ceiling.limits == expected, now
 
 
 @pytest.mark.parametrize(
@@ -140,7 +120,10 @@ def test_what_the_pod_brought_is_replaced_with_a_warning():
     ],
 )
 def test_shared_shm(default, asked, has_own, expected):
-    main = {"name": "main", "volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}] * has_own}
+    main = {
+        "name": "main",
+        "volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}] if has_own else [],
+    }
     annotations = {"mps-agent.io/shared-shm": asked} if asked else {}
     pod, warnings = edited(mps_pod({"containers": [main]}, **annotations), shared_shm=default)
     assert (mounts(pod["spec"]["containers"][0]).get("/dev/shm"), bool(warnings)) == (

@@ -16,7 +16,7 @@ from mps_agent.linux.waiting import Changes
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.sources.deviceplugin.units import share_of
-from mps_agent.supervisor.desired import GroupSpec, Tenant
+from mps_agent.supervisor.desired import Desired, Tenant
 
 POLL_INTERVAL = 2.0
 EXPECT_FOR = 600.0  # the kubelet never lists an init container, nor says when it has ended
@@ -48,11 +48,11 @@ class KubeletTenants:
         recent = time.monotonic() - self._listed_at < 2 * POLL_INTERVAL
         return recent and self._watch is not None and self._watch.connected
 
-    def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
+    def tenants(self, group: Desired) -> Sequence[Tenant]:
         found = sorted(self._tenants(group), key=lambda pair: pair[0])
         return [tenant for _, tenant in found]
 
-    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+    def expected(self, group: Desired) -> Sequence[Limits]:
         return [share for ids in self._unlisted if (share := share_of(ids, group))]
 
     def expect(self, ids: Collection[str]) -> None:
@@ -90,7 +90,7 @@ class KubeletTenants:
         }
         self.changes.announce()
 
-    def _tenants(self, group: GroupSpec) -> Iterator[tuple[str, Tenant]]:
+    def _tenants(self, group: Desired) -> Iterator[tuple[str, Tenant]]:
         """Each with its time of creation."""
         pods = {str(pod): pod for pod in self._watch.pods.values()} if self._watch else {}
         for holder in self._holders:

@@ -13,9 +13,10 @@ from msgspec import Struct
 
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import Limits, share
+from mps_agent.model.limits import Limits, parse_memory, share
 from mps_agent.model.text import count, listing
-from mps_agent.supervisor.desired import GroupSpec
+from mps_agent.settings import PluginSettings
+from mps_agent.supervisor.desired import Desired
 
 DOMAIN = "mps-agent.io"
 MIN_CHUNK_MIB = 128  # a CUDA context alone takes up to 100
@@ -49,11 +50,25 @@ class ResourceLayout(Struct, frozen=True):
         stem = model if self.by_model and model else "vgpu"
         return self.resource or f"{DOMAIN}/{stem}{'-memory' if self.chunk_mib else ''}"
 
-    def units(self, group: GroupSpec) -> list[str]:
+    def units(self, group: Desired) -> list[str]:
         chunk = self.chunk_mib
         number = group.gpu.memory_mib // chunk if chunk else self.slices
         size = f"x{chunk}M" if chunk else f"of{self.slices}"
         return [f"{home(group)}/{index + 1}{size}" for index in range(number)]
+
+
+def resource_layout(settings: PluginSettings) -> ResourceLayout:
+    chunk_mib = None
+    if settings.vgpu is not None and (settings.vgpu_memory or settings.chunk):
+        raise UsageError("a GPU is offered in slices or in memory. Give --vgpu or --vgpu-memory.")
+    if settings.vgpu_memory:
+        size = settings.chunk or parse_memory("1G")
+        if size.of_gpu:
+            raise UsageError(f"--chunk is a size, not {size.text}. For shares, use --vgpu.")
+        chunk_mib = size.numerator // size.denominator
+    elif settings.chunk:
+        raise UsageError("--chunk sizes the units of --vgpu-memory. Add that.")
+    return ResourceLayout(settings.vgpu or 10, chunk_mib, settings.by_model, settings.resource_name)
 
 
 def _is_resource_name(name: str) -> bool:
@@ -61,8 +76,8 @@ def _is_resource_name(name: str) -> bool:
     return not reserved and bool(_RESOURCE.fullmatch(name))
 
 
-def home(group: GroupSpec) -> str:
-    return f"{group.paths.name}/{group.gpu.uuid}"
+def home(group: Desired) -> str:
+    return f"{group.name}/{group.gpu.uuid}"
 
 
 def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
@@ -72,7 +87,7 @@ def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
     return dict(sorted(found.items()))
 
 
-def share_of(ids: Collection[str], group: GroupSpec) -> Limits | None:
+def share_of(ids: Collection[str], group: Desired) -> Limits | None:
     """What the units give of this group. None unless all are its own, and of one size."""
     parts = [id.rpartition("/") for id in set(ids)]
     if {at for at, _, _ in parts} != {home(group)}:
@@ -86,7 +101,7 @@ def share_of(ids: Collection[str], group: GroupSpec) -> Limits | None:
     return share(part, whole, total) if part <= whole else None
 
 
-def grant(ids: Collection[str], groups: Iterable[GroupSpec]) -> tuple[GroupSpec, Limits]:
+def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Limits]:
     for group in groups:
         if granted := share_of(ids, group):
             return group, granted

@@ -1,100 +1,59 @@
-"""The config file, read into the same words that flags give. Nothing here knows the GPUs."""
+"""The config file, whose values are read by the same parsers as flags."""
 
 import codecs
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import PRIORITIES, is_none, parse_memory, parse_percentage
-from mps_agent.model.paths import check_group_name
-from mps_agent.model.text import listing
+from mps_agent.model.gpu import Gpu
+from mps_agent.settings import RunSettings, Setting
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.plan import as_configured
 
 DEFAULT_PATH = Path("/etc/mps-agent/config.toml")
 MAX_BYTES = 1 << 18
 
-Layer = Mapping[str, Any]  # key to parsed value, for the keys that were given
-
-
-def parse_gpu(text: str) -> int | str:
-    """An index, or a UUID in NVML's spelling."""
-    text = text.strip()
-    if re.fullmatch(r"[0-9]{1,4}", text):
-        return int(text)
-    if match := re.fullmatch(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-z]+)+)|gpu-([-\w]+)", text.lower()):
-        return f"GPU-{match[1] or match[2]}"
-    raise UsageError(f"{text!r} is not a GPU's index or UUID. `nvidia-smi -L` lists them.")
-
-
-def _gpus(text: str) -> list[int | str]:
-    return [] if text.strip().lower() == "all" else [parse_gpu(word) for word in text.split(",")]
-
-
-def _one_of(*words: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if (word := re.sub("[_ ]", "-", text.strip().lower())) not in words:
-            raise UsageError(f"{text!r} is not one of {listing(words)}.")
-        return word
-
-    return parse
-
-
-def _switch(text: str) -> bool:
-    return _one_of("true", "false")(text) == "true"
-
-
-def _priority(text: str) -> int:
-    return int(text) if text in ("0", "1") else PRIORITIES.index(_one_of(*PRIORITIES)(text))
-
-
-def _seconds(text: str) -> float:
-    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?s?", text.strip())):
-        raise UsageError(f"{text!r} is not a number of seconds.")
-    return float(match[1])
-
-
-def _port(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
-        raise UsageError(f"{text!r} is not a port. Give a number from 1 to 65535.")
-    return int(text)
-
-
-_Parsers = dict[str, Callable[[str], object]]
-GROUP_KEYS: _Parsers = {
-    "memory_limit": lambda text: None if is_none(text) else parse_memory(text),
-    "thread_percentage": lambda text: None if is_none(text) else parse_percentage(text),
-    "client_priority": _priority,
-    "start_server": _switch,
-    "multi_user": _switch,
-    "compute_mode": _one_of("keep", "exclusive"),
+Layer = dict[str, object]  # key to parsed value, for the keys that were given
+_Keys = Mapping[str, Setting[Any]]
+TOP_KEYS: _Keys = {k: s for k, s in RunSettings.declared().items() if s.config in ("top", "both")}
+TABLE_KEYS: _Keys = {
+    k: s for k, s in RunSettings.declared().items() if s.config in ("table", "both")
 }
-HOST_KEYS: _Parsers = {
-    "gpus": _gpus,
-    "drain_timeout": _seconds,
-    "metrics_port": _port,
-    "address": str.strip,
-    "log_format": _one_of("text", "json"),
-}
-SECTION_KEYS: _Parsers = {"group": check_group_name, **GROUP_KEYS}
 
 
 class Config(Struct, frozen=True):
+    """The file's settings: those at the top, and those in each GPU's table."""
+
     defaults: Layer = {}
-    sections: Mapping[int | str, Layer] = {}  # by GPU
+    tables: Mapping[int | str, Layer] = {}
 
-
-def parse_flags(options: Mapping[str, Any]) -> Layer:
-    """From a command's parsed options. Most have their key's name."""
-    keys = SECTION_KEYS | HOST_KEYS
-    given = {key: options.get(key) for key in keys} | {"gpus": list(options["gpu"] or ()) or None}
-    for key in ("start_server", "multi_user"):
-        given[key] = None if options[f"no_{key}"] is None else not options[f"no_{key}"]
-    return {key: keys[key](_as_text(value)) for key, value in given.items() if value is not None}
+    def desired(self, flags: RunSettings, gpus: Sequence[Gpu]) -> list[Desired]:
+        """Say what is wanted of each GPU. A flag beats its table, which beats the top."""
+        if flags.group and len(gpus) > 1:
+            raise UsageError(
+                f"--group names one group, but there are {len(gpus)} GPUs. Choose one with --gpu."
+            )
+        by_name: dict[str, Desired] = {}
+        for gpu in gpus:
+            if gpu.index in self.tables and gpu.uuid in self.tables:
+                both = f"[gpu.{gpu.index}] and [gpu.{gpu.uuid}]"
+                raise UsageError(f"{both} are the same GPU. Keep one.")
+            table = self.tables.get(gpu.index) or self.tables.get(gpu.uuid) or {}
+            settings = flags.over(self.defaults | table)
+            desired = as_configured(gpu, "run", settings, settings.group)
+            if (other := by_name.setdefault(desired.name, desired)) is not desired:
+                raise UsageError(
+                    f"{other.gpu} and {gpu} are both in group {desired.name}. "
+                    "A group is one GPU: give each its own name."
+                )
+        return list(by_name.values())
 
 
 def read_config(path: Path) -> Config:
@@ -116,12 +75,12 @@ def parse_config(data: bytes) -> Config:
         raise UsageError(
             "`gpu` holds one table per GPU, such as [gpu.0]. To choose GPUs, write gpus = [0, 1]."
         )
-    sections: dict[int | str, Layer] = {}
+    by_gpu: dict[int | str, Layer] = {}
     for name, table in tables.items():
-        if (gpu := parse_gpu(name)) in sections:
+        if (gpu := parsing.gpu(name)) in by_gpu:
             raise UsageError(f"there are two tables for GPU {gpu}. Keep one.")
-        sections[gpu] = _layer(table, SECTION_KEYS, f"gpu.{name}.")
-    return Config(_layer(document, GROUP_KEYS | HOST_KEYS, ""), sections)
+        by_gpu[gpu] = _layer(table, TABLE_KEYS, f"gpu.{name}.")
+    return Config(_layer(document, TOP_KEYS, ""), by_gpu)
 
 
 def _decode(data: bytes) -> str:
@@ -143,7 +102,7 @@ def _toml(text: str) -> dict[str, Any]:
         ) from None
 
 
-def _layer(table: Mapping[str, object], keys: _Parsers, prefix: str) -> Layer:
+def _layer(table: Mapping[str, object], keys: _Keys, prefix: str) -> Layer:
     layer: dict[str, object] = {}
     for spelt, value in table.items():
         key = spelt.lower().replace("-", "_")
@@ -151,17 +110,20 @@ def _layer(table: Mapping[str, object], keys: _Parsers, prefix: str) -> Layer:
             raise UsageError(f"unknown key {prefix}{spelt}. {_hint(key, value, keys)}")
         if key in layer:
             raise UsageError(f"{prefix}{key} is given twice. Keep one.")
+        setting = keys[key]
         try:
-            if isinstance(value, dict) or (isinstance(value, list) and key != "gpus"):
+            if isinstance(value, dict) or (isinstance(value, list) and not setting.repeatable):
                 raise UsageError("give one value, not a list or table.")
-            layer[key] = keys[key](_as_text(value))
+            # As text, so that 50, "50" and a flag all take one path.
+            texts = [str(each) for each in value] if isinstance(value, list) else [str(value)]
+            layer[key] = setting.parse(texts if setting.repeatable else texts[0])
         except UsageError as error:
             raise UsageError(f"{prefix}{spelt}: {error}") from None
     return layer
 
 
-def _hint(key: str, value: object, keys: _Parsers) -> str:
-    if key in HOST_KEYS:
+def _hint(key: str, value: object, keys: _Keys) -> str:
+    if key in TOP_KEYS:
         return "It is for the whole host: move it above the first [gpu.N] table."
     if key == "group":
         return "It names one GPU's group: move it under [gpu.N]."
@@ -170,8 +132,3 @@ def _hint(key: str, value: object, keys: _Parsers) -> str:
     if isinstance(value, dict):
         return "Defaults go at the top of the file, and one GPU's settings under [gpu.N]."
     return f"The nearest valid one is {difflib.get_close_matches(key[:100], keys, 1, 0)[0]}."
-
-
-def _as_text(value: object) -> str:
-    """So that 50, "50" and a flag all take one path."""
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,111 +1,99 @@
-"""`mps-agent run`: one supervisor per GPU, until a signal. SIGHUP reads the settings again."""
+"""`mps-agent run`: one group for each GPU, until a signal. SIGHUP reads the config file again."""
 
-import asyncio
-import contextlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 
 from mps_agent.linux.logs import log, set_log_format
-from mps_agent.linux.service import Background, Signals
-from mps_agent.model.errors import AgentError
+from mps_agent.linux.service import Signals
+from mps_agent.linux.tasks import Tasks
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
-from mps_agent.nvml.discovery import discover, refuse_unknown
-from mps_agent.rundir.lock import check_location
-from mps_agent.rundir.status import read_all
+from mps_agent.model.status import GroupStatus
+from mps_agent.nvml.discovery import LATE_AFTER, discover
+from mps_agent.settings import RunSettings
 from mps_agent.sources.host import systemd
-from mps_agent.sources.host.plan import Settings
-from mps_agent.supervisor.desired import Backend, GroupSpec
-from mps_agent.supervisor.group import Group
-from mps_agent.supervisor.manager import GroupManager
+from mps_agent.sources.host.config import DEFAULT_PATH, Config, read_config
+from mps_agent.supervisor.manager import Backend, GroupManager
+from mps_agent.supervisor.plan import Plan, make_plan
 
-Stragglers = list["asyncio.Task[Gpu | None]"]
 CONVERGE_INTERVAL = 1.0
 
 
-async def make_plan(
-    settings: Settings, driver: Backend, known: Sequence[Gpu] = ()
-) -> tuple[list[GroupSpec], Stragglers]:
-    gpus, stragglers = await discover(driver.gpus, settings["gpus"], known)
-    await refuse_unknown(driver.gpus, settings.config.sections, [*gpus, *known])
-    specs = settings.plan(gpus)
-    driver.find_programs()
-    for spec in specs:
-        check_location(spec.paths)
-    return specs, stragglers
-
-
 class Host:
-    def __init__(
-        self, settings: Settings, reread: Callable[[], Settings], fleet: GroupManager
-    ) -> None:
-        self._settings, self._reread = settings, reread
-        self._fleet, self._tasks = fleet, Background()
-        self._specs: list[GroupSpec] = []
-        self._stragglers: Stragglers = []
-        self._remark = ""
+    """The source whose groups come from flags and the config file."""
+
+    def __init__(self, flags: RunSettings, backend: Backend) -> None:
+        self._flags, self._backend = flags, backend
+        self._path = flags.config
+        self._config = self._read_config()
+        self.settings = flags.over(self._config.defaults)
+        self._manager = GroupManager(backend)
+        self._tasks, self._following = Tasks(), Tasks()
+        self._reloads, self._reload_failed = 0, False
+
+    async def plan(self, config: Config | None = None, known: Sequence[Gpu] = ()) -> Plan:
+        """Work out the groups, without starting any."""
+        flags, config = self._flags, config or self._config
+        settings = flags.over(config.defaults)
+        plan = await make_plan(settings, self._backend, lambda g: config.desired(flags, g), known)
+        # A misspelt UUID would leave its GPU with the defaults. A sick GPU is no reason to refuse.
+        if config.tables:
+            known = [*known, *(desired.gpu for desired in plan.desired())]
+            tables = await discover(self._backend.gpus, list(config.tables), known, LATE_AFTER)
+            for name, lookup in tables.lookups.items():
+                if lookup.done() and isinstance(lookup.exception(), UsageError):
+                    raise UsageError(f"[gpu.{name}]: {lookup.exception()}")
+        return plan
 
     async def run(self, signals: Signals) -> None:
-        await signals.race(self._supervise(signals))
-        timeout = self._settings["drain_timeout"]
+        await signals.race(self._start(signals))
+        await signals.until_stopped()
+        self._following.cancel()
+        timeout = self.settings.drain_timeout
         systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={(timeout + 5) * 1e6:.0f}")
-        await asyncio.gather(*(leave(group, timeout, signals) for group in self._fleet.groups))
-        log.info("stopped")
+        await self._manager.close(timeout, signals)
 
-    async def _supervise(self, signals: Signals) -> None:
-        settings, fleet = self._settings, self._fleet
-        self._specs, self._stragglers = await make_plan(settings, fleet.driver)
-        if port := settings["metrics_port"]:
-            from mps_agent.supervisor.metrics import GroupCollector, serve_metrics
+    async def _start(self, signals: Signals) -> None:
+        self._plan = await self.plan()
+        if self.settings.metrics_port:
+            from mps_agent.supervisor.metrics import serve_group_metrics
 
-            collector = GroupCollector(lambda: read_all(settings.root))
-            serve_metrics(collector, settings["address"], port)
-        fleet.start(self._specs)
-        self._tasks.run(
-            systemd.keep_informed(lambda: [g.status for g in fleet.groups], lambda: self._remark)
-        )
-        reloads = 0
+            serve_group_metrics(self.settings, self.settings.metrics_port, self._tasks)
+        self._manager.start(self._plan.desired())
+        self._tasks.keep("informing systemd", lambda: systemd.keep_informed(self._news))
+        self._following.keep("following the config", lambda: self._follow(signals))
+
+    async def _follow(self, signals: Signals) -> None:
         while True:
-            if signals.hangups == reloads:
-                await signals.changes.next(CONVERGE_INTERVAL)
-            try:
-                if signals.hangups > reloads:
-                    reloads = signals.hangups
-                    await self._reload()
-                self._admit_stragglers()
-                await fleet.converge(self._specs)
-            except Exception:  # supervision goes on as it was
-                log.exception("internal error")
+            await signals.changes.until(lambda: signals.hangups > self._reloads, CONVERGE_INTERVAL)
+            if signals.hangups > self._reloads:
+                self._reloads = signals.hangups
+                await self._reload()
+            await self._manager.converge(self._plan.desired())
 
     async def _reload(self) -> None:
-        known = [group.loop.spec.gpu for group in self._fleet.groups]
+        known = [group.desired.gpu for group in self._manager.groups.values()]
         try:
-            settings = self._reread()
-            self._specs, self._stragglers = await make_plan(settings, self._fleet.driver, known)
+            config = self._read_config()
+            self._plan = await self.plan(config, known)
         except AgentError as error:
-            self._remark = "the last reload failed; "
+            self._reload_failed = True
             log.error("not reloaded, so the running configuration stays in force: %s", error)
             return
-        set_log_format(settings["log_format"])
+        before, self.settings = self.settings, self._flags.over(config.defaults)
+        set_log_format(self.settings.log_format)
         for key in ("metrics_port", "address"):
-            if settings[key] != self._settings[key]:
+            if getattr(before, key) != getattr(self.settings, key):
                 log.warning("%s changes only when the agent starts again", key)
-        self._settings, self._remark = settings, ""
+        self._reload_failed = False
         log.info("reloaded the configuration")
 
-    def _admit_stragglers(self) -> None:
-        for straggler in [each for each in self._stragglers if each.done()]:
-            self._stragglers.remove(straggler)
-            try:
-                if gpu := straggler.result():
-                    self._specs = self._settings.plan([*(spec.gpu for spec in self._specs), gpu])
-            except AgentError as error:
-                log.warning("skipping a GPU: %s", error)
+    def _read_config(self) -> Config:
+        # Once there, the default file must stay: its loss would lift every limit at a reload.
+        if not self._path and not self._flags.simulate and os.path.lexists(DEFAULT_PATH):
+            self._path = DEFAULT_PATH
+        return read_config(self._path) if self._path else Config()
 
-
-async def leave(group: Group, drain_timeout: float, signals: Signals) -> None:
-    """A second signal cuts the drain short."""
-    if drain_timeout:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(drain_timeout):
-                await signals.race(group.drain(), stops=2)
-    await group.stop()
-    group.claim.release()
+    def _news(self) -> tuple[list[GroupStatus], str]:
+        remark = "the last reload failed; " if self._reload_failed else ""
+        return [group.status for group in self._manager.groups.values()], remark

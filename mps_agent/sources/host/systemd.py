@@ -26,13 +26,17 @@ def status_line(groups: Sequence[GroupStatus]) -> str:
     return "; ".join([f"{states or 'no groups'}, {clients}", *reasons[:1]])
 
 
-async def keep_informed(
-    groups: Callable[[], Sequence[GroupStatus]], remark: Callable[[], str]
-) -> None:
-    """Ready once no group is starting, even if one is down: a failed start would end them all."""
+async def keep_informed(news: Callable[[], tuple[Sequence[GroupStatus], str]]) -> None:
+    """Feed the watchdog, and show the groups and a remark as the unit's status.
+
+    The unit is ready once no group is starting, even if one is down: a failed start would end all.
+    """
     ready = False
     while os.environ.get("NOTIFY_SOCKET"):
-        now = groups()
-        ready = ready or all(group.state is not State.STARTING for group in now)
-        notify("WATCHDOG=1", f"STATUS={remark()}{status_line(now)}", *["READY=1"] * ready)
+        groups, remark = news()
+        fields = ["WATCHDOG=1", f"STATUS={remark}{status_line(groups)}"]
+        ready = ready or all(group.state is not State.STARTING for group in groups)
+        if ready:
+            fields.append("READY=1")
+        notify(*fields)
         await asyncio.sleep(1 if ready else 0.02)

@@ -7,11 +7,12 @@ from mps_agent import __version__
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, persist, pod_path
 from mps_agent.k8s.events import Events
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.linux.logs import FailureLog, log
-from mps_agent.linux.waiting import Changes
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import plain
+from mps_agent.supervisor.group import Group
 
 FIRST_WITHIN = 5.0  # KAI's binder gives up after 40 s, and those include the image pull
 SETTLE = 0.5  # a daemon that is back within this time is no news
@@ -19,10 +20,13 @@ SETTLE = 0.5  # a daemon that is back within this time is no news
 
 def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str]:
     """A UUID that KAI has seen is never changed: its pods are bound to that GPU."""
-    no_daemon_yet = status.state is State.STARTING and status.daemon_pid is None
+    if status.state is State.STARTING and status.daemon_pid is None:
+        reason = status.reason or "the daemon has not started yet"
+        status = status.because(State.DOWN, status.reason_code or Code.NOT_REPORTED, reason)
     wanted = {
-        names.STATE: State.DOWN.value if no_daemon_yet else status.state.value,
-        names.REASON: plain(status.reason or "the daemon has not started yet" * no_daemon_yet),
+        names.STATE: status.state.value,
+        names.REASON: plain(status.reason),
+        names.REASON_CODE: str(status.reason_code),
         names.VERSION: __version__,
     }
     if reserved_uuid in (None, status.gpu.uuid):
@@ -34,37 +38,33 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
 
 
 class Annotator:
-    def __init__(
-        self,
-        api: Api,
-        events: Events,
-        pod: Pod,
-        status: Callable[[], GroupStatus],
-        changes: Changes,
-    ) -> None:
-        self._api, self._meta, self._status, self._changes = api, pod.metadata, status, changes
-        self._events = events
-        self._written = self._meta.annotations
+    """Writes a group's status on its reservation pod."""
 
-    async def run(self) -> None:
-        """Returns only when the pod is gone."""
-        failure_log = FailureLog(log, "annotating the pod")
-        await self._changes.until(lambda: self._status().state is not State.STARTING, FIRST_WITHIN)
-        while await persist(self._patch, failure_log):
-            await self._changes.until(self._outdated)
+    def __init__(self, api: Api, events: Events, pod: Metadata) -> None:
+        self._api, self._events, self._meta = api, events, pod
+        self._written = pod.annotations
+        self._failure_log = FailureLog(log, "annotating the pod")
+
+    async def follow(self, group: Group) -> None:
+        """Write each change, until the pod is gone."""
+        await group.until(lambda: group.status.state is not State.STARTING, FIRST_WITHIN)
+        while await self.write(lambda: group.status):
+            await group.until(lambda: self._news(group.status))
             await asyncio.sleep(SETTLE)
         log.warning("pod %s is gone or has been replaced; annotating no more", self._meta.name)
 
-    def _wanted(self) -> dict[str, str]:
-        return annotations(self._status(), self._meta.annotations.get(names.GPU_UUID) or None)
+    async def write(self, status: Callable[[], GroupStatus]) -> bool:
+        """Write the latest status, through any outage. Return False if the pod is gone."""
+        return await persist(lambda: self._patch(status()), self._failure_log)
 
-    def _outdated(self) -> bool:
-        return not self._wanted().items() <= self._written.items()
+    def _news(self, status: GroupStatus) -> dict[str, str] | None:
+        wanted = annotations(status, self._meta.annotations.get(names.GPU_UUID) or None)
+        return None if wanted.items() <= self._written.items() else wanted
 
-    async def _patch(self) -> bool:
-        if not self._outdated():
+    async def _patch(self, status: GroupStatus) -> bool:
+        meta, wanted = self._meta, self._news(status)
+        if wanted is None:
             return True
-        meta, wanted = self._meta, self._wanted()
         self._written = {}  # a patch that times out may still have landed
         # With the UID in the patch, the API server refuses it for a successor of the same name.
         patch = {"metadata": {"uid": meta.uid, "annotations": wanted}}

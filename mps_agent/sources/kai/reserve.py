@@ -6,122 +6,130 @@ goes wrong with MPS is reported as `down`, and never ends the process.
 
 import asyncio
 import os
-from pathlib import Path
-
-from msgspec import Struct
 
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, persist
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata, Pod, Spec
-from mps_agent.k8s.tenancy import Tenancy
+from mps_agent.k8s.tenancy import TenantFollower, with_tenants
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.logs import FailureLog, log
-from mps_agent.linux.service import Background, Signals
-from mps_agent.linux.waiting import Changes, in_thread
-from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Gpu, Gpus
-from mps_agent.model.limits import LimitRequest, Limits
-from mps_agent.model.paths import GroupPaths
-from mps_agent.model.status import GpuStatus, GroupStatus, State
-from mps_agent.nvml.device import answer
-from mps_agent.rundir.lock import ContainerMounts, GroupLock
+from mps_agent.linux.service import Signals
+from mps_agent.linux.tasks import Tasks
+from mps_agent.linux.waiting import in_thread
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import Limits
+from mps_agent.model.paths import check_group_name
+from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.nvml.discovery import discover
+from mps_agent.settings import ReserveSettings
 from mps_agent.sources.kai.annotator import Annotator
 from mps_agent.sources.kai.sharing import groups_of
 from mps_agent.sources.kai.shutdown import ReservationShutdown
 from mps_agent.sources.kai.tenants import KaiTenants
-from mps_agent.supervisor.desired import Backend, GroupSpec, Options, Rules
-from mps_agent.supervisor.group import Group
+from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.manager import Backend, GroupManager
 
 API_PATIENCE = 2.0
 
 
-class Settings(Struct, frozen=True):
-    root: Path
-    namespace: str
-    pod_name: str
-    group_label: str
-    limits: LimitRequest
-    options: Options
-    mounts: ContainerMounts
-    rules: Rules
-    resync: int
-
-    @property
-    def pod_as_told(self) -> Pod | None:
-        """The pod as far as the webhook's variables tell it."""
-        uid, node, group = (os.getenv(n) for n in ("POD_UID", "NODE_NAME", names.GROUP_VARIABLE))
-        if not (uid and node and group):
-            return None
-        metadata = Metadata(
-            self.pod_name,
-            self.namespace,
-            uid,
-            labels={self.group_label: group},
-            annotations={names.GPU_UUID: os.getenv(names.RESERVED_GPU_VARIABLE, "")},
-        )
-        return Pod(metadata, Spec(node_name=node))
-
-
 class Reservation:
-    def __init__(self, settings: Settings, driver: Backend) -> None:
-        self._settings, self._driver = settings, driver
-        self._departure: ReservationShutdown | None = None
-        self._tasks = Background()
+    """The source whose one group is named by this pod's label, and whose tenants are KAI's."""
+
+    def __init__(self, settings: ReserveSettings, backend: Backend) -> None:
+        if missing := [name for name in ("POD_NAME", "POD_NAMESPACE") if not os.getenv(name)]:
+            raise UsageError(
+                f"`reserve` needs {' and '.join(missing)}, as KAI sets for a reservation pod. "
+                "On a plain host, use `mps-agent run`."
+            )
+        self._settings, self._backend = settings, backend
+        self._name, self._namespace = os.environ["POD_NAME"], os.environ["POD_NAMESPACE"]
+        self._shutdown: ReservationShutdown | None = None
+        self._tasks = Tasks()
 
     async def run(self, signals: Signals) -> None:
         await signals.race(self._start())
-        await signals.changes.until(lambda: signals.stops)
-        if self._departure:
-            await self._departure.run()
+        await signals.until_stopped()
+        if self._shutdown:
+            await self._shutdown.run()
         log.info("stopped")
 
     async def _start(self) -> None:
-        settings = self._settings
-        finding, connecting = in_thread(_the_only_gpu, self._driver.gpus), in_thread(Api)
-        gpu, api = await answer(finding), await connecting
-        pod = await self._own_pod(api)
-        events = Events(api)
+        settings, label = self._settings, self._settings.group_label
+        connecting = in_thread(Api)
+        gpu, api = await self._only_gpu(), await connecting
+        pod, events = await self._own_pod(api), Events(api)
+        annotator = Annotator(api, events, pod.metadata)
         try:
-            spec = self._spec(pod, gpu)
+            desired = self._desired(pod, gpu)
         except AgentError as error:
             log.error("no MPS daemon can run: %s", error)
-            found = GpuStatus(gpu.uuid, gpu.name, gpu.memory_mib)
-            down = GroupStatus(name="", state=State.DOWN, reason=str(error), gpu=found)
-            self._tasks.run(Annotator(api, events, pod, lambda: down, Changes()).run())
+            down = GroupStatus(name="", state=State.DOWN, gpu=gpu.status())
+            down = down.because(State.DOWN, Code.BAD_SETTING, str(error))
+            self._tasks.keep("annotating the pod", lambda: annotator.write(lambda: down))
             return
-        group = Group(spec, self._driver, GroupLock(spec.paths, settings.mounts))
-        label = settings.group_label
+        (group,) = GroupManager(self._backend).start([desired], wait_for_lock=True)
 
         def in_group(other: Pod) -> bool:
-            return group.name in groups_of(other.metadata.labels, label)
+            return desired.name in groups_of(other.metadata.labels, label)
 
         watch = PodWatch(api, pod.spec.node_name, settings.resync, in_group)
-        self._departure = ReservationShutdown(api, watch, pod, group, label)
-        tenancy = Tenancy(group, KaiTenants(watch, pod), settings.rules, events, pod.metadata)
-        group.start()
-        self._tasks.run(Annotator(api, events, pod, lambda: group.status, group.changes).run())
-        self._tasks.run(watch.run())
-        self._tasks.run(tenancy.run(api))
+        self._shutdown = ReservationShutdown(api, watch, pod, group, label)
+        self._tasks.keep("annotating the pod", lambda: annotator.follow(group))
+        watch.start(self._tasks)
+        tenants, gpus = KaiTenants(watch, pod), self._backend.gpus
+        TenantFollower(group, tenants, settings, gpus, events, pod.metadata).start(api)
+        if settings.metrics_port:
+            self._serve_metrics(desired.name, settings.metrics_port)
+
+    def _serve_metrics(self, group: str, port: int) -> None:
+        from mps_agent.supervisor.metrics import serve_group_metrics
+
+        try:
+            serve_group_metrics(self._settings, port, self._tasks, only=group)
+        except AgentError as error:
+            log.error("%s", error)
+
+    async def _only_gpu(self) -> Gpu:
+        inventory = await discover(self._backend.gpus)
+        if inventory.total != 1:
+            raise AgentError(
+                f"NVML shows {inventory.total} GPUs, and a reservation pod must see exactly one. "
+                "Check its nvidia.com/gpu limit and runtime class, and that it is not privileged."
+            )
+        return await inventory.lookups[0]
 
     async def _own_pod(self, api: Api) -> Pod:
-        namespace, name = self._settings.namespace, self._settings.pod_name
-        told = self._settings.pod_as_told
+        told = self._pod_from_variables()
         try:
             # A container that restarts during an API outage has tenants waiting for its daemon.
             async with asyncio.timeout(API_PATIENCE if told else None):
                 failure_log = FailureLog(log, "reading the pod")
-                pod = await persist(lambda: api.get_pod(namespace, name), failure_log)
+                pod = await persist(lambda: api.get_pod(self._namespace, self._name), failure_log)
         except TimeoutError:
             pod = told
         if pod is None or (told and told.metadata.uid != pod.metadata.uid):
             raise AgentError(
-                f"pod {namespace}/{name} is gone or has been replaced. "
+                f"pod {self._namespace}/{self._name} is gone or has been replaced. "
                 "If it should exist, check POD_NAME and POD_NAMESPACE."
             )
         return pod
 
-    def _spec(self, pod: Pod, gpu: Gpu) -> GroupSpec:
+    def _pod_from_variables(self) -> Pod | None:
+        """Return the pod as far as the webhook's variables describe it."""
+        uid, node, group = (os.getenv(n) for n in ("POD_UID", "NODE_NAME", names.GROUP_VARIABLE))
+        if not (uid and node and group):
+            return None
+        labels = {self._settings.group_label: group}
+        annotations = {names.GPU_UUID: os.getenv(names.RESERVED_GPU_VARIABLE, "")}
+        metadata = Metadata(
+            self._name, self._namespace, uid, labels=labels, annotations=annotations
+        )
+        return Pod(metadata, Spec(node_name=node))
+
+    def _desired(self, pod: Pod, gpu: Gpu) -> Desired:
         settings = self._settings
         name = pod.metadata.labels.get(settings.group_label)
         if not name:
@@ -129,24 +137,17 @@ class Reservation:
                 f"the pod has no {settings.group_label} label to name its group. "
                 "If KAI uses another label, set --group-label."
             )
-        blocker, limits = gpu.blocker, Limits()
+        blocker = Reason(Code.UNSUITABLE_GPU, gpu.blocker) if gpu.blocker else None
         try:
-            limits = settings.limits.on(gpu.memory_mib)
-        except AgentError as error:
-            blocker = str(error)
+            limits = settings.limits_on(gpu)
+        except UsageError as error:
+            limits, blocker = Limits(), error.reason(Code.BAD_SETTING)
         reserved = pod.metadata.annotations.get(names.GPU_UUID)
         if reserved and reserved != gpu.uuid:
-            blocker = (
+            blocker = Reason(
+                Code.GPU_CHANGED,
                 f"this pod reserved {reserved}, but now has {gpu.uuid}. "
-                "Delete it, so that KAI reschedules the group's pods."
+                "Delete it, so that KAI reschedules the group's pods.",
             )
-        return GroupSpec(GroupPaths(settings.root, name), gpu, limits, settings.options, blocker)
-
-
-def _the_only_gpu(gpus: Gpus) -> Gpu:
-    if (total := gpus.count()) != 1:
-        raise AgentError(
-            f"NVML shows {total} GPUs, and a reservation pod must see exactly one. "
-            "Check its nvidia.com/gpu limit and runtime class, and that it is not privileged."
-        )
-    return gpus.describe(0)
+        desired = Desired(check_group_name(name), gpu, "reserve", settings, limits, blocker=blocker)
+        return with_tenants(desired, settings)

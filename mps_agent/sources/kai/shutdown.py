@@ -11,7 +11,10 @@ from collections.abc import Iterable
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
-from mps_agent.linux.waiting import Changes, within
+from mps_agent.linux.logs import log
+from mps_agent.linux.tasks import Tasks
+from mps_agent.linux.waiting import Changes
+from mps_agent.rundir.removal import reason_to_keep
 from mps_agent.supervisor.group import Group
 
 REAPING_MARGIN = 2.0
@@ -27,31 +30,27 @@ class ReservationShutdown:
         self._changes = Changes()
 
     async def run(self) -> None:
-        group, began = self._group, time.monotonic()
-        follow = asyncio.create_task(self._follow_pod())
-        vacant = asyncio.create_task(self._vacant())
-        drain = asyncio.create_task(group.drain())
-        while not await within(0.1, [drain]):
-            grace = self._pod.grace_period if self._pod else 0
-            if time.monotonic() >= began + grace - REAPING_MARGIN:
-                break
-        drain.cancel()
-        if time.monotonic() - began > POLL_INTERVAL:  # tenants have left since we asked
-            vacant.cancel()
-            vacant = asyncio.create_task(self._vacant())
-        had_clients = bool(group.clients())
-        await asyncio.gather(group.stop(), within(API_WAIT, [vacant]))
-        follow.cancel()
+        began, tasks = time.monotonic(), Tasks()
+        tasks.keep("following the pod", self._follow_pod)
 
-        if vacant.done() and vacant.result() and not had_clients and group.claim.held:
-            group.log.info("the pod is gone and no tenant is left; removing the group")
-            try:
-                group.claim.remove()
-            except OSError as error:
-                group.log.warning("cannot remove the group: %s", error)
+        def within_grace() -> bool:
+            grace = self._pod.grace_period if self._pod else 0
+            return time.monotonic() < began + grace - REAPING_MARGIN
+
+        await self._group.close(within_grace, self._may_delete)
+        tasks.cancel()
+
+    async def _may_delete(self) -> bool:
+        try:
+            vacant = await asyncio.wait_for(self._vacant(), API_WAIT)
+        except TimeoutError:
+            vacant = False
+        paths = self._group.desired.paths
+        if why := reason_to_keep(paths, no_pods=True) if vacant else "it may be in use":
+            log.info("keeping the group's directory: %s", why)
         else:
-            group.log.info("keeping the group's directory, which may be in use")
-        group.claim.release()
+            log.info("the pod is gone and no tenant is left; removing the group")
+        return not why
 
     async def _follow_pod(self) -> None:
         """A drain can turn into a deletion without grace, and no second signal need come."""
@@ -74,7 +73,7 @@ class ReservationShutdown:
             return False  # the successor's container may have mounted shm/ already
         try:
             found = await self._api.list_pods(
-                labelSelector=f"{self._label}={self._group.name}",
+                labelSelector=f"{self._label}={self._group.desired.name}",
                 fieldSelector=f"spec.nodeName={self._own.spec.node_name}",
                 resourceVersion="0",
             )

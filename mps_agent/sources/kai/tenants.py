@@ -8,7 +8,7 @@ from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, share_of
-from mps_agent.supervisor.desired import GroupSpec, Tenant
+from mps_agent.supervisor.desired import Desired, Tenant
 
 
 class KaiTenants:
@@ -24,7 +24,7 @@ class KaiTenants:
     def fresh(self) -> bool:
         return self._watch.connected
 
-    def tenants(self, group: GroupSpec) -> Sequence[Tenant]:
+    def tenants(self, group: Desired) -> Sequence[Tenant]:
         # By name, which also leaves out a predecessor or successor of this reservation.
         pods = [p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)]
         pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
@@ -33,7 +33,7 @@ class KaiTenants:
             as_tenant(p, asked_for_mps(p), share_of(p, total), _container(p), True) for p in pods
         ]
 
-    def expected(self, group: GroupSpec) -> Sequence[Limits]:
+    def expected(self, group: Desired) -> Sequence[Limits]:
         return ()
 
 

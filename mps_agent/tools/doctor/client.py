@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
+from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.linux.files import inode_of, is_listening
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE, Limits, lowest
 from mps_agent.model.paths import PIPE_MOUNTS
-from mps_agent.rundir.gate import Ceiling, needs_shared_shm, read_ceiling
+from mps_agent.rundir.gate import Ceiling, read_ceiling
 from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warning
 
 

@@ -19,6 +19,7 @@ from mps_agent.linux.files import socket_inode
 from mps_agent.linux.procfs import describe
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.mps.programs import CONTROL
 from mps_agent.rundir.status import read_status
@@ -26,16 +27,22 @@ from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warn
 
 CONTEXT_MIB = 100
 LOW_DISK_BYTES = 4 << 20
-# By a phrase of the reason.
-CURES = {
-    "FAULT": ("fault", "Restart the clients that it names."),
-    "server fails": ("server-fails", "Read `mps-agent logs {}`, and check `nvidia-smi`."),
-    "stuck in": ("server-stuck", "Look at `dmesg`, then run `mps-agent restart {} --force`."),
-    "is waiting until": ("uid-waiting", "Run all clients as one uid, or use driver 555."),
-    "outlived its daemon": ("orphan", "Let its clients finish, or `mps-agent restart {} --force`."),
-    "does not answer": ("hung-daemon", "The agent replaces it; `mps-agent restart {}` is faster."),
-    "no agent": ("no-agent", "Start an agent, or clean up with `mps-agent reap`."),
-    "heartbeat is stale": ("hung-agent", "SIGKILL the agent; the next one adopts its daemon."),
+# A reason's code, to the finding's id and its cure. `{}` is the group.
+CURES: dict[str, tuple[str, str]] = {
+    Code.GPU_FAULT: ("fault", "Restart the clients that it names."),
+    Code.SERVER_FAILED: ("server-fails", "Read `mps-agent logs {}`, and check `nvidia-smi`."),
+    Code.SERVER_STUCK: (
+        "server-stuck",
+        "Look at `dmesg`, then run `mps-agent restart {} --force`.",
+    ),
+    Code.UID_WAITING: ("uid-waiting", "Run all clients as one uid, or use driver 555."),
+    Code.SERVER_ORPHANED: ("orphan", "Let its clients finish, or `mps-agent restart {} --force`."),
+    Code.DAEMON_NOT_ANSWERING: (
+        "hung-daemon",
+        "The agent replaces it; `mps-agent restart {}` is faster.",
+    ),
+    Code.NO_AGENT: ("no-agent", "Start an agent, or clean up with `mps-agent reap`."),
+    Code.AGENT_HUNG: ("hung-agent", "SIGKILL the agent; the next one adopts its daemon."),
 }
 
 
@@ -79,9 +86,8 @@ def _status(status: GroupStatus) -> Iterator[Finding]:
         yield warning("stopped", "its GPU has no limits", f"Run `mps-agent start {name}`.")
     elif status.state is not State.READY:
         cause, cure = cause_and_cure(status.reason or "in passing")
-        known = (found for phrase, found in CURES.items() if phrase in status.reason)
-        id, cure = next(known, (status.state.value, cure.replace("{", "{{").replace("}", "}}")))
-        yield error(id, f"{status.state}: {cause}", cure.format(name))
+        id, known_cure = CURES.get(status.reason_code, (status.state.value, None))
+        yield error(id, f"{status.state}: {cause}", known_cure.format(name) if known_cure else cure)
     if status.state not in (State.READY, State.DEGRADED):
         return
     for violation in status.violations:
@@ -110,8 +116,9 @@ def _pipe(
         yield error("socket-gone", "the daemon runs, but new clients cannot reach it", restart)
     if jammed:
         yield error("log-jammed", "stray text in the log FIFO will hang the daemon", restart)
-    for process in processes if "does not answer" not in status.reason else ():
-        if not process.is_daemon:
+    for process in processes:
+        # While the daemon hangs, the front end that waits is the agent's own.
+        if not process.is_daemon and status.reason_code != Code.DAEMON_NOT_ANSWERING:
             message = f"{describe(process.pid)} holds the control pipe, so limits go unchecked"
             yield error("pipe-held", message, "End it, and use `mps-agent ctl` instead.")
 

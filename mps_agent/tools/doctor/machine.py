@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mps_agent.linux.waiting import SingleFlight
+from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths, compute_mode_record
@@ -15,12 +15,12 @@ from mps_agent.model.status import State
 from mps_agent.mps.launch import multi_user_flag
 from mps_agent.mps.programs import find_programs
 from mps_agent.nvml.compute_mode import abandoned_modes
+from mps_agent.nvml.discovery import ask, discover
 from mps_agent.nvml.library import Nvml
-from mps_agent.rundir.gate import needs_shared_shm
 from mps_agent.rundir.lock import check_location
 from mps_agent.rundir.status import read_all
+from mps_agent.settings import RunSettings
 from mps_agent.sources.host.config import DEFAULT_PATH, read_config
-from mps_agent.sources.host.plan import Settings
 from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warning
 
 NVML_DEADLINE = 10.0
@@ -43,22 +43,21 @@ def check(root: Path, config: Path | None, in_pod: bool) -> Iterator[Finding]:
 def _driver(root: Path, in_pod: bool, gpus: list[Gpu]) -> Iterator[Finding]:
     nvml, findings = Nvml(), []
 
-    def look() -> None:
-        total = nvml.count()
-        if total == 0 or (in_pod and total != 1):
+    async def look() -> None:
+        inventory = await discover(nvml, deadline=NVML_DEADLINE)
+        if inventory.total == 0 or (in_pod and inventory.total != 1):
             cure = "Check `nvidia-smi -L`. A reservation needs one nvidia.com/gpu, unprivileged."
-            findings.append(error("gpu-count", f"NVML shows {total} GPUs", cure))
-        for index in range(total):
+            findings.append(error("gpu-count", f"NVML shows {inventory.total} GPUs", cure))
+        for lookup in inventory.lookups.values():
             try:
-                gpus.append(gpu := nvml.describe(index))
-                findings.extend(_gpu(root, gpu, nvml.compute_mode(gpu.uuid)))
+                gpus.append(gpu := await lookup)
+                mode = await ask(nvml.compute_mode, gpu.uuid, deadline=NVML_DEADLINE)
+                findings.extend(_gpu(root, gpu, mode))
             except AgentError as failure:
                 findings.append(error("nvml", *cause_and_cure(failure)))
 
     try:
-        asyncio.run(SingleFlight().run(NVML_DEADLINE, look))
-    except TimeoutError:
-        yield error("nvml", "NVML does not answer", "Look for Xid errors in `dmesg`.")
+        asyncio.run(look())
     except AgentError as failure:
         yield error("nvml", *cause_and_cure(failure))
     yield from findings
@@ -127,7 +126,9 @@ def _pod(root: Path) -> Iterator[Finding]:
     match = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     held = int(match[1], 16) if match else 0
     lacking = [name for name, bit in CAPABILITY_BITS.items() if not held >> bit & 1]
-    if lacking := ["uid 0"] * (os.geteuid() != 0) + lacking:
+    if os.geteuid() != 0:
+        lacking.insert(0, "uid 0")
+    if lacking:
         yield error("privileges", f"the pod lacks {', '.join(lacking)}", cure)
     if f" {os.path.realpath(root)} " not in Path("/proc/self/mountinfo").read_text():
         yield error("host-path", f"{root} is not the node's, so no tenant can reach it", cure)
@@ -136,12 +137,12 @@ def _pod(root: Path) -> Iterator[Finding]:
 def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]:
     try:
         if path or os.path.lexists(DEFAULT_PATH):
-            settings = Settings(root, {}, read_config(path or DEFAULT_PATH))
-            named = set(settings["gpus"])
+            config, flags = read_config(path or DEFAULT_PATH), RunSettings(root=root)
+            named = set(flags.over(config.defaults).gpus)
             chosen = [gpu for gpu in gpus if not named or named & {gpu.index, gpu.uuid}]
-            settings.plan([gpu for gpu in chosen if not gpu.blocker])
+            config.desired(flags, [gpu for gpu in chosen if not gpu.blocker])
             there = {name for gpu in gpus for name in (gpu.index, gpu.uuid)}
-            for name in {*named, *settings.config.sections} - there if gpus else ():
+            for name in {*named, *config.tables} - there if gpus else ():
                 raise UsageError(f"the config names no present GPU: {name}. See `nvidia-smi -L`.")
     except UsageError as failure:
         yield error("config", *cause_and_cure(failure))

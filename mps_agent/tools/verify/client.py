@@ -17,9 +17,9 @@ _SCRIPT = sys.executable, "-I", "-S", str(Path(__file__).with_name("cuda.py"))
 class CudaError(AgentError):
     """CUDA refused, or never answered."""
 
-    def __init__(self, message: str, code: int | None = None) -> None:
+    def __init__(self, message: str, result: int | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.result = result
 
 
 class Client:

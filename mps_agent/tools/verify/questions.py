@@ -9,7 +9,7 @@ import shlex
 from mps_agent.linux import procfs
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MEMORY_VARIABLE, Limits
-from mps_agent.mps.probe import parse_pids
+from mps_agent.mps.text_protocol import parse_pids
 from mps_agent.tools.verify.checks import LARGE, SMALL, is_capped, memory_outcome
 from mps_agent.tools.verify.client import CudaError
 from mps_agent.tools.verify.cuda import OUT_OF_MEMORY
@@ -35,7 +35,7 @@ def managed_memory(scratch: ScratchGroup) -> Answer:
         try:
             client.manage(PLENTY_MIB)
         except CudaError as error:
-            if error.code != OUT_OF_MEMORY:
+            if error.result != OUT_OF_MEMORY:
                 raise
             return "yes", f"{PLENTY_MIB} MiB of it are refused"
     return "no", f"{PLENTY_MIB} MiB of it were written under a limit of {CEILING.memory_mib}"

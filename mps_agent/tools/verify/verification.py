@@ -10,14 +10,14 @@ import psutil
 from msgspec import Struct
 
 from mps_agent.linux.procfs import describe
-from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.gpu import Gpu, Gpus
+from mps_agent.model.gpu import Gpu
 from mps_agent.model.status import GpuStatus, State
 from mps_agent.model.text import listing
-from mps_agent.nvml.device import answer
+from mps_agent.nvml import discovery
+from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_all
-from mps_agent.supervisor.desired import Backend
+from mps_agent.supervisor.manager import Backend
 from mps_agent.tools.verify import questions
 from mps_agent.tools.verify.checks import Checks, Outcome
 from mps_agent.tools.verify.scratch import PLENTY_MIB, ScratchGroup
@@ -49,13 +49,14 @@ class Report(Struct, kw_only=True):
 def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
     async def look() -> tuple[Gpu, list[int]]:
         try:
-            if not await answer(in_thread(gpus.count)):
+            inventory = await discovery.discover(gpus, [which])
+            if not inventory.total:
                 raise AgentError("NVML shows none. Check `nvidia-smi -L`.")
         except AgentError as error:
             cause = str(error).partition(" Without a GPU")[0]  # the simulator proves nothing
             raise AgentError(f"there is no GPU to verify: {cause}") from None
-        gpu = await answer(in_thread(gpus.describe, which))
-        usage = await answer(in_thread(gpus.usage, gpu.uuid))
+        gpu = await inventory.lookups[which]
+        usage = await discovery.ask(gpus.usage, gpu.uuid)
         return gpu, sorted({*usage.mps_clients, *usage.others})
 
     gpu, users = asyncio.run(look())
@@ -78,7 +79,7 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
 class Verification:
     def __init__(self, driver: Backend, gpu: Gpu, tell: Callable[[Check | Question], None]) -> None:
         self._gpu, self._programs, self._tell = gpu, driver.find_programs(), tell
-        self._report = Report(gpu=GpuStatus(gpu.uuid, gpu.name, gpu.memory_mib, gpu.driver_version))
+        self._report = Report(gpu=gpu.status())
 
     def run(self) -> Report:
         os.umask(0o022)

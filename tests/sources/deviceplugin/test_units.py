@@ -1,7 +1,5 @@
 """GPUs as units, and units as shares."""
 
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,16 +7,14 @@ from hypothesis import strategies as st
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import GroupPaths
 from mps_agent.sources.deviceplugin.units import ResourceLayout, by_home, grant, preferred, share_of
-from mps_agent.supervisor.desired import GroupSpec, Options
 from testbed.rig import uuid
+from testbed.values import desired
 
 
 def group(index=0, mib=15360, name="Tesla T4", slot=None):
     gpu = Gpu(index, uuid(index), name, mib, None, (7, 5))
-    paths = GroupPaths(Path("/run"), f"gpu{index if slot is None else slot}")
-    return GroupSpec(paths, gpu, Limits(), Options())
+    return desired(gpu, f"gpu{index if slot is None else slot}")
 
 
 OFFERS = st.builds(ResourceLayout, st.integers(1, 48), st.none() | st.integers(128, 8192))

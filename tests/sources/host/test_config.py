@@ -6,8 +6,7 @@ from signal import SIGHUP
 import pytest
 
 from mps_agent.model.errors import UsageError
-from mps_agent.sources.host.config import GROUP_KEYS, HOST_KEYS, MAX_BYTES, parse_config
-from mps_agent.sources.host.plan import DEFAULTS
+from mps_agent.sources.host.config import MAX_BYTES, TOP_KEYS, parse_config
 from testbed.parts import REPO, need_root
 from testbed.rig import uuid
 from testbed.waiting import alive, eventually
@@ -73,8 +72,8 @@ def test_a_bad_file_names_the_cause(text, said):
 def test_the_example_shows_every_key_and_its_true_default():
     text = (REPO / "systemd/config.toml").read_text()
     found = parse_config(text.replace("\n# ", "\n## ").replace("\n#", "\n").encode()).defaults
-    assert found.keys() == GROUP_KEYS.keys() | HOST_KEYS.keys()
-    differing = {key for key in found if found[key] != DEFAULTS[key]}
+    assert found.keys() == TOP_KEYS.keys()
+    differing = {key for key in found if found[key] != TOP_KEYS[key].default}
     assert differing == {"memory_limit", "thread_percentage", "metrics_port", "address"}
 
 

@@ -6,7 +6,8 @@ from uuid import uuid4
 import pytest
 
 from mps_agent import __version__
-from testbed.cluster import reservation_pod
+from testbed.cluster import free_port, reservation_pod
+from testbed.metrics import scrape, values
 from testbed.rig import uuid
 from testbed.waiting import alive, eventually
 
@@ -30,6 +31,7 @@ def test_uuid_and_state_arrive_in_one_patch_after_the_daemon(real, cluster, pod,
         UUID: uuid(0),
         "mps-agent.io/state": "ready",
         REASON: "",
+        "mps-agent.io/reason-code": "",
         "mps-agent.io/gpu-memory-mib": "15360",
         "mps-agent.io/version": __version__,
     }
@@ -39,8 +41,16 @@ def test_uuid_and_state_arrive_in_one_patch_after_the_daemon(real, cluster, pod,
     assert cluster.get(pod)["metadata"]["resourceVersion"] == version
 
 
-@pytest.mark.parametrize("cause", ["was not found", "Volta", "cannot write", "no runai-gpu-group"])
-def test_where_mps_cannot_start_the_uuid_still_comes(rig, cluster, pod, cause):
+@pytest.mark.parametrize(
+    ("cause", "code"),
+    [
+        ("was not found", "ProgramMissing"),
+        ("Volta", "UnsuitableGpu"),
+        ("cannot write", "DirectoryUnusable"),
+        ("no runai-gpu-group", "BadSetting"),
+    ],
+)
+def test_where_mps_cannot_start_the_uuid_still_comes(rig, cluster, pod, cause, code):
     if cause == "was not found":
         (rig.bin / "nvidia-cuda-mps-control").unlink()
     elif cause == "Volta":
@@ -52,6 +62,7 @@ def test_where_mps_cannot_start_the_uuid_still_comes(rig, cluster, pod, cause):
     agent = cluster.reserve(rig, pod)
     found = cluster.annotated(pod, "down")
     assert (found[UUID], cause in found[REASON]) == (uuid(0), True)
+    assert found["mps-agent.io/reason-code"] == code
     assert agent.stop() == 0
 
 
@@ -72,6 +83,21 @@ def test_another_gpu_than_the_annotated_one_is_down(rig, cluster, pod, group):
     found = cluster.annotated(pod, "down")
     assert (found[UUID], f"reserved {uuid(5)}, but now has" in found[REASON]) == (uuid(5), True)
     assert rig.wait("down", group)["daemon_pid"] is None
+
+
+def test_it_takes_a_client_priority_and_serves_its_own_metrics(rig, cluster, pod, group):
+    rig.run()  # another group under the same root
+    port = free_port()
+    words = "--client-priority=below-normal", f"--metrics-port={port}", "--address=127.0.0.1"
+    cluster.reserve(rig, pod, *words)
+    cluster.annotated(pod, "ready")
+    assert rig.control("get_default_client_priority", group=group) == "1"
+    assert values(scrape(port), "state", state="ready", group=group) == [1]
+    assert values(scrape(port), "state", group="gpu0") == []
+
+    second = cluster.create(reservation_pod(str(uuid4())))
+    cluster.reserve(rig, second, *words).says("cannot serve metrics")
+    assert cluster.annotated(second, "ready")[UUID] == uuid(0)
 
 
 def test_it_rides_out_outages(rig, cluster, link, pod, group):

@@ -1,45 +1,15 @@
-"""One probe: read the limits, assert them, read them back, and list servers and clients."""
+"""The control protocol of `nvidia-cuda-mps-control`: its commands, and what its replies mean."""
 
 import re
 from collections.abc import Mapping
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.model.limits import Limits
+from mps_agent.model.limits import PRIORITIES, Limits
 from mps_agent.mps.control import ControlPipe
+from mps_agent.mps.protocol import ACTIVE, FAULT, INITIALIZING, Reading, Server
 
-INITIALIZING, ACTIVE, FAULT = "INITIALIZING", "ACTIVE", "FAULT"
 _ROUNDS = 3  # a new server takes one round to be seen, and one more if it has a limit to lift
-
-
-class Server(Struct, frozen=True):
-    pid: int
-    state: str
-    limits: Limits | None  # None while it is too busy to say
-    clients: tuple[int, ...] = ()
-    reports_faults: bool = True  # 535 has no get_server_status
-
-
-class Reading(Struct, frozen=True):
-    wanted: Limits
-    defaults: Limits
-    servers: tuple[Server, ...] = ()
-    repaired: tuple[str, ...] = ()  # who had drifted, and to what
-    priority: int | None = None  # for new clients
-
-    @property
-    def in_force(self) -> Limits:
-        """What the next client gets: a live server's limits outrank the defaults."""
-        return next((s.limits for s in self.servers if s.limits is not None), self.defaults)
-
-    @property
-    def mismatch(self) -> str | None:
-        found = [("the daemon", self.defaults), *(("the server", s.limits) for s in self.servers)]
-        for who, limits in found:
-            if limits is not None and limits != self.wanted:
-                return f"{who} reads back {limits}, after being set to {self.wanted}"
-        return None
 
 
 def parse_pids(reply: str) -> tuple[int, ...]:
@@ -89,8 +59,8 @@ class _Scope:
         }
 
 
-class Prober:
-    """Probes one daemon, and remembers what it needs from one probe to the next."""
+class TextProtocol:
+    """The `ControlProtocol` of drivers up to r615. It remembers one probe for the next."""
 
     def __init__(self, pipe: ControlPipe, total_mib: int) -> None:
         self._pipe, self._total = pipe, total_mib
@@ -98,18 +68,27 @@ class Prober:
         self._limited = False  # a memory limit has been seen on this daemon
         self._last: Reading | None = None
 
-    async def probe(self, wanted: Limits, priority: int = 0) -> Reading:
+    async def start_server(self, uid: int) -> None:
+        await self.send(f"start_server -uid {uid}")
+
+    async def send(self, command: str) -> str:
+        return (await self._pipe.ask(command))[0]
+
+    async def quit(self, deadline: float) -> None:
+        await self._pipe.quit(deadline)
+
+    async def probe(self, wanted: Limits, priority: str) -> Reading:
         repaired: tuple[str, ...] = ()
         for _ in range(_ROUNDS):
-            before = self._pids, self._limited
+            pids, was_limited = self._pids, self._limited
             reading = self._last = await self._round(wanted, priority)
             repaired += reading.repaired
-            lifts = wanted.memory_mib is None and self._limited and not before[1]
-            if self._pids == before[0] and not lifts:
+            lifts = wanted.memory_mib is None and self._limited and not was_limited
+            if self._pids == pids and not lifts:
                 break
         return replace(reading, repaired=repaired)
 
-    async def _round(self, wanted: Limits, priority: int) -> Reading:
+    async def _round(self, wanted: Limits, priority: str) -> Reading:
         # A limit is lifted by raising it to the whole GPU: what `0M` does to a server is unknown.
         memory = wanted.memory_mib or (self._total if self._limited else None)
         batch = {
@@ -117,7 +96,7 @@ class Prober:
             for pid in (None, *self._pids)
         }
         batch[None] |= {
-            "set priority": f"set_default_client_priority {priority}",
+            "set priority": f"set_default_client_priority {PRIORITIES.index(priority)}",
             "priority": "get_default_client_priority",
             "servers": "get_server_list",
         }
@@ -160,5 +139,5 @@ def interpret(
         if limits is None and not clients and pid in known:
             clients = known[pid].clients  # a busy server says nothing, which is not "none"
         servers.append(Server(pid, state, limits, clients, reports))
-    priority = {"0": 0, "1": 1}.get(replies[None].get("priority", ""))
+    priority = {"0": PRIORITIES[0], "1": PRIORITIES[1]}.get(replies[None].get("priority", ""))
     return Reading(wanted, after[None] or Limits(), tuple(servers), tuple(repaired), priority)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -12,18 +13,18 @@ import msgspec
 from mps_agent import __version__
 from mps_agent.linux import files
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.rundir.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Reply, Request
+from mps_agent.rundir.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Progress, Reply, Request
 
-Progress = Callable[[str], None]
+Answer = Callable[[Request, Progress], Awaitable[str]]
 
 
 class AdminServer:
-    def __init__(self, path: Path, answer: Callable[[Request, Progress], Awaitable[str]]) -> None:
-        self._path, self._answer = path, answer
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._server: asyncio.Server | None = None
         self._inode: int | None = None
 
-    async def listen(self) -> None:
+    async def listen(self, answer: Answer) -> None:
         """Safe to repeat: it listens anew only if the socket has been deleted."""
         if self._inode is not None and files.socket_inode(self._path) == self._inode:
             return
@@ -34,7 +35,10 @@ class AdminServer:
             listener.bind(str(self._path))
             self._inode = files.socket_inode(self._path)
             self._server = await asyncio.start_unix_server(
-                self._serve, sock=listener, limit=MAX_REQUEST_BYTES, backlog=512
+                functools.partial(self._serve, answer),
+                sock=listener,
+                limit=MAX_REQUEST_BYTES,
+                backlog=512,
             )
             on_failure.pop_all()
 
@@ -46,14 +50,16 @@ class AdminServer:
             with contextlib.suppress(OSError):
                 files.remove(self._path)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(
+        self, answer: Answer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         def send(message: str = "", exit_status: int | None = None) -> None:
             writer.write(msgspec.json.encode(Reply(message, exit_status)) + b"\n")
 
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             send()
             try:
-                work = asyncio.ensure_future(self._answer(await _read(reader), send))
+                work = asyncio.ensure_future(answer(await _read(reader), send))
                 hung_up = asyncio.ensure_future(_end_of(reader))
                 try:
                     while not work.done() and not hung_up.done():

@@ -1,12 +1,9 @@
-"""`orders.json`: what an operator has changed by hand, which must outlast the agent."""
+"""What an operator has changed by hand. It is kept in `orders.json`, to outlast the agent."""
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.linux import files
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import GroupPaths
 
 
 class Override(Struct, frozen=True):
@@ -49,24 +46,3 @@ class Overrides(Struct, frozen=True, kw_only=True):
             memory_mib=override(wanted.memory_mib, configured.memory_mib),
             thread_percentage=override(wanted.thread_percentage, configured.thread_percentage),
         )
-
-
-class OverridesFile:
-    def __init__(self, paths: GroupPaths, gpu: str) -> None:
-        self._path, self._none = paths.orders, Overrides(gpu=gpu)
-        self.problem: str | None = None
-        self.orders = self._saved = self._none
-        try:
-            self._saved = msgspec.json.decode(files.read_live(self._path, 4096)[0], type=Overrides)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (OSError, ValueError, RecursionError) as error:
-            self.problem = f"ignoring {self._path}: {error}"
-        if self._saved.gpu == gpu:
-            self.orders = self._saved
-
-    def save(self) -> None:
-        """Safe to repeat. Raises OSError."""
-        if self.orders != self._saved or (self.orders != self._none and not self._path.exists()):
-            files.replace(self._path, msgspec.json.encode(self.orders))
-            self._saved = self.orders

@@ -1,0 +1,45 @@
+"""The variables and mounts that make a container's processes clients of one group.
+
+Each target renders the same value: a pod patch, an Allocate reply, Docker options, shell exports.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
+from mps_agent.model.status import driver_major
+
+
+def needs_shared_shm(driver_version: str | None) -> bool:
+    """Say whether a client of this driver must have its server's /dev/shm."""
+    return (driver_major(driver_version) or 580) < 580
+
+
+class Mount(Struct, frozen=True):
+    """A directory of the node, and where the container sees it."""
+
+    source: str
+    destination: str
+    read_only: bool
+
+
+class ContainerEdits(Struct, frozen=True):
+    """What one client needs. Its directories are named as the target's runtime finds them."""
+
+    share: Mapping[str, str]  # the limit variables
+    pipe: str
+    shm: str | None = None  # the servers' /dev/shm, where the client must have it
+    gpu_uuid: str | None = None  # None where the scheduler hands out the GPU
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {PIPE_VARIABLE: PIPE_MOUNTS[0], **self.share}
+
+    @property
+    def mounts(self) -> list[Mount]:
+        mounts = [Mount(self.pipe, destination, read_only=True) for destination in PIPE_MOUNTS]
+        if self.shm:
+            mounts.append(Mount(self.shm, SHM_MOUNT, read_only=False))
+        return mounts

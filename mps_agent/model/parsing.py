@@ -1,0 +1,79 @@
+"""Reads the values of settings from text. Each function raises UsageError, with the cure."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import PRIORITIES, is_none
+from mps_agent.model.text import listing
+
+T = TypeVar("T")
+_FOREVER = 1e9  # seconds
+
+
+def or_none(parse: Callable[[str], T]) -> Callable[[str], T | None]:
+    """Make a parser that also takes the word `none`."""
+    return lambda text: None if is_none(text) else parse(text)
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (word := re.sub("[_ ]", "-", text.strip().lower())) not in words:
+            raise UsageError(f"{text!r} is not one of {listing(words)}.")
+        return word
+
+    return parse
+
+
+def whole_number(least: int, most: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9]{1,10}", text.strip()) or not least <= int(text) <= most:
+            raise UsageError(f"{text!r} is not a whole number from {least} to {most}.")
+        return int(text)
+
+    return parse
+
+
+def seconds(least: float = 0) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if (number := float(text.strip().removesuffix("s"))) >= least:
+                return min(number, _FOREVER)
+        except ValueError:
+            pass
+        raise UsageError(f"{text!r} is not a number of seconds, from {least:g} up.")
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    return one_of("true", "false")(text) == "true"
+
+
+def priority(text: str) -> str:
+    """Read a client priority, by its name or by NVIDIA's number."""
+    return PRIORITIES[int(text)] if text in ("0", "1") else one_of(*PRIORITIES)(text)
+
+
+def gpu(text: str) -> int | str:
+    """Read a GPU's index, or its UUID into NVML's spelling."""
+    text = text.strip()
+    if re.fullmatch(r"[0-9]{1,4}", text):
+        return int(text)
+    if match := re.fullmatch(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-z]+)+)|gpu-([-\w]+)", text.lower()):
+        return f"GPU-{match[1] or match[2]}"
+    raise UsageError(f"{text!r} is not a GPU's index or UUID. `nvidia-smi -L` lists them.")
+
+
+def gpus(words: list[str]) -> list[int | str]:
+    """Read a list of GPUs. The word `all` gives the empty list."""
+    text = ",".join(words)
+    return [] if text.strip().lower() == "all" else [gpu(word) for word in text.split(",")]
+
+
+def pairs(words: list[str]) -> dict[str, str]:
+    for word in words:
+        if "=" not in word[1:]:
+            raise UsageError(f"{word!r} is not of the form KEY=VALUE.")
+    return dict(word.split("=", 1) for word in words)

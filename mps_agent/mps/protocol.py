@@ -1,0 +1,74 @@
+"""What the agent asks of an MPS daemon, whichever control protocol the daemon speaks."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import Limits
+
+INITIALIZING, ACTIVE, FAULT = "INITIALIZING", "ACTIVE", "FAULT"
+
+
+class ControlError(AgentError):
+    """The commands may not have been carried out."""
+
+
+class NoAnswer(ControlError):
+    """The daemon let the deadline pass."""
+
+
+class NoDaemon(ControlError):
+    """Nothing listens on the socket."""
+
+
+class TurnedAway(ControlError):
+    """We were not served, which says nothing against the daemon."""
+
+
+class Server(Struct, frozen=True):
+    """An MPS server, as its daemon reports it."""
+
+    pid: int
+    state: str
+    limits: Limits | None  # None while it is too busy to say
+    clients: tuple[int, ...] = ()
+    reports_faults: bool = True  # 535 has no get_server_status
+
+
+class Reading(Struct, frozen=True):
+    """What one probe read back from a daemon."""
+
+    wanted: Limits
+    defaults: Limits
+    servers: tuple[Server, ...] = ()
+    repaired: tuple[str, ...] = ()  # who had drifted, and to what
+    priority: str | None = None  # for new clients
+
+    @property
+    def in_force(self) -> Limits:
+        """The limits that the next client gets. A live server's outrank the defaults."""
+        return next((s.limits for s in self.servers if s.limits is not None), self.defaults)
+
+    @property
+    def mismatch(self) -> str | None:
+        found = [("the daemon", self.defaults), *(("the server", s.limits) for s in self.servers)]
+        for who, limits in found:
+            if limits is not None and limits != self.wanted:
+                return f"{who} reads back {limits}, after being set to {self.wanted}"
+        return None
+
+
+class ControlProtocol(Protocol):
+    """A conversation with one daemon. Every method has a deadline, and raises ControlError."""
+
+    async def probe(self, wanted: Limits, priority: str) -> Reading:
+        """Set the limits and the priority, read them back, and list servers and clients."""
+
+    async def start_server(self, uid: int) -> None: ...
+
+    async def send(self, command: str) -> str:
+        """Pass on a command as someone wrote it, and return the reply."""
+
+    async def quit(self, deadline: float) -> None:
+        """Ask the daemon to end its servers and itself. The caller checks that it did."""

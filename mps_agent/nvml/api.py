@@ -1,0 +1,36 @@
+"""What the agent asks of NVML. The real library and the simulator both answer it."""
+
+from typing import Protocol
+
+from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Gpu, Usage
+
+EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
+
+
+class Unsupported(AgentError):
+    """This driver lacks the call, so asking again is pointless."""
+
+
+class Gpus(Protocol):
+    """Any of these calls can hang with the driver, so each runs in a thread of its own.
+
+    They raise only AgentError.
+    """
+
+    def count(self) -> int: ...
+
+    def describe(self, which: int | str) -> Gpu:
+        """By index or UUID."""
+
+    def usage(self, uuid: str) -> Usage: ...
+
+    def compute_mode(self, uuid: str) -> int: ...
+
+    def set_compute_mode(self, uuid: str, mode: int) -> None: ...
+
+    def cap_cgroup(self, uuid: str, cgroup: str, mib: int) -> int:
+        """Set the driver's hard limit on a cgroup's total, and return what reads back."""
+
+    def release(self, uuid: str) -> None:
+        """Close our handle on a GPU, until the next call about it."""

@@ -1,0 +1,25 @@
+"""The one rule for deleting a group's directory. A wrong deletion cuts tenants off for good."""
+
+from mps_agent.linux.files import is_listening
+from mps_agent.linux.mounts import is_mounted
+from mps_agent.model.paths import GroupPaths
+from mps_agent.rundir.status import read_status
+
+
+def reason_to_keep(paths: GroupPaths, no_pods: bool = False, force: bool = False) -> str | None:
+    """Say why the directory must stay, or return None if whoever holds its lock may delete it.
+
+    `no_pods` is the API server's word that no pod carries the group's label. `force` is an
+    operator's word that no container is out of our sight.
+    """
+    source = read_status(paths).source
+    if no_pods:
+        if is_listening(paths.control_socket):
+            return "a daemon listens in it"
+        # Containers mount the groups of other sources without any label.
+        return None if source in (None, "reserve") else f"it belongs to `{source}`"
+    if is_mounted(paths.directory):
+        return "a container has mounted it"
+    if source not in (None, "run") and not force:
+        return "pods that are out of sight may use it, unless --force"
+    return None

@@ -1,0 +1,228 @@
+"""Every setting of the long-running commands, declared once.
+
+A declaration is the flag, its `MPS_AGENT_*` variable, its help and default, and with `config`
+also its key in the config file. A command takes all the settings of its class.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from msgspec import Struct
+
+from mps_agent.model import parsing
+from mps_agent.model.errors import UsageError
+from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import LimitRequest, Limits, parse_memory, parse_percentage
+from mps_agent.model.parsing import one_of, or_none, seconds, switch, whole_number
+from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
+
+T = TypeVar("T")
+KAI_NAMESPACE = "kai-resource-reservation"
+_port = whole_number(1, 65535)
+
+
+class Setting(Struct, Generic[T], frozen=True):
+    """One setting. Read on an instance of `Settings`, it is the given value or the default."""
+
+    default: T
+    parse: Callable[[Any], T]  # takes the text, or if `repeatable` a list of texts
+    metavar: str  # empty for a switch
+    help: str
+    config: Literal["top", "table", "both"] | None = None  # where the config file may have it
+    repeatable: str | None = None  # the flag's name, which is in the singular
+    required: bool = False
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> T: ...
+    def __get__(self, instance: object, owner: type) -> Self | T:
+        return self if instance is None else self.default  # a given value hides this object
+
+
+def text(default: str | None, metavar: str, help: str) -> Setting[Any]:
+    return Setting(default, str, metavar, help)
+
+
+def flag(help: str) -> Setting[bool]:
+    return Setting(False, switch, "", help)
+
+
+class Settings:
+    """The parsed values that were given, as attributes."""
+
+    root = Setting(DEFAULT_ROOT, Path, "DIR", "Where groups live.")
+
+    def __init__(self, **given: object) -> None:
+        vars(self).update(given)
+        self.check()
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    @classmethod
+    def declared(cls) -> dict[str, Setting[Any]]:
+        members = (item for base in cls.__mro__ for item in vars(base).items())
+        return {name: member for name, member in members if isinstance(member, Setting)}
+
+    def over(self, weaker: dict[str, object]) -> Self:
+        """Return these settings, with `weaker` wherever they give no value."""
+        return type(self)(**(weaker | vars(self)))
+
+    def check(self) -> None:
+        """Refuse values that contradict each other."""
+
+
+class KaiSettings(Settings):
+    """The names that must match KAI's own configuration."""
+
+    group_label = text("runai-gpu-group", "KEY", "The label by which KAI names a group.")
+    kai_namespace = text(KAI_NAMESPACE, "NAME", "Where KAI keeps reservation pods.")
+
+
+class ServiceSettings(Settings):
+    """What every long-running command takes."""
+
+    log_format = Setting("text", one_of("text", "json"), "text|json", "One line per event.", "top")
+    address = Setting(None, str.strip, "IP", "Listen here only. Default: everywhere.", "top")
+
+
+class AgentSettings(ServiceSettings):
+    """What every command that supervises groups takes."""
+
+    memory_limit = Setting(
+        None, or_none(parse_memory), "Q", "Memory for each client: 2G, 512M, 25% or none.", "both"
+    )
+    thread_percentage = Setting(
+        None, or_none(parse_percentage), "P", "Threads for each client: 1 to 100, or none.", "both"
+    )
+    client_priority = Setting(
+        "normal", parsing.priority, "normal|below-normal", "A hint to the GPU's scheduler.", "both"
+    )
+    start_server = Setting(True, switch, "", "Leave the first client to start the server.", "both")
+    multi_user = Setting(True, switch, "", "Serve one uid at a time, even on driver 555+.", "both")
+    compute_mode = Setting(
+        "keep",
+        one_of("keep", "exclusive"),
+        "keep|exclusive",
+        "`exclusive` shuts processes without MPS out.",
+        "both",
+    )
+    metrics_port = Setting(None, _port, "N", "Serve Prometheus metrics here.", "top")
+    simulate = flag("Use a simulated GPU and MPS. Nothing real is limited.")
+
+    def limits_on(self, gpu: Gpu) -> Limits:
+        return LimitRequest(self.memory_limit, self.thread_percentage).on(gpu.memory_mib)
+
+
+class MachineSettings(AgentSettings):
+    """What a command takes that supervises all of a machine's GPUs."""
+
+    gpus: Setting[list[int | str]] = Setting(
+        [], parsing.gpus, "INDEX|UUID", "Only this GPU; repeatable. Default: all.", "top", "gpu"
+    )
+    drain_timeout = Setting(0.0, seconds(), "SECONDS", "On SIGTERM, serve clients on.", "top")
+    simulated_gpus = Setting(1, whole_number(1, 128), "N", "How many GPUs --simulate has.")
+
+
+class RunSettings(MachineSettings):
+    """The settings of `run`."""
+
+    group = Setting(
+        None, check_group_name, "NAME", "Name for a single GPU's group. Default: gpuN.", "table"
+    )
+    config = Setting(None, Path, "FILE", "Default: /etc/mps-agent/config.toml, if there.")
+
+
+class TenantSettings(AgentSettings):
+    """What a command takes whose groups have tenants."""
+
+    hold_down = Setting(10.0, seconds(), "SECONDS", "How long the ceiling waits before it falls.")
+    on_violation = Setting(
+        "report",
+        one_of("report", "evict"),
+        "report|evict",
+        "For a pod over its share, or outside MPS.",
+    )
+    violation_grace = Setting(
+        60.0, seconds(), "SECONDS", "How long a violation lasts before an eviction."
+    )
+    terminate_clients = flag("End a pod's GPU work first. Can hang the daemon.")
+    driver_totals = flag("Have the driver (615+) cap each container's total.")
+    cgroup_root = Setting(
+        Path("/sys/fs/cgroup"), Path, "DIR", "The node's cgroups, for --driver-totals."
+    )
+    selinux_label = text(None, "LABEL", "SELinux context for what containers mount.")
+
+    def check(self) -> None:
+        if self.terminate_clients and self.on_violation != "evict":
+            raise UsageError("--terminate-clients is a step of eviction. Add --on-violation evict.")
+
+
+class ReserveSettings(TenantSettings):
+    """The settings of `reserve`."""
+
+    resync = Setting(
+        45, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
+    )
+    group_label = KaiSettings.group_label
+
+
+class PluginSettings(MachineSettings, TenantSettings):
+    """The settings of `device-plugin`."""
+
+    # MPS takes 48 clients.
+    vgpu = Setting(None, whole_number(1, 48), "N", "Slices for each GPU. Default: 10.")
+    vgpu_memory = flag("Offer chunks of memory, and not slices.")
+    chunk = Setting(None, parse_memory, "SIZE", "A unit of --vgpu-memory, from 128M. Default: 1G.")
+    by_model = flag("Name the resource after each GPU's model.")
+    resource_name = text(None, "NAME", "Default: mps-agent.io/vgpu or vgpu-memory.")
+    shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
+    kubelet_dir = Setting(
+        Path("/var/lib/kubelet"), Path, "DIR", "It has device-plugins/ and pod-resources/."
+    )
+
+
+class NodeSettings(ServiceSettings):
+    """The settings of `node`."""
+
+    port = Setting(9450, _port, "N", "Metrics port.")
+    sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
+    group_label = KaiSettings.group_label
+
+
+class WebhookSettings(ServiceSettings, KaiSettings):
+    """The settings of `webhook`, which the chart gives it."""
+
+    tls_cert = Setting(Path(), Path, "FILE", "Reloaded when it changes.", required=True)
+    tls_key = Setting(Path(), Path, "FILE", "The certificate's key.", required=True)
+    image = Setting("", str, "REF", "Image for reservations and gates.", required=True)
+    port = Setting(8443, _port, "N", "HTTPS port.")
+    metrics_port = AgentSettings.metrics_port
+    pull_policy = text("IfNotPresent", "POLICY", "For --image.")
+    pull_secrets: Setting[list[str]] = Setting(
+        [], list, "NAME", "A pull secret for the image. Repeatable.", repeatable="pull_secret"
+    )
+    node_selector: Setting[dict[str, str]] = Setting(
+        {}, parsing.pairs, "KEY=VALUE", "Confine MPS to nodes. Repeatable.", None, "node_selector"
+    )
+    thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    shared_shm = flag("Give tenants the group's /dev/shm by default.")
+    hami = flag("Give sharing pods without MPS their HAMi-core limit.")
+    grace_period = Setting(
+        300, whole_number(0), "SECONDS", "How long a drained reservation may serve on."
+    )
+    priority_class = text(None, "NAME", "Of reservations.")
+    reservation_cpu = text("2", "CPU", "A reservation's limit.")
+    reservation_memory = text("2Gi", "SIZE", "A reservation's limit.")
+    reservation_env: Setting[dict[str, str]] = Setting(
+        {}, parsing.pairs, "NAME=VALUE", "Set in reservations. Repeatable.", None, "reservation_env"
+    )
+    capabilities: Setting[list[str]] = Setting(
+        [], list, "NAME", "One more for reservations. Repeatable.", repeatable="capability"
+    )
+    mount_cgroups = flag("Show reservations the node's cgroups.")
+    selinux_label = TenantSettings.selinux_label
+    kai_account = text(KAI_NAMESPACE, "NAME", "The service account of KAI's reservations.")
+    kai_app = text(KAI_NAMESPACE, "VALUE", "Reservations' `app` label.")

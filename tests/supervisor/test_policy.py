@@ -1,0 +1,80 @@
+"""The one function that decides limits, compute mode, gate, state and reason."""
+
+import pytest
+from msgspec.structs import replace
+
+from mps_agent.model.limits import Limits
+from mps_agent.model.reasons import Reason
+from mps_agent.supervisor.desired import Tenancy
+from mps_agent.supervisor.health import Health
+from mps_agent.supervisor.machine import Machine, Phase
+from mps_agent.supervisor.policy import Needs, Observed, Orphans, Shutdown, decide
+from testbed.values import NO_OVERRIDES, desired, tenant
+
+ANSWERING = Machine(Phase.RUNNING, answered=True)
+HEALTHY = Observed(ANSWERING, Health(has_served=True))
+SMALL, WIDE, LARGE = Limits(2000, 13), Limits(1000, 60), Limits(7680, 50)
+
+
+def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
+    history = [
+        (0, [], Limits()),
+        (1, [SMALL], Limits()),
+        (11, [SMALL], SMALL),
+        (12, [SMALL, LARGE], LARGE),
+        (13, [SMALL, WIDE], Limits(7680, 60)),
+        (22, [SMALL], Limits(7680, 60)),
+        (23, [SMALL], Limits(2000, 60)),
+        (32, [SMALL], SMALL),
+        (33, [], Limits()),
+    ]
+    needs = Needs()
+    for now, shares, expected in history:
+        tenancy = Tenancy(True, tuple(map(tenant, shares)), hold_down=10)
+        decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, Observed(needs=needs), now)
+        needs = decision.needs
+        assert decision.limits == expected, now
+
+
+def test_the_limit_is_the_lower_of_the_ceiling_and_the_configured_or_overridden_one():
+    tenancy = Tenancy(True, (tenant(LARGE), tenant(Limits(15000, 99), mps=False)))
+    wanted = desired(limits=Limits(4000, 80), tenancy=tenancy)
+    assert decide(wanted, NO_OVERRIDES, HEALTHY, 0).limits == Limits(4000, 50)
+    overrides = NO_OVERRIDES.with_limits(Limits(None, 10), SMALL)
+    assert decide(desired(limits=SMALL), overrides, HEALTHY, 0).limits == Limits(None, 10)
+
+
+@pytest.mark.parametrize(
+    ("tenancy", "expected"),
+    [
+        (None, True),
+        (Tenancy(True, (tenant(SMALL),)), True),
+        (Tenancy(False, (tenant(SMALL),)), False),
+        (Tenancy(True, ()), False),
+        (Tenancy(True, (tenant(SMALL), tenant(SMALL, mps=False))), False),
+    ],
+)
+def test_the_exclusive_mode_never_shuts_out_a_pod_without_mps(tenancy, expected):
+    wanted = desired(tenancy=tenancy, compute_mode="exclusive")
+    assert decide(wanted, NO_OVERRIDES, HEALTHY, 0).exclusive is expected
+    assert not decide(wanted, replace(NO_OVERRIDES, stopped=True), HEALTHY, 0).exclusive
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, (True, "ready", "")),
+        ({"draining": True}, (False, "ready", "")),
+        ({"health": Health()}, (True, "starting", "ServerStarting")),
+        ({"health": Health(fault="x")}, (True, "degraded", "GpuFault")),
+        ({"orphans": Orphans([7], [8])}, (True, "degraded", "ServerOrphaned")),
+        ({"mode_problem": "no"}, (True, "degraded", "ComputeModeFailed")),
+        ({"machine": replace(ANSWERING, misses=1, reason=Reason("A"))}, (False, "degraded", "A")),
+        ({"machine": Machine(Phase.WAITING, reason=Reason("B"))}, (False, "down", "B")),
+        ({"shutdown": Shutdown(True, 1)}, (False, "stopping", "WaitingForClients")),
+        ({"shutdown": Shutdown(False, 1)}, (False, "stopping", "CuttingOffClients")),
+    ],
+)
+def test_gate_state_and_reason(change, expected):
+    decision = decide(desired(), NO_OVERRIDES, replace(HEALTHY, **change), 0)
+    assert (decision.gate_open, decision.state, decision.reason.code) == expected
