@@ -1,4 +1,4 @@
-"""A supervisor for NVIDIA's Multi-Process Service.
+"""mps-agent supervises NVIDIA's Multi-Process Service.
 
 The Python API is private. The contract is the command line, the files, the annotations and
 the metrics.

@@ -1,4 +1,4 @@
-"""The entry point. It acts before any slow import, so that an early signal is not lost."""
+"""The program starts here, and blocks signals before any slow import so that none is lost."""
 
 import signal
 import sys

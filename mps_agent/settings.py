@@ -1,4 +1,4 @@
-"""Every setting of the long-running commands, declared once.
+"""This module declares every setting of the long-running commands, once.
 
 A declaration is the flag, its `MPS_AGENT_*` variable, its help and default, and with `config`
 also its key in the config file. A command takes all the settings of its class.
@@ -23,7 +23,7 @@ _port = whole_number(1, 65535)
 
 
 class Setting(Struct, Generic[T], frozen=True):
-    """One setting. Read on an instance of `Settings`, it is the given value or the default."""
+    """This declares one setting. On a `Settings` it reads as the given value or the default."""
 
     default: T
     parse: Callable[[Any], T]  # takes the text, or if `repeatable` a list of texts
@@ -50,7 +50,7 @@ def flag(help: str) -> Setting[bool]:
 
 
 class Settings:
-    """The parsed values that were given, as attributes."""
+    """A command's settings hold the parsed values that were given, as attributes."""
 
     root = Setting(DEFAULT_ROOT, Path, "DIR", "Where groups live.")
 
@@ -75,21 +75,21 @@ class Settings:
 
 
 class KaiSettings(Settings):
-    """The names that must match KAI's own configuration."""
+    """These names must match KAI's own configuration."""
 
     group_label = text("runai-gpu-group", "KEY", "The label by which KAI names a group.")
     kai_namespace = text(KAI_NAMESPACE, "NAME", "Where KAI keeps reservation pods.")
 
 
 class ServiceSettings(Settings):
-    """What every long-running command takes."""
+    """Every long-running command takes these settings."""
 
     log_format = Setting("text", one_of("text", "json"), "text|json", "One line per event.", "top")
     address = Setting(None, str.strip, "IP", "Listen here only. Default: everywhere.", "top")
 
 
 class AgentSettings(ServiceSettings):
-    """What every command that supervises groups takes."""
+    """Every command that supervises groups takes these settings."""
 
     memory_limit = Setting(
         None, or_none(parse_memory), "Q", "Memory for each client: 2G, 512M, 25% or none.", "both"
@@ -117,7 +117,7 @@ class AgentSettings(ServiceSettings):
 
 
 class MachineSettings(AgentSettings):
-    """What a command takes that supervises all of a machine's GPUs."""
+    """A command that supervises all of a machine's GPUs takes these settings."""
 
     gpus: Setting[list[int | str]] = Setting(
         [], parsing.gpus, "INDEX|UUID", "Only this GPU; repeatable. Default: all.", "top", "gpu"
@@ -127,7 +127,7 @@ class MachineSettings(AgentSettings):
 
 
 class RunSettings(MachineSettings):
-    """The settings of `run`."""
+    """These are the settings of `run`."""
 
     group = Setting(
         None, check_group_name, "NAME", "Name for a single GPU's group. Default: gpuN.", "table"
@@ -136,7 +136,7 @@ class RunSettings(MachineSettings):
 
 
 class TenantSettings(AgentSettings):
-    """What a command takes whose groups have tenants."""
+    """A command whose groups have tenants takes these settings."""
 
     hold_down = Setting(10.0, seconds(), "SECONDS", "How long the ceiling waits before it falls.")
     on_violation = Setting(
@@ -161,7 +161,7 @@ class TenantSettings(AgentSettings):
 
 
 class ReserveSettings(TenantSettings):
-    """The settings of `reserve`."""
+    """These are the settings of `reserve`."""
 
     resync = Setting(
         45, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
@@ -170,7 +170,7 @@ class ReserveSettings(TenantSettings):
 
 
 class PluginSettings(MachineSettings, TenantSettings):
-    """The settings of `device-plugin`."""
+    """These are the settings of `device-plugin`."""
 
     # MPS takes 48 clients.
     vgpu = Setting(None, whole_number(1, 48), "N", "Slices for each GPU. Default: 10.")
@@ -185,7 +185,7 @@ class PluginSettings(MachineSettings, TenantSettings):
 
 
 class NodeSettings(ServiceSettings):
-    """The settings of `node`."""
+    """These are the settings of `node`."""
 
     port = Setting(9450, _port, "N", "Metrics port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
@@ -193,7 +193,7 @@ class NodeSettings(ServiceSettings):
 
 
 class WebhookSettings(ServiceSettings, KaiSettings):
-    """The settings of `webhook`, which the chart gives it."""
+    """These are the settings of `webhook`, which the chart gives it."""
 
     tls_cert = Setting(Path(), Path, "FILE", "Reloaded when it changes.", required=True)
     tls_key = Setting(Path(), Path, "FILE", "The certificate's key.", required=True)

@@ -1,1 +1,1 @@
-"""The command line: parse, call, print. Each command imports what it needs when it runs."""
+"""Each command has a module here that parses, calls and prints, and imports late."""

@@ -1,4 +1,4 @@
-"""The table of commands, and the one place where errors become messages and exit statuses."""
+"""This module lists the commands, and turns their errors into messages and exit statuses."""
 
 import importlib
 import os

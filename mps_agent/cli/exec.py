@@ -1,4 +1,4 @@
-"""Running a command as a client."""
+"""`mps-agent exec` runs a command as a client of a group."""
 
 import os
 import shlex

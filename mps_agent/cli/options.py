@@ -32,11 +32,13 @@ def _parameter(name: str, setting: Setting[Any]) -> inspect.Parameter:
     flag = name.replace("_", "-")
     kind: object
     if setting.repeatable:
-        name, kind = setting.repeatable, Annotated[list[str] | None, option(setting)]
+        name = setting.repeatable
+        kind = Annotated[list[str] | None, option(setting)]
     elif setting.metavar:
         kind = Annotated[str | None, option(setting, f"--{flag}")]
     elif setting.default:
-        name, kind = f"no_{name}", Annotated[bool | None, option(setting, f"--no-{flag}/--{flag}")]
+        name = f"no_{name}"
+        kind = Annotated[bool | None, option(setting, f"--no-{flag}/--{flag}")]
     else:
         kind = Annotated[bool | None, option(setting, f"--{flag}")]
     default = inspect.Parameter.empty if setting.required else None
@@ -98,7 +100,8 @@ Threads = Annotated[str | None, option(AgentSettings.thread_percentage)]
 
 def existing_group(root: Path, name: str) -> GroupPaths:
     """Return the paths of a group, or say which groups there are."""
-    wanted, known = GroupPaths(root, name), [paths.name for paths in groups_under(root)]
+    wanted = GroupPaths(root, name)
+    known = [paths.name for paths in groups_under(root)]
     if name not in known:
         cure = f"The groups are {listing(known)}." if known else "Start an agent, or check --root."
         raise UsageError(f"there is no group {name} in {wanted.root}. {cure}")

@@ -1,4 +1,4 @@
-"""What the commands share that send a request to an agent, through `agent.sock`."""
+"""This module has what the commands share that send a request through `agent.sock`."""
 
 import sys
 from typing import Annotated

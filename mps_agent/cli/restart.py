@@ -50,4 +50,4 @@ def restart(
         except AgentError as error:
             remark(f"mps-agent: {error}")
             failed = True
-    raise Exit(failed)
+    raise Exit(1 if failed else 0)

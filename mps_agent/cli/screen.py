@@ -1,4 +1,4 @@
-"""Where tables go: fitted to a terminal, or one row to a line in a pipe."""
+"""This module prints tables: fitted to a terminal, or one row to a line in a pipe."""
 
 import time
 from collections.abc import Callable
@@ -20,10 +20,11 @@ def show(content: RenderableType) -> None:
 
 
 def keep_showing(content: Callable[[], RenderableType], interval: float) -> NoReturn:
-    """In place on a terminal. In a pipe, again at each change."""
+    """Redraw in place on a terminal, and print again at each change in a pipe."""
     from rich.live import Live
 
-    console, last = Console(highlight=False), ""
+    console = Console(highlight=False)
+    last = ""
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         while True:
             try:

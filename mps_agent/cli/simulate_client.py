@@ -1,4 +1,4 @@
-"""A client for `--simulate`."""
+"""`mps-agent simulate-client` plays a CUDA process for `--simulate`."""
 
 import os
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Status for people. Every cell is `Text`, so that nobody's text is read as markup."""
+"""This module lays out status for people. Every cell is `Text`, so none is read as markup."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -84,7 +84,7 @@ def _notes(group: GroupStatus) -> Iterable[str]:
 
 
 def _bar(used: int | None, limit: int | None) -> Text:
-    """Used against limit. In ASCII, which every terminal and ticket can show."""
+    """Draw use against its limit, in ASCII, which every terminal and bug report can show."""
     if used is None or not limit:
         return text(f"{size(used) or '?'} of {size(limit) or '-'}")
     filled = max(0, min(10, math.ceil(10 * used / limit)))

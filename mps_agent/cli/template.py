@@ -10,6 +10,8 @@ from typer import Argument
 
 
 class Template(StrEnum):
+    """These are the files that the command can print."""
+
     UNIT = "unit"
     CONFIG = "config"
 

@@ -1,4 +1,4 @@
-"""The hardware self-test's command."""
+"""`mps-agent verify` tests limits on a real GPU."""
 
 import signal
 import sys

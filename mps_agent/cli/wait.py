@@ -1,4 +1,4 @@
-"""The gate. It starts before every MPS pod, so it imports as little as it can."""
+"""`mps-agent wait` is the gate. It starts before every MPS pod, so it imports little."""
 
 import os
 import signal
@@ -29,7 +29,8 @@ def wait(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # PID 1 would ignore it
     pipe = Path(os.environ.get(PIPE_VARIABLE) or PIPE_MOUNTS[0])
     share = Limits.from_variables(os.getenv(MEMORY_VARIABLE), os.getenv(THREADS_VARIABLE))
-    began, said = time.monotonic(), None
+    began = time.monotonic()
+    said = None
     while why := gate_blocker(pipe, share):
         if why != said:
             print(f"waiting: {plain(why)}", flush=True)

@@ -1,1 +1,1 @@
-"""What makes a process an MPS client, said once and rendered for each runtime."""
+"""This package says once what makes a process an MPS client, for every runtime."""

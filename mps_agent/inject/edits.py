@@ -1,4 +1,4 @@
-"""The variables and mounts that make a container's processes clients of one group.
+"""This module defines the variables and mounts that make a container a group's client.
 
 Each target renders the same value: a pod patch, an Allocate reply, Docker options, shell exports.
 """
@@ -18,7 +18,7 @@ def needs_shared_shm(driver_version: str | None) -> bool:
 
 
 class Mount(Struct, frozen=True):
-    """A directory of the node, and where the container sees it."""
+    """A mount shows a directory of the node inside the container."""
 
     source: str
     destination: str
@@ -26,7 +26,7 @@ class Mount(Struct, frozen=True):
 
 
 class ContainerEdits(Struct, frozen=True):
-    """What one client needs. Its directories are named as the target's runtime finds them."""
+    """This is all that one client needs. Directories are named as its runtime finds them."""
 
     share: Mapping[str, str]  # the limit variables
     pipe: str

@@ -1,1 +1,1 @@
-"""Everything that talks to Kubernetes, or knows KAI Scheduler's conventions."""
+"""This package talks to the API server and the kubelet, for every Kubernetes source."""

@@ -1,4 +1,4 @@
-"""What a tenant's owner should hear about, as Events. Pure."""
+"""This module works out which Events a tenant's owner should get. No I/O happens here."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -11,6 +11,8 @@ from mps_agent.supervisor.desired import Tenant
 
 
 class Notice(Struct, frozen=True):
+    """A notice is an Event that is due on a pod."""
+
     pod_uid: str | None  # None: about the group
     reason: str
     message: str
@@ -19,7 +21,7 @@ class Notice(Struct, frozen=True):
 def notices(
     tenants: Sequence[Tenant], status: GroupStatus, waiting: Collection[str]
 ) -> Iterator[Notice]:
-    """`waiting` holds the UIDs of pods with a client in the daemon's queue."""
+    """Yield what is due. `waiting` has the UIDs of pods with a client in the daemon's queue."""
     for violation in status.violations:
         reason = "Mps" + violation.kind.title().replace("_", "")
         yield Notice(violation.pod_uid, reason, violation.message)

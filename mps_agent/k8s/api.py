@@ -1,4 +1,4 @@
-"""The API server, through the official client's configuration and transport.
+"""This module calls the API server through the official client's configuration and transport.
 
 Its generated models would cost 20 MiB and most of a second in every reservation pod, so
 replies are decoded into our own few fields instead.
@@ -26,6 +26,8 @@ MAX_PAUSE = 5.0
 
 
 class ApiError(AgentError):
+    """The API server refused with `status`, or did not answer, and then `status` is None."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -42,7 +44,7 @@ def pod_path(namespace: str, name: str = "") -> str:
 
 
 class Api:
-    """Each method blocks, unless it is a coroutine. They raise only AgentError."""
+    """This client's methods block, unless they are coroutines. They raise only AgentError."""
 
     def __init__(self) -> None:
         self._client = _load_client()
@@ -65,7 +67,7 @@ class Api:
             query["continue"] = page.metadata.next_page
 
     def watch_pods(self, seconds: int, **query: str) -> Iterator[tuple[str, Pod]]:
-        """The server ends the watch after `seconds`. A longer silence is a dead connection."""
+        """Yield pod events for `seconds`. A longer silence means a dead connection."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         with self._open("GET", "/api/v1/pods", query, None, (TIMEOUT[0], seconds + 3)) as response:
             for line in response:

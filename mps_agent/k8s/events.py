@@ -1,4 +1,4 @@
-"""Events on pods: posted in the background, and never so many that they hurt."""
+"""This module posts Events on pods, in the background and never so many that they hurt."""
 
 import os
 import time
@@ -19,6 +19,8 @@ PER_SUBJECT = 3  # of one reason on one pod, however the message varies
 
 
 class Events:
+    """This class posts Events, and holds back repeats and bursts."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._recent: dict[tuple[str, str, str], float] = {}
@@ -26,7 +28,7 @@ class Events:
         self._failure_log = FailureLog(log, "posting an Event")
 
     def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
-        """False if it was held back."""
+        """Post an Event, and return False if it was held back."""
         now = time.monotonic()
         self._recent = {key: at for key, at in self._recent.items() if now - at < REPEAT_AFTER}
         key = pod.uid or f"{pod.namespace}/{pod.name}", reason, message

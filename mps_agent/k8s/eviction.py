@@ -1,4 +1,4 @@
-"""`--on-violation evict`: only for a violation that lasts, and only on fresh data."""
+"""This module evicts a pod only for a violation that lasts, and only on fresh data."""
 
 import asyncio
 import itertools
@@ -28,14 +28,14 @@ RETRY_AFTER = 10.0
 
 
 class ViolationTimer:
-    """Which violations have held without a break. Pure."""
+    """This timer finds the violations that have held without a break. It does no I/O."""
 
     def __init__(self, grace: float) -> None:
         self._grace = grace
         self._since: dict[tuple[str, str], float] = {}
 
     def due(self, violations: Iterable[Violation], sampled_at: float) -> list[Violation]:
-        """Time is counted between samples, so that one old sample never runs out the grace."""
+        """Return those past the grace. Time counts between samples, so an old one adds none."""
         found = {(v.pod_uid, v.kind): v for v in violations if v.pod_uid and v.kind in EVICTABLE}
         self._since = {key: self._since.get(key, sampled_at) for key in found}
         return [
@@ -60,7 +60,8 @@ class Evictor:
         tried: dict[str | None, float] = {}
         while True:
             await asyncio.sleep(0.5)
-            now, status = time.monotonic(), self._group.status
+            now = time.monotonic()
+            status = self._group.status
             sampled_at = status.sampled_monotonic or -math.inf
             fresh = now - sampled_at < FRESH_FOR and self._source.fresh
             due = timer.due(status.violations if fresh else (), sampled_at)
@@ -89,9 +90,11 @@ class Evictor:
                 await self._terminate(pod)
             await api.call("POST", path, _Anything, body=eviction)
         except ApiError as error:
-            reason, action = "MpsEvictionRefused", f"not evicted: {error}"
+            reason = "MpsEvictionRefused"
+            action = f"not evicted: {error}"
         else:
-            reason, action = "MpsEvicted", "evicted"
+            reason = "MpsEvicted"
+            action = "evicted"
         if self.actions.get(pod.uid) != action:
             self.actions[pod.uid] = action
             self._source.changes.announce()  # so that the tenant is described anew

@@ -1,4 +1,4 @@
-"""Our two calls to the kubelet, each on a connection of its own so that none is ever stale."""
+"""This module calls the kubelet, on a new connection each time so that none is stale."""
 
 from pathlib import Path
 
@@ -14,6 +14,8 @@ _CHANNEL = (("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel
 
 
 class Kubelet:
+    """This client registers device plugins, and lists the devices that pods hold."""
+
     def __init__(self, directory: Path) -> None:
         self.plugins = directory.absolute() / "device-plugins"
         self._resources = directory.absolute() / "pod-resources"

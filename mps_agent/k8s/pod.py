@@ -1,9 +1,11 @@
-"""The few fields of a pod that the agent reads, under the API's own names."""
+"""This module declares the few fields of a pod that the agent reads, under the API's names."""
 
 from msgspec import Struct, field
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
+    """This is the API's ObjectMeta, or on a list its ListMeta."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -16,21 +18,29 @@ class Metadata(Struct, frozen=True, rename="camel"):
 
 
 class Mount(Struct, frozen=True, rename="camel"):
+    """This is the API's VolumeMount."""
+
     name: str = ""
     mount_path: str = ""
 
 
 class Security(Struct, frozen=True, rename="camel"):
+    """This is the API's SecurityContext, of a pod or of a container."""
+
     run_as_user: int | None = None
 
 
 class Container(Struct, frozen=True, rename="camel"):
+    """This is one container in a pod's spec."""
+
     name: str = ""
     volume_mounts: list[Mount] = []
     security_context: Security = Security()
 
 
 class Spec(Struct, frozen=True, rename="camel"):
+    """This is the API's PodSpec."""
+
     node_name: str = ""
     service_account_name: str = ""
     containers: list[Container] = []
@@ -40,18 +50,24 @@ class Spec(Struct, frozen=True, rename="camel"):
 
 
 class ContainerStatus(Struct, frozen=True):
+    """This is what the kubelet reports of one container."""
+
     name: str = ""
     id: str = field(default="", name="containerID")
     state: dict[str, object] = {}
 
 
 class Status(Struct, frozen=True, rename="camel"):
+    """This is the API's PodStatus."""
+
     phase: str = "Pending"
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
 
 
 class Pod(Struct, frozen=True):
+    """This is a pod, with the questions that the agent asks of it."""
+
     metadata: Metadata = field(default_factory=Metadata)
     spec: Spec = field(default_factory=Spec)
     status: Status = field(default_factory=Status)
@@ -74,5 +90,7 @@ class Pod(Struct, frozen=True):
 
 
 class PodList(Struct, frozen=True):
+    """This is one page of pods, or all of them."""
+
     metadata: Metadata = field(default_factory=Metadata)
     items: list[Pod] = []

@@ -45,7 +45,8 @@ class TenantFollower:
         self._restarts = 0
 
     def start(self, api: Api | None) -> None:
-        tasks, events = Tasks(group_log(self._group.desired.name)), self._events
+        tasks = Tasks(group_log(self._group.desired.name))
+        events = self._events
         tasks.keep("following the tenants", self._follow, self._forget)
         if api and events and self._settings.on_violation == "evict":
             tasks.keep("evicting", lambda: self._evictor.run(api, events))
@@ -82,7 +83,8 @@ class TenantFollower:
         self._told = {key for key in self._told if key[0] in pods}
         waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
         for notice in notices(tenants, status, waiting):
-            key, pod = (notice.pod_uid, notice.reason), pods.get(notice.pod_uid)
+            key = (notice.pod_uid, notice.reason)
+            pod = pods.get(notice.pod_uid)
             if pod and key not in self._told and events.post(pod, notice.reason, notice.message):
                 self._told.add(key)
 

@@ -1,4 +1,4 @@
-"""Where a group's tenants come from."""
+"""This module defines how a source names the tenants of its groups."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,22 +12,24 @@ from mps_agent.supervisor.desired import Desired, Tenant
 
 
 class TenantSource(Protocol):
+    """A source with tenants implements this, and announces on `changes` when they change."""
+
     @property
     def changes(self) -> Changes: ...
 
     @property
     def known(self) -> bool:
-        """Recent enough to set a ceiling by."""
+        """Whether the list is recent enough to set a ceiling by."""
 
     @property
     def fresh(self) -> bool:
-        """Recent enough to evict by."""
+        """Whether the list is recent enough to evict by."""
 
     def tenants(self, group: Desired) -> Sequence[Tenant]:
-        """Oldest first."""
+        """Return the group's tenants, oldest first."""
 
     def expected(self, group: Desired) -> Sequence[Limits]:
-        """Shares that the ceiling must cover, though no tenant is listed for them."""
+        """Return the shares that the ceiling must cover, though no tenant is listed for them."""
 
 
 def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:

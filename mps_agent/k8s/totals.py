@@ -1,4 +1,4 @@
-"""Driver-enforced totals: from r615 the driver can cap a whole cgroup, however many processes."""
+"""This module has the driver (r615 or later) cap each tenant container's total."""
 
 import asyncio
 from pathlib import Path
@@ -29,10 +29,12 @@ class DriverTotals:
         return tenant.share.memory_mib if containers and containers <= self._capped else None
 
     async def run(self) -> None:
-        group, log = self._group, group_log(self._group.desired.name)
+        group = self._group
+        log = group_log(self._group.desired.name)
         failure_log = FailureLog(log, "setting a driver limit")
         while True:
-            tenants, failures = group.desired.tenants, []
+            tenants = group.desired.tenants
+            failures = []
             self._capped &= {each for tenant in tenants for each in _containers(tenant)}
             for tenant in tenants:
                 try:
@@ -51,7 +53,8 @@ class DriverTotals:
         await self._group.until(lambda: self._group.desired.tenants is not tenants)
 
     def _cap(self, tenant: Tenant, wanted: set[str]) -> None:
-        uuid, mib = self._group.desired.gpu.uuid, tenant.share.memory_mib or 0
+        uuid = self._group.desired.gpu.uuid
+        mib = tenant.share.memory_mib or 0
         cgroups = container_cgroups(self._root, tenant.uid)
         if not wanted <= cgroups.keys():
             raise AgentError(f"{self._root} has no cgroup for a container of {tenant}")

@@ -1,4 +1,4 @@
-"""The pods on one node, kept current by list and watch."""
+"""This module keeps the pods of one node current, by list and watch."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,8 @@ FORBIDDEN_PAUSE = 20.0
 
 
 class PodWatch:
+    """This cache holds the node's pods that `keep` accepts, and knows how current it is."""
+
     def __init__(
         self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
     ) -> None:
@@ -81,11 +83,13 @@ class PodWatch:
             raise
         self.pods = {pod.metadata.uid: pod for pod in found.items if self._keep(pod)}
         self.forbidden = False
-        self._version, self._lost_at = found.metadata.resource_version, None
+        self._version = found.metadata.resource_version
+        self._lost_at = None
         self.changes.announce()
 
     async def _watch(self) -> None:
-        loop, began = asyncio.get_running_loop(), time.monotonic()
+        loop = asyncio.get_running_loop()
+        began = time.monotonic()
         seconds = random.randint(max(1, self._resync * 2 // 3), self._resync)
 
         def follow(version: str) -> None:

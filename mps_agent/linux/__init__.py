@@ -1,1 +1,1 @@
-"""What the agent needs from Linux and asyncio, with no knowledge of MPS."""
+"""This package has what the agent needs from Linux and asyncio. It knows nothing of MPS."""

@@ -1,4 +1,4 @@
-"""Which pod and container a process is in, from `/proc/PID/cgroup`."""
+"""This module tells from cgroup paths which pod and container a process is in."""
 
 import errno
 import os
@@ -17,12 +17,14 @@ _IN_POD = re.compile(
 
 
 class Placement(Struct, frozen=True):
+    """A placement names the pod of a process, and its container if the path shows one."""
+
     pod_uid: str
     container_id: str | None
 
 
 def parse_placement(text: str) -> Placement | None:
-    """The outermost pod: a container can name the cgroups below its own as it likes."""
+    """Find the outermost pod: a container can name the cgroups below its own as it likes."""
     for line in text.split("\n"):
         if match := _IN_POD.search(line):
             return Placement(match[1].replace("_", "-"), match[2])
@@ -30,7 +32,7 @@ def parse_placement(text: str) -> Placement | None:
 
 
 def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
-    """A pod's containers' own cgroup v2 directories, by container id."""
+    """Find the cgroup v2 directory of each of a pod's containers, by container id."""
     root = root / "unified" if (root / "unified").is_dir() else root
     if not (root / "cgroup.controllers").exists():
         raise FileNotFoundError(errno.ENOENT, f"{root} is not a cgroup v2 mount")

@@ -1,4 +1,4 @@
-"""Files that are replaced atomically, and that show whether their writer is still alive."""
+"""This module replaces files atomically, and shows whether their writer is still alive."""
 
 import contextlib
 import errno
@@ -21,13 +21,13 @@ def try_lock(fd: int) -> bool:
 
 
 def is_locked(fd: int) -> bool:
-    """Look without taking the lock, so that a reader never gets in a writer's way."""
+    """Test the lock without taking it, so that a reader never gets in a writer's way."""
     found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
     return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def is_at(fd: int, path: Path) -> bool:
-    """Whether `path` still names the open file."""
+    """Say whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     except OSError:
@@ -35,7 +35,7 @@ def is_at(fd: int, path: Path) -> bool:
 
 
 def inode_of(path: Path) -> str | None:
-    """The same through any mount, in any container."""
+    """Identify a file in a way that is the same through any mount, in any container."""
     try:
         found = path.stat()
     except OSError:
@@ -52,7 +52,7 @@ def socket_inode(path: Path) -> int | None:
 
 
 def is_listening(path: Path) -> bool:
-    """Whether a process, even a hung one, holds the socket."""
+    """Say whether a process, even a hung one, holds the socket."""
     if not socket_inode(path):
         return False
     import socket  # here, since the gate and `status` start faster without it
@@ -73,7 +73,7 @@ def remove(path: Path) -> None:
 
 
 class LiveFile:
-    """A file that its writer keeps locked, so readers can tell a live report from a relic."""
+    """The writer keeps this file locked, so that readers can tell a live report from an old one."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -110,7 +110,7 @@ def replace(path: Path, data: bytes) -> None:
 
 
 def read_live(path: Path, limit: int) -> tuple[bytes, bool]:
-    """A `LiveFile`'s content, and whether its writer is alive."""
+    """Return a `LiveFile`'s content, and whether its writer is alive."""
     while True:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             alive = is_locked(file.fileno())

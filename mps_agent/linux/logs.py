@@ -1,4 +1,4 @@
-"""The agent's own log: one line per event, written so that a stuck reader cannot stall us."""
+"""The agent logs one line for each event, in a way that a stuck reader cannot stall."""
 
 import contextlib
 import logging
@@ -56,7 +56,8 @@ class _Handler(logging.Handler):
 
 def _line(record: logging.LogRecord, as_json: bool) -> str:
     time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-    time, level = time.replace("+00:00", "Z"), record.levelname.lower()
+    time = time.replace("+00:00", "Z")
+    level = record.levelname.lower()
     message = record.getMessage()
     if record.exc_info:
         message += ": " + logging.Formatter().formatException(record.exc_info)
@@ -85,7 +86,7 @@ def flush_log() -> None:
 
 
 class FailureLog:
-    """Says once that something keeps failing, and once that it works again."""
+    """This log says once that something keeps failing, and once that it works again."""
 
     def __init__(self, to: Log, subject: str) -> None:
         self._log, self._subject = to, subject
@@ -97,7 +98,7 @@ class FailureLog:
             self._log.warning("%s fails: %s", self._subject, cause)
 
     def about(self, failures: Sequence[object]) -> None:
-        """The outcome of one round of attempts."""
+        """Record the outcome of one round of attempts."""
         if failures:
             self.failed(failures[0])
         else:

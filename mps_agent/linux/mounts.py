@@ -1,4 +1,4 @@
-"""Whether a container has a directory mounted, and so would be cut off by its removal."""
+"""This module finds out whether a container has a directory mounted."""
 
 import contextlib
 import os
@@ -8,12 +8,13 @@ from mps_agent.linux import procfs
 
 
 def is_mounted(directory: Path) -> bool:
-    """It or anything below it, in any mount namespace that we can see. In doubt, yes."""
+    """Say whether it, or anything below it, is mounted in a namespace that we can see."""
     try:
         device = directory.stat().st_dev
     except OSError:
         return False
-    number, seen = f"{os.major(device)}:{os.minor(device)}", set()
+    number = f"{os.major(device)}:{os.minor(device)}"
+    seen = set()
     # A mount's source is given from the top of its file system, which may be the parent itself.
     top = next(path for path in directory.resolve().parents if path.is_mount())
     wanted = "/" + str(directory.resolve().relative_to(top)).replace(" ", "\\040") + "/"

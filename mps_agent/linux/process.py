@@ -1,4 +1,4 @@
-"""Processes held by pidfd: a signal cannot hit a stranger, and a death is noticed at once."""
+"""This module holds processes by pidfd, so that a signal cannot hit a stranger."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ _watched: dict[int, "Process"] = {}
 
 
 class Process:
-    """One process that is ours. `ended` resolves to how it ended, in words."""
+    """This is one process of ours. `ended` resolves, at once, to how it ended, in words."""
 
     def __init__(self, pid: int, pidfd: int) -> None:
         loop = asyncio.get_running_loop()

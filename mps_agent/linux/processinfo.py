@@ -1,4 +1,4 @@
-"""Who a process belongs to. Reading this can block on a stuck process, so it runs in a thread."""
+"""This module reads whose a process is. That can block, so it is called in a thread."""
 
 import os
 import time
@@ -13,6 +13,8 @@ MAX_COMMAND = 200
 
 
 class ProcessInfo(Struct, frozen=True):
+    """This is what status shows of a process, and what accounting needs to place it."""
+
     identity: procfs.Identity
     started_at: float  # on the monotonic clock
     name: str
@@ -24,6 +26,7 @@ class ProcessInfo(Struct, frozen=True):
 
 
 def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
+    """Read a process, or return `known` if that is still the same one."""
     identity = procfs.identify(pid)
     if identity is None:
         return None

@@ -1,4 +1,4 @@
-"""Who a process is. A pid alone is never enough: the kernel reuses it."""
+"""This module identifies processes. A pid alone is never enough: the kernel reuses it."""
 
 import math
 import os
@@ -9,6 +9,8 @@ from msgspec import Struct
 
 
 class Identity(Struct, frozen=True, order=True):
+    """A pid and a start time name one process for as long as the machine is up."""
+
     pid: int
     started: int  # clock ticks since boot, which unlike psutil's time survive a clock step
 
@@ -17,7 +19,7 @@ class Identity(Struct, frozen=True, order=True):
 
 
 def identify(pid: int) -> Identity | None:
-    """None for a process that is gone or a zombie."""
+    """Return None for a process that is gone or a zombie."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             # The command name before the last `)` may hold anything.
@@ -42,7 +44,7 @@ _last_scan: tuple[float, dict[int, str]] = (-math.inf, {})
 
 
 def outputs(not_before: float = math.inf) -> dict[int, str]:
-    """Every process's standard output. Groups that start together share one scan."""
+    """Return every process's standard output. Groups that start together share one scan."""
     global _last_scan
     if _last_scan[0] < not_before:
         _last_scan = time.monotonic(), {pid: to for pid in pids() if (to := output_of(pid))}
@@ -69,13 +71,13 @@ def uid_of(pid: int) -> int | None:
 
 
 def pid_universe() -> str:
-    """Identities mean something only within one boot and one PID namespace."""
+    """Name this boot and PID namespace, outside of which an identity means nothing."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 
 
 def describe(pid: int) -> str:
-    """A process as an operator would look for it."""
+    """Name a process as an operator would look for it."""
     try:
         name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
     except OSError:

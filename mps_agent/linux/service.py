@@ -1,4 +1,4 @@
-"""The frame around every long-running command: log, signals, child reaping, event loop."""
+"""This module gives each long-running command its log, signals, reaper and event loop."""
 
 import asyncio
 import os

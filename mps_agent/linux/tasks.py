@@ -12,7 +12,7 @@ MAX_PAUSE = 5.0
 
 
 class Tasks:
-    """A set of background tasks. A thread is owned by the task that waits for it."""
+    """This owner sees each of its tasks end. A thread is owned by the task that waits for it."""
 
     def __init__(self, to: Log = log) -> None:
         self._log = to

@@ -1,4 +1,4 @@
-"""Deadlines and threads that cannot wedge the event loop."""
+"""This module has the deadlines and threads that keep the event loop from being wedged."""
 
 import asyncio
 import contextlib
@@ -55,13 +55,13 @@ def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
 
 
 class SingleFlight:
-    """Blocking calls, at most one in flight, so that a hung driver costs one thread."""
+    """This runs blocking calls one at a time, so that a hung driver costs one thread."""
 
     def __init__(self) -> None:
         self._call: asyncio.Future[Any] | None = None
 
     async def run(self, deadline: float, function: Callable[..., T], *args: Any) -> T:
-        """Raises TimeoutError when this call, or the one before it, takes too long."""
+        """Make the call. Raises TimeoutError when it, or the one before it, takes too long."""
         while self._call and not self._call.done():
             if not await within(deadline, [self._call]):
                 raise TimeoutError

@@ -1,1 +1,1 @@
-"""The values that every other package shares. Nothing here does I/O."""
+"""This package has the values that all others share. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""Failures that a person can act on. Each message names the cause and the cure."""
+"""These are the failures that a person can act on. Each names its cause and its cure."""
 
 from mps_agent.model.reasons import Code, Reason
 

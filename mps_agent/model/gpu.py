@@ -1,4 +1,4 @@
-"""What the agent knows about a GPU."""
+"""This module describes a GPU, and the processes on it."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from mps_agent.model.status import GpuStatus, driver_major
 
 
 class Gpu(Struct, frozen=True):
+    """This is what NVML says of a GPU when it is found."""
+
     index: int
     uuid: str
     name: str
@@ -27,7 +29,7 @@ class Gpu(Struct, frozen=True):
 
     @property
     def blocker(self) -> str | None:
-        """Why MPS cannot enforce limits on this GPU."""
+        """Why MPS cannot enforce limits on this GPU, or None if it can."""
         if self.compute_capability < (7, 0):
             major, minor = self.compute_capability
             return (
@@ -43,7 +45,7 @@ class Gpu(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """A GPU's processes: host pid to MiB, or to None where the driver does not know."""
+    """This maps the host pid of each process on a GPU to its MiB, or to None if unknown."""
 
     mps_clients: dict[int, int | None] = {}
     others: dict[int, int | None] = {}  # MPS servers among them

@@ -1,4 +1,4 @@
-"""Sizes and shares, in exact arithmetic.
+"""This module computes sizes and shares in exact arithmetic.
 
 NVIDIA's daemon reads `1.5G` as one MiB and `abc` as no limit, so nothing that a user typed
 reaches it: everything becomes whole MiB and whole percent here.
@@ -22,7 +22,7 @@ _SIZE_CURE = "Write a size such as 2G or 512M, or a share of the GPU such as 25%
 
 
 class Limits(Struct, frozen=True):
-    """What one client may use. None is no limit."""
+    """Limits say what one client may use. None is no limit."""
 
     memory_mib: int | None = None
     thread_percentage: int | None = None
@@ -35,20 +35,21 @@ class Limits(Struct, frozen=True):
         )
 
     def covers(self, share: "Limits") -> bool:
-        """Whether a client under these limits can get all of the share."""
+        """Say whether a client under these limits can get all of the share."""
         return highest([self, share]).normal() == self.normal()
 
     def filled_from(self, other: "Limits") -> "Limits":
-        """With the other's limit wherever this has none."""
+        """Return these limits, with the other's wherever these have none."""
         memory, threads = self.memory_mib, self.thread_percentage
         return Limits(memory or other.memory_mib, threads or other.thread_percentage)
 
     def normal(self) -> "Limits":
+        """Return these limits with 100% of the threads spelt as no limit."""
         threads = self.thread_percentage
         return Limits(self.memory_mib, None if threads == 100 else threads)
 
     def variables(self) -> dict[str, str]:
-        """Device 0 is the only one that the daemon, or a client of it, sees."""
+        """Return CUDA's variables. Device 0 is the only one that a daemon or its client sees."""
         memory, threads = self.memory_mib, self.thread_percentage
         return {
             **({MEMORY_VARIABLE: f"0={memory}M"} if memory else {}),
@@ -81,12 +82,12 @@ def lowest(limits: Sequence[Limits]) -> Limits:
 
 
 def share(numerator: int, denominator: int, total_mib: int) -> Limits:
-    """A part of a GPU. Rounded down, so that shares that fit never add up to more than it."""
+    """Return a part of a GPU, rounded down so that shares that fit never exceed it."""
     return Limits(total_mib * numerator // denominator, max(1, 100 * numerator // denominator))
 
 
 class MemoryLimit(Struct, frozen=True):
-    """A memory limit as written: a ratio of MiB, or of the GPU's memory."""
+    """This is a memory limit as it was written: a ratio of MiB, or of the GPU's memory."""
 
     text: str
     numerator: int
@@ -112,7 +113,8 @@ def parse_memory(text: str) -> MemoryLimit:
     if not match:
         raise UsageError(f"the memory limit {text!r} is not a size. {_SIZE_CURE}")
     whole, decimals, unit = match.groups("")
-    numerator, denominator = int(whole + decimals), 10 ** len(decimals)
+    numerator = int(whole + decimals)
+    denominator = 10 ** len(decimals)
     if not unit:
         raise UsageError(f"the memory limit {text!r} has no unit. {_SIZE_CURE}")
     if unit == "%":
@@ -140,7 +142,7 @@ def is_none(text: str) -> bool:
 
 
 class LimitRequest(Struct, frozen=True):
-    """Limits as asked for, before the GPU is known."""
+    """These are limits as they were asked for, before the GPU is known."""
 
     memory: MemoryLimit | None = None
     thread_percentage: int | None = None

@@ -1,4 +1,4 @@
-"""What an operator has changed by hand. It is kept in `orders.json`, to outlast the agent."""
+"""This module describes what an operator has changed by hand."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -7,11 +7,15 @@ from mps_agent.model.limits import Limits
 
 
 class Override(Struct, frozen=True):
+    """An override replaces one configured limit."""
+
     value: int | None
     configured: int | None  # what it replaced
 
 
 class Overrides(Struct, frozen=True, kw_only=True):
+    """These changes are kept in `orders.json`, so that they outlast the agent."""
+
     version: int = 1
     gpu: str
     stopped: bool = False
@@ -19,7 +23,7 @@ class Overrides(Struct, frozen=True, kw_only=True):
     thread_percentage: Override | None = None
 
     def under(self, configured: Limits) -> "Overrides":
-        """The newer wish wins: an override lapses when its configured value changes."""
+        """Drop each override whose configured value has changed since it was made."""
 
         def kept(override: Override | None, now: int | None) -> Override | None:
             return override if override and override.configured == now else None

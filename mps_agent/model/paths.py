@@ -1,4 +1,4 @@
-"""One small type owns every path of a group."""
+"""This module names every path of a group, on the node and in containers."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class ContainerMounts(Struct, frozen=True):
 
 
 class GroupPaths:
-    """Every path of one group."""
+    """This type owns every path of one group."""
 
     def __init__(self, root: Path, name: str) -> None:
         self.name = check_group_name(name)
@@ -47,7 +47,7 @@ class GroupPaths:
         self.admin_socket = self.directory / "agent.sock"
         self.status = self.directory / "status.json"
         self.processes = self.directory / "processes.json"
-        self.orders = self.directory / "orders.json"
+        self.overrides = self.directory / "orders.json"
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"
@@ -58,13 +58,13 @@ class GroupPaths:
         self.ceiling = self.pipe / CEILING_FILE
 
     def daemon_files(self) -> list[Path]:
-        """What NVIDIA's daemon makes, and leaves behind when it is killed."""
+        """List what NVIDIA's daemon makes, and leaves behind when it is killed."""
         others = ("control_privileged", "control_lock", "log", "nvidia-cuda-mps-control.pid")
         return [self.control_socket, *(self.pipe / name for name in others)]
 
 
 def compute_mode_record(root: Path, uuid: str = "") -> Path:
-    """By GPU and not by group, since the next group on that GPU must find it."""
+    """Return where a GPU's old compute mode is kept, for whichever group comes next."""
     return root / ".compute-mode" / uuid
 
 

@@ -1,4 +1,4 @@
-"""Why a group is not simply ready: a stable code for programs, and a message for people."""
+"""A reason says why a group is not ready, as a code for programs and a message for people."""
 
 from enum import StrEnum
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Code(StrEnum):
-    """The values of `reason_code`. They never change; docs/reference.md explains each."""
+    """These are the values of `reason_code`. They never change; docs/reference.md explains each."""
 
     # The daemon cannot be started.
     PROGRAM_MISSING = "ProgramMissing"
@@ -51,7 +51,7 @@ class Code(StrEnum):
 
 
 class Reason(Struct, frozen=True):
-    """A code and its message. Both are empty where there is nothing to explain."""
+    """A reason is a code and its message. Both are empty where there is nothing to explain."""
 
     code: str = ""
     message: str = ""

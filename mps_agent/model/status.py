@@ -1,4 +1,4 @@
-"""`status.json`: what a supervisor publishes, and how everyone else reads it.
+"""This module declares what a group publishes in `status.json`.
 
 Fields are only ever added, each with a default, so that old and new versions read each
 other's files.
@@ -21,6 +21,8 @@ Timestamp = Annotated[datetime, Meta(tz=True)]
 
 
 class ViolationKind(StrEnum):
+    """These are the rules of a shared GPU that a pod or a process can break."""
+
     OVER_SHARE = "over_share"
     OUTSIDE_MPS = "outside_mps"
     SHORT_SHARE = "short_share"
@@ -30,6 +32,8 @@ class ViolationKind(StrEnum):
 
 
 class State(StrEnum):
+    """These are a group's states, which docs/reference.md explains."""
+
     STARTING = "starting"
     READY = "ready"
     DEGRADED = "degraded"
@@ -40,6 +44,8 @@ class State(StrEnum):
 
 
 class GpuStatus(Struct, frozen=True):
+    """This is the group's GPU, as far as the publisher knows it."""
+
     uuid: str | None = None
     name: str | None = None
     memory_mib: int | None = None
@@ -47,6 +53,8 @@ class GpuStatus(Struct, frozen=True):
 
 
 class ServerStatus(Struct, frozen=True):
+    """This is one MPS server, with the limits that its next client gets."""
+
     pid: int
     state: str  # NVIDIA's INITIALIZING, ACTIVE or FAULT; ORPHANED once its daemon is gone
     uid: int | None = None
@@ -55,7 +63,7 @@ class ServerStatus(Struct, frozen=True):
 
 
 class ClientStatus(Struct, frozen=True):
-    """A process on the GPU. None is unknown."""
+    """This is one process on the GPU. None is unknown."""
 
     pid: int
     memory_mib: int | None = None
@@ -68,12 +76,16 @@ class ClientStatus(Struct, frozen=True):
 
 
 class ContainerUse(Struct, frozen=True):
+    """This is what the processes of one container use together."""
+
     name: str
     memory_mib: int | None = None
     sm_percent: int | None = None
 
 
 class TenantStatus(Struct, frozen=True):
+    """This is one pod on the GPU, with its share and its use."""
+
     namespace: str
     name: str
     uid: str = ""
@@ -88,6 +100,8 @@ class TenantStatus(Struct, frozen=True):
 
 
 class Violation(Struct, frozen=True):
+    """A violation names a broken rule, and the pod and processes that break it."""
+
     kind: str
     message: str
     namespace: str | None = None
@@ -98,6 +112,8 @@ class Violation(Struct, frozen=True):
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
+    """This is all that an agent says about one group."""
+
     version: int = VERSION
     name: str
     state: State

@@ -1,10 +1,10 @@
-"""Wording helpers, and the one place that makes other people's text safe to show."""
+"""This module words things, and makes other people's text safe to show."""
 
 from collections.abc import Iterable
 
 
 def plain(text: str, limit: int = 1000) -> str:
-    """One line with nothing that a terminal or a log parser would act on."""
+    """Make one line with nothing in it that a terminal or a log parser would act on."""
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     if text.isprintable():

@@ -1,1 +1,1 @@
-"""NVIDIA's MPS programs: how to start them, talk to them and read their log."""
+"""This package starts NVIDIA's MPS programs, talks to them and reads their log."""

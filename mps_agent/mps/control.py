@@ -1,4 +1,4 @@
-"""The control pipe, spoken through NVIDIA's front end.
+"""This module speaks on the control pipe, through NVIDIA's front end.
 
 The front end exits 0 whether a command worked, failed or never arrived, and its replies have
 no delimiter. But the daemon echoes any unknown word, so a marker word around each command both
@@ -26,7 +26,7 @@ def is_sendable(command: str) -> bool:
 
 
 def split_replies(output: str, markers: Sequence[str]) -> list[str] | None:
-    """The text between consecutive markers, or None unless every marker came back."""
+    """Return the text between consecutive markers, or None unless every marker came back."""
     parts = []
     for marker in markers:
         part, echo, output = output.partition(f'Unknown command "{marker}"')
@@ -45,7 +45,7 @@ class ControlPipe:
         self._turn = asyncio.Lock()
 
     async def ask(self, *commands: str) -> list[str]:
-        """One reply per command."""
+        """Send the commands in one batch, and return one reply for each."""
         if not all(map(is_sendable, commands)):
             raise ValueError("a control command must be one short, printable line")
         # Random, because replies can quote a client's command name.

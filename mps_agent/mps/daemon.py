@@ -1,4 +1,4 @@
-"""One group's daemon through its lives: launched or adopted, probed, retired and reaped."""
+"""This module launches or adopts a group's daemon, probes it, and ends it."""
 
 import asyncio
 import contextlib
@@ -24,11 +24,12 @@ QUIT_WAIT = 0.15
 
 
 class Daemon:
-    """All that a group does to NVIDIA's processes, and all that it learns from them."""
+    """This adapter does all that a group does to NVIDIA's processes, and reports on them."""
 
     def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
         self._paths, self._gpu, self._find_programs = paths, gpu, find_programs
-        self._processes, self._log = DaemonProcesses(paths), DaemonLog(paths)
+        self._processes = DaemonProcesses(paths)
+        self._log = DaemonLog(paths)
         self._control: ControlProtocol | None = None
         self._socket: int | None = None
         self._mode_asked: bool | None = None  # the multi-user setting that it is known to meet
@@ -77,7 +78,8 @@ class Daemon:
 
     async def start(self, limits: Limits, multi_user: bool) -> bool:
         """Adopt the inherited daemon or launch a new one, and return whether it was adopted."""
-        paths, programs = self._paths, self._find_programs()
+        paths = self._paths
+        programs = self._find_programs()
         if self.pid:
             uuid, self.multi_user = launch.launch_settings(self.pid)
             if uuid != self._gpu.uuid:
@@ -97,7 +99,8 @@ class Daemon:
         output = self._log.open()
         self._log.make_room()
         process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
-        self.multi_user, self._mode_asked = flag is not None, multi_user
+        self.multi_user = flag is not None
+        self._mode_asked = multi_user
         self._processes.set_daemon(process)
         await launch.await_socket(process, paths)
         self._socket = socket_inode(paths.control_socket)

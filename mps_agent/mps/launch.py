@@ -1,4 +1,4 @@
-"""Starting a control daemon, and recognising one that an earlier agent started."""
+"""This module starts a control daemon, and recognises one that an earlier agent started."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ async def mode_flag(programs: Programs, multi_user: bool) -> str | None:
 
 
 async def multi_user_flag(programs: Programs) -> str | None:
-    """How this binary spells multi-user mode, if it has one. Asked once for all GPUs."""
+    """Find how this binary spells multi-user mode, if it has one. It is asked only once."""
     key = programs, os.stat(programs.control[0]).st_ctime_ns  # a driver upgrade asks again
     task = _flags.get(key)
     if task is None or (task.done() and (task.cancelled() or task.exception())):
@@ -51,7 +51,7 @@ async def _try_flags(programs: Programs) -> str | None:
 
 
 async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
-    """Clearing the directory would cut off the clients of a daemon that is not ours."""
+    """Raise if a daemon serves the directory, since clearing it would cut its clients off."""
     with contextlib.suppress(ControlError):
         try:
             await pipe.ask()
@@ -65,7 +65,7 @@ async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
 
 
 def clear_pipe(paths: GroupPaths) -> None:
-    """Also frees `control_lock`, which any client can lock to keep a new daemon out."""
+    """Remove a daemon's files. That also frees `control_lock`, which any client can lock."""
     for path in paths.daemon_files():
         files.remove(path)
 
@@ -99,7 +99,7 @@ async def await_socket(daemon: Process, paths: GroupPaths) -> None:
 
 
 def launch_settings(pid: int) -> tuple[str | None, bool]:
-    """The GPU of a running daemon, and whether it is in multi-user mode."""
+    """Return the GPU of a running daemon, and whether it is in multi-user mode."""
     try:
         process = psutil.Process(pid)
         multi_user = any(word in MULTI_USER_FLAGS for word in process.cmdline())

@@ -1,4 +1,4 @@
-"""The daemon's log: the only place that says why a server failed. Read as it grows, and capped.
+"""This module reads and caps the daemon's log, which alone says why a server failed.
 
 It is a file and not a pipe, because an undrained pipe hangs the daemon, and the daemon must
 outlive the agent.
@@ -33,15 +33,21 @@ _NOISE = re.compile(
 
 
 class ServerFailed(Struct, frozen=True):
+    """The log says that a server could not start."""
+
     cause: str
 
 
 class ClientQueued(Struct, frozen=True):
+    """The log says that a client waits for a server."""
+
     pid: int
     uid: int
 
 
 class GpuFault(Struct, frozen=True):
+    """The log says that a client caused a fatal GPU error."""
+
     text: str
 
 
@@ -88,6 +94,8 @@ class NoteReader:
 
 
 class DaemonLog:
+    """This is the file that daemon and servers write to, read as it grows."""
+
     def __init__(self, paths: GroupPaths) -> None:
         self._paths = paths
         self._fd: int | None = None
@@ -99,11 +107,11 @@ class DaemonLog:
         return self._reader.last_line
 
     def open(self) -> int:
-        """The descriptor for a new daemon. With O_APPEND it survives truncation."""
+        """Return the descriptor for a new daemon. With O_APPEND it survives truncation."""
         return self._open(self._paths.log, os.O_CREAT | os.O_NOFOLLOW)
 
     def make_room(self) -> None:
-        """A daemon exits unless it can write its pid file, so some space is set aside for that."""
+        """Keep some space aside, or give it up: a daemon exits if it cannot write its pid file."""
         spare = self._paths.spare
         with contextlib.suppress(OSError):
             disk = os.statvfs(self._paths.logs)
@@ -124,7 +132,7 @@ class DaemonLog:
             self.open()
 
     def notes(self) -> list[Note]:
-        """What has happened since the last call. Also keeps the file under its cap."""
+        """Return what has happened since the last call, and keep the file under its cap."""
         if self._fd is None:
             return []
         size = os.fstat(self._fd).st_size
@@ -144,7 +152,9 @@ class DaemonLog:
     def _open(self, path: Path, flags: int) -> int:
         fd = os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o644)
         self.close()
-        self._fd, self._offset, self._reader = fd, os.fstat(fd).st_size, NoteReader()
+        self._fd = fd
+        self._offset = os.fstat(fd).st_size
+        self._reader = NoteReader()
         return fd
 
     def _rotate(self, fd: int, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The processes that are provably ours: a daemon, its servers, and servers that outlived theirs.
+"""This module holds the processes that are provably ours: a daemon, and its servers.
 
 They are recorded by pid and start time, so that the next agent can take over after a crash.
 NVIDIA's own pid file is writable by everyone, and is never read.
@@ -28,7 +28,7 @@ KILL_WAIT = 0.4
 
 
 class ProcessRecord(Struct, frozen=True):
-    """`processes.json`."""
+    """This is `processes.json`, by which the next agent finds our processes."""
 
     version: int = 1
     universe: str = ""
@@ -38,7 +38,7 @@ class ProcessRecord(Struct, frozen=True):
 
 
 def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRecord:
-    """What an earlier agent left running in this group."""
+    """Find what an earlier agent left running in this group."""
     try:
         record = msgspec.json.decode(
             files.read_live(paths.processes, 1 << 20)[0], type=ProcessRecord
@@ -64,14 +64,14 @@ def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRe
 
 
 def groups_with_processes(root: Path) -> list[str]:
-    """Also those whose directory has been deleted."""
+    """Name the groups that have live processes, even if their directory is gone."""
     pattern = re.escape(os.path.realpath(root)) + r"/([^/]+)/log/control\.log( \(deleted\))?"
     matches = (re.fullmatch(pattern, target) for target in procfs.outputs().values())
     return sorted({match[1] for match in matches if match and is_group_name(match[1])})
 
 
 def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
-    """Processes whose standard output is the group's log, which only an agent hands out."""
+    """Find the processes whose output is the group's log, which only an agent hands out."""
     log = os.path.realpath(paths.log)
     pipe = os.fsencode(f"{PIPE_VARIABLE}={paths.pipe}")
     found = []
@@ -90,7 +90,7 @@ def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
 
 
 def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
-    """One that was waiting for an answer when its agent died can hold the pipe for ever."""
+    """End a dead agent's front ends: one that waits for an answer can hold the pipe for ever."""
     ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
     for pid in (pid for pid, target in procfs.outputs(held_since).items() if target == ours):
         identity = procfs.identify(pid)
@@ -99,6 +99,8 @@ def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
 
 
 class DaemonProcesses:
+    """This class holds a daemon, its servers, and the servers that outlived theirs."""
+
     def __init__(self, paths: GroupPaths) -> None:
         self._paths = paths
         self.daemon: Process | None = None
@@ -133,7 +135,8 @@ class DaemonProcesses:
         self._stranded = set(left.clients)
 
     def set_daemon(self, daemon: Process) -> None:
-        self.daemon, self._daemon_identity = daemon, procfs.identify(daemon.pid)
+        self.daemon = daemon
+        self._daemon_identity = procfs.identify(daemon.pid)
         self._clients = set()
         self.save()
 
@@ -168,7 +171,9 @@ class DaemonProcesses:
                 self._servers[self._daemon_identity] = daemon  # if stuck in the driver
         self._orphans |= self._servers
         self._stranded |= self._clients
-        self.daemon, self._daemon_identity, self._servers, self._clients = None, None, {}, set()
+        self.daemon = self._daemon_identity = None
+        self._servers = {}
+        self._clients = set()
 
     async def end_orphans(self) -> None:
         doomed = list(self._orphans.values())

@@ -22,11 +22,13 @@ _MAX_OUTPUT = 1 << 20
 
 
 class Programs(Struct, frozen=True):
+    """This says how to run the control program, and where its server is."""
+
     control: tuple[str, ...]
     server_directory: str
 
     def environment(self, pipe: os.PathLike[str] | str) -> dict[str, str]:
-        """Servers run as other users and inherit this, so little of our own gets in."""
+        """Return a program's variables. Few of ours get in: other users' servers inherit them."""
         kept = {
             name: value
             for name, value in os.environ.items()
@@ -57,7 +59,7 @@ def _find(name: str) -> str:
 
 
 def reply_name(pipe: Path) -> str:
-    """Of our front ends' output, by which the next agent knows one that we left behind."""
+    """Name our front ends' output, by which the next agent knows one that we left behind."""
     return f"mps-agent reply {inode_of(pipe)}"
 
 

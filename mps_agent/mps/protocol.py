@@ -1,4 +1,4 @@
-"""What the agent asks of an MPS daemon, whichever control protocol the daemon speaks."""
+"""This module defines what the agent asks of a daemon, whichever protocol that speaks."""
 
 from typing import Protocol
 
@@ -7,7 +7,9 @@ from msgspec import Struct
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 
-INITIALIZING, ACTIVE, FAULT = "INITIALIZING", "ACTIVE", "FAULT"
+INITIALIZING = "INITIALIZING"
+ACTIVE = "ACTIVE"
+FAULT = "FAULT"
 
 
 class ControlError(AgentError):
@@ -27,7 +29,7 @@ class TurnedAway(ControlError):
 
 
 class Server(Struct, frozen=True):
-    """An MPS server, as its daemon reports it."""
+    """This is an MPS server, as its daemon reports it."""
 
     pid: int
     state: str
@@ -37,7 +39,7 @@ class Server(Struct, frozen=True):
 
 
 class Reading(Struct, frozen=True):
-    """What one probe read back from a daemon."""
+    """A reading is what one probe read back from a daemon."""
 
     wanted: Limits
     defaults: Limits
@@ -60,7 +62,7 @@ class Reading(Struct, frozen=True):
 
 
 class ControlProtocol(Protocol):
-    """A conversation with one daemon. Every method has a deadline, and raises ControlError."""
+    """This talks to one daemon. Every method has a deadline, and raises ControlError."""
 
     async def probe(self, wanted: Limits, priority: str) -> Reading:
         """Set the limits and the priority, read them back, and list servers and clients."""

@@ -1,4 +1,4 @@
-"""The control protocol of `nvidia-cuda-mps-control`: its commands, and what its replies mean."""
+"""This module knows the commands of `nvidia-cuda-mps-control`, and their replies."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def parse_pids(reply: str) -> tuple[int, ...]:
 
 
 def read_limits(memory: str, threads: str, wanted: Limits, total_mib: int) -> Limits | None:
-    """Two getters' replies as limits, or None if they are not an answer.
+    """Read two getters' replies as limits, or return None if they are not an answer.
 
     The daemon rounds down to whole G from 1024M up. A reply that agrees at its own precision
     stands for the exact value that was just set.
@@ -32,7 +32,8 @@ def read_limits(memory: str, threads: str, wanted: Limits, total_mib: int) -> Li
     size = re.fullmatch(r"([0-9]{1,20}) ?([MG])B?", memory)
     if not size or not int(size[1]):
         return Limits(None, percentage)
-    number, unit = int(size[1]), 1024 if size[2] == "G" else 1
+    number = int(size[1])
+    unit = 1024 if size[2] == "G" else 1
     if wanted.memory_mib is not None and wanted.memory_mib // unit == number:
         return Limits(wanted.memory_mib, percentage)
     return Limits(None if number >= total_mib // unit else number * unit, percentage)
@@ -60,7 +61,7 @@ class _Scope:
 
 
 class TextProtocol:
-    """The `ControlProtocol` of drivers up to r615. It remembers one probe for the next."""
+    """This is the `ControlProtocol` of drivers up to r615. It remembers the last probe."""
 
     def __init__(self, pipe: ControlPipe, total_mib: int) -> None:
         self._pipe, self._total = pipe, total_mib
@@ -106,7 +107,8 @@ class TextProtocol:
         replies = {pid: {key: next(answers) for key in scope} for pid, scope in batch.items()}
 
         self._pids = parse_pids(replies[None]["servers"])
-        self._limited |= any(reply["memory"][:1].isdigit() for reply in replies.values())
+        if any(reply["memory"][:1].isdigit() for reply in replies.values()):
+            self._limited = True
         return interpret(replies, wanted, self._total, self._last)
 
 
@@ -116,12 +118,13 @@ def interpret(
     total_mib: int,
     last: Reading | None,
 ) -> Reading:
-    """Replies by scope (None for the defaults, else a server's pid) as a reading."""
+    """Make a reading of the replies, by scope: None for the defaults, else a server's pid."""
     known = {server.pid: server for server in last.servers} if last else {}
     confirmed: dict[int | None, Limits | None] = {pid: s.limits for pid, s in known.items()}
     confirmed[None] = last.defaults if last else None
 
-    after, repaired = {}, []
+    after = {}
+    repaired = []
     for pid, reply in replies.items():
         before = read_limits(reply["memory before"], reply["threads before"], wanted, total_mib)
         after[pid] = read_limits(reply["memory"], reply["threads"], wanted, total_mib)
@@ -130,7 +133,8 @@ def interpret(
 
     servers = []
     for pid in parse_pids(replies[None]["servers"]):
-        reply, limits = replies.get(pid, {}), after.get(pid)
+        reply = replies.get(pid, {})
+        limits = after.get(pid)
         state = reply.get("state", "")
         reports = state in (INITIALIZING, ACTIVE, FAULT)
         if not reports:

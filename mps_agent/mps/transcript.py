@@ -1,4 +1,4 @@
-"""The daemon's log as an operator reads it: from outside the agent, over rotations."""
+"""This module reads the daemon's log from outside the agent, over rotations."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,8 @@ from mps_agent.mps.log import MAX_BYTES, without_noise
 
 
 class Transcript:
+    """A transcript yields each line of a group's log once."""
+
     def __init__(self, paths: GroupPaths, raw: bool) -> None:
         self._paths, self._raw = paths, raw
         self._seen: dict[Path, tuple[int, int]] = {}  # inode and offset

@@ -1,1 +1,1 @@
-"""The service on each GPU node: metrics, and sweeping up after reservations."""
+"""The node service serves a node's metrics, and sweeps up after reservations."""

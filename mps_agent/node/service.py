@@ -1,4 +1,4 @@
-"""`mps-agent node`. It reads files only, so it needs neither hostPID nor a GPU."""
+"""`mps-agent node` reads files only, so it needs neither hostPID nor a GPU."""
 
 import os
 

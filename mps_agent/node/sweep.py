@@ -1,4 +1,4 @@
-"""Removes the directories of groups that are gone. A wrong removal would cut tenants off."""
+"""This module removes the directories of reservations that are gone."""
 
 import asyncio
 
@@ -14,6 +14,8 @@ from mps_agent.settings import NodeSettings
 
 
 class Sweeper:
+    """The sweeper deletes a dead group once the API server says that no pod carries it."""
+
     def __init__(self, api: Api, settings: NodeSettings, node: str | None) -> None:
         self._api, self._settings, self._node = api, settings, node
 

@@ -1,1 +1,1 @@
-"""GPUs as NVML shows them."""
+"""This package finds, samples and sets GPUs through NVML."""

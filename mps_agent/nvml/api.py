@@ -1,4 +1,4 @@
-"""What the agent asks of NVML. The real library and the simulator both answer it."""
+"""This module defines what the agent asks of NVML, whether real or simulated."""
 
 from typing import Protocol
 
@@ -21,7 +21,7 @@ class Gpus(Protocol):
     def count(self) -> int: ...
 
     def describe(self, which: int | str) -> Gpu:
-        """By index or UUID."""
+        """Read a GPU by its index or UUID."""
 
     def usage(self, uuid: str) -> Usage: ...
 

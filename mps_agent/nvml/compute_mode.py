@@ -1,4 +1,4 @@
-"""The exclusive compute mode. It outlives whoever set it, so the old mode is on disk first."""
+"""This module sets the exclusive compute mode, after writing the old mode to disk."""
 
 import contextlib
 from pathlib import Path
@@ -10,7 +10,7 @@ from mps_agent.nvml.api import EXCLUSIVE_PROCESS, Gpus
 
 
 class ComputeMode:
-    """Its methods block on the driver."""
+    """This sets and restores one GPU's mode, which outlives a process. Its methods block."""
 
     def __init__(self, gpus: Gpus, root: Path, uuid: str) -> None:
         self._gpus, self._uuid = gpus, uuid
@@ -46,7 +46,7 @@ class ComputeMode:
             self._previous = None
 
     def _to_restore(self) -> int | None:
-        """The mode from before our own change, or that of an agent that crashed."""
+        """Return the mode from before our own change, or that of an agent that crashed."""
         return _abandoned(self._path) if self._previous is None else self._previous
 
     def _set(self, wanted: int, present: int) -> None:
@@ -59,7 +59,7 @@ class ComputeMode:
 
 
 def abandoned_modes(root: Path) -> list[str]:
-    """The GPUs that a dead agent left in exclusive mode."""
+    """List the GPUs that a dead agent left in exclusive mode."""
     records = compute_mode_record(root).glob("GPU-*")
     return [path.name for path in records if _abandoned(path) is not None]
 

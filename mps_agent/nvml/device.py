@@ -1,4 +1,4 @@
-"""One GPU as its group uses it. No call here waits for the driver beyond a deadline."""
+"""This module gives a group its GPU, and never waits for the driver beyond a deadline."""
 
 import time
 from collections.abc import Collection
@@ -20,7 +20,7 @@ RELEASE_DEADLINE = 10.0
 
 
 class Sample(Struct, frozen=True):
-    """One look at the processes on a GPU."""
+    """A sample is one look at the processes on a GPU."""
 
     usage: Usage | None = None  # None is unknown, which never means unused
     processes: dict[int, ProcessInfo] = {}
@@ -34,7 +34,8 @@ class Device:
         self._gpus, self._uuid = gpus, uuid
         self._mode = ComputeMode(gpus, root, uuid)
         self._failure_log = FailureLog(log, "reading the GPU's processes")
-        self._samples, self._changes = SingleFlight(), SingleFlight()
+        self._samples = SingleFlight()
+        self._changes = SingleFlight()
 
     async def sample(self, also: Collection[int], last: Sample) -> Sample:
         """List the GPU's processes. Those in `also` are identified even if NVML omits them."""
@@ -42,7 +43,8 @@ class Device:
         try:
             sample, failure = await self._samples.run(DEADLINE, self._take, also, last)
         except TimeoutError:
-            sample, failure = Sample(processes=last.processes), "NVML does not answer"
+            sample = Sample(processes=last.processes)
+            failure = "NVML does not answer"
         self._failure_log.about([failure] if failure else [])
         return sample
 

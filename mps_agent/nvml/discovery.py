@@ -25,7 +25,7 @@ async def ask(function: Callable[..., T], *args: Any, deadline: float = DEADLINE
 
 
 class Inventory:
-    """What NVML has said of each GPU so far. A late answer shows up when it comes."""
+    """An inventory has what NVML has said of each GPU so far. Late answers show up too."""
 
     def __init__(self, total: int, lookups: dict[int | str, "asyncio.Task[Gpu]"]) -> None:
         self.total = total
@@ -70,7 +70,8 @@ async def discover(
 
     total = await ask(nvml.count, deadline=deadline)
     lookups = {which: asyncio.create_task(look_up(which)) for which in named or range(total)}
-    inventory, pending = Inventory(total, lookups), set(lookups.values())
+    inventory = Inventory(total, lookups)
+    pending = set(lookups.values())
     while pending and not inventory.usable:
         _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
     await within(LATE_AFTER, pending)

@@ -1,4 +1,4 @@
-"""The real driver, through NVIDIA's `pynvml`."""
+"""This module calls the real driver, through NVIDIA's `pynvml`."""
 
 import contextlib
 import os
@@ -34,6 +34,8 @@ _SM_WINDOW = 3.0
 
 
 class Nvml:
+    """This is `Gpus` on the real library, which it starts at the first call."""
+
     def __init__(self) -> None:
         self._idle = threading.Condition()
         self._calls = 0
@@ -87,7 +89,7 @@ class Nvml:
             return int(found.hardLimit) // MIB
 
     def release(self, uuid: str) -> None:
-        """NVML closes its handles only all at once. The other GPUs' reopen at their next call."""
+        """Close all handles, as NVML cannot close one. Other GPUs' reopen at their next call."""
         with self._idle:
             if not self._idle.wait_for(lambda: not self._calls, timeout=5):
                 raise AgentError("an NVML call hangs, so the agent still has the GPU open.")

@@ -1,1 +1,1 @@
-"""A group on disk: its paths, its lock, and the files that it publishes."""
+"""This package keeps groups on disk: their locks, their files and their sockets."""

@@ -1,4 +1,4 @@
-"""`agent.sock`: its messages, and the asking side. One JSON line each way, after any progress."""
+"""This module defines the messages on `agent.sock`, one JSON line each, and sends them."""
 
 import socket
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class _Request(Struct, tag=str.lower, tag_field="command", frozen=True, omit_def
 
 
 class Interruption(_Request, frozen=True):
-    """What to do about clients. With neither `force` nor `drain`, refuse."""
+    """This request would disturb clients. With neither `force` nor `drain`, it is refused."""
 
     force: bool = False
     drain: bool = False
@@ -27,19 +27,19 @@ class Interruption(_Request, frozen=True):
 
 
 class Restart(Interruption, frozen=True):
-    pass
+    """This request replaces the daemon."""
 
 
 class Stop(Interruption, frozen=True):
-    pass
+    """This request ends daemon and servers, and closes the GPU."""
 
 
 class Start(_Request, frozen=True):
-    pass
+    """This request undoes a `Stop`."""
 
 
 class Limit(_Request, frozen=True):
-    """As typed. None leaves a limit as it is, or with `reset` as it is configured."""
+    """This request overrides limits, as typed. None keeps one, or with `reset` restores it."""
 
     memory: str | None = None
     threads: str | None = None
@@ -47,6 +47,8 @@ class Limit(_Request, frozen=True):
 
 
 class Control(_Request, frozen=True):
+    """This request passes one command to the daemon."""
+
     line: str
 
 
@@ -54,13 +56,16 @@ Request = Restart | Stop | Start | Limit | Control
 
 
 class Reply(Struct, frozen=True):
+    """A reply is a line of progress, a sign of life, or with `exit_status` the answer."""
+
     message: str = ""
     exit_status: int | None = None  # None until the last line
 
 
 def ask(paths: GroupPaths, request: Request, progress: Progress) -> str:
-    """The agent's answer. A refusal is raised."""
-    group, message = f"group {paths.name}", msgspec.json.encode(request) + b"\n"
+    """Send a request, and return the agent's answer. A refusal is raised."""
+    group = f"group {paths.name}"
+    message = msgspec.json.encode(request) + b"\n"
     if len(message) > MAX_REQUEST_BYTES:
         raise UsageError(f"the request is larger than {MAX_REQUEST_BYTES} bytes.")
     try:

@@ -1,4 +1,4 @@
-"""The answering side of `agent.sock`."""
+"""This module answers on `agent.sock`."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,15 @@ Answer = Callable[[Request, Progress], Awaitable[str]]
 
 
 class AdminServer:
+    """This server takes one request on each connection, and reports until it is done."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._server: asyncio.Server | None = None
         self._inode: int | None = None
 
     async def listen(self, answer: Answer) -> None:
-        """Safe to repeat: it listens anew only if the socket has been deleted."""
+        """Listen on the socket, unless this server still does."""
         if self._inode is not None and files.socket_inode(self._path) == self._inode:
             return
         self.close(unlink=True)

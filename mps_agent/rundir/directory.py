@@ -1,4 +1,4 @@
-"""A group's directory as its agent holds it: the lock, the published files and `agent.sock`."""
+"""This module holds a group's directory for its agent: lock, files and `agent.sock`."""
 
 import contextlib
 from datetime import UTC, datetime
@@ -18,12 +18,13 @@ from mps_agent.rundir.lock import GroupLock
 
 
 class GroupDirectory(GroupLock):
-    """Everything that an agent reads or writes in one group's directory."""
+    """This adapter does all that an agent reads or writes in one group's directory."""
 
     def __init__(self, paths: GroupPaths, gpu_uuid: str, mounts: ContainerMounts | None) -> None:
         super().__init__(paths, mounts)
         self._log = group_log(paths.name)
-        self._status, self._ceiling = files.LiveFile(paths.status), files.LiveFile(paths.ceiling)
+        self._status = files.LiveFile(paths.status)
+        self._ceiling = files.LiveFile(paths.ceiling)
         self._write_failures = FailureLog(self._log, "writing status.json")
         self._admin = AdminServer(paths.admin_socket)
         self._shm = files.inode_of(Path("/dev/shm"))
@@ -39,7 +40,7 @@ class GroupDirectory(GroupLock):
 
     def save_overrides(self) -> None:
         """Write `overrides` to its file, if that is out of date. Raises OSError."""
-        path = self.paths.orders
+        path = self.paths.overrides
         lost = self.overrides != self._no_overrides and not path.exists()
         if lost or self.overrides != self._saved:
             files.replace(path, msgspec.json.encode(self.overrides))
@@ -69,9 +70,11 @@ class GroupDirectory(GroupLock):
 
     def _read_overrides(self) -> Overrides:
         try:
-            return msgspec.json.decode(files.read_live(self.paths.orders, 4096)[0], type=Overrides)
+            return msgspec.json.decode(
+                files.read_live(self.paths.overrides, 4096)[0], type=Overrides
+            )
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, RecursionError) as error:
-            self._log.warning("ignoring %s: %s", self.paths.orders, error)
+            self._log.warning("ignoring %s: %s", self.paths.overrides, error)
         return self._no_overrides

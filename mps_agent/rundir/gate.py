@@ -1,4 +1,4 @@
-"""`pipe/ceiling.json`: what a tenant may know about its group, and whether it may start.
+"""The gate reads `pipe/ceiling.json` to learn whether a tenant may start.
 
 The kubelet makes a missing mount source, empty, so a mounted directory proves nothing.
 Reservations run for months, so fields are only ever added.
@@ -17,6 +17,8 @@ from mps_agent.rundir.status import age
 
 
 class Ceiling(Struct, frozen=True):
+    """This is `ceiling.json`, which is all that a tenant may know about its group."""
+
     version: int = 1
     updated_at: Timestamp | None = None
     open: bool = False  # a daemon answers, and is not on its way out
@@ -46,7 +48,7 @@ class Ceiling(Struct, frozen=True):
 
 
 def read_ceiling(pipe: Path) -> Ceiling:
-    """Closed, with the reason, unless a live agent vouches for a live daemon."""
+    """Read the file. It reads as closed, with the reason, unless agent and daemon live."""
     try:
         data, alive = read_live(pipe / CEILING_FILE, 1 << 16)
         ceiling = msgspec.json.decode(data, type=Ceiling)
@@ -66,7 +68,7 @@ def read_ceiling(pipe: Path) -> Ceiling:
 
 
 def gate_blocker(pipe: Path, share: Limits) -> str | None:
-    """Why a client that started now would not get exactly its share."""
+    """Say why a client that started now would not get exactly its share, or return None."""
     ceiling = read_ceiling(pipe)
     if not ceiling.open:
         return ceiling.reason

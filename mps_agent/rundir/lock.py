@@ -1,4 +1,4 @@
-"""A group's directory and lock: made, checked and repaired by whoever holds the group."""
+"""Whoever holds a group's lock makes, checks and repairs its directory."""
 
 import contextlib
 import errno
@@ -46,7 +46,7 @@ def check_location(paths: GroupPaths) -> None:
 
 
 def is_locked(paths: GroupPaths) -> bool:
-    """Whether an agent, even a hung one, holds the group."""
+    """Say whether an agent, even a hung one, holds the group."""
     try:
         return files.read_live(paths.lock, 0)[1]
     except FileNotFoundError:
@@ -54,7 +54,7 @@ def is_locked(paths: GroupPaths) -> bool:
 
 
 class GroupLock:
-    """The right to act on a group. The kernel takes it back when its holder dies."""
+    """The lock is the right to act on a group. The kernel takes it back when its holder dies."""
 
     def __init__(self, paths: GroupPaths, for_containers: ContainerMounts | None = None) -> None:
         self.paths = paths
@@ -133,12 +133,13 @@ class GroupLock:
                 "Stop that one first, or see it with `mps-agent status`.",
                 Code.GROUP_BUSY,
             )
-        self._lock, self.held_since = lock, time.monotonic()
+        self._lock = lock
+        self.held_since = time.monotonic()
         if is_new:
             self._made.append(paths.lock)
 
     def _make(self, directory: Path, mode: int = 0o755) -> None:
-        """An existing directory keeps its inode: containers may have it mounted."""
+        """Make a directory. One that exists keeps its inode: containers may have it mounted."""
         with contextlib.suppress(FileExistsError):
             directory.mkdir(0o755)
             if directory not in self._made:
@@ -163,7 +164,7 @@ def make_shared(directory: Path, selinux_label: str | None) -> None:
 
 
 def _label(label: str | None, *directories: Path) -> None:
-    """Files made in them later inherit the label."""
+    """Give directories an SELinux label, which files made in them later inherit."""
     for directory in directories if label else ():
         try:
             os.setxattr(

@@ -1,4 +1,4 @@
-"""The one rule for deleting a group's directory. A wrong deletion cuts tenants off for good."""
+"""This module has the one rule for deleting a group's directory."""
 
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.mounts import is_mounted

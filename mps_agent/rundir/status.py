@@ -24,7 +24,7 @@ class _Versioned(Struct):
 
 
 def groups_under(root: Path) -> list[GroupPaths]:
-    """The root's groups, with gpu2 before gpu10."""
+    """List the root's groups, with gpu2 before gpu10."""
     try:
         with os.scandir(root) as entries:
             names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]

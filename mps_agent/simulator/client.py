@@ -1,4 +1,4 @@
-"""A simulated CUDA process: it joins the daemon if there is one, and holds memory until killed."""
+"""A simulated CUDA process joins the daemon if there is one, and holds memory."""
 
 import contextlib
 import os
@@ -42,7 +42,8 @@ def hold(
             raise AgentError(
                 f"simulated CUDA: out of memory, at the limit of {limits.memory_mib} MiB"
             )
-        directory, me = table(paths.root, status.gpu.uuid), procfs.identify(os.getpid())
+        directory = table(paths.root, status.gpu.uuid)
+        me = procfs.identify(os.getpid())
         assert me
         directory.mkdir(parents=True, exist_ok=True)
         files.replace(directory / str(me.pid), msgspec.json.encode(Allocation(me, mib, joined)))

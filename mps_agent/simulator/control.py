@@ -1,4 +1,4 @@
-"""A simulated `nvidia-cuda-mps-control`: the front end, or with `-f` the daemon."""
+"""This script plays `nvidia-cuda-mps-control`: the front end, or with `-f` the daemon."""
 
 import os
 import socket
@@ -25,7 +25,8 @@ def front_end(pipe: str) -> int:
 
 
 def main() -> int:
-    pipe, flags = os.environ["CUDA_MPS_PIPE_DIRECTORY"], set(sys.argv[1:])
+    pipe = os.environ["CUDA_MPS_PIPE_DIRECTORY"]
+    flags = set(sys.argv[1:])
     if "-f" not in flags or flags - {"-f", MULTI_USER}:
         return front_end(pipe)
     sys.path.insert(0, os.path.dirname(__file__))

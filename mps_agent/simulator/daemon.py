@@ -1,4 +1,4 @@
-"""The simulated daemon, with the real one's quirks. Loaded by `control.py -f`."""
+"""This module plays the daemon, with the real one's quirks. `control.py -f` loads it."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,7 @@ def log(text: str) -> None:
 
 
 class Settings:
-    """The defaults, or one server's own."""
+    """These limits are the defaults, or one server's own."""
 
     def __init__(self, memory: int = 0, threads: float = 100.0) -> None:
         self.memory, self.threads = memory, threads
@@ -45,13 +45,19 @@ class Settings:
 
 
 class Server:
+    """This is what the daemon knows of its one server."""
+
     def __init__(self, pid: int, uid: int, defaults: Settings) -> None:
-        self.pid, self.uid, self.state = pid, uid, "INITIALIZING"
+        self.pid = pid
+        self.uid = uid
+        self.state = "INITIALIZING"
         self.settings = Settings(defaults.memory, defaults.threads)
         self.clients: dict[socket.socket, int] = {}
 
 
 class Daemon:
+    """The daemon answers front ends, and hands clients to its server."""
+
     def __init__(self, multi_user: bool) -> None:
         self.multi_user = multi_user
         self.defaults = Settings(threads=float(os.getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)))
@@ -131,7 +137,7 @@ class Daemon:
                 self.server.state = "ACTIVE"
 
     def schedule(self) -> None:
-        """One server, of one uid, at a time."""
+        """Start, feed or end the server. There is one server, of one uid, at a time."""
         server = self.server
         if server is None:
             if self.pending:
@@ -157,7 +163,8 @@ class Daemon:
         argv = [os.environ[SERVER_OVERRIDE]] if SERVER_OVERRIDE in os.environ else argv
         pid = os.posix_spawn(argv[0], argv, os.environ)
         log(f"Starting new server {pid} for user {uid}")
-        self.server, pidfd = Server(pid, uid, self.defaults), os.pidfd_open(pid)
+        self.server = Server(pid, uid, self.defaults)
+        pidfd = os.pidfd_open(pid)
 
         def ended() -> None:
             self.selector.unregister(pidfd)

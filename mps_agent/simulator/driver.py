@@ -1,4 +1,4 @@
-"""The simulated side of `Backend`: Tesla T4s whose processes are files under the root."""
+"""This module plays NVML, with Tesla T4s whose processes are files under the root."""
 
 import contextlib
 import sys
@@ -18,6 +18,8 @@ PROGRAMS = Programs((sys.executable, "-I", "-S", str(HERE / "control.py")), str(
 
 
 class Allocation(Struct, frozen=True):
+    """A simulated process writes this file to say what it holds."""
+
     process: Identity
     memory_mib: int
     through_mps: bool
@@ -28,6 +30,8 @@ def table(root: Path, uuid: str) -> Path:
 
 
 class SimulatedGpus:
+    """This is `Gpus` without a driver."""
+
     def __init__(self, root: Path, number: int) -> None:
         self._root = root
         self._gpus = [

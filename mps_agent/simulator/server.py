@@ -1,4 +1,4 @@
-"""A simulated `nvidia-cuda-mps-server`: it holds its clients' connections, and no more.
+"""This script plays `nvidia-cuda-mps-server`: it holds its clients' connections.
 
 Like the real one it is a process of its own, in its daemon's session, and outlives that daemon.
 """

@@ -1,1 +1,1 @@
-"""The one supervisor behind every way in: pure decisions, and a thin loop."""
+"""Every source shares this supervisor, which has pure decisions and a thin loop."""

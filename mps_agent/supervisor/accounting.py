@@ -1,4 +1,4 @@
-"""Who uses what: NVML's processes, the daemon's clients and cgroups, joined by pid. Pure."""
+"""This module joins NVML's processes, the daemon's clients and cgroups by pid."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +12,7 @@ from mps_agent.supervisor.desired import Tenant
 
 
 class TenantUsage(Struct):
-    """One tenant's processes."""
+    """These are one tenant's processes on the GPU."""
 
     tenant: Tenant
     clients: list[ClientStatus] = []
@@ -20,6 +20,8 @@ class TenantUsage(Struct):
 
 
 class Account(Struct, frozen=True):
+    """An account sorts a GPU's processes into clients and others, and by tenant."""
+
     known: bool = False
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []  # neither clients nor our servers
@@ -61,14 +63,15 @@ def account(
 
 
 def total(values: Iterable[int | None]) -> int | None:
-    """The sum of what is known, which is a lower bound. None if there is only the unknown."""
+    """Add up what is known, which is a lower bound. Return None if nothing is."""
     values = list(values)
     known = [value for value in values if value is not None]
     return sum(known) if known or not values else None
 
 
 def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> TenantStatus:
-    tenant, processes = use.tenant, use.clients + use.others
+    tenant = use.tenant
+    processes = use.clients + use.others
     by_container = defaultdict(list)
     for process in processes:
         by_container[process.container or ""].append(process)

@@ -1,4 +1,4 @@
-"""What a source wants of a group. This is all that goes down to the supervisor."""
+"""This module defines what a source wants of a group, which is all that it can say."""
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from mps_agent.settings import AgentSettings
 
 
 class Tenant(Struct, frozen=True):
-    """A pod on the group's GPU."""
+    """A tenant is a pod on the group's GPU."""
 
     namespace: str
     name: str
@@ -31,7 +31,7 @@ class Tenant(Struct, frozen=True):
 
 
 class Tenancy(Struct, frozen=True):
-    """A group's tenants, whose shares its ceiling follows."""
+    """A tenancy lists a group's tenants, whose shares its ceiling follows."""
 
     known: bool = False  # whether the list is recent enough to go by
     tenants: tuple[Tenant, ...] = ()  # oldest first
@@ -40,7 +40,7 @@ class Tenancy(Struct, frozen=True):
 
 
 class Desired(Struct, frozen=True):
-    """Everything that a source asks of one GPU's group."""
+    """This is everything that a source asks of one GPU's group."""
 
     name: str
     gpu: Gpu

@@ -1,4 +1,4 @@
-"""One supervised GPU. Desired state goes in, and status comes out."""
+"""A group supervises one GPU. Desired state goes in, and status comes out."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,8 @@ class Group:
         self._usage = UsageTracker(daemon, device, log)
         self._gpu = GpuControl(device, self._usage, log)
         self._requests = Requests(self, self._runner, daemon, self._gpu, directory, self._reconcile)
-        self._tasks, self._changes = Tasks(log), Changes()
+        self._tasks = Tasks(log)
+        self._changes = Changes()
         self._decision = Decision()
         self._published: tuple[GroupStatus, bool] | None = None
         self._logged = ""
@@ -193,7 +194,8 @@ class Group:
         """Sample the GPU and keep its compute mode, or keep it closed for a stopped group."""
         failures = FailureLog(self._log, "closing the GPU")
         while True:
-            began, wanted = clock(), self._wanted_of_gpu()
+            began = clock()
+            wanted = self._wanted_of_gpu()
             stopped, exclusive = wanted
             if stopped:
                 try:

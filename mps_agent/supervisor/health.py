@@ -1,4 +1,4 @@
-"""Whether a daemon that answers can also serve. Pure.
+"""This module judges whether a daemon that answers can also serve. It does no I/O.
 
 The daemon answers normally even when no server can start, so this joins its replies with its
 log. Nothing found here restarts anything: a new daemon would not cure it.
@@ -22,12 +22,16 @@ MAX_QUEUED = 100
 
 
 class Queued(Struct, frozen=True):
+    """This client has been waiting for a server since `since`."""
+
     pid: int
     uid: int
     since: float
 
 
 class Health(Struct, frozen=True):
+    """Health is what the probes and the log have shown of the present daemon's servers."""
+
     servers: tuple[Server, ...] = ()
     mismatch: str | None = None
     has_served: bool = False
@@ -58,7 +62,7 @@ def observe(
 
 
 def _is_unready(server: Server) -> bool:
-    """A server that fails to start reads FAULT too, but has no clients."""
+    """Say whether a server cannot serve. One that fails to start reads FAULT without clients."""
     return server.limits is None or (server.state != ACTIVE and not server.clients)
 
 

@@ -1,4 +1,4 @@
-"""The life of one daemon, as `(state, event, now) -> (state, action)`. No I/O happens here.
+"""A daemon's life is one function, `(state, event, now) -> (state, action)`, without I/O.
 
     STOPPED -> LAUNCHING -> RUNNING -> RETIRING -> (WAITING) -> LAUNCHING -> ...
        ^----------- REAPING <--- Stop, in any phase
@@ -24,6 +24,8 @@ MAX_BACKOFF = 5.0
 
 
 class Phase(Enum):
+    """These are the stages of a daemon's life."""
+
     STOPPED = auto()
     LAUNCHING = auto()
     RUNNING = auto()
@@ -33,6 +35,8 @@ class Phase(Enum):
 
 
 class Cause(StrEnum):
+    """These are the causes of a restart, as status and metrics count them."""
+
     DIED = "died"
     HUNG = "hung"
     UNREACHABLE = "unreachable"
@@ -48,6 +52,8 @@ _CODES = {
 
 
 class Action(Enum):
+    """The machine asks for one action at a time, which ends in one of the events beside it."""
+
     LAUNCH = auto()  # -> Launched, LaunchFailed
     PROBE = auto()  # -> Answered, Blocked, Missed, Unreachable
     RETIRE = auto()  # -> Ended. The daemon only: its servers keep their clients.
@@ -55,22 +61,24 @@ class Action(Enum):
 
 
 class Event(Struct, frozen=True):
-    pass
+    """An event is something that the machine must react to."""
 
 
 class Start(Event, frozen=True):
-    pass
+    """A daemon is wanted."""
 
 
 class Stop(Event, frozen=True):
-    pass
+    """No process of the group is wanted any more."""
 
 
 class ReapLeftovers(Event, frozen=True):
-    """End what an earlier agent left running, without starting a daemon."""
+    """What an earlier agent left running must end, and no daemon is wanted."""
 
 
 class Restart(Event, frozen=True):
+    """The daemon must be replaced, with its servers if `cut_off_clients`."""
+
     cut_off_clients: bool
 
 
@@ -83,14 +91,18 @@ class ProbeRequested(Event, frozen=True):
 
 
 class Launched(Event, frozen=True):
-    pass
+    """A daemon runs, whether new or adopted."""
 
 
 class LaunchFailed(Event, frozen=True):
+    """No daemon could be started."""
+
     why: Reason
 
 
 class Answered(Event, frozen=True):
+    """The daemon answered a probe. Unless it is `settled`, the next one comes soon."""
+
     settled: bool
 
 
@@ -101,6 +113,8 @@ class Blocked(Event, frozen=True):
 
 
 class Missed(Event, frozen=True):
+    """The daemon did not answer a probe."""
+
     why: Reason
 
 
@@ -109,14 +123,18 @@ class Unreachable(Event, frozen=True):
 
 
 class Died(Event, frozen=True):
+    """The daemon's process has ended."""
+
     how: str
 
 
 class Ended(Event, frozen=True):
-    pass
+    """The processes that were to be retired or reaped are gone."""
 
 
 class Machine(Struct, frozen=True):
+    """This is the state: the phase, when to wake, and what the daemons have done so far."""
+
     phase: Phase = Phase.STOPPED
     wake_at: float | None = None
     reason: Reason = Reason()
@@ -180,7 +198,7 @@ def step(m: Machine, event: Event, now: float) -> Step:
 
 
 def backoff(failures: int) -> float:
-    """None at first: while there is no daemon, new clients run without limits."""
+    """Return the pause before a launch. None comes at first: clients are unlimited meanwhile."""
     if failures <= FREE_RETRIES:
         return 0.0
     return min(MAX_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures - FREE_RETRIES - 1, 16))

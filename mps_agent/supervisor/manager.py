@@ -1,4 +1,4 @@
-"""Every source's groups, one for each GPU, by the GPU's UUID."""
+"""The manager keeps the groups of any source, one for each GPU, by the GPU's UUID."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from mps_agent.supervisor.group import Group
 
 
 class Backend(Struct, frozen=True):
-    """NVML and the MPS programs: NVIDIA's, or the simulator's."""
+    """A backend is NVML and the MPS programs: NVIDIA's, or the simulator's."""
 
     gpus: Gpus
     find_programs: Callable[[], Programs]
@@ -58,7 +58,8 @@ class GroupManager:
     def start_missing(self, wanted: Sequence[Desired]) -> list[Group]:
         """Start those of the groups that are not running and can be, and return them."""
         names = {group.desired.name for group in self.groups.values()}
-        started, failures = [], []
+        started = []
+        failures = []
         for desired in wanted:
             if desired.gpu.uuid not in self.groups and desired.name not in names:
                 try:

@@ -1,4 +1,4 @@
-"""Prometheus metrics for every group under a root, read from their status files at each scrape."""
+"""This module serves Prometheus metrics, read from status files at each scrape."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +43,8 @@ METRICS = {
 
 
 class Point(NamedTuple):
+    """A point is one value of one metric. It is left out where the value is None."""
+
     name: str
     labels: dict[str, str]
     value: float | None
@@ -107,6 +109,8 @@ def _of_tenants(group: GroupStatus) -> Iterator[Point]:
 
 
 class GroupCollector(Collector):
+    """The collector turns the groups' status into metrics."""
+
     def __init__(self, read: Callable[[], Sequence[GroupStatus]]) -> None:
         self._read = read
 
@@ -116,7 +120,8 @@ class GroupCollector(Collector):
         for group in self._read():
             for name, labels, value in _of_group(group):
                 if value is not None:
-                    key, values = (("group", group.name), *labels.items()), series[name]
+                    key = (("group", group.name), *labels.items())
+                    values = series[name]
                     values[key] = values.get(key, 0) + value
         for name, text in METRICS.items():
             full = f"mps_agent_{name}"

@@ -1,4 +1,4 @@
-"""Which of a machine's GPUs are supervised, and under which names and limits."""
+"""This module works out which of a machine's GPUs are supervised, and how."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ Describe = Callable[[Sequence[Gpu]], list[Desired]]
 
 
 class Plan:
-    """What is desired of a machine's GPUs. One that answers NVML late joins when it does."""
+    """A plan says what is desired of each GPU. One that answers NVML late joins when it does."""
 
     def __init__(self, inventory: Inventory, describe: Describe) -> None:
         self._inventory, self._describe = inventory, describe

@@ -18,7 +18,7 @@ TOLERATED_BLOCKS = 3  # someone's one-off command is no news
 
 
 class Orphans(Struct, frozen=True):
-    """Servers that outlived their daemon, and could not be ended yet."""
+    """These servers outlived their daemon, and could not be ended yet."""
 
     pids: Collection[int]
     clients: Collection[int] = ()
@@ -35,7 +35,7 @@ class Orphans(Struct, frozen=True):
 
 
 class Needs(Struct, frozen=True):
-    """What the tenants need now, and what they needed a moment ago."""
+    """This is what the tenants need now, and what they needed a moment ago."""
 
     present: Limits = Limits()
     earlier: tuple[tuple[Limits, float], ...] = ()  # each with the end of its hold-down
@@ -49,7 +49,7 @@ class Shutdown(Struct, frozen=True):
 
 
 class Observed(Struct, frozen=True):
-    """All that is known about a group at one instant."""
+    """This is all that is known about a group at one instant."""
 
     machine: Machine = Machine()
     health: Health = Health()
@@ -64,7 +64,7 @@ class Observed(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
-    """What a group must do, and what it says of itself."""
+    """A decision says what a group must do, and what it says of itself."""
 
     run_daemon: bool = False
     limits: Limits = Limits()

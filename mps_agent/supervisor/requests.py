@@ -1,4 +1,4 @@
-"""What an operator can ask of a group, and when the answer is no."""
+"""This module carries out what an operator asks of a group, or refuses it."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ LIMITS_BACK_WITHIN = 15.0
 
 
 class GroupView(Protocol):
-    """What a request can see of its group."""
+    """This is what a request can see of its group."""
 
     desired: Desired
     status: GroupStatus
@@ -146,7 +146,8 @@ class Requests:
         self, request: admin.Interruption, progress: Progress
     ) -> AsyncIterator[None]:
         """Enter once the request may go ahead as far as clients are concerned, or refuse it."""
-        began, said = clock(), None
+        began = clock()
+        said = None
         if request.drain:
             self.drains += 1
         try:

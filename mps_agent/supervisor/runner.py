@@ -23,7 +23,7 @@ LOCK_POLLS = 80  # four seconds: a deleted pod's agent is killed after two
 
 
 class DaemonSpec(Struct, frozen=True):
-    """The daemon that should be running."""
+    """This specifies the daemon that should be running."""
 
     limits: Limits
     settings: AgentSettings
@@ -150,7 +150,8 @@ class DaemonRunner:
         for drift in reading.repaired:
             self._log.warning("%s; set back to %s", drift, reading.wanted)
 
-        now, notes = clock(), daemon.notes()
+        now = clock()
+        notes = daemon.notes()
         pids = [server.pid for server in reading.servers] + [q.pid for q in self.health.queued]
         pids += [note.pid for note in notes if isinstance(note, ClientQueued)]
         uids = {pid: uid for pid in pids if (uid := daemon.uid_of(pid)) is not None}

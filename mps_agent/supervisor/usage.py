@@ -16,7 +16,7 @@ from mps_agent.supervisor.violations import LimitsAtConnect, violations
 
 
 class UsageTracker:
-    """A group's account and violations, which are recomputed only when an input has changed."""
+    """The tracker keeps a group's account and violations, recomputed only on a change."""
 
     def __init__(self, daemon: Daemon, device: Device, log: Log) -> None:
         self._daemon, self._device, self._log = daemon, device, log
@@ -67,7 +67,9 @@ class UsageTracker:
     def update(self, desired: Desired, in_force: Limits | None, faulted: Collection[int]) -> None:
         """Bring the account up to date. `in_force` is None while no daemon answers."""
         self._at_connect.note_daemon(in_force, clock())
-        sample, clients, servers = self.last, self.clients(), self._our_servers()
+        sample = self.last
+        clients = self.clients()
+        servers = self._our_servers()
         inputs = sample.usage, sample.processes, clients, servers, desired.tenants, faulted
         inputs_with_history = inputs, self._at_connect.granted, self._at_connect.missed_the_daemon
         if inputs_with_history == self._inputs:

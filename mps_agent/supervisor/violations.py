@@ -1,4 +1,4 @@
-"""What breaks the rules of a shared GPU. Pure. What is unknown is never a violation."""
+"""This module finds what breaks a shared GPU's rules. The unknown is no violation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ SLOW_START = 3.0  # from missing the daemon to showing on the GPU
 
 
 class LimitsAtConnect:
-    """What held when each process first showed on the GPU, since it keeps that for life."""
+    """This remembers what held when each process first showed, since it keeps that for life."""
 
     def __init__(self) -> None:
         self.granted: dict[int, Limits | None] = {}  # at most; None if it was there before us
@@ -26,7 +26,7 @@ class LimitsAtConnect:
         self._sampled_at: float | None = None
 
     def note_daemon(self, limits: Limits | None, now: float) -> None:
-        """`limits` is None while no daemon answers."""
+        """Note the limits in force, or None while no daemon answers."""
         if self._limits is None and self._sampled_at is not None:
             self._outage_until = now
         if limits is not None:
@@ -78,8 +78,10 @@ def violations(
 
 
 def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:
-    tenant, processes = use.tenant, use.clients + use.others
-    used, allowed = total(process.memory_mib for process in processes), tenant.share.memory_mib
+    tenant = use.tenant
+    processes = use.clients + use.others
+    used = total(process.memory_mib for process in processes)
+    allowed = tenant.share.memory_mib
     if used and allowed and used > allowed:
         message = (
             f"{tenant} uses {used} MiB in {len(processes)} of the GPU's processes, over its share "

@@ -1,1 +1,1 @@
-"""The commands that look at groups, or use them, from outside their agent."""
+"""These commands look at groups, or use them, from outside their agent."""

@@ -1,4 +1,4 @@
-"""`status --cluster`: every group, as its reservation's annotations tell it."""
+"""`status --cluster` describes every group from its reservation's annotations."""
 
 import asyncio
 from collections import defaultdict
@@ -51,7 +51,8 @@ def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> li
 
 
 def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
-    annotations, total = reservation.metadata.annotations, gpu_memory(reservation)
+    annotations = reservation.metadata.annotations
+    total = gpu_memory(reservation)
     state, reason = _state(reservation, holders)
     return GroupStatus(
         name=name,

@@ -1,4 +1,4 @@
-"""`mps-agent reap`: ends what dead agents left, by the same proof that adoption needs."""
+"""`mps-agent reap` ends what dead agents left, by the same proof that adoption needs."""
 
 import os
 from collections.abc import Callable
@@ -28,6 +28,8 @@ MODE_DEADLINE = 30.0
 
 
 class Reaper:
+    """The reaper goes through a root's groups, and says what it does to each."""
+
     def __init__(
         self,
         root: Path,
@@ -43,8 +45,9 @@ class Reaper:
         self._said = False
 
     async def run(self) -> bool:
-        """Whether all was done that could be."""
-        root, done = self._root, True
+        """Reap, and return whether all was done that could be."""
+        root = self._root
+        done = True
         if os.geteuid() != 0 and root.exists() and root.stat().st_uid != os.geteuid():
             raise AgentError(f"only the agent's user may reap in {root}. Use sudo.")
         known = [paths.name for paths in groups_under(root)]
@@ -57,13 +60,15 @@ class Reaper:
                 self._say(name, str(error))
                 done = False
         for uuid in sorted(set(abandoned_modes(root)) - self._in_use):
-            done &= await self._restore_mode(uuid)
+            if not await self._restore_mode(uuid):
+                done = False
         if not self._said:
             self._print("Nothing to reap.")
         return done
 
     async def _reap(self, paths: GroupPaths) -> None:
-        status, lock = read_status(paths), GroupLock(paths)
+        status = read_status(paths)
+        lock = GroupLock(paths)
         self._in_use.add(status.gpu.uuid)
         try:
             if not self._dry_run:
@@ -100,7 +105,7 @@ class Reaper:
                 raise AgentError(f"{listing(processes.orphans)} survives SIGKILL. Look at `dmesg`.")
 
     async def _clients(self, status: GroupStatus, left: ProcessRecord) -> list[int]:
-        """Some may have come since the agent died, so the driver is asked too."""
+        """List the clients. Some may have come since the agent died, so NVML is asked too."""
         clients = {client.pid for client in left.clients}
         if status.gpu.uuid and not status.simulated:
             try:

@@ -1,1 +1,1 @@
-"""The admission webhook: pure functions from pod to pod, behind a small HTTPS server."""
+"""The admission webhook is pure functions from pod to pod, behind an HTTPS server."""

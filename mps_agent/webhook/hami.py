@@ -18,7 +18,7 @@ UNTIL_KNOWN = "1m"
 
 
 def opt_out(patch: PodPatch) -> None:
-    """Two limiters in one process would each miscount the other's memory."""
+    """Keep HAMi-core out of an MPS pod: two limiters would miscount each other's memory."""
     patch.annotate(names.ISOLATOR_INJECT, "false")
 
 
@@ -27,7 +27,8 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     request = parse_request(pod.metadata.annotations)
     if request is None:
         return
-    container, needs_stamp = patch.container(gpu_container(pod).name), False
+    container = patch.container(gpu_container(pod).name)
+    needs_stamp = False
     for name in VARIABLES:
         ours = from_annotation(name, names.HAMI_STAMP)
         ours = value(name, f"{request.memory_mib}m") if request.memory_mib else ours
@@ -50,6 +51,6 @@ def awaits_stamp(pod: Pod) -> bool:
 
 
 def stamp(patch: PodPatch, totals_mib: Sequence[int]) -> None:
-    """One limit covers all of a pod's GPUs, so the smallest of them sets it."""
+    """Stamp the limit. One limit covers all of a pod's GPUs, so the smallest of them sets it."""
     if request := parse_request(patch.pod.metadata.annotations):
         patch.annotate(names.HAMI_STAMP, f"{request.on(min(totals_mib)).memory_mib}m")

@@ -1,4 +1,4 @@
-"""What the webhook reads from the API server."""
+"""This module reads what the webhook needs from the API server."""
 
 from urllib.parse import quote
 
@@ -17,13 +17,16 @@ class _Node(Struct):
 
 
 class Lookup:
+    """A lookup finds reservations, the size of their GPUs, and the labels of nodes."""
+
     def __init__(self, api: Api, settings: WebhookSettings) -> None:
         self._api, self._settings = api, settings
 
     async def reservation(self, group: str) -> Pod | None:
-        """Fresh: one of the same name may have been on another GPU a moment ago."""
+        """Read a group's reservation afresh: a namesake may have had another GPU a moment ago."""
         namespace, label = self._settings.kai_namespace, self._settings.group_label
-        path, selector = pod_path(namespace), f"{label}={group}"
+        path = pod_path(namespace)
+        selector = f"{label}={group}"
         # A fresh list would make etcd read every reservation, so the cache supplies the name.
         cached = await self._api.list_pods(path, labelSelector=selector, resourceVersion="0")
         for each in cached.items:
@@ -34,7 +37,7 @@ class Lookup:
         return next((pod for pod in fresh.items if not pod.deleted), None)
 
     async def gpu_memory(self, group: str) -> int:
-        """In MiB. A reservation that is not ours does not say, but its node may."""
+        """Return the GPU's MiB. A reservation that is not ours does not say, but its node may."""
         pod = await self.reservation(group)
         if pod is None:
             raise UsageError(f"group {group} has no reservation pod. KAI will try again.")

@@ -1,4 +1,4 @@
-"""A pod being edited, and the JSON patch that results.
+"""This module edits a pod, and makes the JSON patch that results.
 
 Each edit states how things must end up, and changes nothing that is so already. That makes the
 webhook idempotent, which matters because the API server calls it again after other webhooks.
@@ -45,6 +45,8 @@ def is_within(path: str, directory: str) -> bool:
 
 
 class PodPatch:
+    """A patch keeps a pod as it came and as it is edited, and yields the difference."""
+
     def __init__(self, document: Json) -> None:
         self._original = _copy(document)
         self._document: Json = _copy(document)
@@ -82,7 +84,7 @@ class PodPatch:
         parent[key] = [item, *others] if key == "env" else [*others, item]
 
     def mount(self, container: Json, mounts: list[Json]) -> None:
-        """These are the container's only mounts of our volume, and the only ones at their paths."""
+        """Make these the container's only mounts of our volume, and alone at their paths."""
         kept = []
         for found in container.get("volumeMounts", []):
             path = found.get("mountPath", "")
@@ -116,7 +118,7 @@ class PodPatch:
 
 
 def _copy(document: Any) -> Any:
-    """Without null fields, which mean the same as absent ones."""
+    """Copy a document without its null fields, which mean the same as absent ones."""
     if isinstance(document, dict):
         return {key: _copy(item) for key, item in document.items() if item is not None}
     return [_copy(item) for item in document] if isinstance(document, list) else document

@@ -31,7 +31,8 @@ def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
 
 
 def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
-    spec, container = patch.spec, patch.spec["containers"][0]
+    spec = patch.spec
+    container = patch.spec["containers"][0]
     patch.add_image_and_volume(container, "reserve", settings)
     for variable in _variables(settings):
         patch.put(container, "env", variable)
@@ -39,7 +40,8 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
     root = {"name": names.VOLUME, "mountPath": str(settings.root.absolute())}
     mounts = [root, group_mount(Mount("shm", SHM_MOUNT, read_only=False))]
     if settings.mount_cgroups:  # at the path that the driver expects
-        name, path = f"{names.VOLUME}-cgroups", "/sys/fs/cgroup"
+        name = f"{names.VOLUME}-cgroups"
+        path = "/sys/fs/cgroup"
         patch.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
         mounts.append({"name": name, "mountPath": path})
     patch.mount(container, mounts)
@@ -86,7 +88,8 @@ def resource_limits(settings: WebhookSettings) -> dict[str, str]:
 
 
 def _make_room(resources: Json, settings: WebhookSettings) -> None:
-    limits, requests = resources.setdefault("limits", {}), resources.setdefault("requests", {})
+    limits = resources.setdefault("limits", {})
+    requests = resources.setdefault("requests", {})
     for name, wanted in resource_limits(settings).items():
         # A missing request would default to the new limit.
         requests.setdefault(name, SMALL_REQUESTS[name])

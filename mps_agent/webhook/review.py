@@ -1,4 +1,4 @@
-"""One admission review: choose the pure function, fetch what it needs, and word the answer."""
+"""This module answers one admission review, by choosing and feeding a pure function."""
 
 import base64
 import itertools
@@ -23,6 +23,8 @@ from mps_agent.webhook.patch import Json, PodPatch
 
 
 class Request(Struct, frozen=True, rename="camel"):
+    """This is the API's AdmissionRequest."""
+
     uid: str
     operation: str
     namespace: str = ""
@@ -32,12 +34,18 @@ class Request(Struct, frozen=True, rename="camel"):
 
 
 class Review(Struct, frozen=True):
+    """This is the API's AdmissionReview, as it arrives."""
+
     request: Request
 
 
 class Reviewer:
+    """The reviewer answers admission requests, and counts its answers."""
+
     def __init__(self, settings: WebhookSettings, api: Api) -> None:
-        self._settings, self._lookup, self._events = settings, Lookup(api, settings), Events(api)
+        self._settings = settings
+        self._lookup = Lookup(api, settings)
+        self._events = Events(api)
         self.admissions = Counter(
             "mps_agent_admissions", "Reviews answered.", ["operation", "outcome"], registry=None
         )
@@ -45,7 +53,7 @@ class Reviewer:
             self.admissions.labels(*labels)  # a series that begins at 1 shows no increase
 
     async def answer(self, request: Request, required: bool) -> Json:
-        """Raises where it cannot decide, which leaves the decision to the failure policy."""
+        """Answer a request, or raise, which leaves the decision to the failure policy."""
         response: Json = {"uid": request.uid, "allowed": True}
         patch = PodPatch(request.object or {})
         metadata = replace(patch.pod.metadata, namespace=request.namespace)

@@ -1,4 +1,4 @@
-"""The webhook's HTTPS server."""
+"""This module serves the webhook over HTTPS."""
 
 import asyncio
 
@@ -64,7 +64,9 @@ def application(reviewer: Reviewer, in_flight: set["asyncio.Future[None]"]) -> w
 
 async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
     resource_limits(settings)
-    address, port, tasks = settings.address, settings.port, Tasks()
+    address = settings.address
+    port = settings.port
+    tasks = Tasks()
     certificate = Certificate(settings.tls_cert, settings.tls_key)
     in_flight: set[asyncio.Future[None]] = set()
     reviewer = Reviewer(settings, Api())

@@ -21,7 +21,8 @@ def is_wired(patch: PodPatch) -> bool:
 def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
     request = mps_request(patch)
     container = patch.container(gpu_container(patch.pod).name)
-    variables, mounts = container.get("env", []), container.get("volumeMounts", [])
+    variables = container.get("env", [])
+    mounts = container.get("volumeMounts", [])
 
     def has_wiring(thread_limit: bool) -> bool:
         wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False)

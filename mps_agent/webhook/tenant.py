@@ -112,7 +112,7 @@ def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> 
 
 
 def _place_gate(patch: PodPatch, container: Json) -> Json:
-    """As late as possible, but before the container that gets the GPU."""
+    """Put the gate as late as possible, but before the container that gets the GPU."""
     if any(each.get("name") == names.GATE for each in patch.spec["containers"]):
         raise UsageError(f"the container name {names.GATE} is taken by mps-agent. Choose another.")
     inits = patch.spec.setdefault("initContainers", [])

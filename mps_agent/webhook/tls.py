@@ -1,4 +1,4 @@
-"""A server certificate that follows its files."""
+"""This module keeps the server's certificate in step with its files."""
 
 import asyncio
 import ssl
@@ -9,6 +9,8 @@ from mps_agent.model.errors import UsageError
 
 
 class Certificate:
+    """A certificate gives each handshake the newest complete pair."""
+
     def __init__(self, cert: Path, key: Path) -> None:
         self._cert, self._key = cert, key
         self._loaded = b""

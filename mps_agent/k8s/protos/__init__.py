@@ -1,1 +1,1 @@
-"""The messages of the kubelet's gRPC APIs. `make protos` generates the Python files."""
+"""These are the kubelet's gRPC messages. `make protos` generates the Python files."""

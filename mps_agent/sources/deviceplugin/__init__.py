@@ -1,1 +1,1 @@
-"""A virtual-GPU device plugin: the kubelet is where shares come from."""
+"""This source offers GPUs to the kubelet, and takes its shares from there."""

@@ -1,4 +1,4 @@
-"""What the kubelet is told: which units there are, what they give, and when a container may start.
+"""This module says which units there are, and what a container gets for them.
 
 A failed Allocate ends the pod, and a ReplicaSet would make another without end. So Allocate never
 fails; `admit` refuses instead, and the kubelet shows the reason and tries again.
@@ -40,7 +40,8 @@ class Allocator:
 
     def health(self, resource: str) -> dict[str, bool]:
         """Say, by UUID, whether each GPU that offers this resource is healthy."""
-        now, found = time.monotonic(), {}
+        now = time.monotonic()
+        found = {}
         for uuid, group in self._groups.items():
             if self._layout.resource_for(group.desired.gpu) == resource:
                 if group.status.state in (State.STARTING, State.READY, State.DEGRADED):

@@ -1,4 +1,4 @@
-"""One resource's socket, kept registered with the kubelet."""
+"""This module serves the kubelet's device plugin API."""
 
 import asyncio
 import zlib
@@ -21,16 +21,19 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Endpoint:
+    """An endpoint is the socket of one resource, which it keeps registered with the kubelet."""
+
     def __init__(self, resource: str, allocator: Allocator, kubelet: Kubelet) -> None:
         self._resource, self._allocator, self._kubelet = resource, allocator, kubelet
         # A resource's own name could be too long for a socket.
         self._path = kubelet.plugins / f"mps-agent-{zlib.crc32(resource.encode()):08x}.sock"
         self._server: grpc.aio.Server | None = None
         self._inode: int | None = None
-        self._watchers, self._changes = 0, Changes()
+        self._watchers = 0
+        self._changes = Changes()
 
     async def run(self) -> None:
-        """A kubelet that starts deletes every plugin's socket, and waits to be told again."""
+        """Listen and register, and again whenever a starting kubelet has deleted the socket."""
         failure_log = FailureLog(log, f"offering {self._resource}")
         while True:
             try:
@@ -58,7 +61,8 @@ class Endpoint:
         except RuntimeError:
             raise AgentError(f"cannot listen on {self._path}. Check --kubelet-dir.") from None
         await server.start()
-        self._server, self._inode = server, socket_inode(self._path)
+        self._server = server
+        self._inode = socket_inode(self._path)
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         def unary(method: Callable[..., Any], request: Any) -> Any:
@@ -83,7 +87,8 @@ class Endpoint:
         try:
             while True:
                 if (health := self._allocator.health(self._resource)) != said:
-                    devices, said = self._allocator.devices(health), health
+                    devices = self._allocator.devices(health)
+                    said = health
                     healthy = sum(device.health == "Healthy" for device in devices.devices)
                     log.info("offering %d of %d %s", healthy, len(devices.devices), self._resource)
                     yield devices

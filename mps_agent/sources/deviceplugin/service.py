@@ -1,4 +1,4 @@
-"""`mps-agent device-plugin`: one group for each GPU, offered to the kubelet in units."""
+"""`mps-agent device-plugin` runs a group for each GPU, and offers it in units."""
 
 import asyncio
 import os
@@ -30,15 +30,17 @@ from mps_agent.supervisor.plan import Plan, as_configured, make_plan
 
 
 class Plugin:
-    """The source whose shares come from the units that the kubelet gives to containers."""
+    """This source takes its shares from the units that the kubelet gives to containers."""
 
     def __init__(self, settings: PluginSettings, backend: Backend) -> None:
         self._settings, self._backend = settings, backend
-        self._layout, self._kubelet = resource_layout(settings), Kubelet(settings.kubelet_dir)
+        self._layout = resource_layout(settings)
+        self._kubelet = Kubelet(settings.kubelet_dir)
         if not self._kubelet.plugins.is_dir():
             raise UsageError(f"there is no {self._kubelet.plugins}. Check --kubelet-dir.")
         shm = _share_shm(settings) if settings.shared_shm else None
-        self._manager, self._tasks = GroupManager(backend), Tasks()
+        self._manager = GroupManager(backend)
+        self._tasks = Tasks()
         self._api = _connect(settings)
         self._events = watch = None
         if self._api:

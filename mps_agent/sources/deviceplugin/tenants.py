@@ -1,4 +1,4 @@
-"""Tenants as the kubelet lists them. It gives names only, so UIDs come from the API server."""
+"""The kubelet lists tenants by name, and the API server adds their UIDs."""
 
 import asyncio
 import time
@@ -23,6 +23,8 @@ EXPECT_FOR = 600.0  # the kubelet never lists an init container, nor says when i
 
 
 class ContainerUnits(Struct, frozen=True, order=True):
+    """These are the units that the kubelet has given to one container."""
+
     namespace: str
     pod: str
     container: str
@@ -30,6 +32,8 @@ class ContainerUnits(Struct, frozen=True, order=True):
 
 
 class KubeletTenants:
+    """This `TenantSource` polls the kubelet's pod resources API."""
+
     def __init__(self, kubelet: Kubelet, watch: PodWatch | None, shared_shm: bool) -> None:
         self._kubelet, self._watch, self._shared_shm = kubelet, watch, shared_shm
         self.changes = watch.changes if watch else Changes()
@@ -56,7 +60,7 @@ class KubeletTenants:
         return [share for ids in self._unlisted if (share := share_of(ids, group))]
 
     def expect(self, ids: Collection[str]) -> None:
-        """A container with these units is about to start."""
+        """Cover the share of a container with these units, which is about to start."""
         self._unlisted[frozenset(ids)] = time.monotonic() + EXPECT_FOR
         self.changes.announce()
 
@@ -91,7 +95,7 @@ class KubeletTenants:
         self.changes.announce()
 
     def _tenants(self, group: Desired) -> Iterator[tuple[str, Tenant]]:
-        """Each with its time of creation."""
+        """Yield each of the group's tenants, with its time of creation."""
         pods = {str(pod): pod for pod in self._watch.pods.values()} if self._watch else {}
         for holder in self._holders:
             if share := share_of(holder.ids, group):

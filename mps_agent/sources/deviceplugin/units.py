@@ -1,4 +1,4 @@
-"""A GPU as countable units, and units as a share. Pure.
+"""This module divides a GPU into units, and reads units as a share.
 
 The kubelet keeps a container's unit ids, variables and mounts for the pod's life, over restarts
 and reboots. So an id says all that it was granted under: `gpu0/GPU-5d1c.../3of10` or
@@ -27,7 +27,7 @@ _RESOURCE = re.compile(
 
 
 class ResourceLayout(Struct, frozen=True):
-    """Either slices or chunks, so that nothing is counted twice."""
+    """A layout divides GPUs into slices or into chunks, but never both, and names them."""
 
     slices: int = 10
     chunk_mib: int | None = None
@@ -88,7 +88,7 @@ def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
 
 
 def share_of(ids: Collection[str], group: Desired) -> Limits | None:
-    """What the units give of this group. None unless all are its own, and of one size."""
+    """Return what the units give of this group, or None unless all are its own and of one size."""
     parts = [id.rpartition("/") for id in set(ids)]
     if {at for at, _, _ in parts} != {home(group)}:
         return None
@@ -120,8 +120,9 @@ def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Lim
 
 
 def preferred(available: Collection[str], required: Sequence[str], size: int) -> list[str]:
-    """Best fit: the GPU with the least room that is enough, which keeps large gaps whole."""
-    free, needed = by_home(set(available) - set(required)), max(0, size - len(required))
+    """Choose the GPU with the least room that is enough, which keeps large gaps whole."""
+    free = by_home(set(available) - set(required))
+    needed = max(0, size - len(required))
     tied_to = by_home(required)
     gaps = sorted(free.items(), key=lambda gap: (gap[0] not in tied_to, len(gap[1])))
     fitting = [ids for at, ids in gaps if len(ids) >= needed and (at in tied_to or not tied_to)]

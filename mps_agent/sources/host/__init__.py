@@ -1,1 +1,1 @@
-"""Supervising the GPUs of a plain host."""
+"""This source supervises the GPUs of a plain host."""

@@ -1,4 +1,4 @@
-"""The config file, whose values are read by the same parsers as flags."""
+"""This module reads the config file, with the same parsers that read flags."""
 
 import codecs
 import difflib
@@ -29,7 +29,7 @@ TABLE_KEYS: _Keys = {
 
 
 class Config(Struct, frozen=True):
-    """The file's settings: those at the top, and those in each GPU's table."""
+    """A config has the settings at the top of the file, and those in each GPU's table."""
 
     defaults: Layer = {}
     tables: Mapping[int | str, Layer] = {}

@@ -1,4 +1,4 @@
-"""`mps-agent run`: one group for each GPU, until a signal. SIGHUP reads the config file again."""
+"""`mps-agent run` keeps a group for each GPU. SIGHUP makes it read the config again."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ CONVERGE_INTERVAL = 1.0
 
 
 class Host:
-    """The source whose groups come from flags and the config file."""
+    """This source takes its groups from flags and the config file."""
 
     def __init__(self, flags: RunSettings, backend: Backend) -> None:
         self._flags, self._backend = flags, backend
@@ -28,12 +28,15 @@ class Host:
         self._config = self._read_config()
         self.settings = flags.over(self._config.defaults)
         self._manager = GroupManager(backend)
-        self._tasks, self._following = Tasks(), Tasks()
-        self._reloads, self._reload_failed = 0, False
+        self._tasks = Tasks()
+        self._following = Tasks()
+        self._reloads = 0
+        self._reload_failed = False
 
     async def plan(self, config: Config | None = None, known: Sequence[Gpu] = ()) -> Plan:
         """Work out the groups, without starting any."""
-        flags, config = self._flags, config or self._config
+        flags = self._flags
+        config = config or self._config
         settings = flags.over(config.defaults)
         plan = await make_plan(settings, self._backend, lambda g: config.desired(flags, g), known)
         # A misspelt UUID would leave its GPU with the defaults. A sick GPU is no reason to refuse.
@@ -80,7 +83,8 @@ class Host:
             self._reload_failed = True
             log.error("not reloaded, so the running configuration stays in force: %s", error)
             return
-        before, self.settings = self.settings, self._flags.over(config.defaults)
+        before = self.settings
+        self.settings = self._flags.over(config.defaults)
         set_log_format(self.settings.log_format)
         for key in ("metrics_port", "address"):
             if getattr(before, key) != getattr(self.settings, key):

@@ -1,4 +1,4 @@
-"""What a `Type=notify` unit is told: readiness, a status line, and that the event loop lives."""
+"""This module tells a `Type=notify` unit that the agent is ready and alive."""
 
 import asyncio
 import contextlib

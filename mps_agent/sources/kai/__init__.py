@@ -1,1 +1,1 @@
-"""The source for KAI Scheduler: one reservation pod for each shared GPU."""
+"""This source serves KAI Scheduler, from one reservation pod for each shared GPU."""

@@ -19,7 +19,7 @@ SETTLE = 0.5  # a daemon that is back within this time is no news
 
 
 def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str]:
-    """A UUID that KAI has seen is never changed: its pods are bound to that GPU."""
+    """Return the pod's annotations. A UUID that KAI has seen stays: its pods are bound to it."""
     if status.state is State.STARTING and status.daemon_pid is None:
         reason = status.reason or "the daemon has not started yet"
         status = status.because(State.DOWN, status.reason_code or Code.NOT_REPORTED, reason)
@@ -62,7 +62,8 @@ class Annotator:
         return None if wanted.items() <= self._written.items() else wanted
 
     async def _patch(self, status: GroupStatus) -> bool:
-        meta, wanted = self._meta, self._news(status)
+        meta = self._meta
+        wanted = self._news(status)
         if wanted is None:
             return True
         self._written = {}  # a patch that times out may still have landed
@@ -77,7 +78,8 @@ class Annotator:
                     return False
             raise
         self._written = wanted
-        state, reason = wanted[names.STATE], wanted[names.REASON]
+        state = wanted[names.STATE]
+        reason = wanted[names.REASON]
         message = f"MPS is {state}: {reason}" if reason else f"MPS is {state}"
         self._events.post(meta, f"Mps{state.title()}", message, state in ("down", "degraded"))
         return True

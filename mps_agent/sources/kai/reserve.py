@@ -1,4 +1,4 @@
-"""`mps-agent reserve`: KAI's reservation entrypoint, with an MPS daemon behind it.
+"""`mps-agent reserve` is KAI's reservation entrypoint, with an MPS daemon behind it.
 
 Pods without MPS wait for this pod's UUID annotation too. So once the GPU is known, whatever
 goes wrong with MPS is reported as `down`, and never ends the process.
@@ -36,7 +36,7 @@ API_PATIENCE = 2.0
 
 
 class Reservation:
-    """The source whose one group is named by this pod's label, and whose tenants are KAI's."""
+    """This source has one group, which this pod's label names, and KAI's pods as tenants."""
 
     def __init__(self, settings: ReserveSettings, backend: Backend) -> None:
         if missing := [name for name in ("POD_NAME", "POD_NAMESPACE") if not os.getenv(name)]:
@@ -45,7 +45,8 @@ class Reservation:
                 "On a plain host, use `mps-agent run`."
             )
         self._settings, self._backend = settings, backend
-        self._name, self._namespace = os.environ["POD_NAME"], os.environ["POD_NAMESPACE"]
+        self._name = os.environ["POD_NAME"]
+        self._namespace = os.environ["POD_NAMESPACE"]
         self._shutdown: ReservationShutdown | None = None
         self._tasks = Tasks()
 
@@ -59,8 +60,10 @@ class Reservation:
     async def _start(self) -> None:
         settings, label = self._settings, self._settings.group_label
         connecting = in_thread(Api)
-        gpu, api = await self._only_gpu(), await connecting
-        pod, events = await self._own_pod(api), Events(api)
+        gpu = await self._only_gpu()
+        api = await connecting
+        pod = await self._own_pod(api)
+        events = Events(api)
         annotator = Annotator(api, events, pod.metadata)
         try:
             desired = self._desired(pod, gpu)
@@ -79,7 +82,8 @@ class Reservation:
         self._shutdown = ReservationShutdown(api, watch, pod, group, label)
         self._tasks.keep("annotating the pod", lambda: annotator.follow(group))
         watch.start(self._tasks)
-        tenants, gpus = KaiTenants(watch, pod), self._backend.gpus
+        tenants = KaiTenants(watch, pod)
+        gpus = self._backend.gpus
         TenantFollower(group, tenants, settings, gpus, events, pod.metadata).start(api)
         if settings.metrics_port:
             self._serve_metrics(desired.name, settings.metrics_port)
@@ -141,7 +145,8 @@ class Reservation:
         try:
             limits = settings.limits_on(gpu)
         except UsageError as error:
-            limits, blocker = Limits(), error.reason(Code.BAD_SETTING)
+            limits = Limits()
+            blocker = error.reason(Code.BAD_SETTING)
         reserved = pod.metadata.annotations.get(names.GPU_UUID)
         if reserved and reserved != gpu.uuid:
             blocker = Reason(

@@ -1,4 +1,4 @@
-"""What the annotations of sharing pods and reservations say, as exact numbers. Pure."""
+"""This module reads the annotations of sharing pods and reservations as numbers."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _INTEGER = re.compile(r"\+?0*[1-9][0-9]{0,11}")
 
 
 class ShareRequest(Struct, frozen=True):
-    """Either a fraction of each GPU, or MiB of it."""
+    """A pod asks for either a fraction of each GPU, or MiB of it."""
 
     fraction: Fraction | None
     memory_mib: int | None
@@ -41,7 +41,7 @@ def quoted(value: str) -> str:
 
 
 def flag(annotations: Mapping[str, str], key: str) -> bool | None:
-    """A misspelt yes is refused, because it would otherwise be a silent no."""
+    """Read a switch. A misspelt yes is refused, because it would otherwise be a silent no."""
     value = annotations.get(key)
     if value is None:
         return None
@@ -51,8 +51,9 @@ def flag(annotations: Mapping[str, str], key: str) -> bool | None:
 
 
 def parse_request(annotations: Mapping[str, str]) -> ShareRequest | None:
-    """None for a pod that does not share a GPU."""
-    fraction, memory = annotations.get(names.FRACTION), annotations.get(names.MEMORY)
+    """Read what a pod asks for, or return None if it does not share a GPU."""
+    fraction = annotations.get(names.FRACTION)
+    memory = annotations.get(names.MEMORY)
     if fraction is None and memory is None:
         return None
     if fraction is not None and memory is not None:
@@ -74,7 +75,7 @@ def parse_request(annotations: Mapping[str, str]) -> ShareRequest | None:
 
 
 def gpu_container(pod: Pod) -> Container:
-    """The container that KAI gives the GPU to."""
+    """Find the container that KAI gives the GPU to."""
     name = pod.metadata.annotations.get(names.CONTAINER)
     candidates = [*pod.spec.containers, *pod.spec.init_containers]
     candidates = [each for each in candidates if each.name != names.GATE]
@@ -88,7 +89,7 @@ def gpu_container(pod: Pod) -> Container:
 
 
 def groups_of(labels: Mapping[str, str], key: str) -> list[str]:
-    """KAI labels a pod `KEY: group`, or `KEY/group: group` for each of several GPUs."""
+    """List the groups in labels. KAI writes `KEY: group`, or `KEY/group: group` for several."""
     return sorted({v for k, v in labels.items() if v and (k == key or k.startswith(f"{key}/"))})
 
 
@@ -98,7 +99,7 @@ def asked_for_mps(pod: Pod) -> bool:
 
 
 def share_of(pod: Pod, total_mib: int) -> Limits:
-    """The stamps are what its processes got. A pod that cannot be read has no known limit."""
+    """Return a pod's share by its stamps, or else its request. If unreadable, it has no limit."""
     annotations = pod.metadata.annotations
     try:
         if stamp := annotations.get(names.MEMORY_STAMP):

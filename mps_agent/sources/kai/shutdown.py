@@ -1,4 +1,4 @@
-"""How a reservation ends: how long it may go on serving, and whether its directory goes too.
+"""This module decides how long an ending reservation serves on, and what it deletes.
 
 SIGTERM alone does not tell a deleted pod from a restarted container, so the API server is asked.
 But a deleted pod's token stops working, and then only the watch that is already open can tell.
@@ -23,6 +23,8 @@ POLL_INTERVAL = 0.5
 
 
 class ReservationShutdown:
+    """The shutdown follows the pod's deletion, and closes its group within the grace."""
+
     def __init__(self, api: Api, watch: PodWatch, pod: Pod, group: Group, label: str) -> None:
         self._api, self._watch, self._own, self._group, self._label = api, watch, pod, group, label
         self._pod: Pod | None = pod  # None once it is gone
@@ -30,7 +32,8 @@ class ReservationShutdown:
         self._changes = Changes()
 
     async def run(self) -> None:
-        began, tasks = time.monotonic(), Tasks()
+        began = time.monotonic()
+        tasks = Tasks()
         tasks.keep("following the pod", self._follow_pod)
 
         def within_grace() -> bool:
@@ -53,7 +56,7 @@ class ReservationShutdown:
         return not why
 
     async def _follow_pod(self) -> None:
-        """A drain can turn into a deletion without grace, and no second signal need come."""
+        """Watch the pod: a drain can become a deletion without grace, and without a signal."""
         own = self._own.metadata
         while self._pod:
             try:
@@ -67,7 +70,7 @@ class ReservationShutdown:
             await self._watch.changes.next(POLL_INTERVAL)
 
     async def _vacant(self) -> bool:
-        """Whether nobody can have `pipe/` mounted. Never returns while the pod stays."""
+        """Say whether nobody can have `pipe/` mounted. This never returns while the pod stays."""
         await self._changes.until(lambda: self._pod is None or self._pod.deleted)
         if self._succeeded:
             return False  # the successor's container may have mounted shm/ already

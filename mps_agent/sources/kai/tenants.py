@@ -12,6 +12,8 @@ from mps_agent.supervisor.desired import Desired, Tenant
 
 
 class KaiTenants:
+    """This `TenantSource` reads tenants from a watch on the node's pods."""
+
     def __init__(self, watch: PodWatch, own: Pod) -> None:
         self._watch, self._own = watch, own
         self.changes = watch.changes

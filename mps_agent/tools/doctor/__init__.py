@@ -1,1 +1,1 @@
-"""`mps-agent doctor`. It only looks: it sends a daemon no command, and changes nothing."""
+"""`mps-agent doctor` only looks: it sends a daemon no command, and changes nothing."""

@@ -1,4 +1,4 @@
-"""Would CUDA here be limited, and to what? Answered as libcuda would find things."""
+"""This module works out, as libcuda would, whether CUDA here is limited and to what."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warn
 
 
 class View(Struct, frozen=True):
-    """The world as one process sees it."""
+    """A view is the world as one process sees it."""
 
     env: Mapping[str, str]
     root: Path
@@ -74,7 +74,9 @@ def _unreachable(pipe: Path, name: str) -> Finding:
 
 
 def _own_limits(env: Mapping[str, str]) -> tuple[Limits, list[Finding]]:
-    memory, threads, findings = env.get(MEMORY_VARIABLE), env.get(THREADS_VARIABLE), []
+    memory = env.get(MEMORY_VARIABLE)
+    threads = env.get(THREADS_VARIABLE)
+    findings = []
     if memory and re.search(r"(^|,) *[1-9][0-9]*=|,", memory):
         message = f"{MEMORY_VARIABLE} names a GPU that MPS hides, which can void every limit"
         findings.append(error("unseen-gpu", message, "Give one entry, for device 0: 0=2048M."))

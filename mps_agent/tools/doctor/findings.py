@@ -1,4 +1,4 @@
-"""What `doctor` reports. Scripts may rely on the ids."""
+"""This module defines what `doctor` reports. Scripts may rely on the ids."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from mps_agent.model.limits import Limits
 
 
 class Finding(Struct, frozen=True):
+    """A finding is one thing that is wrong, with its cure."""
+
     id: str
     severity: Literal["error", "warning"]
     message: str
@@ -24,12 +26,14 @@ def warning(id: str, message: str, cure: str) -> Finding:
 
 
 def cause_and_cure(text: object) -> tuple[str, str]:
-    """An `AgentError` has the cause in its first sentence, and the cure after it."""
+    """Split an error's message, which has the cause in its first sentence."""
     cause, _, cure = str(text).partition(". ")
     return cause, cure or "See the runbook."
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """A report is the whole output of `doctor`."""
+
     version: int = 1
     place: Literal["host", "reservation", "client"]
     ok: bool

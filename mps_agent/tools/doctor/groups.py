@@ -1,4 +1,4 @@
-"""What is wrong with each group, by its files and the processes around it."""
+"""This module finds what is wrong with each group, by its files and its processes."""
 
 import array
 import contextlib
@@ -47,7 +47,7 @@ CURES: dict[str, tuple[str, str]] = {
 
 
 class ControlProcess(Struct, frozen=True):
-    """A running `nvidia-cuda-mps-control`."""
+    """This is a running `nvidia-cuda-mps-control`: a daemon or a front end."""
 
     pid: int
     pipe: str
@@ -56,7 +56,8 @@ class ControlProcess(Struct, frozen=True):
 
 def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
     # Two looks, so that what a probe does in passing is not reported.
-    first, queued = _control_processes(), {paths.name: _log_backlog(paths) for paths in groups}
+    first = _control_processes()
+    queued = {paths.name: _log_backlog(paths) for paths in groups}
     time.sleep(0.3 if first else 0)
     processes = [each for each in _control_processes() if each in first]
     statuses = [read_status(paths) for paths in groups]
@@ -134,7 +135,7 @@ def _control_processes() -> list[ControlProcess]:
 
 
 def _log_backlog(paths: GroupPaths) -> int:
-    """Bytes that wait in the daemon's FIFO. None are read."""
+    """Count the bytes that wait in the daemon's FIFO, without reading any."""
     size = array.array("i", [0])
     with contextlib.suppress(OSError):
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW

@@ -1,4 +1,4 @@
-"""Whether this host or reservation pod could run MPS at all."""
+"""This module checks whether this host or reservation pod could run MPS at all."""
 
 import asyncio
 import ctypes
@@ -41,7 +41,8 @@ def check(root: Path, config: Path | None, in_pod: bool) -> Iterator[Finding]:
 
 
 def _driver(root: Path, in_pod: bool, gpus: list[Gpu]) -> Iterator[Finding]:
-    nvml, findings = Nvml(), []
+    nvml = Nvml()
+    findings = []
 
     async def look() -> None:
         inventory = await discover(nvml, deadline=NVML_DEADLINE)
@@ -137,7 +138,8 @@ def _pod(root: Path) -> Iterator[Finding]:
 def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]:
     try:
         if path or os.path.lexists(DEFAULT_PATH):
-            config, flags = read_config(path or DEFAULT_PATH), RunSettings(root=root)
+            config = read_config(path or DEFAULT_PATH)
+            flags = RunSettings(root=root)
             named = set(flags.over(config.defaults).gpus)
             chosen = [gpu for gpu in gpus if not named or named & {gpu.index, gpu.uuid}]
             config.desired(flags, [gpu for gpu in chosen if not gpu.blocker])

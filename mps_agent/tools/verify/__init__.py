@@ -1,1 +1,1 @@
-"""`mps-agent verify`: shows on a real GPU that limits hold, with a temporary group of its own."""
+"""`mps-agent verify` shows on a real GPU that limits hold, in a temporary group."""

@@ -1,4 +1,4 @@
-"""What must hold before a driver is trusted. Each check returns whether it did, and the figures."""
+"""These checks must pass before a driver is trusted."""
 
 import time
 
@@ -11,7 +11,8 @@ from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup
 
 Outcome = tuple[bool, str]
 CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
-SMALL, LARGE = Limits(1000, 20), Limits(2000, 40)
+SMALL = Limits(1000, 20)
+LARGE = Limits(2000, 40)
 
 
 def is_capped(got_mib: int, limits: Limits) -> bool:
@@ -24,6 +25,8 @@ def memory_outcome(got_mib: int, limits: Limits = CEILING) -> Outcome:
 
 
 class Checks:
+    """Each method is one check, and returns whether it passed and the figures."""
+
     def __init__(self, scratch: ScratchGroup, all_sms: int) -> None:
         self._scratch, self._all_sms = scratch, all_sms
 
@@ -43,7 +46,8 @@ class Checks:
             return self._sm_outcome(client.sms, CEILING)
 
     def unequal_clients(self) -> Outcome:
-        scratch, outcomes = self._scratch, []
+        scratch = self._scratch
+        outcomes = []
         with scratch.client(SMALL.variables()) as small, scratch.client(LARGE.variables()) as large:
             for client, share in ((small, SMALL), (large, LARGE)):
                 outcomes.append(memory_outcome(client.fill(PLENTY_MIB), share))
@@ -74,7 +78,8 @@ class Checks:
 
     def reaping(self) -> Outcome:
         status = self._scratch.ready()
-        daemon, server = identify(status.daemon_pid or 0), identify(status.servers[0].pid)
+        daemon = identify(status.daemon_pid or 0)
+        server = identify(status.servers[0].pid)
         if not (daemon and server):
             raise AgentError("the daemon or its server was gone before the stop")
         began = time.monotonic()
@@ -83,7 +88,8 @@ class Checks:
         return not left, f"left after {time.monotonic() - began:.1f} s: {left or 'nothing'}"
 
     def _sm_outcome(self, sms: int, limits: Limits) -> Outcome:
-        """The driver rounds to whole groups of SMs."""
-        total, percent = self._all_sms, limits.thread_percentage or 100
+        """Compare a count of SMs with a limit. The driver rounds to whole groups of SMs."""
+        total = self._all_sms
+        percent = limits.thread_percentage or 100
         close = abs(sms - total * percent / 100) <= max(2, total * 0.07)
         return close, f"{sms} of {total} SMs, limit {percent}%"

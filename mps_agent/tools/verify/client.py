@@ -1,4 +1,4 @@
-"""A CUDA process, driven under deadlines: whatever MPS does to it, we can say so."""
+"""This module drives a CUDA process under deadlines, whatever MPS does to it."""
 
 import contextlib
 import re
@@ -23,6 +23,8 @@ class CudaError(AgentError):
 
 
 class Client:
+    """A client is one running `cuda.py`, and each method is one of its commands."""
+
     def __init__(self, env: Mapping[str, str], prefix: Sequence[str] = ()) -> None:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
@@ -43,7 +45,7 @@ class Client:
         self._ask(f"manage {mib}")
 
     def close(self) -> None:
-        """In order, if it can: killing a client can hang the others."""
+        """End the process in order if possible, since killing a client can hang the others."""
         try:
             self._process.communicate(timeout=5)
         except subprocess.TimeoutExpired:
@@ -52,7 +54,9 @@ class Client:
                 self._process.communicate(timeout=5)
 
     def _ask(self, command: str) -> int:
-        stdin, stdout, said = self._process.stdin, self._process.stdout, ""
+        stdin = self._process.stdin
+        stdout = self._process.stdout
+        said = ""
         assert stdin and stdout
         with contextlib.suppress(BrokenPipeError):
             stdin.write(f"{command}\n".encode())

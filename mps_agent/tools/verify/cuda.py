@@ -1,4 +1,4 @@
-"""A CUDA process that needs no toolkit. It runs as a script, with only the standard library.
+"""This script is a CUDA process that needs no toolkit, only the standard library.
 
 Each input line is a command and its numbers. Each answer is CUDA's result, then a number.
 """
@@ -15,10 +15,12 @@ ATTACH_GLOBAL = 1
 
 
 class Failure(Exception):
-    pass
+    """A CUDA call returned the error number in `args`."""
 
 
 class Cuda:
+    """Each public method is one command of the script."""
+
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
         self._held = 0
@@ -28,8 +30,10 @@ class Cuda:
         return uid
 
     def start(self) -> int:
-        """The number of SMs that this process sees."""
-        device, context, sms = c_int(), c_void_p(), c_int()
+        """Make a context, and return the number of SMs that this process sees."""
+        device = c_int()
+        context = c_void_p()
+        sms = c_int()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(device), 0)
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
@@ -38,7 +42,7 @@ class Cuda:
         return sms.value
 
     def fill(self, most: int) -> int:
-        """The MiB held at out-of-memory, or at `most`."""
+        """Allocate, and return the MiB held at out-of-memory or at `most`."""
         for step in (64, 2):
             try:
                 while self._held + step <= most:
@@ -54,8 +58,9 @@ class Cuda:
         return mib
 
     def _take(self, function: str, mib: int, *flags: int) -> None:
-        """And write to it on the GPU, so that it is really there."""
-        pointer, size = c_uint64(), c_size_t(mib * MIB)
+        """Allocate memory and write to it on the GPU, so that it is really there."""
+        pointer = c_uint64()
+        size = c_size_t(mib * MIB)
         self._call(function, byref(pointer), size, *flags)
         self._call("cuMemsetD8_v2", pointer, c_ubyte(1), size)
         self._call("cuCtxSynchronize")

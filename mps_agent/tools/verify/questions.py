@@ -1,4 +1,4 @@
-"""What NVIDIA does not document, asked of this driver. No answer is wrong.
+"""These questions ask this driver what NVIDIA does not document. No answer is wrong.
 
 Each returns a short answer and its evidence, or raises AgentError where it cannot tell.
 """
@@ -71,16 +71,19 @@ def daemon_death(scratch: ScratchGroup) -> Answer:
         client.fill(128)
         server = scratch.kill_daemon().servers[0].pid
         try:
-            answer, text = "yes", memory_outcome(client.fill(PLENTY_MIB))[1]
+            answer = "yes"
+            text = memory_outcome(client.fill(PLENTY_MIB))[1]
         except CudaError as error:
-            answer, text = "no", str(error)
+            answer = "no"
+            text = str(error)
         fate = "lives on" if procfs.identify(server) else "is gone"
     return answer, f"its server {fate}; {text}"
 
 
 def environment_or_default(scratch: ScratchGroup) -> Answer:
     """For a new server, does the daemon's environment win, or a later default?"""
-    winners, got = [], []
+    winners = []
+    got = []
     for environment, default in ((SMALL, LARGE), (LARGE, SMALL)):
         with scratch.bare_daemon(environment):
             scratch.control(f"set_default_device_pinned_mem_limit 0 {default.memory_mib}M")

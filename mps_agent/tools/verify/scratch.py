@@ -1,4 +1,4 @@
-"""The temporary group: a real agent, as it would run for good, or a daemon without one."""
+"""This module runs the temporary group of a verification."""
 
 import contextlib
 import os
@@ -36,8 +36,12 @@ def await_condition(condition: Callable[[], object], failure: Callable[[], str])
 
 
 class ScratchGroup:
+    """A scratch group has either a real agent, or a daemon without one."""
+
     def __init__(self, root: Path, gpu: Gpu, programs: Programs) -> None:
-        self.gpu, self.paths, self._programs = gpu, GroupPaths(root, "verify"), programs
+        self.gpu = gpu
+        self.paths = GroupPaths(root, "verify")
+        self._programs = programs
         self._env = programs.environment(self.paths.pipe) | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
         self._agent: subprocess.Popen[bytes] | None = None
         self._agent_log = root / "agent.log"
@@ -51,7 +55,7 @@ class ScratchGroup:
             yield client
 
     def fill(self, env: Mapping[str, str] = {}, prefix: Sequence[str] = ()) -> int:
-        """The MiB that one more client gets."""
+        """Return the MiB that one more client gets."""
         with self.client(env, prefix=prefix) as client:
             return client.fill(PLENTY_MIB)
 
@@ -99,7 +103,7 @@ class ScratchGroup:
         return status
 
     def kill_daemon(self) -> GroupStatus:
-        """Returns the status from before, once the agent has seen it."""
+        """Kill the daemon, wait for the next one, and return the status from before."""
         before = self.ready()
         assert self._agent
         for child in psutil.Process(self._agent.pid).children():
@@ -113,7 +117,7 @@ class ScratchGroup:
 
     @contextlib.contextmanager
     def bare_daemon(self, environment: Limits) -> Iterator[None]:
-        """For what an agent would repair before it could be seen."""
+        """Run a daemon without an agent, which would repair things before they were seen."""
         self.paths.pipe.mkdir(parents=True, exist_ok=True)
         env = self._env | environment.variables() | {"CUDA_MPS_LOG_DIRECTORY": str(self.paths.logs)}
         with subprocess.Popen(
@@ -131,15 +135,17 @@ class ScratchGroup:
                 yield
             finally:
                 servers = [child.pid for child in psutil.Process(daemon.pid).children()]
-                family = list(filter(None, map(identify, [daemon.pid, *servers])))
+                processes = list(filter(None, map(identify, [daemon.pid, *servers])))
                 os.killpg(daemon.pid, signal.SIGKILL)  # our unreaped child's group, so ours
                 await_condition(
-                    lambda: not any(map(Identity.is_running, family)), lambda: "a server is stuck"
+                    lambda: not any(map(Identity.is_running, processes)),
+                    lambda: "a server is stuck",
                 )
 
     def control(self, command: str, uid: int | None = None) -> str:
-        """Only for a bare daemon. The markers prove that the command arrived."""
-        markers, replies = [f"{MARKER}before", f"{MARKER}after"], None
+        """Send a command to a bare daemon. The markers prove that it arrived."""
+        markers = [f"{MARKER}before", f"{MARKER}after"]
+        replies = None
 
         def served() -> bool:
             nonlocal replies

@@ -26,12 +26,16 @@ _FAILURES = (AgentError, OSError, psutil.Error)
 
 
 class Check(Struct, frozen=True):
+    """This is the outcome of one check."""
+
     id: str
     passed: bool
     detail: str
 
 
 class Question(Struct, frozen=True):
+    """This is one question, and this driver's answer to it."""
+
     id: str
     question: str
     answer: str | None  # None where it could not be settled
@@ -39,6 +43,8 @@ class Question(Struct, frozen=True):
 
 
 class Report(Struct, kw_only=True):
+    """A report is the whole output of `verify`."""
+
     version: int = 1
     ok: bool = False
     gpu: GpuStatus
@@ -77,8 +83,12 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
 
 
 class Verification:
+    """A verification runs every check and question on one GPU, and tells each result."""
+
     def __init__(self, driver: Backend, gpu: Gpu, tell: Callable[[Check | Question], None]) -> None:
-        self._gpu, self._programs, self._tell = gpu, driver.find_programs(), tell
+        self._gpu = gpu
+        self._programs = driver.find_programs()
+        self._tell = tell
         self._report = Report(gpu=gpu.status())
 
     def run(self) -> Report:
@@ -118,7 +128,8 @@ class Verification:
         try:
             passed, detail = check()
         except _FAILURES as error:
-            passed, detail = False, str(error)
+            passed = False
+            detail = str(error)
         self._report.checks.append(Check(check.__name__, passed, detail))
         self._tell(self._report.checks[-1])
         return passed
@@ -129,6 +140,7 @@ class Verification:
         try:
             found, detail = ask(scratch) if limited else (None, "the memory cap does not hold")
         except _FAILURES as error:
-            found, detail = None, str(error)
+            found = None
+            detail = str(error)
         self._report.questions.append(Question(ask.__name__, ask.__doc__ or "", found, detail))
         self._tell(self._report.questions[-1])
