@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -36,6 +35,17 @@ AS_NOBODY = _as_nobody()
 
 def uuid(index):
     return f"GPU-5d1c90aa-73be-0f42-aaaa-{index:012x}"
+
+
+def nest(directory, depth):
+    """Make a chain of directories, which may be longer than any path."""
+    here = os.open(directory, os.O_RDONLY)
+    for _ in range(depth):
+        os.mkdir("d", dir_fd=here)
+        below = os.open("d", os.O_RDONLY, dir_fd=here)
+        os.close(here)
+        here = below
+    os.close(here)
 
 
 class Started(subprocess.Popen):
@@ -93,7 +103,9 @@ class Rig:
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        shutil.rmtree(self.dir, ignore_errors=True)
+        if self.root.is_mount() and self.root.is_relative_to(self.dir):
+            subprocess.run(["umount", "--lazy", self.root], check=True)
+        subprocess.run(["rm", "-rf", self.dir])  # unlike shutil, it takes a tree of any depth
 
     # The machine
 
@@ -101,6 +113,18 @@ class Rig:
         """A number of T4s, or one `MIB MAJOR MIG NAME` each."""
         kinds = ["15360 7 0 Tesla T4"] * kinds[0] if isinstance(kinds[0], int) else kinds
         self._put("gpus", [f"{uuid(index)} {kind}" for index, kind in enumerate(kinds)])
+
+    def keep_gpus(self, *indexes):
+        """Leave only these T4s on the bus, which NVML then numbers from 0."""
+        self._put("gpus", [f"{uuid(index)} 15360 7 0 Tesla T4" for index in indexes])
+
+    def small_root(self, options):
+        """Put the root on a tmpfs of its own, until the rig is closed."""
+        parts.need_root()
+        self.root.mkdir()
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"{options},mode=755", "x", self.root], check=True
+        )
 
     def gpu_processes(self, *lines):
         self._put("processes", lines)

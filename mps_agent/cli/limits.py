@@ -4,21 +4,29 @@ from typing import Annotated
 
 from typer import Option
 
-from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
+from mps_agent.cli.options import Group, Root, existing_group, option
 from mps_agent.cli.requests import send
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import LimitRequest
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import duration
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import read_status
+from mps_agent.settings import AgentSettings
+
+# Flags only: a shell that has the agent's own variables must be able to look without changing.
+_Memory = Annotated[str | None, option(AgentSettings.memory_limit, from_variable=False)]
+_Threads = Annotated[str | None, option(AgentSettings.thread_percentage, from_variable=False)]
 
 
 def limits(
     group: Group,
-    memory_limit: Memory = None,
-    thread_percentage: Threads = None,
-    reset: Annotated[bool, Option("--reset", help="Go back to the configured limits.")] = False,
+    memory_limit: _Memory = None,
+    thread_percentage: _Threads = None,
+    reset: Annotated[
+        bool, Option("--reset", help="Go back to the configured limits.", allow_from_autoenv=False)
+    ] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Show a group's limits, or change them for new clients.
@@ -46,6 +54,8 @@ def _show_limits(status: GroupStatus) -> None:
             f"(wanted: {status.wanted_limits}). See `mps-agent status {status.name}`."
         )
     print(f"{status.name}: each new client gets {status.limits}")
+    if seconds := status.limits_unverified_for:
+        print(f"That was last read back {duration(seconds)} ago, and may have changed.")
     if status.wanted_limits != status.limits:
         print(f"Wanted, but not in force: {status.wanted_limits}.")
     if status.configured_limits is not None:

@@ -17,13 +17,18 @@ from mps_agent.rundir.status import groups_under
 from mps_agent.settings import AgentSettings, Setting, Settings
 
 
-def option(setting: Setting[Any], *spellings: str) -> Any:
+def option(setting: Setting[Any], *spellings: str, from_variable: bool = True) -> Any:
     """Describe a setting to typer."""
     help, default = setting.help, setting.default
     if setting.metavar and not setting.required and default not in (None, [], {}):
         help += f" Default: {default:g}." if isinstance(default, float) else f" Default: {default}."
     return Option(
-        *spellings, metavar=setting.metavar or None, help=help, show_default=False, readable=False
+        *spellings,
+        metavar=setting.metavar or None,
+        help=help,
+        show_default=False,
+        readable=False,
+        allow_from_autoenv=from_variable,
     )
 
 

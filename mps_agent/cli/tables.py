@@ -8,9 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mps_agent.model.limits import Limits
 from mps_agent.model.status import ClientStatus, GroupStatus, State
-from mps_agent.model.text import plain
+from mps_agent.model.text import duration, plain
 
 if TYPE_CHECKING:
     from mps_agent.tools.doctor.findings import Report
@@ -37,8 +36,11 @@ def size(mib: int | None) -> str | None:
     return None if mib is None else f"{mib}M"
 
 
-def _limits(limits: Limits) -> tuple[str | None, str | None]:
-    return size(limits.memory_mib), _percent(limits.thread_percentage)
+def _limits(group: GroupStatus) -> list[str | None]:
+    """Return the limits in force, with a `?` where they could not be read back of late."""
+    cells = [size(group.limits.memory_mib), _percent(group.limits.thread_percentage)]
+    old = group.limits_unverified_for or group.state is State.UNSUPERVISED
+    return [f"{cell}?" if cell and old else cell for cell in cells]
 
 
 def _state(group: GroupStatus) -> Text:
@@ -48,8 +50,7 @@ def _state(group: GroupStatus) -> Text:
 def overview(groups: Sequence[GroupStatus]) -> RenderableType:
     headings = ["GROUP", "STATE", "GPU", "MEMORY", "THREADS", "CLIENTS", "RESTARTS"]
     rows: list[list[object]] = [
-        [g.name, _state(g), g.gpu.name, *_limits(g.limits), len(g.clients), g.restarts]
-        for g in groups
+        [g.name, _state(g), g.gpu.name, *_limits(g), len(g.clients), g.restarts] for g in groups
     ]
     if any(group.tenants_known is not None for group in groups):
         headings.insert(-2, "PODS")
@@ -68,6 +69,8 @@ def _with_notes(grid: Table, groups: Sequence[GroupStatus]) -> RenderableType:
 def _notes(group: GroupStatus) -> Iterable[str]:
     if group.reason:
         yield group.reason
+    if seconds := group.limits_unverified_for:
+        yield f"limits were last read back {duration(seconds)} ago, and may have changed"
     if group.limits != group.wanted_limits and group.state not in _IDLE:
         yield f"wanted, but not in force: {group.wanted_limits}"
     if group.configured_limits is not None:

@@ -8,6 +8,9 @@ import stat
 import struct
 from pathlib import Path
 
+from mps_agent.linux.shortage import raise_if_shortage
+from mps_agent.linux.trees import remove_tree
+
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -32,6 +35,19 @@ def is_at(fd: int, path: Path) -> bool:
         return os.path.samestat(os.fstat(fd), os.lstat(path))
     except OSError:
         return False
+
+
+def has_live_writer(path: Path) -> bool:
+    """Say whether a process, even a hung one, holds a write lock on the file."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        raise_if_shortage(error)
+        return False
+    try:
+        return is_locked(fd)
+    finally:
+        os.close(fd)
 
 
 def inode_of(path: Path) -> str | None:
@@ -67,9 +83,7 @@ def remove(path: Path) -> None:
     try:
         path.unlink(missing_ok=True)
     except IsADirectoryError:
-        import shutil
-
-        shutil.rmtree(path)
+        remove_tree(path)
 
 
 class LiveFile:

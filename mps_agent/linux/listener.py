@@ -1,10 +1,13 @@
 """This module accepts connections within a cap, so that no peer can use up our descriptors."""
 
 import asyncio
+import resource
 import socket
 from collections.abc import Callable, Coroutine
 
 from mps_agent.linux.tasks import Tasks
+
+RESERVED_DESCRIPTORS = 32  # for supervision, which needs a few to start a daemon
 
 
 class Connection:
@@ -44,7 +47,9 @@ async def serve_connections(
             await asyncio.sleep(0.1)
             continue
         try:
-            while len(connections) >= limit:
+            # A new descriptor is the lowest free one, so its number tells how many are open.
+            left = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - peer.fileno()
+            while len(connections) >= (limit if left > RESERVED_DESCRIPTORS else 2):
                 if idle := next((t for t, each in connections.items() if not each.busy), None):
                     idle.cancel()
                 await asyncio.wait(connections, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)

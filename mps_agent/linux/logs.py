@@ -6,11 +6,13 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import msgspec
 
+from mps_agent.linux.shortage import is_shortage
+from mps_agent.linux.waiting import start_thread
 from mps_agent.model.text import plain
 
 log = logging.getLogger("mps_agent")
@@ -28,14 +30,14 @@ class _Handler(logging.Handler):
         super().__init__()
         self.as_json = False
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
-        self._writer = threading.Thread()
+        self._writer: Callable[[], object] = lambda: None  # None once its thread has ended
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not self._writer.is_alive():
-            self._writer = threading.Thread(target=self._write, daemon=True)
-            with contextlib.suppress(RuntimeError):  # no thread is to be had, so the line waits
-                self._writer.start()
-        with contextlib.suppress(queue.Full):
+        if self._writer() is None:
+            with contextlib.suppress(Exception):  # no thread is to be had, so the line waits
+                self._writer = start_thread(lambda: self._write())
+        # A log call must never raise, whether the queue is full or the process is out of memory.
+        with contextlib.suppress(Exception):
             self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
 
     def flush(self) -> None:
@@ -60,7 +62,10 @@ def _line(record: logging.LogRecord, as_json: bool) -> str:
     level = record.levelname.lower()
     message = record.getMessage()
     if record.exc_info:
-        message += ": " + logging.Formatter().formatException(record.exc_info)
+        try:
+            message += ": " + logging.Formatter().formatException(record.exc_info)
+        except OSError:  # formatting imports modules, which takes a descriptor
+            message += f": {record.exc_info[1]!r}"
     group = getattr(record, "group", None)
     if as_json:
         fields = {"time": time, "level": level, "group": group, "message": plain(message, 4000)}
@@ -71,6 +76,7 @@ def _line(record: logging.LogRecord, as_json: bool) -> str:
 def start_logging() -> None:
     logging.basicConfig(level=logging.ERROR, handlers=[_Handler()], force=True)
     logging.captureWarnings(True)
+    "".encode("unicode_escape")  # loads the codec for `plain` while descriptors are to be had
     log.setLevel(logging.INFO)
 
 
@@ -96,6 +102,14 @@ class FailureLog:
         if str(cause) not in self._said:
             self._said.append(str(cause))
             self._log.warning("%s fails: %s", self._subject, cause)
+
+    def crashed(self, error: BaseException) -> None:
+        """Record an exception that nobody expected: a shortage, or else a bug."""
+        if is_shortage(error):
+            self.failed(getattr(error, "strerror", None) or "out of memory")
+        elif repr(error) not in self._said:
+            self._said.append(repr(error))
+            self._log.error("internal error while %s", self._subject, exc_info=error)
 
     def about(self, failures: Sequence[object]) -> None:
         """Record the outcome of one round of attempts."""

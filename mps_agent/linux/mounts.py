@@ -1,10 +1,10 @@
 """This module finds out whether a container has a directory mounted."""
 
-import contextlib
 import os
 from pathlib import Path
 
 from mps_agent.linux import procfs
+from mps_agent.linux.shortage import is_shortage
 
 
 def is_mounted(directory: Path) -> bool:
@@ -19,11 +19,15 @@ def is_mounted(directory: Path) -> bool:
     top = next(path for path in directory.resolve().parents if path.is_mount())
     wanted = "/" + str(directory.resolve().relative_to(top)).replace(" ", "\\040") + "/"
     for pid in procfs.pids():
-        with contextlib.suppress(OSError):
+        try:
             table = Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
-            if table not in seen:
-                seen.add(table)
-                for _, _, found, source, *_ in (line.split(" ") for line in table.split("\n")[:-1]):
-                    if found == number and wanted in f"{source}/":
-                        return True
+        except OSError as error:
+            if is_shortage(error):
+                return True
+            continue
+        if table not in seen:
+            seen.add(table)
+            for _, _, found, source, *_ in (line.split(" ") for line in table.split("\n")[:-1]):
+                if found == number and wanted in f"{source}/":
+                    return True
     return False

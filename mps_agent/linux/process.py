@@ -8,6 +8,7 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from mps_agent.linux.procfs import Identity, identify
+from mps_agent.linux.shortage import raise_if_shortage
 from mps_agent.model.errors import AgentError
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -54,14 +55,16 @@ class Process:
         """Take hold of a running process, if it still is the one that `identity` names."""
         try:
             pidfd = os.pidfd_open(identity.pid)
-        except OSError:
+        except OSError as error:
+            raise_if_shortage(error)
             return None
-        if identify(identity.pid) != identity:  # checked after opening, so the pidfd is right
-            os.close(pidfd)
-            return None
-        if identity.pid in _watched:
-            os.close(pidfd)
-            return _watched[identity.pid]
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(os.close, pidfd)
+            if identify(identity.pid) != identity:  # checked after opening, so the pidfd is right
+                return None
+            if identity.pid in _watched:
+                return _watched[identity.pid]
+            unless_kept.pop_all()
         return cls(identity.pid, pidfd)
 
     def send(self, number: signal.Signals) -> None:

@@ -1,6 +1,8 @@
 """This module reads whose a process is. That can block, so it is called in a thread."""
 
+import contextlib
 import os
+import pwd
 import time
 
 import psutil
@@ -25,6 +27,16 @@ class ProcessInfo(Struct, frozen=True):
     settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
 
 
+def _user(pid: int, by_name: bool) -> str:
+    uid = procfs.uid_of(pid, real=True)
+    if uid is None:
+        raise psutil.NoSuchProcess(pid)
+    with contextlib.suppress(KeyError):
+        if by_name:
+            return pwd.getpwuid(uid).pw_name
+    return str(uid)
+
+
 def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     """Read a process, or return `known` if that is still the same one."""
     identity = procfs.identify(pid)
@@ -38,7 +50,7 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
         process = psutil.Process(pid)
         name = process.name()
         # A pod's arguments may hold secrets, and its user names are not the host's.
-        user = str(process.uids().real) if placement else process.username()
+        user = _user(pid, by_name=not placement)
         command = name if placement else " ".join(process.cmdline()) or name
     except psutil.Error:
         return None

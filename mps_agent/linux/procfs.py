@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from mps_agent.linux.shortage import raise_if_shortage
+
 
 class Identity(Struct, frozen=True, order=True):
     """A pid and a start time name one process for as long as the machine is up."""
@@ -15,16 +17,21 @@ class Identity(Struct, frozen=True, order=True):
     started: int  # clock ticks since boot, which unlike psutil's time survive a clock step
 
     def is_running(self) -> bool:
-        return identify(self.pid) == self
+        """Say whether the process runs. During a shortage, any process with its pid counts."""
+        try:
+            return identify(self.pid) == self
+        except OSError:
+            return exists(self.pid)
 
 
 def identify(pid: int) -> Identity | None:
-    """Return None for a process that is gone or a zombie."""
+    """Return None for a process that is gone or a zombie. Raises OSError during a shortage."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             # The command name before the last `)` may hold anything.
             fields = file.read(4096).rpartition(b")")[2].split()
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return None
     return None if not fields or fields[0] in b"ZX" else Identity(pid, int(fields[19]))
 
@@ -62,12 +69,38 @@ def exists(pid: int) -> bool:
     return pid > 0 and session_of(pid) is not None
 
 
-def uid_of(pid: int) -> int | None:
+def uid_of(pid: int, real: bool = False) -> int | None:
+    """Return the effective or the real uid. psutil's can be forged through the process's name."""
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
-        return int(status.rpartition(b"\nUid:")[2].split()[1])
+        return int(status.rpartition(b"\nUid:")[2].split()[0 if real else 1])
     except (OSError, IndexError):
         return None
+
+
+def variable_of(pid: int, name: str) -> str | None:
+    """Return one of the variables that a process started with. Raises OSError."""
+    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return next((e.partition("=")[2] for e in entries if e.startswith(f"{name}=")), None)
+
+
+def wrote_in(pid: int, directory: Path) -> bool:
+    """Say whether a process's deleted standard output was in our directory. Raises OSError.
+
+    Its path proves nothing in another mount namespace. So the process must see our directory
+    there, or the nearest parent that is left, and through the mount that its output is on.
+    """
+    ours = next(path for path in (directory, *directory.parents) if path.exists())
+    theirs = os.open(f"/proc/{pid}/root{ours}", os.O_PATH)
+    try:
+        same_mount = _mount_id("self", theirs) == _mount_id(pid, 1)
+        return same_mount and os.path.samestat(os.fstat(theirs), ours.stat())
+    finally:
+        os.close(theirs)
+
+
+def _mount_id(pid: int | str, fd: int) -> bytes:
+    return Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes().partition(b"\nmnt_id:")[2].split()[0]
 
 
 def pid_universe() -> str:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 
-from mps_agent.linux.logs import Log, log
+from mps_agent.linux.logs import FailureLog, Log, log
 from mps_agent.linux.waiting import clock
 
 FIRST_PAUSE = 0.1
@@ -16,7 +16,7 @@ class Tasks:
 
     def __init__(self, to: Log = log) -> None:
         self._log = to
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: list[asyncio.Task[None]] = []
 
     def keep(
         self,
@@ -31,17 +31,18 @@ class Tasks:
 
         async def restart_until_done() -> None:
             pause = FIRST_PAUSE
+            failure_log = FailureLog(self._log, what)
             while True:
                 began = clock()
                 try:
                     await work()
                     return
-                except Exception:
-                    self._log.exception("internal error while %s; starting that again", what)
+                except Exception as error:
+                    if clock() - began > MAX_PAUSE:  # it had been working
+                        pause, failure_log = FIRST_PAUSE, FailureLog(self._log, what)
+                    failure_log.crashed(error)
                 with contextlib.suppress(Exception):  # it may fail for the same cause
                     on_failure()
-                if clock() - began > MAX_PAUSE:  # it had been working
-                    pause = FIRST_PAUSE
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, MAX_PAUSE)
 
@@ -51,12 +52,12 @@ class Tasks:
         """Run work that must not be repeated, and log its failure."""
 
         def done(task: "asyncio.Task[None]") -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and task.exception():
-                self._log.error("internal error while %s", what, exc_info=task.exception())
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                FailureLog(self._log, what).crashed(error)
 
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._tasks.append(task)
         task.add_done_callback(done)
         return task
 

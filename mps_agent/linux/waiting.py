@@ -1,9 +1,11 @@
 """This module has the deadlines and threads that keep the event loop from being wedged."""
 
+import _thread
 import asyncio
 import contextlib
+import errno
 import math
-import threading
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -30,27 +32,44 @@ async def within(seconds: float, futures: Collection["asyncio.Future[Any]"]) -> 
     return all(future.done() for future in futures)
 
 
+def start_thread(work: Callable[[], None]) -> "weakref.ref[Callable[[], None]]":
+    """Start a thread that cannot block exit. The reference to `work` dies with the thread.
+
+    `threading.Thread.start` would wait for ever for a thread that runs out of memory as it starts.
+    """
+    _thread.start_new_thread(work, ())
+    return weakref.ref(work)
+
+
 def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
-    """Run a call that may never return. Unlike `asyncio.to_thread`, it cannot block exit."""
+    """Run a call that may never return. Without a thread to be had, it fails with OSError."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
     # The caller may have given up, and then nobody else retrieves the error.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    def settle(setter: Callable[[Any], None], value: object) -> None:
+    def set_once(setter: Callable[[Any], None], value: object) -> None:
         if not future.done():
             setter(value)
 
-    def work() -> None:
-        outcome: tuple[Callable[[Any], None], object]
-        try:
-            outcome = future.set_result, function(*args)
-        except Exception as error:
-            outcome = future.set_exception, error
+    def settle(setter: Callable[[Any], None], value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, *outcome)
+            loop.call_soon_threadsafe(set_once, setter, value)
 
-    threading.Thread(target=work, daemon=True).start()
+    def work() -> None:
+        try:
+            settle(future.set_result, function(*args))
+        except Exception as error:
+            settle(future.set_exception, error)
+        never_ran.detach()
+
+    no_thread = OSError(errno.EAGAIN, "cannot start a thread")
+    never_ran = weakref.finalize(work, settle, future.set_exception, no_thread)
+    never_ran.atexit = False
+    try:
+        start_thread(work)
+    except RuntimeError:
+        never_ran()
     return future
 
 

@@ -1,6 +1,8 @@
 """This module describes a GPU, and the processes on it."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from mps_agent.model.status import GpuStatus, driver_major
 
@@ -42,6 +44,15 @@ class Gpu(Struct, frozen=True):
                 f"Use another GPU, or turn MIG off with `nvidia-smi -i {self.index} -mig 0`."
             )
         return None
+
+
+class Binding(Struct, frozen=True, kw_only=True):
+    """This is `gpu.json`, which says what GPU a group's directory is for."""
+
+    version: int = 1
+    uuid: str
+    index: Annotated[int, Meta(ge=0, lt=10_000)] | None = None  # its number, where that counts
+    simulated: bool = False
 
 
 class Usage(Struct, frozen=True):

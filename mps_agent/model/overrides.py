@@ -1,6 +1,8 @@
 """This module describes what an operator has changed by hand."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from mps_agent.model.limits import Limits
@@ -9,7 +11,7 @@ from mps_agent.model.limits import Limits
 class Override(Struct, frozen=True):
     """An override replaces one configured limit."""
 
-    value: int | None
+    value: Annotated[int, Meta(ge=1, le=1 << 30)] | None  # 0 would erase the limit
     configured: int | None  # what it replaced
 
 
@@ -21,6 +23,10 @@ class Overrides(Struct, frozen=True, kw_only=True):
     stopped: bool = False
     memory_mib: Override | None = None
     thread_percentage: Override | None = None
+
+    def __post_init__(self) -> None:
+        if self.thread_percentage and (self.thread_percentage.value or 0) > 100:
+            raise ValueError("the thread percentage is above 100")
 
     def under(self, configured: Limits) -> "Overrides":
         """Drop each override whose configured value has changed since it was made."""

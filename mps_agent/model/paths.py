@@ -48,6 +48,7 @@ class GroupPaths:
         self.status = self.directory / "status.json"
         self.processes = self.directory / "processes.json"
         self.overrides = self.directory / "orders.json"
+        self.binding = self.directory / "gpu.json"
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"
@@ -57,10 +58,14 @@ class GroupPaths:
         self.control_socket = self.pipe / "control"
         self.ceiling = self.pipe / CEILING_FILE
 
+    def daemon_plain_files(self) -> list[Path]:
+        """List the regular files that NVIDIA's daemon keeps in `pipe/`."""
+        return [self.pipe / "control_lock", self.pipe / "nvidia-cuda-mps-control.pid"]
+
     def daemon_files(self) -> list[Path]:
         """List what NVIDIA's daemon makes, and leaves behind when it is killed."""
-        others = ("control_privileged", "control_lock", "log", "nvidia-cuda-mps-control.pid")
-        return [self.control_socket, *(self.pipe / name for name in others)]
+        channels = [self.control_socket, self.pipe / "control_privileged", self.pipe / "log"]
+        return channels + self.daemon_plain_files()
 
 
 def compute_mode_record(root: Path, uuid: str = "") -> Path:

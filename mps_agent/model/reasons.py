@@ -36,6 +36,7 @@ class Code(StrEnum):
     UID_WAITING = "UidWaiting"
     SETTING_COMPUTE_MODE = "SettingComputeMode"
     COMPUTE_MODE_FAILED = "ComputeModeFailed"
+    OUT_OF_RESOURCES = "OutOfResources"
     INTERNAL_ERROR = "InternalError"
     # The group is ending.
     STOPPED_BY_OPERATOR = "StoppedByOperator"

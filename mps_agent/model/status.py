@@ -5,7 +5,7 @@ other's files.
 """
 
 from datetime import datetime
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -16,8 +16,10 @@ from mps_agent.model.limits import Limits
 VERSION = 1
 HEARTBEAT_INTERVAL = 2.0
 STALE_AFTER = 10.0
+VERIFIED_FOR = 5.0  # limits are read back every 2 s
 
 Timestamp = Annotated[datetime, Meta(tz=True)]
+Whole = Annotated[int, Meta(ge=0, le=1 << 53)]  # so that no reader's arithmetic overflows
 
 
 class ViolationKind(StrEnum):
@@ -43,31 +45,39 @@ class State(StrEnum):
     UNSUPERVISED = "unsupervised"
 
 
+class Gate(Enum):
+    """The gate says who may start as a client."""
+
+    CLOSED = auto()
+    AWAITING_TENANTS = auto()  # a daemon serves, but a tenant must wait for its ceiling
+    OPEN = auto()
+
+
 class GpuStatus(Struct, frozen=True):
     """This is the group's GPU, as far as the publisher knows it."""
 
     uuid: str | None = None
     name: str | None = None
-    memory_mib: int | None = None
+    memory_mib: Whole | None = None
     driver_version: str | None = None
 
 
 class ServerStatus(Struct, frozen=True):
     """This is one MPS server, with the limits that its next client gets."""
 
-    pid: int
+    pid: Whole
     state: str  # NVIDIA's INITIALIZING, ACTIVE or FAULT; ORPHANED once its daemon is gone
-    uid: int | None = None
-    memory_mib: int | None = None
+    uid: Whole | None = None
+    memory_mib: Whole | None = None
     limits: Limits | None = None
 
 
 class ClientStatus(Struct, frozen=True):
     """This is one process on the GPU. None is unknown."""
 
-    pid: int
-    memory_mib: int | None = None
-    sm_percent: int | None = None
+    pid: Whole
+    memory_mib: Whole | None = None
+    sm_percent: Whole | None = None
     user: str | None = None
     command: str | None = None
     namespace: str | None = None
@@ -79,8 +89,8 @@ class ContainerUse(Struct, frozen=True):
     """This is what the processes of one container use together."""
 
     name: str
-    memory_mib: int | None = None
-    sm_percent: int | None = None
+    memory_mib: Whole | None = None
+    sm_percent: Whole | None = None
 
 
 class TenantStatus(Struct, frozen=True):
@@ -92,10 +102,10 @@ class TenantStatus(Struct, frozen=True):
     mps: bool = False  # False: it shares the GPU, but never asked for MPS
     share: Limits = Limits()
     container: str | None = None  # where the share is one container's, not the pod's
-    memory_mib: int | None = None  # in use
-    sm_percent: int | None = None
+    memory_mib: Whole | None = None  # in use
+    sm_percent: Whole | None = None
     containers: list[ContainerUse] = []
-    driver_limit_mib: int | None = None  # read back from the driver
+    driver_limit_mib: Whole | None = None  # read back from the driver
     must_restart: bool = False  # it was hit by a FAULT
 
 
@@ -107,29 +117,31 @@ class Violation(Struct, frozen=True):
     namespace: str | None = None
     pod: str | None = None
     pod_uid: str | None = None
-    pids: list[int] = []
+    pids: list[Whole] = []
     action: str | None = None  # what enforcement did about it
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
     """This is all that an agent says about one group."""
 
-    version: int = VERSION
+    version: Whole = VERSION
     name: str
     state: State
     reason: str = ""
     reason_code: str = ""
     updated_at: Timestamp | None = None
+    updated_monotonic: float | None = None  # the same instant, on the node's monotonic clock
     agent_version: str | None = None
     simulated: bool = False
     gpu: GpuStatus = GpuStatus()
-    daemon_pid: int | None = None
+    daemon_pid: Whole | None = None
     source: str | None = None  # the command that supervises it
     probe_seconds: float | None = None
     multi_user: bool = False
-    restarts: int = 0
-    restart_causes: dict[str, int] = {}
+    restarts: Whole = 0
+    restart_causes: dict[str, Whole] = {}
     limits: Limits = Limits()  # in force: read back from the daemon
+    limits_verified_at: Timestamp | None = None  # when they last were
     wanted_limits: Limits = Limits()
     configured_limits: Limits | None = None  # only while `mps-agent limits` overrides them
     client_priority: str | None = None
@@ -141,11 +153,25 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     usage_known: bool = False  # whether NVML answered
     sampled_monotonic: float | None = None  # when it last did, on the node's monotonic clock
     violations: list[Violation] = []
-    waiting_clients: list[int] = []  # held up by another uid's server
+    waiting_clients: list[Whole] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
     tenants_known: bool | None = None  # None where limits do not follow tenants
     node: str | None = None  # these two only in `status --cluster`
     reservation: str | None = None
+
+    @property
+    def limits_unverified_for(self) -> float | None:
+        """The age of `limits` in seconds when this was written, if that is too old to rely on."""
+        if not (self.updated_at and self.limits_verified_at):
+            return None
+        seconds = (self.updated_at - self.limits_verified_at).total_seconds()
+        return seconds if seconds > VERIFIED_FOR else None
+
+    def __post_init__(self) -> None:
+        found = [self.limits, self.wanted_limits, *(tenant.share for tenant in self.tenants)]
+        for limits in found:
+            if max(abs(limits.memory_mib or 0), abs(limits.thread_percentage or 0)) > 1 << 53:
+                raise ValueError("a limit is out of range")
 
     def because(self, state: State, code: str, reason: str) -> "GroupStatus":
         """Return this status with another state and reason."""

@@ -11,6 +11,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from mps_agent.linux.shortage import is_shortage
 from mps_agent.model.reasons import Code
 from mps_agent.mps.programs import Programs, converse
 from mps_agent.mps.protocol import ControlError, NoAnswer, NoDaemon, TurnedAway
@@ -79,7 +80,8 @@ class ControlPipe:
             output = await converse(self._argv, self._env, text, deadline)
         except OSError as error:
             message = f"cannot run {self._argv[0]}: {error.strerror}"
-            raise TurnedAway(message, Code.FRONT_END_FAILED) from error
+            code = Code.OUT_OF_RESOURCES if is_shortage(error) else Code.FRONT_END_FAILED
+            raise TurnedAway(message, code) from error
         if output is None:
             raise NoAnswer("the daemon does not answer", Code.DAEMON_NOT_ANSWERING)
         return output

@@ -5,19 +5,22 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from mps_agent.linux import procfs
 from mps_agent.linux.files import socket_inode
-from mps_agent.linux.waiting import within
+from mps_agent.linux.waiting import SingleFlight, within
+from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import launch
 from mps_agent.mps.control import ControlPipe
+from mps_agent.mps.holders import find_front_ends
 from mps_agent.mps.log import DaemonLog, Note
 from mps_agent.mps.processes import DaemonProcesses
 from mps_agent.mps.programs import Programs
-from mps_agent.mps.protocol import ControlProtocol, NoDaemon, Reading, Server
+from mps_agent.mps.protocol import ControlProtocol, FrontEnd, NoDaemon, Reading, Server
 from mps_agent.mps.text_protocol import TextProtocol
 
 QUIT_WAIT = 0.15
@@ -33,6 +36,10 @@ class Daemon:
         self._control: ControlProtocol | None = None
         self._socket: int | None = None
         self._mode_asked: bool | None = None  # the multi-user setting that it is known to meet
+        self._inherited_at: float | None = None
+        self._retiring = False
+        self._searches = SingleFlight()
+        self.verified_at: datetime | None = None  # when `reading` was taken
         self.has_inherited = False
         self.multi_user = False
         self.reading: Reading | None = None  # the present daemon's last answer
@@ -72,14 +79,23 @@ class Daemon:
 
     def inherit(self, held_since: float) -> None:
         """Take over whatever the last agent left running. Call it once the group is ours."""
-        if not self.has_inherited:
+        if self._inherited_at != held_since and not self.pid:
             self._processes.inherit(held_since)
+            self._inherited_at = held_since
             self.has_inherited = True
+
+    def abandon(self) -> None:
+        """Forget every process without a signal, since another agent has taken them over."""
+        self._processes = DaemonProcesses(self._paths)
+        self._control = self.reading = self._socket = self._inherited_at = None
+        self.has_inherited = self._retiring = False
 
     async def start(self, limits: Limits, multi_user: bool) -> bool:
         """Adopt the inherited daemon or launch a new one, and return whether it was adopted."""
         paths = self._paths
         programs = self._find_programs()
+        if self._retiring:  # a shortage got in the way
+            await self.retire()
         if self.pid:
             uuid, self.multi_user = launch.launch_settings(self.pid)
             if uuid != self._gpu.uuid:
@@ -98,6 +114,7 @@ class Daemon:
         launch.clear_pipe(paths)
         output = self._log.open()
         self._log.make_room()
+        launch.make_plain_files(paths)
         process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
         self.multi_user = flag is not None
         self._mode_asked = multi_user
@@ -128,6 +145,7 @@ class Daemon:
     async def probe(self, wanted: Limits, priority: str) -> Reading:
         began = time.monotonic()
         reading = self.reading = await self._connected().probe(wanted, priority)
+        self.verified_at = datetime.now(UTC)
         self.probe_seconds = round(time.monotonic() - began, 4)
         self._processes.note([server.pid for server in reading.servers], self.clients)
         return reading
@@ -138,6 +156,18 @@ class Daemon:
     async def send(self, command: str) -> str:
         return await self._connected().send(command)
 
+    async def other_front_ends(self) -> list[FrontEnd]:
+        """List the front ends that may be holding the control pipe, as far as a quick look can."""
+        with contextlib.suppress(AgentError, OSError):
+            programs = self._find_programs()
+            return await self._searches.run(0.5, find_front_ends, programs, self._paths.pipe)
+        return []
+
+    def cap_files(self) -> None:
+        """Keep what other users can write to from growing."""
+        self._log.cap()
+        launch.cap_plain_files(self._paths)
+
     def notes(self) -> list[Note]:
         """Return what the log has said since the last call."""
         return self._log.notes()
@@ -145,7 +175,9 @@ class Daemon:
     async def retire(self) -> None:
         """End the daemon alone. Its servers become orphans, and keep their clients."""
         self._control = self.reading = None
+        self._retiring = True
         await self._processes.retire_daemon()
+        self._retiring = False
 
     async def end_orphans(self) -> None:
         await self._processes.end_orphans()
@@ -156,8 +188,10 @@ class Daemon:
         if process and self._control and self.servers and self.has_socket:
             await self._control.quit(QUIT_WAIT)  # lets servers release the GPU in order
             await within(QUIT_WAIT, [process.ended])
-        await self.retire()
-        await self.end_orphans()
+        try:
+            await self.retire()
+        finally:
+            await self.end_orphans()
 
     def tidy(self) -> None:
         """Remove the dead daemon's sockets, but never a stranger's."""

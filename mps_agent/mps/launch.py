@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import stat
 
 import psutil
 
@@ -52,11 +53,13 @@ async def _try_flags(programs: Programs) -> str | None:
 
 async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
     """Raise if a daemon serves the directory, since clearing it would cut its clients off."""
-    with contextlib.suppress(ControlError):
-        try:
-            await pipe.ask()
-        except NoDaemon:
-            return
+    try:
+        await pipe.ask()
+    except NoDaemon:
+        return
+    except ControlError as error:
+        if error.code is Code.OUT_OF_RESOURCES:
+            raise
     raise AgentError(
         f"a daemon that mps-agent did not start is serving {paths.pipe}. Stop it with "
         f"`echo quit | CUDA_MPS_PIPE_DIRECTORY={paths.pipe} nvidia-cuda-mps-control`.",
@@ -68,6 +71,23 @@ def clear_pipe(paths: GroupPaths) -> None:
     """Remove a daemon's files. That also frees `control_lock`, which any client can lock."""
     for path in paths.daemon_files():
         files.remove(path)
+
+
+def make_plain_files(paths: GroupPaths) -> None:
+    """Make the daemon's files first, or it would let every user write to them without bound."""
+    for path in paths.daemon_plain_files():
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))
+
+
+def cap_plain_files(paths: GroupPaths) -> None:
+    """Close and empty the daemon's files where an older agent's daemon left them open to all."""
+    for path in paths.daemon_plain_files():
+        with contextlib.suppress(OSError):
+            found = path.lstat()
+            if stat.S_ISREG(found.st_mode) and (found.st_size > 4096 or found.st_mode & 0o022):
+                with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+                    os.fchmod(file.fileno(), 0o644)
+                    file.truncate(0 if found.st_size > 4096 else found.st_size)
 
 
 def spawn_daemon(

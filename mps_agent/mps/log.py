@@ -86,7 +86,9 @@ class NoteReader:
         elif match := re.match(r"Server [0-9]+ (exited with status (?!0$).+)", line):
             silent = f"it {match[1]}; check that nvidia-cuda-mps-server can load libcuda.so.1"
             return ServerFailed(self._cause or silent)
-        elif match := re.match(r"NEW CLIENT ([0-9]+) from user ([0-9]+): Server is not", line):
+        elif match := re.match(
+            r"NEW CLIENT ([0-9]{1,9}) from user ([0-9]{1,10}): Server is not", line
+        ):
             return ClientQueued(int(match[1]), int(match[2]))
         elif re.match(r"(Client|Server|The following).* fatal GPU error", line):
             return GpuFault(line)
@@ -143,6 +145,11 @@ class DaemonLog:
         if size > MAX_BYTES:
             whole += self._rotate(self._fd, size)
         return self._reader.read(whole.decode(errors="replace"))
+
+    def cap(self) -> None:
+        """Keep the file under its cap while no probe reads it: orphans still write to it."""
+        if self._fd is not None and os.fstat(self._fd).st_size > 2 * MAX_BYTES:
+            self.notes()
 
     def close(self) -> None:
         if self._fd is not None:

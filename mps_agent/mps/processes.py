@@ -16,8 +16,11 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.linux import files, procfs
+from mps_agent.linux.documents import BadFile, read_document, set_aside
+from mps_agent.linux.logs import log
 from mps_agent.linux.process import Process
 from mps_agent.linux.procfs import Identity
+from mps_agent.linux.shortage import raise_if_shortage
 from mps_agent.linux.waiting import within
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import GroupPaths, is_group_name
@@ -37,13 +40,19 @@ class ProcessRecord(Struct, frozen=True):
     clients: list[Identity] = []
 
 
+def _read_record(paths: GroupPaths) -> ProcessRecord:
+    try:
+        return read_document(paths.processes, ProcessRecord, 1 << 20)[0]
+    except FileNotFoundError:
+        return ProcessRecord()
+
+
 def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRecord:
     """Find what an earlier agent left running in this group."""
     try:
-        record = msgspec.json.decode(
-            files.read_live(paths.processes, 1 << 20)[0], type=ProcessRecord
-        )
-    except (OSError, ValueError):
+        record = _read_record(paths)
+    except BadFile as error:
+        log.warning("looking for the group's processes by their log, since %s", error)
         record = ProcessRecord()
     if record.universe != procfs.pid_universe():
         record = ProcessRecord()
@@ -67,25 +76,29 @@ def groups_with_processes(root: Path) -> list[str]:
     """Name the groups that have live processes, even if their directory is gone."""
     pattern = re.escape(os.path.realpath(root)) + r"/([^/]+)/log/control\.log( \(deleted\))?"
     matches = (re.fullmatch(pattern, target) for target in procfs.outputs().values())
-    return sorted({match[1] for match in matches if match and is_group_name(match[1])})
+    names = {match[1] for match in matches if match and is_group_name(match[1])}
+    return sorted(name for name in names if _writers_of_log(GroupPaths(root, name), -math.inf))
 
 
 def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
     """Find the processes whose output is the group's log, which only an agent hands out."""
-    log = os.path.realpath(paths.log)
-    pipe = os.fsencode(f"{PIPE_VARIABLE}={paths.pipe}")
+    path = os.path.realpath(paths.log)
     found = []
     for pid, target in procfs.outputs(held_since).items():
-        with contextlib.suppress(OSError):
+        if target not in (path, f"{path} (deleted)") or not (identity := procfs.identify(pid)):
+            continue
+        try:
             output = f"/proc/{pid}/fd/1"
-            if target not in (log, f"{log} (deleted)") or not (identity := procfs.identify(pid)):
-                continue
             # The same path in another container is another file, and anyone can read ours.
-            ours = target != log or os.path.samefile(output, log)
-            if ours and os.lstat(output).st_mode & 0o200:
-                with open(f"/proc/{pid}/environ", "rb") as environ:
-                    if pipe in environ.read().split(b"\0"):
-                        found.append(identity)
+            if target == path:
+                ours = os.path.samefile(output, path)
+            else:
+                ours = procfs.wrote_in(pid, Path(path).parent)
+            writes = os.lstat(output).st_mode & 0o200 and os.stat(output).st_uid == os.geteuid()
+            if ours and writes and procfs.variable_of(pid, PIPE_VARIABLE) == str(paths.pipe):
+                found.append(identity)
+        except OSError as error:
+            raise_if_shortage(error)
     return sorted(found, key=lambda identity: identity.started)
 
 
@@ -94,7 +107,8 @@ def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
     ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
     for pid in (pid for pid, target in procfs.outputs(held_since).items() if target == ours):
         identity = procfs.identify(pid)
-        if identity and procfs.output_of(pid) == ours and (process := Process.attach(identity)):
+        is_ours = procfs.uid_of(pid, real=True) == os.getuid() and procfs.output_of(pid) == ours
+        if identity and is_ours and (process := Process.attach(identity)):
             process.send(signal.SIGKILL)
 
 
@@ -132,11 +146,13 @@ class DaemonProcesses:
                 current = self.daemon and procfs.session_of(identity.pid) == self.daemon.pid
                 (self._servers if current else self._orphans)[identity] = server
         self._clients = set(left.clients)
-        self._stranded = set(left.clients)
+        self._stranded |= self._clients
 
     def set_daemon(self, daemon: Process) -> None:
         self.daemon = daemon
-        self._daemon_identity = procfs.identify(daemon.pid)
+        self._daemon_identity = None
+        with contextlib.suppress(OSError):  # `_hold` tries again
+            self._daemon_identity = procfs.identify(daemon.pid)
         self._clients = set()
         self.save()
 
@@ -157,15 +173,25 @@ class DaemonProcesses:
         if record != self._saved or not self._paths.processes.exists():
             # Without the file, the next agent still finds them by their log.
             with contextlib.suppress(OSError):
+                if self._saved is None:
+                    self._keep_unread_record()
                 stamped = msgspec.structs.replace(record, universe=procfs.pid_universe())
                 files.replace(self._paths.processes, msgspec.json.encode(stamped))
                 self._saved = record
+
+    def _keep_unread_record(self) -> None:
+        try:
+            _read_record(self._paths)
+        except BadFile:
+            set_aside(self._paths.processes)
 
     async def retire_daemon(self) -> None:
         """End the daemon alone. Its servers become orphans, and keep their clients."""
         if daemon := self.daemon:
             daemon.send(signal.SIGKILL)
             await within(KILL_WAIT, [daemon.ended])
+            self._orphans |= self._servers  # first, since a shortage can fail the next step
+            self._stranded |= self._clients
             self._hold(procfs.pids())  # after its death, when it can fork no more
             if self._daemon_identity:
                 self._servers[self._daemon_identity] = daemon  # if stuck in the driver
@@ -191,6 +217,8 @@ class DaemonProcesses:
         if self.daemon is None:
             return
         session = self.daemon.pid
+        if self._daemon_identity is None and not self.daemon.ended.done():
+            self._daemon_identity = procfs.identify(session)
         if procfs.identify(session) not in (None, self._daemon_identity):
             return  # the pid has been reused, so the session was empty
         for pid in pids:

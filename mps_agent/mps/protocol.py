@@ -61,6 +61,14 @@ class Reading(Struct, frozen=True):
         return None
 
 
+class FrontEnd(Struct, frozen=True):
+    """This is someone else's front end, which may be what holds the control pipe."""
+
+    description: str
+    pod_uid: str | None
+    on_our_pipe: bool  # False if we may not read which pipe it is on
+
+
 class ControlProtocol(Protocol):
     """This talks to one daemon. Every method has a deadline, and raises ControlError."""
 

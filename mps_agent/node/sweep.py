@@ -4,6 +4,7 @@ import asyncio
 
 from mps_agent.k8s.api import Api
 from mps_agent.linux.logs import FailureLog, log
+from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import State
@@ -46,7 +47,7 @@ class Sweeper:
         try:
             lock.take(furnish=False)
             if _looks_abandoned(paths):
-                lock.remove()
+                await in_thread(lock.remove)  # tenants may have left a huge tree
                 log.info("removed group %s, which no pod carries", paths.name)
         finally:
             lock.release()

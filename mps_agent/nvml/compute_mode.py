@@ -1,9 +1,12 @@
 """This module sets the exclusive compute mode, after writing the old mode to disk."""
 
 import contextlib
+import os
 from pathlib import Path
 
-from mps_agent.linux.files import LiveFile, read_live
+from mps_agent.linux.files import LiveFile, has_live_writer, read_live, remove
+from mps_agent.linux.logs import log
+from mps_agent.linux.shortage import raise_if_shortage
 from mps_agent.model.errors import AgentError
 from mps_agent.model.paths import compute_mode_record
 from mps_agent.nvml.api import EXCLUSIVE_PROCESS, Gpus
@@ -41,7 +44,7 @@ class ComputeMode:
         if previous is not None:
             self._set(previous, self._gpus.compute_mode(self._uuid))
             with contextlib.suppress(OSError):
-                self._path.unlink()
+                remove(self._path)
             self._record.close()
             self._previous = None
 
@@ -65,8 +68,17 @@ def abandoned_modes(root: Path) -> list[str]:
 
 
 def _abandoned(record: Path) -> int | None:
-    try:
-        text, alive = read_live(record, 16)
-    except OSError:
+    """Return the mode to go back to, if a dead agent left a record."""
+    if not os.path.lexists(record) or has_live_writer(record):
         return None
-    return None if alive else int(text) if text.strip().isdigit() else 0
+    try:
+        text = read_live(record, 16)[0].strip()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise_if_shortage(error)
+        text = b""
+    if text in (b"0", b"1", b"2", b"3"):
+        return int(text)
+    log.warning("%s is corrupt, so the GPU goes back to the default compute mode", record)
+    return 0

@@ -45,6 +45,8 @@ class Device:
         except TimeoutError:
             sample = Sample(processes=last.processes)
             failure = "NVML does not answer"
+        except OSError as error:
+            sample, failure = Sample(processes=last.processes), error.strerror
         self._failure_log.about([failure] if failure else [])
         return sample
 
@@ -61,6 +63,8 @@ class Device:
                 await self._changes.run(deadline, self._mode.restore)
         except TimeoutError:
             raise AgentError("NVML does not answer about the compute mode") from None
+        except OSError as error:
+            raise AgentError(f"cannot change the compute mode: {error.strerror}") from None
 
     async def release(self) -> None:
         """Close the GPU, so that it can be reset. Raises AgentError."""

@@ -17,7 +17,10 @@ LATE_AFTER = 0.5  # after the first usable GPU
 async def ask(function: Callable[..., T], *args: Any, deadline: float = DEADLINE) -> T:
     """Make one call to NVML, which may hang."""
     call = in_thread(function, *args)
-    if not await within(deadline, [call]):
+    while await within(deadline, [call]) and isinstance(call.exception(), BlockingIOError):
+        await asyncio.sleep(0.1)  # no thread is to be had just now
+        call = in_thread(function, *args)
+    if not call.done():
         raise AgentError(
             f"NVML does not answer within {deadline:.0f} s. Look for Xid errors in `dmesg`."
         )
@@ -69,7 +72,8 @@ async def discover(
         return next(same, None) or await ask(nvml.describe, which, deadline=deadline)
 
     total = await ask(nvml.count, deadline=deadline)
-    lookups = {which: asyncio.create_task(look_up(which)) for which in named or range(total)}
+    everything = sorted({*range(total), *(gpu.index for gpu in known)})
+    lookups = {which: asyncio.create_task(look_up(which)) for which in named or everything}
     inventory = Inventory(total, lookups)
     pending = set(lookups.values())
     while pending and not inventory.usable:

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -14,8 +15,10 @@ SILENCE_LIMIT = 5.0  # a working agent sends a line every second
 Progress = Callable[[str], None]
 
 
-class _Request(Struct, tag=str.lower, tag_field="command", frozen=True, omit_defaults=True):
-    pass
+class _Request(
+    Struct, tag=str.lower, tag_field="command", frozen=True, omit_defaults=True, kw_only=True
+):
+    version: Literal[1] = 1
 
 
 class Interruption(_Request, frozen=True):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -12,10 +11,15 @@ import msgspec
 
 from mps_agent import __version__
 from mps_agent.linux import files
+from mps_agent.linux.listener import Connection, serve_connections
+from mps_agent.linux.tasks import Tasks
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.rundir.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Progress, Reply, Request
 
 Answer = Callable[[Request, Progress], Awaitable[str]]
+
+
+MAX_CONNECTIONS = 64
 
 
 class AdminServer:
@@ -23,10 +27,10 @@ class AdminServer:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._server: asyncio.Server | None = None
+        self._tasks = Tasks()
         self._inode: int | None = None
 
-    async def listen(self, answer: Answer) -> None:
+    def listen(self, answer: Answer) -> None:
         """Listen on the socket, unless this server still does."""
         if self._inode is not None and files.socket_inode(self._path) == self._inode:
             return
@@ -35,33 +39,41 @@ class AdminServer:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             os.fchmod(listener.fileno(), 0o600)  # before bind, so it is never open to others
             listener.bind(str(self._path))
-            self._inode = files.socket_inode(self._path)
-            self._server = await asyncio.start_unix_server(
-                functools.partial(self._serve, answer),
-                sock=listener,
-                limit=MAX_REQUEST_BYTES,
-                backlog=512,
-            )
+            listener.listen(512)
             on_failure.pop_all()
+        self._inode = files.socket_inode(self._path)
+
+        def ended(_: object) -> None:
+            listener.close()
+            if task is self._task:
+                self._inode = None  # so that the next call listens anew
+
+        serving = serve_connections(listener, lambda c: self._serve(answer, c), MAX_CONNECTIONS)
+        task = self._task = self._tasks.once("answering on agent.sock", serving)
+        task.add_done_callback(ended)
 
     def close(self, unlink: bool) -> None:
-        if self._server:
-            self._server.close()
-        self._server = self._inode = None
+        self._tasks.cancel()
+        self._inode = None
         if unlink:
             with contextlib.suppress(OSError):
                 files.remove(self._path)
 
-    async def _serve(
-        self, answer: Answer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _serve(self, answer: Answer, connection: Connection) -> None:
+        reader, writer = await asyncio.open_unix_connection(
+            sock=connection.socket, limit=MAX_REQUEST_BYTES
+        )
+
         def send(message: str = "", exit_status: int | None = None) -> None:
             writer.write(msgspec.json.encode(Reply(message, exit_status)) + b"\n")
 
-        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, asyncio.CancelledError):
+            stack.callback(writer.transport.abort)
             send()
             try:
-                work = asyncio.ensure_future(answer(await _read(reader), send))
+                request = await _read(reader)
+                connection.busy = True
+                work = asyncio.ensure_future(answer(request, send))
                 hung_up = asyncio.ensure_future(_end_of(reader))
                 try:
                     while not work.done() and not hung_up.done():
@@ -76,6 +88,8 @@ class AdminServer:
                     hung_up.cancel()
             except AgentError as error:
                 send(str(error), error.exit_status)
+            writer.close()
+            await asyncio.wait_for(writer.wait_closed(), SILENCE_LIMIT)  # for a long reply
 
 
 async def _end_of(reader: asyncio.StreamReader) -> None:

@@ -8,19 +8,24 @@ import msgspec
 from msgspec.structs import replace
 
 from mps_agent.linux import files
+from mps_agent.linux.documents import BadFile, read_document, set_aside
 from mps_agent.linux.logs import FailureLog, group_log
+from mps_agent.model.gpu import Binding
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import ContainerMounts, GroupPaths
-from mps_agent.model.status import GroupStatus
+from mps_agent.model.status import Gate, GroupStatus
 from mps_agent.rundir.admin_server import AdminServer, Answer
 from mps_agent.rundir.gate import Ceiling
+from mps_agent.rundir.heartbeat import node_monotonic
 from mps_agent.rundir.lock import GroupLock
+from mps_agent.rundir.shm import trim_if_nearly_full
+from mps_agent.rundir.status import read_status
 
 
 class GroupDirectory(GroupLock):
     """This adapter does all that an agent reads or writes in one group's directory."""
 
-    def __init__(self, paths: GroupPaths, gpu_uuid: str, mounts: ContainerMounts | None) -> None:
+    def __init__(self, paths: GroupPaths, binding: Binding, mounts: ContainerMounts | None) -> None:
         super().__init__(paths, mounts)
         self._log = group_log(paths.name)
         self._status = files.LiveFile(paths.status)
@@ -28,53 +33,80 @@ class GroupDirectory(GroupLock):
         self._write_failures = FailureLog(self._log, "writing status.json")
         self._admin = AdminServer(paths.admin_socket)
         self._shm = files.inode_of(Path("/dev/shm"))
-        self._no_overrides = Overrides(gpu=gpu_uuid)
+        self._binding = binding
+        self._bound = False
+        self._no_overrides = Overrides(gpu=binding.uuid)
+        self._overrides_unread = False
         self._saved = self._read_overrides()
-        self.overrides = self._saved if self._saved.gpu == gpu_uuid else self._no_overrides
+        self.overrides = self._saved if self._saved.gpu == binding.uuid else self._no_overrides
 
-    async def repair(self, answer: Answer) -> None:
+    def last_status(self) -> GroupStatus | None:
+        """Return what the last agent of this group and GPU published, if there was one."""
+        last = read_status(self.paths)
+        return last if last.gpu.uuid == self._binding.uuid else None
+
+    def repair(self, answer: Answer) -> None:
         """Make again whatever has been deleted. Raises AgentError or OSError."""
         self.take()
-        await self._admin.listen(answer)
+        self._admin.listen(answer)
         self.save_overrides()
+        if not (self._bound and self.paths.binding.exists()):
+            with contextlib.suppress(FileNotFoundError):
+                try:
+                    read_document(self.paths.binding, Binding, 4096)
+                except BadFile:
+                    set_aside(self.paths.binding)
+            files.replace(self.paths.binding, msgspec.json.encode(self._binding))
+            self._bound = True
+
+    async def trim_shm(self) -> None:
+        await trim_if_nearly_full(self.paths.shm, self._log)
 
     def save_overrides(self) -> None:
         """Write `overrides` to its file, if that is out of date. Raises OSError."""
         path = self.paths.overrides
-        lost = self.overrides != self._no_overrides and not path.exists()
-        if lost or self.overrides != self._saved:
+        deleted = self.overrides != self._no_overrides and not path.exists()
+        if deleted or self.overrides != self._saved:
+            if self._overrides_unread:
+                set_aside(path)
+                self._overrides_unread = False
             files.replace(path, msgspec.json.encode(self.overrides))
             self._saved = self.overrides
 
-    def publish(self, status: GroupStatus, gate_open: bool) -> bool:
+    def publish(self, status: GroupStatus, gate: Gate) -> bool:
         """Write `status.json` and `ceiling.json`, and return whether that worked."""
         if not self.held:
             return False
-        status = replace(status, updated_at=datetime.now(UTC))
         try:
+            now = datetime.now(UTC)
+            status = replace(status, updated_at=now, updated_monotonic=node_monotonic())
             self._status.write(msgspec.json.encode(status))
             with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
-                self._ceiling.write(msgspec.json.encode(Ceiling.of(status, gate_open, self._shm)))
+                self._ceiling.write(msgspec.json.encode(Ceiling.of(status, gate, self._shm)))
         except OSError as error:
-            self._ceiling.close()  # what it says may be out of date, so let nobody through on it
+            self.close_gate()
             self._write_failures.failed(error.strerror)
             return False
         self._write_failures.worked()
         return True
 
+    def close_gate(self) -> None:
+        """Let nobody through on a `ceiling.json` that may be out of date. This cannot fail."""
+        self._ceiling.close()
+
     def withdraw(self) -> None:
-        """Stop answering, and show readers that no agent stands behind the files."""
+        """Stop answering, and show readers that this agent no longer stands behind the files."""
+        super().withdraw()
         self._admin.close(unlink=self.held)
         self._status.close()
         self._ceiling.close()
 
     def _read_overrides(self) -> Overrides:
         try:
-            return msgspec.json.decode(
-                files.read_live(self.paths.overrides, 4096)[0], type=Overrides
-            )
-        except (FileNotFoundError, NotADirectoryError):
+            return read_document(self.paths.overrides, Overrides, 4096)[0]
+        except FileNotFoundError:
             pass
-        except (OSError, ValueError, RecursionError) as error:
-            self._log.warning("ignoring %s: %s", self.paths.overrides, error)
+        except BadFile as error:
+            self._log.warning("going by the configured limits, since %s", error)
+            self._overrides_unread = True
         return self._no_overrides

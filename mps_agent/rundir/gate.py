@@ -6,14 +6,14 @@ Reservations run for months, so fields are only ever added.
 
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from mps_agent.linux.files import read_live, socket_inode
+from mps_agent.linux.documents import BadFile, read_document
+from mps_agent.linux.files import is_listening, socket_inode
 from mps_agent.model.limits import Limits, lowest
 from mps_agent.model.paths import CEILING_FILE
-from mps_agent.model.status import STALE_AFTER, GroupStatus, Timestamp
-from mps_agent.rundir.status import age
+from mps_agent.model.status import STALE_AFTER, Gate, GroupStatus, Timestamp
+from mps_agent.rundir.heartbeat import heartbeat_age
 
 
 class Ceiling(Struct, frozen=True):
@@ -21,7 +21,9 @@ class Ceiling(Struct, frozen=True):
 
     version: int = 1
     updated_at: Timestamp | None = None
+    updated_monotonic: float | None = None
     open: bool = False  # a daemon answers, and is not on its way out
+    awaits_tenants: bool = False  # the ceiling has yet to follow the tenants' shares
     state: str = ""
     reason: str = ""
     gpu_memory_mib: int | None = None
@@ -32,11 +34,13 @@ class Ceiling(Struct, frozen=True):
     shm: str | None = None  # the servers' /dev/shm, by `inode_of`
 
     @classmethod
-    def of(cls, status: GroupStatus, is_open: bool, shm: str | None) -> "Ceiling":
+    def of(cls, status: GroupStatus, gate: Gate, shm: str | None) -> "Ceiling":
         one_uid = status.clients and status.servers and not status.multi_user
         return cls(
             updated_at=status.updated_at,
-            open=is_open,
+            updated_monotonic=status.updated_monotonic,
+            open=gate is not Gate.CLOSED,
+            awaits_tenants=gate is Gate.AWAITING_TENANTS,
             state="draining" if status.draining else status.state,
             reason=status.reason,
             gpu_memory_mib=status.gpu.memory_mib,
@@ -50,28 +54,31 @@ class Ceiling(Struct, frozen=True):
 def read_ceiling(pipe: Path) -> Ceiling:
     """Read the file. It reads as closed, with the reason, unless agent and daemon live."""
     try:
-        data, alive = read_live(pipe / CEILING_FILE, 1 << 16)
-        ceiling = msgspec.json.decode(data, type=Ceiling)
+        ceiling, alive = read_document(pipe / CEILING_FILE, Ceiling, 1 << 16)
     except FileNotFoundError:
         return Ceiling(reason="the group's agent has not started yet")
-    except (OSError, ValueError) as error:
-        return Ceiling(reason=f"cannot read {pipe / CEILING_FILE}: {error}")
+    except (OSError, BadFile) as error:
+        return Ceiling(reason=str(error))
     if not alive:
         return Ceiling(reason="the group's agent is not running")
-    if age(ceiling.updated_at) > STALE_AFTER:
+    if heartbeat_age(ceiling.updated_at, ceiling.updated_monotonic) > STALE_AFTER:
         return Ceiling(reason="the heartbeat of the group's agent is stale")
     if not ceiling.open:
         return Ceiling(reason=f"MPS is {ceiling.state}: {ceiling.reason}".removesuffix(": "))
     if not socket_inode(pipe / "control"):
         return Ceiling(reason="the daemon's control socket is missing")
+    if not is_listening(pipe / "control"):  # its agent may not have noticed yet
+        return Ceiling(reason="no daemon listens on its socket")
     return ceiling
 
 
-def gate_blocker(pipe: Path, share: Limits) -> str | None:
+def gate_blocker(pipe: Path, share: Limits, for_tenant: bool = True) -> str | None:
     """Say why a client that started now would not get exactly its share, or return None."""
     ceiling = read_ceiling(pipe)
     if not ceiling.open:
         return ceiling.reason
+    if for_tenant and ceiling.awaits_tenants:
+        return "the agent has not set the ceiling for this pod yet"
     if not ceiling.limits.covers(lowest([share, Limits(ceiling.gpu_memory_mib)])):
         return f"the ceiling ({ceiling.limits}) does not cover this share ({share})"
     return None

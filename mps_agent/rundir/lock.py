@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from mps_agent.linux import files
+from mps_agent.linux.shortage import is_shortage
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import MAX_PIPE_PATH, ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Code
@@ -47,10 +48,16 @@ def check_location(paths: GroupPaths) -> None:
 
 def is_locked(paths: GroupPaths) -> bool:
     """Say whether an agent, even a hung one, holds the group."""
-    try:
-        return files.read_live(paths.lock, 0)[1]
-    except FileNotFoundError:
-        return False
+    # The published files count too, since a paused agent cannot repair a deleted lock file.
+    return any(map(files.has_live_writer, (paths.lock, paths.status, paths.ceiling)))
+
+
+def _busy(paths: GroupPaths) -> GroupBusy:
+    return GroupBusy(
+        f"another mps-agent already supervises group {paths.name} in {paths.root}. "
+        "Stop that one first, or see it with `mps-agent status`.",
+        Code.GROUP_BUSY,
+    )
 
 
 class GroupLock:
@@ -67,6 +74,17 @@ class GroupLock:
     def held(self) -> bool:
         return self._lock is not None and files.is_at(self._lock, self.paths.lock)
 
+    @property
+    def lost(self) -> bool:
+        """Whether the group was ours, and another agent has taken it after a deletion."""
+        return (
+            self.held_since < math.inf and not self.held and files.has_live_writer(self.paths.lock)
+        )
+
+    def withdraw(self) -> None:
+        """Act no more as the group's agent. A later `take` starts afresh."""
+        self.held_since = math.inf
+
     def take(self, furnish: bool = True) -> None:
         """Hold the group, and make whatever is missing. Safe to repeat."""
         paths = self.paths
@@ -81,6 +99,9 @@ class GroupLock:
                 self._make(paths.shm, 0o1777)
                 _label(self._mounts.selinux_label, paths.pipe, paths.shm)
         except OSError as error:
+            if is_shortage(error):
+                message = f"cannot use {paths.directory}: {error.strerror}."
+                raise AgentError(message, Code.OUT_OF_RESOURCES) from error
             raise UsageError(
                 f"cannot write to {paths.directory}: {error.strerror}. "
                 "Run as root, or choose a writable --root."
@@ -116,6 +137,8 @@ class GroupLock:
         paths = self.paths
         self.release()
         check_location(paths)
+        if self.held_since == math.inf and is_locked(paths):
+            raise _busy(paths)
         self._made.clear()
         for directory in (*reversed(paths.root.parents), paths.root):
             if not directory.exists():
@@ -128,11 +151,7 @@ class GroupLock:
             return
         if not files.try_lock(lock):
             os.close(lock)
-            raise GroupBusy(
-                f"another mps-agent already supervises group {paths.name} in {paths.root}. "
-                "Stop that one first, or see it with `mps-agent status`.",
-                Code.GROUP_BUSY,
-            )
+            raise _busy(paths)
         self._lock = lock
         self.held_since = time.monotonic()
         if is_new:

@@ -2,25 +2,19 @@
 
 import os
 import re
-from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.linux.files import read_live
+from mps_agent.linux.documents import BadFile, read_document
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import GroupPaths, is_group_name
 from mps_agent.model.reasons import Code, code_from_message
-from mps_agent.model.status import STALE_AFTER, VERSION, GroupStatus, State
+from mps_agent.model.status import STALE_AFTER, GroupStatus, State
 from mps_agent.model.text import duration
+from mps_agent.rundir.heartbeat import heartbeat_age
 
 MAX_BYTES = 1 << 20
-
-
-class _Versioned(Struct):
-    version: int
 
 
 def groups_under(root: Path) -> list[GroupPaths]:
@@ -37,10 +31,6 @@ def groups_under(root: Path) -> list[GroupPaths]:
     return [g for g in groups if os.path.lexists(g.pipe) or os.path.lexists(g.status)]
 
 
-def age(updated_at: datetime | None) -> float:
-    return (datetime.now(UTC) - updated_at).total_seconds() if updated_at else float("inf")
-
-
 def read_status(paths: GroupPaths) -> GroupStatus:
     """Read one group's status. It never fails or waits: a bad file spoils only its own row."""
 
@@ -50,21 +40,19 @@ def read_status(paths: GroupPaths) -> GroupStatus:
         )
 
     try:
-        data, alive = read_live(paths.status, MAX_BYTES)
-        version = msgspec.json.decode(data, type=_Versioned).version
-        if version != VERSION:
-            newer = f"status.json has format {version}; read it with a newer mps-agent"
-            return unknown(Code.STATUS_UNREADABLE, newer)
-        status = msgspec.json.decode(data, type=GroupStatus)
+        status, alive = read_document(paths.status, GroupStatus, MAX_BYTES)
     except FileNotFoundError:
         return unknown(Code.NO_AGENT, "no agent has published a status")
     except OSError as error:
-        return unknown(Code.STATUS_UNREADABLE, f"cannot read status.json: {error.strerror}")
-    except (ValueError, RecursionError) as error:
-        return unknown(Code.STATUS_UNREADABLE, f"status.json is corrupt: {error}")
+        return unknown(Code.STATUS_UNREADABLE, f"cannot read {paths.status}: {error.strerror}")
+    except BadFile as error:
+        return unknown(Code.STATUS_UNREADABLE, str(error))
 
     code = status.reason_code or code_from_message(status.reason)
-    status, seconds = replace(status, name=paths.name, reason_code=code), age(status.updated_at)
+    status = replace(status, name=paths.name, reason_code=code)
+    if not alive:  # it may be from before a reboot, which restarted the monotonic clock
+        status = replace(status, updated_monotonic=None)
+    seconds = heartbeat_age(status.updated_at, status.updated_monotonic)
     if alive and seconds <= STALE_AFTER:
         return status
     last = f"; it was {status.state} {duration(seconds)} ago" if status.updated_at else ""

@@ -3,9 +3,14 @@
 import asyncio
 
 from mps_agent.linux.logs import Log
+from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 from mps_agent.nvml.device import DEADLINE, Device
 from mps_agent.supervisor.usage import UsageTracker
+
+RESTORE_DEADLINE = 7.0  # with the reaping, within the systemd unit's 10 s
+SLOW_AFTER = 0.4  # with the reaping, within the 2 s of a pod that is deleted without grace
+_LEFT_EXCLUSIVE = "the GPU stays in exclusive compute mode until the next agent or `mps-agent reap`"
 
 
 class GpuControl:
@@ -27,18 +32,28 @@ class GpuControl:
             )
         return ended
 
-    async def restore_mode(self, deadline: float) -> None:
-        await self._set_mode(False, deadline)
+    async def restore_mode(self) -> None:
+        """Put the compute mode back as it was before the agent. Raises AgentError."""
+        restoring = asyncio.ensure_future(self._set_mode(False, RESTORE_DEADLINE))
+        try:
+            if not await within(SLOW_AFTER, [restoring]):  # said now, since SIGKILL may come first
+                self._log.error("NVML is slow; if the agent is killed now, %s", _LEFT_EXCLUSIVE)
+            if not await within(RESTORE_DEADLINE - SLOW_AFTER, [restoring]):
+                self.mode_problem = "NVML does not answer"
+        finally:
+            restoring.cancel()
         if self.mode_problem:
-            self._log.error("%s; `mps-agent reap` tries again", self.mode_problem.rstrip("."))
+            raise AgentError(f"{self.mode_problem.rstrip('.')}; so {_LEFT_EXCLUSIVE}.")
 
     async def release(self) -> None:
         """Leave nothing of the agent's on the GPU. Raises AgentError."""
         async with self._turn:
             if not self.released:
-                await self.restore_mode(DEADLINE)
                 self._usage.forget()
-                await self._device.release()
+                try:
+                    await self.restore_mode()
+                finally:
+                    await self._device.release()
                 self.released = True
 
     async def _set_mode(self, exclusive: bool | None, deadline: float) -> None:

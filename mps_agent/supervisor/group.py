@@ -10,7 +10,7 @@ from mps_agent.linux.logs import FailureLog, group_log
 from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import Changes, clock, within
 from mps_agent.model.errors import AgentError
-from mps_agent.model.status import HEARTBEAT_INTERVAL, GroupStatus, State
+from mps_agent.model.status import HEARTBEAT_INTERVAL, Gate, GroupStatus, State
 from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device
 from mps_agent.rundir.admin import Progress, Request
@@ -19,7 +19,14 @@ from mps_agent.supervisor import machine
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.gpu import GpuControl
 from mps_agent.supervisor.machine import Phase
-from mps_agent.supervisor.policy import Decision, Observed, Orphans, Shutdown, decide
+from mps_agent.supervisor.policy import (
+    Decision,
+    Observed,
+    Orphans,
+    Shutdown,
+    decide,
+    first_needs,
+)
 from mps_agent.supervisor.report import report
 from mps_agent.supervisor.requests import Requests
 from mps_agent.supervisor.runner import DaemonRunner, DaemonSpec
@@ -43,13 +50,15 @@ class Group:
         self._daemon, self._directory = daemon, directory
         self._log = log = group_log(desired.name)
         self._runner = DaemonRunner(daemon, directory, log, self._reconcile)
-        self._usage = UsageTracker(daemon, device, log)
+        last = directory.last_status()
+        self._usage = UsageTracker(daemon, device, log, last)
         self._gpu = GpuControl(device, self._usage, log)
         self._requests = Requests(self, self._runner, daemon, self._gpu, directory, self._reconcile)
         self._tasks = Tasks(log)
         self._changes = Changes()
-        self._decision = Decision()
-        self._published: tuple[GroupStatus, bool] | None = None
+        self._decision = Decision(needs=first_needs(desired, last, clock()))
+        self._failure_log = FailureLog(log, "updating the status")
+        self._published: tuple[GroupStatus, Gate] | None = None
         self._logged = ""
         self._shutdown: Shutdown | None = None
         self._wrong_user_mode = False
@@ -60,6 +69,8 @@ class Group:
         self._reconcile()
         self._tasks.keep("keeping the directory", self._tend_directory)
         self._tasks.keep("watching the GPU", self._tend_gpu, self._forget_usage)
+        if desired.mounts:
+            self._tasks.keep("limiting shm/", self._tend_shm)
 
     def update(self, desired: Desired) -> None:
         """Change what is wanted. The name and the GPU must stay the same."""
@@ -94,10 +105,11 @@ class Group:
         self,
         serve_while: Callable[[], bool] = lambda: False,
         may_delete: Callable[[], Awaitable[bool]] | None = None,
-    ) -> None:
+    ) -> bool:
         """End the group: serve its clients while `serve_while` holds, then reap every process.
 
-        The directory is deleted if no client was cut off and `may_delete` agrees.
+        The directory is deleted if no client was cut off and `may_delete` agrees. The result is
+        False if the compute mode could not be restored.
         """
         while serve_while() and (clients := await self.clients()):
             self._shutdown = Shutdown(serving=True, clients=len(clients))
@@ -105,11 +117,17 @@ class Group:
             await asyncio.sleep(QUICK_LOOK / 2)
         self._shutdown = Shutdown(serving=False, clients=len(self._usage.clients()))
         self._tasks.cancel()
+        self._runner.apply(None)  # even if a shortage keeps the policy from being asked
         self._reconcile()
         await self.until(lambda: self._runner.machine.phase is Phase.STOPPED)
         if self._daemon.orphans:
             self._log.error("%s", Orphans(self._daemon.orphans))
-        await self._gpu.restore_mode(QUICK_LOOK)
+        restored = True
+        try:
+            await self._gpu.restore_mode()
+        except AgentError as error:
+            self._log.error("%s", error)
+            restored = False
         self._directory.withdraw()
         self._daemon.close()
         if may_delete and not self._shutdown.clients and await may_delete():
@@ -118,14 +136,25 @@ class Group:
             except OSError as error:
                 self._log.warning("cannot remove the group's directory: %s", error)
         self._directory.release()
+        return restored
 
     def _reconcile(self, heartbeat: bool = False) -> None:
+        """Decide, act and publish. If that fails, the gate is closed until a later call works."""
+        self._changes.announce()  # waiters run later, and then find the new status
+        try:
+            self._decide_and_publish(heartbeat)
+            self._failure_log.worked()
+        except Exception as error:
+            self._directory.close_gate()
+            self._published = None
+            self._failure_log.crashed(error)
+
+    def _decide_and_publish(self, heartbeat: bool) -> None:
         desired, overrides = self.desired, self._directory.overrides
         observed = self._observe()
         self._decision = decision = decide(desired, overrides, observed, clock())
         spec = DaemonSpec(decision.limits, desired.settings, desired.blocker)
         self._runner.apply(spec if decision.run_daemon else None)
-        self._changes.announce()  # waiters run later, and then find the new status
         self.status = report(desired, overrides, observed, decision, self._daemon, self._usage)
         self._log_state()
         self._publish(heartbeat)
@@ -138,6 +167,9 @@ class Group:
         return Observed(
             machine=now,
             health=health,
+            probed=reading.wanted if reading else None,
+            has_clients=bool(self._usage.account.clients),
+            pipe_holders=self._runner.pipe_holders,
             orphans=self._usage.orphans,
             faulted_pods=[f"{t.namespace}/{t.name}" for t in self._usage.tenants if t.must_restart],
             exclusive=self._gpu.exclusive,
@@ -164,12 +196,14 @@ class Group:
 
     def _publish(self, heartbeat: bool) -> None:
         """Write the status if it has news. Figures that change at every probe wait for a beat."""
-        news = replace(self.status, probe_seconds=None, sampled_monotonic=None)
+        news = replace(
+            self.status, probe_seconds=None, sampled_monotonic=None, limits_verified_at=None
+        )
         if news.state is State.STARTING and not self._runner.machine.answered:
             news = replace(news, daemon_pid=None)  # a write takes as long as a step of a launch
-        latest = news, self._decision.gate_open
+        latest = news, self._decision.gate
         if heartbeat or latest != self._published:
-            written = self._directory.publish(self.status, self._decision.gate_open)
+            written = self._directory.publish(self.status, self._decision.gate)
             self._published = latest if written else None
 
     async def _tend_directory(self) -> None:
@@ -178,8 +212,11 @@ class Group:
         while True:
             began = clock()
             try:
-                await self._directory.repair(self.request)
+                self._runner.resume()
+                self._runner.stand_down_if_displaced()
+                self._directory.repair(self.request)
                 self._daemon.save_record()
+                self._daemon.cap_files()
                 failures.worked()
             except (AgentError, OSError) as error:
                 if self._daemon.has_inherited:  # before that, the launch reports it
@@ -189,6 +226,17 @@ class Group:
                 await asyncio.sleep(max(0.1, began + HEARTBEAT_INTERVAL - clock()))
             else:
                 await self.until(lambda: self._daemon.has_inherited, HEARTBEAT_INTERVAL)
+
+    async def _tend_shm(self) -> None:
+        failures = FailureLog(self._log, "limiting shm/")
+        while True:
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
+            try:
+                if self._directory.held:
+                    await self._directory.trim_shm()
+                failures.worked()
+            except OSError as error:
+                failures.failed(error.strerror)
 
     async def _tend_gpu(self) -> None:
         """Sample the GPU and keep its compute mode, or keep it closed for a stopped group."""

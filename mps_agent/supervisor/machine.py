@@ -164,6 +164,8 @@ def step(m: Machine, event: Event, now: float) -> Step:
             return m, None
         case _, Stop():
             return Machine(Phase.REAPING, restarts=m.restarts), Action.REAP
+        case Phase.RETIRING, Restart(False):
+            return m, None  # a new action would cancel a forced restart half-way
         case _, Restart(cut_off_clients):
             m = _retiring(m, Cause.REQUESTED, "an operator asked for a restart")
             return replace(m, failures=0), Action.REAP if cut_off_clients else Action.RETIRE

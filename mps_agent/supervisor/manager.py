@@ -8,16 +8,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.linux.logs import FailureLog, group_log, log
+from mps_agent.linux.mounts import is_mounted
 from mps_agent.linux.service import Signals
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Binding
 from mps_agent.model.status import State
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.programs import Programs
 from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.device import Device
+from mps_agent.rundir.binding import read_binding
 from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.rundir.removal import reason_to_keep
+from mps_agent.settings import MachineSettings
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.group import Group
 
@@ -42,11 +46,13 @@ class GroupManager:
 
         With `wait_for_lock`, a group that cannot have its directory is `down` until it can.
         """
-        directories = [GroupDirectory(each.paths, each.gpu.uuid, each.mounts) for each in wanted]
+        directories = [GroupDirectory(each.paths, _binding(each), each.mounts) for each in wanted]
         with contextlib.ExitStack() as on_failure:
-            for directory in () if wait_for_lock else directories:
-                on_failure.callback(directory.undo)
-                directory.take()
+            for desired, directory in zip(wanted, directories, strict=True):
+                if not wait_for_lock:
+                    on_failure.callback(directory.undo)
+                    directory.take()
+                    _refuse_another_gpus_directory(desired)
             on_failure.pop_all()
         for desired, directory in zip(wanted, directories, strict=True):
             paths, uuid = directory.paths, desired.gpu.uuid
@@ -87,7 +93,8 @@ class GroupManager:
         def patient() -> bool:
             return clock() < deadline and signals.stops < 2
 
-        await asyncio.gather(*(group.close(patient) for group in self.groups.values()))
+        if not all(await asyncio.gather(*(g.close(patient) for g in self.groups.values()))):
+            raise AgentError("a GPU is left in exclusive compute mode. Run `mps-agent reap`.")
         log.info("stopped")
 
     async def _drop_when_idle(self, group: Group, successor: Desired | None) -> None:
@@ -105,3 +112,19 @@ class GroupManager:
             group_log(meanwhile.name).info("%s, as configured", change)
             await group.close(may_delete=unused)
             del self.groups[meanwhile.gpu.uuid]
+
+
+def _binding(desired: Desired) -> Binding:
+    # A reservation sees its GPU as index 0, whichever it is.
+    index = desired.gpu.index if isinstance(desired.settings, MachineSettings) else None
+    return Binding(uuid=desired.gpu.uuid, index=index, simulated=desired.gpu.simulated)
+
+
+def _refuse_another_gpus_directory(desired: Desired) -> None:
+    """Let a name pass to another GPU only while no container would be led there."""
+    bound = read_binding(desired.paths)
+    if bound and bound.uuid != desired.gpu.uuid and is_mounted(desired.paths.directory):
+        raise AgentError(
+            f"group {desired.name} is for {bound.uuid}, and a container has it mounted. End that "
+            f"container, or give {desired.gpu} another name."
+        )

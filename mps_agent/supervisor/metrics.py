@@ -4,18 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Metric, disable_created_metrics, start_http_server
+from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from mps_agent.linux.tasks import Tasks
-from mps_agent.linux.waiting import in_thread
-from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MIB
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import plain
-from mps_agent.rundir.status import age, read_all, read_status
+from mps_agent.rundir.heartbeat import heartbeat_age
+from mps_agent.rundir.status import read_all, read_status
 from mps_agent.settings import ServiceSettings
+from mps_agent.supervisor.scraping import serve_metrics as serve_metrics
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
 # Name, without `mps_agent_`, to help text.
@@ -64,7 +64,9 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     yield Point("group_info", {key: plain(text or "") for key, text in info.items()}, 1)
     for state in State:
         yield Point("state", {"state": state.value}, group.state is state)
-    yield Point("heartbeat_age_seconds", {}, age(group.updated_at) if group.updated_at else None)
+    if group.updated_at:
+        age = heartbeat_age(group.updated_at, group.updated_monotonic)
+        yield Point("heartbeat_age_seconds", {}, age)
     for cause, number in (dict.fromkeys(RESTART_CAUSES, 0) | group.restart_causes).items():
         yield Point("restarts_total", {"cause": plain(cause)}, number)
     yield Point("gpu_memory_bytes", {}, _bytes(group.gpu.memory_mib))
@@ -130,25 +132,6 @@ class GroupCollector(Collector):
             for key, value in series[name].items():
                 metric.add_sample(full, dict(key), value)
             yield metric
-
-
-def serve_metrics(collector: Collector, address: str | None, port: int, tasks: Tasks) -> None:
-    """Serve from threads of their own, so that a slow scraper holds nothing up."""
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
-    registry.register(collector)
-    try:
-        server, thread = start_http_server(port, address or "0.0.0.0", registry)
-    except OSError as error:
-        raise AgentError(f"cannot serve metrics on port {port}: {error.strerror}.") from error
-    server.RequestHandlerClass.timeout = 10  # type: ignore[attr-defined]
-    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up
-
-    def take_over() -> None:
-        thread.join()  # the library's own thread, which ends only by an error
-        server.serve_forever()
-
-    tasks.keep("serving metrics", lambda: in_thread(take_over))
 
 
 def serve_group_metrics(

@@ -6,10 +6,12 @@ from mps_agent.linux.logs import log
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.nvml.discovery import Inventory, discover
+from mps_agent.rundir.binding import read_bindings
 from mps_agent.rundir.lock import check_location
 from mps_agent.settings import MachineSettings
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.manager import Backend
+from mps_agent.supervisor.numbering import recorded_numbers, renumber
 
 Describe = Callable[[Sequence[Gpu]], list[Desired]]
 
@@ -17,46 +19,88 @@ Describe = Callable[[Sequence[Gpu]], list[Desired]]
 class Plan:
     """A plan says what is desired of each GPU. One that answers NVML late joins when it does."""
 
-    def __init__(self, inventory: Inventory, describe: Describe) -> None:
-        self._inventory, self._describe = inventory, describe
-        self._gpus = inventory.usable
-        self._desired = describe(self._gpus)
+    def __init__(self, inventory: Inventory, settings: MachineSettings, describe: Describe) -> None:
+        self._inventory, self._settings, self._describe = inventory, settings, describe
         self._logged: set[str] = set()
+        self.found = inventory.usable  # under NVML's own indexes
+        self._desired = self._work_out()
 
     def desired(self) -> list[Desired]:
         problems = self._inventory.problems
-        if self._gpus != self._inventory.usable:
-            self._gpus = self._inventory.usable
+        if self.found != self._inventory.usable:
+            self.found = self._inventory.usable
             try:
-                self._desired = self._describe(self._gpus)
+                self._desired = self._work_out()
             except AgentError as error:
                 problems.append(error)
-        for problem in sorted(set(map(str, problems)) - self._logged):
-            self._logged.add(problem)
-            log.warning("skipping a GPU: %s", problem)
+        for problem in sorted(map(str, problems)):
+            self._warn_once(f"skipping a GPU: {problem}")
         return self._desired
+
+    def _work_out(self) -> list[Desired]:
+        bindings = read_bindings(self._settings.root, self._settings.simulate)
+        gpus = renumber(self.found, bindings, self._inventory.total)
+        indexes = {gpu.uuid: gpu.index for gpu in self.found}
+        for gpu in gpus:
+            if gpu.index != indexes[gpu.uuid]:
+                self._warn_once(
+                    f"NVML lists {gpu.uuid} as GPU {indexes[gpu.uuid]}, but here it is GPU "
+                    f"{gpu.index}, so that each group in {self._settings.root} keeps its GPU"
+                )
+        return self._describe(gpus)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            log.warning("%s", message)
 
 
 async def make_plan(
     settings: MachineSettings, backend: Backend, describe: Describe, known: Sequence[Gpu] = ()
 ) -> Plan:
     """Find the GPUs, and raise if the settings cannot be followed on this machine."""
-    inventory = await discover(backend.gpus, settings.gpus, known)
-    problems = inventory.problems
+    named = await _by_number(settings, backend, known)
+    inventory = await discover(backend.gpus, named, known)
     if not inventory.total:
         raise AgentError(
             "NVML shows no GPU. Check `nvidia-smi -L`; in a container, NVIDIA_VISIBLE_DEVICES."
         )
-    for problem in problems:
-        if settings.gpus and isinstance(problem, UsageError):
+    # A GPU that has a group and is gone must not keep the others from their agent.
+    lost = [
+        lookup.exception()
+        for name, lookup in inventory.lookups.items()
+        if name not in settings.gpus and lookup.done()
+    ]
+    fatal = [problem for problem in inventory.problems if settings.gpus and problem not in lost]
+    for problem in fatal:
+        if isinstance(problem, UsageError):
             raise problem
-    if not inventory.usable or (settings.gpus and problems):
-        raise AgentError(" ".join(sorted(map(str, problems))))
-    plan = Plan(inventory, describe)
+    if fatal or not inventory.usable:
+        raise AgentError(" ".join(sorted(map(str, inventory.problems))))
+    plan = Plan(inventory, settings, describe)
     backend.find_programs()
-    for desired in describe(inventory.usable):
+    for desired in plan.desired():
         check_location(desired.paths)
     return plan
+
+
+async def _by_number(
+    settings: MachineSettings, backend: Backend, known: Sequence[Gpu]
+) -> list[int | str]:
+    """Return the chosen GPUs, with a UUID in place of each number that NVML now uses otherwise."""
+    if not settings.gpus:
+        return []
+    bindings = read_bindings(settings.root, settings.simulate)
+    numbers = recorded_numbers(bindings)
+    uuids = {number: uuid for uuid, number in numbers.items() if number in settings.gpus}
+    present = await discover(backend.gpus, list(uuids), known) if uuids else None
+    for number, lookup in present.lookups.items() if present else ():
+        found = lookup.result().uuid if lookup.done() and not lookup.exception() else None
+        # It is in its place, or a new GPU has taken the place of one without a numbered directory.
+        is_new = found is not None and found not in numbers and f"gpu{number}" not in bindings
+        if isinstance(number, int) and (numbers.get(found or "") == number or is_new):
+            del uuids[number]
+    return [uuids.get(each, each) if isinstance(each, int) else each for each in settings.gpus]
 
 
 def as_configured(

@@ -1,5 +1,6 @@
 """Decides a group's limits, compute mode, gate, state and reason. No I/O happens here."""
 
+import math
 from collections.abc import Collection
 
 from msgspec import Struct
@@ -7,13 +8,15 @@ from msgspec import Struct
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import State
+from mps_agent.model.status import Gate, GroupStatus, State
 from mps_agent.model.text import count, listing
+from mps_agent.mps.protocol import FrontEnd
 from mps_agent.supervisor import health
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
 
+FIRST_LIST_WITHIN = 10.0
 TOLERATED_BLOCKS = 3  # someone's one-off command is no news
 
 
@@ -39,6 +42,7 @@ class Needs(Struct, frozen=True):
 
     present: Limits = Limits()
     earlier: tuple[tuple[Limits, float], ...] = ()  # each with the end of its hold-down
+    first_list_due: float = -math.inf  # until then, a new agent waits to learn the tenants
 
 
 class Shutdown(Struct, frozen=True):
@@ -53,6 +57,9 @@ class Observed(Struct, frozen=True):
 
     machine: Machine = Machine()
     health: Health = Health()
+    probed: Limits | None = None  # what the last probe set
+    has_clients: bool = False
+    pipe_holders: Collection[FrontEnd] = ()
     orphans: Orphans | None = None
     faulted_pods: Collection[str] = ()
     exclusive: bool | None = None  # the compute mode that was last tried
@@ -69,7 +76,7 @@ class Decision(Struct, frozen=True):
     run_daemon: bool = False
     limits: Limits = Limits()
     exclusive: bool = False
-    gate_open: bool = False
+    gate: Gate = Gate.CLOSED
     state: State = State.STARTING
     reason: Reason = Reason()
     pending: str | None = None  # a change that waits for the clients to leave
@@ -85,30 +92,54 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     shutdown, machine = observed.shutdown, observed.machine
     run_daemon = not overrides.stopped and (shutdown is None or shutdown.serving)
 
-    needs = _needs(desired.tenancy or Tenancy(), observed.needs, now)
+    needs = _needs(desired.tenancy, observed, now) if desired.tenancy else Needs()
     ceiling = highest([needs.present, *(limits for limits, _ in needs.earlier)])
-    limits = lowest([overrides.limits(desired.limits), ceiling])
+    configured = overrides.limits(desired.limits)
+    limits = lowest([configured, ceiling])
 
     exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
     answering = machine.answered and not machine.misses
-    gate_open = run_daemon and answering and not observed.draining and shutdown is None
+    gate = Gate.OPEN
+    if not run_daemon or not answering or observed.draining or shutdown:
+        gate = Gate.CLOSED
+    elif desired.tenancy and (
+        now < needs.first_list_due
+        or (desired.tenancy.known and not _shares(desired.tenancy))  # whoever waits is not seen yet
+        or observed.probed == configured != limits  # the daemon has not been told yet
+    ):
+        gate = Gate.AWAITING_TENANTS
     state, reason = _state(desired, observed, run_daemon, exclusive, now)
     pending = desired.pending
     if observed.wrong_user_mode and not pending:
         pending = "the daemon restarts to change multi-user mode once its clients have left"
-    return Decision(run_daemon, limits, exclusive, gate_open, state, reason, pending, needs)
+    return Decision(run_daemon, limits, exclusive, gate, state, reason, pending, needs)
 
 
-def _needs(tenancy: Tenancy, before: Needs, now: float) -> Needs:
+def first_needs(desired: Desired, last: GroupStatus | None, now: float) -> Needs:
+    """Return a new agent's needs. It keeps the last one's ceiling until it has seen the tenants."""
+    ceiling = last.wanted_limits if last else Limits()
+    memory_fits = 0 < (ceiling.memory_mib or 0) <= desired.gpu.memory_mib
+    usable = memory_fits and 0 < (ceiling.thread_percentage or 100) <= 100
+    return Needs(ceiling if usable else Limits(), first_list_due=now + FIRST_LIST_WITHIN)
+
+
+def _shares(tenancy: Tenancy) -> list[Limits]:
+    return [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
+
+
+def _needs(tenancy: Tenancy, observed: Observed, now: float) -> Needs:
     """Follow the largest share. Without known MPS tenants, that is the whole GPU.
 
     An earlier need is held down for a while: a client keeps for life what it got, and a tenant
-    that has passed its gate may not have been seen yet.
+    that has passed its gate may not have been seen yet. The whole GPU is held only for a client
+    that runs already, since no gate opens on it while the tenants are known.
     """
-    shares = [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
-    present = highest(shares if tenancy.known else [])
+    before = observed.needs
+    if not tenancy.known and now < before.first_list_due:
+        return before
+    present = highest(_shares(tenancy) if tenancy.known else [])
     earlier = list(before.earlier)
-    if present != before.present:
+    if present != before.present and (before.present != Limits() or observed.has_clients):
         earlier.append((before.present, now + tenancy.hold_down))
     return Needs(present, tuple((limits, until) for limits, until in earlier if until > now))
 
@@ -135,7 +166,7 @@ def _state(
     if not run_daemon or machine.phase is Phase.REAPING:
         return State.STOPPING, Reason()
     if machine.misses or machine.blocks > TOLERATED_BLOCKS:
-        return State.DEGRADED, machine.reason
+        return State.DEGRADED, _naming_holders(machine.reason, desired, observed.pipe_holders)
     if not machine.answered:
         down = machine.failing or machine.phase is Phase.WAITING
         return State.DOWN if down else State.STARTING, machine.reason
@@ -150,6 +181,19 @@ def _state(
     if exclusive and observed.exclusive is None:
         return State.STARTING, Reason(Code.SETTING_COMPUTE_MODE, "setting the compute mode")
     return State.READY, Reason()
+
+
+def _naming_holders(reason: Reason, desired: Desired, front_ends: Collection[FrontEnd]) -> Reason:
+    """Add who holds the control pipe. Only tenants can reach it from other pods."""
+    pods = {tenant.uid: f" in pod {tenant}" for tenant in desired.tenants}
+    holders = [
+        each.description + pods.get(each.pod_uid or "-", "")
+        for each in front_ends
+        if each.on_our_pipe or each.pod_uid in pods
+    ]
+    if reason.code != Code.CONTROL_PIPE_HELD or not holders:
+        return reason
+    return Reason(reason.code, f"{reason.message}: {listing(holders)}")
 
 
 def _shutdown_reason(shutdown: Shutdown) -> Reason:

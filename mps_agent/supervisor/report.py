@@ -44,6 +44,7 @@ def report(
         restarts=sum(number for _, number in machine.restarts),
         restart_causes={cause.value: number for cause, number in machine.restarts},
         limits=reading.in_force if reading else Limits(),
+        limits_verified_at=daemon.verified_at if reading else None,
         wanted_limits=decision.limits,
         configured_limits=desired.limits if overridden else None,
         client_priority=reading.priority if reading else None,

@@ -79,8 +79,11 @@ class Requests:
     async def _restart(self, request: admin.Restart, progress: Progress) -> str:
         if self._directory.overrides.stopped:
             raise AgentError(f"{self._name} is stopped. Use `mps-agent start {self._name}`.")
+        restarts = self._runner.machine.restarts
         async with self._clients_allow(request, progress):
-            self._runner.handle(machine.Restart(cut_off_clients=request.force))
+            # If the daemon was replaced while this request waited, that was all that it asked for.
+            if request.force or self._runner.machine.restarts == restarts:
+                self._runner.handle(machine.Restart(cut_off_clients=request.force))
         return await self._limits_back()
 
     async def _stop(self, request: admin.Stop, progress: Progress) -> str:

@@ -6,18 +6,20 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from mps_agent.linux.logs import Log
+from mps_agent.linux.logs import FailureLog, Log
+from mps_agent.linux.shortage import is_shortage
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.log import ClientQueued
-from mps_agent.mps.protocol import ControlError, TurnedAway
+from mps_agent.mps.protocol import ControlError, FrontEnd, TurnedAway
 from mps_agent.rundir.lock import GroupBusy, GroupLock
 from mps_agent.settings import AgentSettings
 from mps_agent.supervisor import health, machine
 from mps_agent.supervisor.machine import Action, Event, Phase
+from mps_agent.supervisor.policy import TOLERATED_BLOCKS
 
 LOCK_POLLS = 80  # four seconds: a deleted pod's agent is killed after two
 
@@ -39,9 +41,12 @@ class DaemonRunner:
         self.machine = machine.Machine()
         self.health = health.Health()
         self.probes = 0
+        self.pipe_holders: list[FrontEnd] = []
         self._daemon, self._lock = daemon, lock
         self._log, self._changed = log, changed
         self._spec: DaemonSpec | None = None
+        self._failure_log = FailureLog(log, "supervising the daemon")
+        self._action: Action | None = None  # the one in progress
         self._job: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -61,9 +66,25 @@ class DaemonRunner:
         self._step(event)
         self._changed()
 
+    def resume(self) -> None:
+        """Start again an action or a timer that was lost, as happens when memory runs out."""
+        wake_at = self.machine.wake_at
+        if self._action and (self._job is None or self._job.done()):
+            self._job = asyncio.create_task(self._perform(self._action, None))
+        elif wake_at is not None and wake_at < clock() - 1:
+            self._step(machine.Timer())
+
+    def stand_down_if_displaced(self) -> None:
+        """Leave the processes alone if another agent took the group while our lock was deleted."""
+        if self._lock.lost:
+            self._log.error("another mps-agent has taken this group over; standing down")
+            self._daemon.abandon()
+            self._lock.withdraw()
+
     def _step(self, event: Event) -> None:
         before = self.machine
         self.machine, action = machine.step(before, event, clock())
+        self._action = action or self._action
         if self.machine.wake_at != before.wake_at:
             if self._timer:
                 self._timer.cancel()
@@ -78,18 +99,22 @@ class DaemonRunner:
             await asyncio.wait([previous])  # it may have a front end to kill
         try:
             event = await self._carry_out(action)
+            self._failure_log.worked()
         except Exception as error:  # the machine must go on, and tries again with back-off
-            self._log.exception("internal error")
+            self._failure_log.crashed(error)
             why = Reason(Code.INTERNAL_ERROR, f"internal error: {error!r}")
+            if is_shortage(error):
+                why = Reason(Code.OUT_OF_RESOURCES, f"the agent is out of resources: {error!r}")
             failed = {Action.LAUNCH: machine.LaunchFailed(why), Action.PROBE: machine.Blocked(why)}
             event = failed.get(action, machine.Ended())
         if self._job is asyncio.current_task():
-            self._job = None
+            self._job = self._action = None
             if action is Action.PROBE:
                 self.probes += 1
             self.handle(event)
 
     async def _carry_out(self, action: Action) -> Event:
+        self.stand_down_if_displaced()
         if self._spec and action is Action.LAUNCH:
             return await self._launch(self._spec)
         if self._spec and action is Action.PROBE:
@@ -98,9 +123,11 @@ class DaemonRunner:
         if action is Action.RETIRE:
             await self._daemon.retire()
             return machine.Ended()
-        if self._lock.held:
-            self._daemon.inherit(self._lock.held_since)
-        await self._daemon.reap()
+        try:
+            if self._lock.held:
+                self._daemon.inherit(self._lock.held_since)
+        finally:
+            await self._daemon.reap()
         if self._lock.held:
             self._daemon.tidy()
         return machine.Ended()
@@ -119,8 +146,8 @@ class DaemonRunner:
         except AgentError as error:
             return machine.LaunchFailed(error.reason(Code.LAUNCH_FAILED))
         except OSError as error:
-            why = Reason(Code.LAUNCH_FAILED, f"cannot start the daemon: {error}")
-            return machine.LaunchFailed(why)
+            code = Code.OUT_OF_RESOURCES if is_shortage(error) else Code.LAUNCH_FAILED
+            return machine.LaunchFailed(Reason(code, f"cannot start the daemon: {error}"))
         self._daemon.on_death(self._died)
         return machine.Launched()
 
@@ -145,6 +172,8 @@ class DaemonRunner:
             reading = await daemon.probe(spec.limits, spec.settings.client_priority)
         except ControlError as error:
             daemon.notes()  # keeps the log capped
+            held = error.code is Code.CONTROL_PIPE_HELD and self.machine.blocks >= TOLERATED_BLOCKS
+            self.pipe_holders = await daemon.other_front_ends() if held else []
             kind = machine.Blocked if isinstance(error, TurnedAway) else machine.Missed
             return kind(error.reason())
         for drift in reading.repaired:

@@ -6,7 +6,7 @@ from mps_agent.linux.logs import Log
 from mps_agent.linux.waiting import clock
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import TenantStatus, Violation
+from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device, Sample
 from mps_agent.supervisor.accounting import Account, account, tenant_status
@@ -18,9 +18,9 @@ from mps_agent.supervisor.violations import LimitsAtConnect, violations
 class UsageTracker:
     """The tracker keeps a group's account and violations, recomputed only on a change."""
 
-    def __init__(self, daemon: Daemon, device: Device, log: Log) -> None:
+    def __init__(self, daemon: Daemon, device: Device, log: Log, last: GroupStatus | None) -> None:
         self._daemon, self._device, self._log = daemon, device, log
-        self._at_connect = LimitsAtConnect()
+        self._at_connect = LimitsAtConnect(last.violations if last else ())
         self._inputs: object = None
         self._sampled_orphans: set[int] = set()
         self.last = Sample()
@@ -66,7 +66,7 @@ class UsageTracker:
 
     def update(self, desired: Desired, in_force: Limits | None, faulted: Collection[int]) -> None:
         """Bring the account up to date. `in_force` is None while no daemon answers."""
-        self._at_connect.note_daemon(in_force, clock())
+        self._at_connect.note_daemon(in_force, self._daemon.verified_at, clock())
         sample = self.last
         clients = self.clients()
         servers = self._our_servers()

@@ -17,24 +17,33 @@ SLOW_START = 3.0  # from missing the daemon to showing on the GPU
 class LimitsAtConnect:
     """This remembers what held when each process first showed, since it keeps that for life."""
 
-    def __init__(self) -> None:
+    def __init__(self, found_by_last_agent: Sequence[Violation] = ()) -> None:
         self.granted: dict[int, Limits | None] = {}  # at most; None if it was there before us
-        self.missed_the_daemon: dict[int, bool] = {}
+        outside = (each for each in found_by_last_agent if each.kind == ViolationKind.OUTSIDE_MPS)
+        self.missed_the_daemon = {pid: True for each in outside for pid in each.pids}
+        self._since_last_probe: set[int] = set()  # an outage may have begun before they came
+        self._last_probe: object = None
         self._limits: Limits | None = None
         self._most: Limits | None = None  # since the last sample
         self._outage_until = float("-inf")
         self._sampled_at: float | None = None
 
-    def note_daemon(self, limits: Limits | None, now: float) -> None:
-        """Note the limits in force, or None while no daemon answers."""
+    def note_daemon(self, limits: Limits | None, probe: object, now: float) -> None:
+        """Note the limits in force, or None while no daemon answers. `probe` names their probe."""
         if self._limits is None and self._sampled_at is not None:
             self._outage_until = now
-        if limits is not None:
+        if limits is None:
+            newly_missed = dict.fromkeys(self._since_last_probe, True)
+            self.missed_the_daemon = self.missed_the_daemon | newly_missed
+        else:
             self._most = highest([limits, self._most or limits])
+        if limits is None or probe != self._last_probe:
+            self._since_last_probe = set()
         self._limits = limits
+        self._last_probe = probe
 
     def note_sample(self, sample: Sample, clients: Sequence[int], now: float) -> None:
-        self.note_daemon(self._limits, now)
+        self.note_daemon(self._limits, self._last_probe, now)
         most = self._most if self._sampled_at is not None else None
         self.granted = {pid: self.granted.get(pid, most) for pid in clients}
         if sample.usage is None:
@@ -47,10 +56,13 @@ class LimitsAtConnect:
             return info.started_at <= self._outage_until if info else self._limits is None
 
         known = self.missed_the_daemon
+        if self._sampled_at is not None:
+            self._since_last_probe |= sample.usage.others.keys() - known.keys()
         self.missed_the_daemon = {
             pid: known[pid] if pid in known else missed(pid) for pid in sample.usage.others
         }
-        self._most, self._sampled_at = self._limits, now
+        self._most = self._limits
+        self._sampled_at = now
 
 
 def violations(

@@ -1,7 +1,6 @@
 """Hands out what a client needs in order to join a group, but only while joining would work."""
 
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
-from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
@@ -14,9 +13,7 @@ def admit(paths: GroupPaths, request: LimitRequest) -> ContainerEdits:
     status = read_status(paths)
     asked = request.on(status.gpu.memory_mib) if status.gpu.memory_mib else Limits()
     share = asked.filled_from(status.limits)
-    why = gate_blocker(paths.pipe, share) if status.gpu.uuid else status.reason
-    if not why and not is_listening(paths.control_socket):  # its agent may not have noticed
-        why = "no daemon listens on its socket"
+    why = gate_blocker(paths.pipe, share, for_tenant=False) if status.gpu.uuid else status.reason
     if why:
         raise AgentError(
             f"{paths.name} takes no such client now: {why}. See `mps-agent status {paths.name}`."

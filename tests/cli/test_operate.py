@@ -246,3 +246,60 @@ def test_the_slurm_prolog(rig):
     rig.run()
     assert "export CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=3840M\n" in prolog("0")[1]
     assert [prolog(gpus) for gpus in ("", "0,1", "7")] == [(0, ""), (0, ""), (2, "")]
+
+
+def test_only_a_flag_changes_limits(rig):
+    rig.run("--memory-limit=900M")
+    rig.cli("limits", "gpu0", "--thread-percentage=20", check=True)
+    for name, text in (("MEMORY_LIMIT", "100M"), ("THREAD_PERCENTAGE", "5"), ("RESET", "true")):
+        result = rig.cli("limits", "gpu0", env={f"MPS_AGENT_{name}": text})
+        assert "each new client gets 900 MiB and 20%" in result.stdout
+    assert rig.defaults() == ["900M", "20.0"]
+
+
+def test_a_stopped_group_is_not_launched_at_the_agents_start(rig):
+    agent = rig.run("--memory-limit=900M")
+    rig.cli("stop", "gpu0", check=True)
+    agent.stop()
+    log = (rig.root / "gpu0/log/control.log").read_text()
+    agent = rig.run("--memory-limit=900M", state="stopped")
+    rig.heartbeats(2)
+    assert ((rig.root / "gpu0/log/control.log").read_text(), "starting" in agent.output) == (
+        log,
+        False,
+    )
+
+
+def test_a_forced_restart_is_not_overtaken_by_a_waiting_one(sim):
+    sim.run()
+    client = sim.client()
+    server = sim.status()["servers"][0]["pid"]
+    waiting = sim.start("restart", "gpu0", "--drain")
+    waiting.says("waiting for 1 client")
+    assert sim.cli("restart", "gpu0", "--force").returncode == 0
+    assert (alive(server), client.wait(30), waiting.wait(30)) == (False, 1, 0)
+    assert sim.wait("ready")["restarts"] == 1
+
+
+@pytest.mark.parametrize("nvml", ["slow", "failing"])
+def test_the_compute_mode_is_restored_at_the_stop_or_that_is_said_loudly(rig, nvml):
+    agent = rig.run("--memory-limit=900M", "--compute-mode=exclusive")
+    trouble = rig.nvml / ("hang-mode" if nvml == "slow" else "fail-mode")
+    trouble.write_text("15")
+    agent.terminate()
+    agent.says("stays in exclusive compute mode")
+    trouble.unlink()
+    expected = (0, "0") if nvml == "slow" else (1, "3")
+    assert (agent.wait(30), (rig.nvml / "mode-0").read_text()) == expected
+
+
+def test_limits_that_cannot_be_read_back_are_marked_and_the_holder_is_named(rig):
+    rig.run("--memory-limit=900M")
+    assert "900M " in rig.cli("status").stdout
+    holder = rig.hold_control_pipe()
+    verified = rig.wait("degraded", reason=f"pid {holder.pid} (")["limits_verified_at"]
+    table = eventually(lambda: "900M?" in (text := rig.cli("status").stdout) and text, pause=0.5)
+    assert ("last read back" in table, rig.status()["limits_verified_at"]) == (True, verified)
+    holder.stop()
+    assert rig.wait("ready")["limits_verified_at"] > verified
+    assert "900M " in rig.cli("status").stdout

@@ -14,7 +14,7 @@ def test_work_that_dies_is_logged_marked_unknown_and_started_again(caplog):
         async def work():
             story.append("start")
             if story.count("start") < 3:
-                raise KeyError("a bug")
+                raise KeyError(len(story))
             finished.set()
 
         Tasks().keep("counting", work, lambda: story.append("unknown"))

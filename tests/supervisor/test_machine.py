@@ -65,6 +65,11 @@ def test_being_turned_away_never_restarts():
     assert (m.phase, m.restarts, state(m)) == (Phase.RUNNING, (), State.DEGRADED)
 
 
+def test_a_forced_restart_runs_to_its_end():
+    m, action = after(*READY, sm.Restart(cut_off_clients=True))
+    assert (action, after(sm.Restart(cut_off_clients=False), m=m)) == (Action.REAP, (m, None))
+
+
 def test_backoff_grows_to_a_cap_and_never_gives_up():
     m, delays = after(sm.Start())[0], []
     for _ in range(5000):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Reason
+from mps_agent.model.status import Gate
 from mps_agent.supervisor.desired import Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
@@ -19,7 +20,7 @@ SMALL, WIDE, LARGE = Limits(2000, 13), Limits(1000, 60), Limits(7680, 50)
 def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
     history = [
         (0, [], Limits()),
-        (1, [SMALL], Limits()),
+        (1, [SMALL], Limits()),  # a client runs without a ceiling
         (11, [SMALL], SMALL),
         (12, [SMALL, LARGE], LARGE),
         (13, [SMALL, WIDE], Limits(7680, 60)),
@@ -31,7 +32,8 @@ def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
     needs = Needs()
     for now, shares, expected in history:
         tenancy = Tenancy(True, tuple(map(tenant, shares)), hold_down=10)
-        decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, Observed(needs=needs), now)
+        observed = Observed(needs=needs, has_clients=True)
+        decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, observed, now)
         needs = decision.needs
         assert decision.limits == expected, now
 
@@ -77,4 +79,4 @@ def test_the_exclusive_mode_never_shuts_out_a_pod_without_mps(tenancy, expected)
 )
 def test_gate_state_and_reason(change, expected):
     decision = decide(desired(), NO_OVERRIDES, replace(HEALTHY, **change), 0)
-    assert (decision.gate_open, decision.state, decision.reason.code) == expected
+    assert (decision.gate is Gate.OPEN, decision.state, decision.reason.code) == expected

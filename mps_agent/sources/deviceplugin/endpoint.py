@@ -17,6 +17,11 @@ from mps_agent.sources.deviceplugin.allocator import Allocator
 from mps_agent.sources.deviceplugin.units import preferred
 
 INTERVAL = 0.5
+_CAPS = (
+    ("grpc.max_allowed_incoming_connections", 16),
+    ("grpc.server_handshake_timeout_ms", 5000),
+    ("grpc.max_receive_message_length", 4 << 20),
+)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -55,7 +60,9 @@ class Endpoint:
     async def _listen(self) -> None:
         await self.close()
         remove(self._path)
-        server = grpc.aio.server(handlers=[self._handlers()])
+        server = grpc.aio.server(
+            handlers=[self._handlers()], options=_CAPS, maximum_concurrent_rpcs=256
+        )
         try:
             server.add_insecure_port(f"unix:{self._path}")
         except RuntimeError:

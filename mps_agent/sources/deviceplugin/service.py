@@ -18,6 +18,7 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.paths import SHM_MOUNT, node_shm
 from mps_agent.rundir.lock import make_shared
+from mps_agent.rundir.shm import trim_if_nearly_full
 from mps_agent.settings import PluginSettings, ReserveSettings
 from mps_agent.sources.deviceplugin.allocator import Allocator
 from mps_agent.sources.deviceplugin.endpoint import Endpoint
@@ -54,6 +55,8 @@ class Plugin:
     async def run(self, signals: Signals) -> None:
         late_gpus = Tasks()
         self._tasks.keep("listing the kubelet's pods", self._tenants.run)
+        if self._settings.shared_shm:
+            self._tasks.keep("limiting the shared /dev/shm", self._limit_shm)
         try:
             await signals.race(self._start(late_gpus))
             await signals.until_stopped()
@@ -71,6 +74,11 @@ class Plugin:
             serve_group_metrics(self._settings, self._settings.metrics_port, self._tasks)
         self._offer(self._manager.start(plan.desired()))
         late_gpus.keep("adding GPUs", lambda: self._add_late_gpus(plan))
+
+    async def _limit_shm(self) -> None:
+        while True:
+            await asyncio.sleep(2)
+            await trim_if_nearly_full(node_shm(self._settings.root), log)
 
     def _desired(self, gpus: Sequence[Gpu]) -> list[Desired]:
         settings = self._settings

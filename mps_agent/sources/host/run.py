@@ -8,12 +8,16 @@ from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
+from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus
+from mps_agent.model.text import listing
 from mps_agent.nvml.discovery import LATE_AFTER, discover
+from mps_agent.rundir.binding import read_bindings
 from mps_agent.settings import RunSettings
 from mps_agent.sources.host import systemd
 from mps_agent.sources.host.config import DEFAULT_PATH, Config, read_config
 from mps_agent.supervisor.manager import Backend, GroupManager
+from mps_agent.supervisor.numbering import recorded_numbers
 from mps_agent.supervisor.plan import Plan, make_plan
 
 CONVERGE_INTERVAL = 1.0
@@ -32,6 +36,7 @@ class Host:
         self._following = Tasks()
         self._reloads = 0
         self._reload_failed = False
+        self._found: dict[str, Gpu] = {}
 
     async def plan(self, config: Config | None = None, known: Sequence[Gpu] = ()) -> Plan:
         """Work out the groups, without starting any."""
@@ -43,9 +48,19 @@ class Host:
         if config.tables:
             known = [*known, *(desired.gpu for desired in plan.desired())]
             tables = await discover(self._backend.gpus, list(config.tables), known, LATE_AFTER)
+            numbers = recorded_numbers(read_bindings(settings.root, settings.simulate))
             for name, lookup in tables.lookups.items():
-                if lookup.done() and isinstance(lookup.exception(), UsageError):
+                had_a_group = name in (*numbers, *numbers.values())
+                if lookup.done() and isinstance(lookup.exception(), UsageError) and not had_a_group:
                     raise UsageError(f"[gpu.{name}]: {lookup.exception()}")
+        if unlimited := [each.name for each in plan.desired() if each.limits.normal() == Limits()]:
+            where = f" in {self._path}" if self._path else ""
+            log.warning(
+                "no limit is set for %s, so each client can take the whole GPU. Set memory_limit "
+                "or thread_percentage%s.",
+                listing(unlimited),
+                where or ", or their flags",
+            )
         return plan
 
     async def run(self, signals: Signals) -> None:
@@ -53,7 +68,7 @@ class Host:
         await signals.until_stopped()
         self._following.cancel()
         timeout = self.settings.drain_timeout
-        systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={(timeout + 5) * 1e6:.0f}")
+        systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={(timeout + 10) * 1e6:.0f}")
         await self._manager.close(timeout, signals)
 
     async def _start(self, signals: Signals) -> None:
@@ -75,7 +90,8 @@ class Host:
             await self._manager.converge(self._plan.desired())
 
     async def _reload(self) -> None:
-        known = [group.desired.gpu for group in self._manager.groups.values()]
+        self._found |= {gpu.uuid: gpu for gpu in self._plan.found}
+        known = [self._found[uuid] for uuid in self._manager.groups]
         try:
             config = self._read_config()
             self._plan = await self.plan(config, known)

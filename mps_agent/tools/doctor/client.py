@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.linux.files import inode_of, is_listening
+from mps_agent.linux.procfs import uid_of
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE, Limits, lowest
 from mps_agent.model.paths import PIPE_MOUNTS
@@ -22,7 +23,7 @@ class View(Struct, frozen=True):
 
     env: Mapping[str, str]
     root: Path
-    uid: int
+    uid: int | None
 
     @classmethod
     def of(cls, pid: int | None) -> "View":
@@ -30,7 +31,7 @@ class View(Struct, frozen=True):
             return cls(os.environ, Path("/"), os.geteuid())
         try:
             process = psutil.Process(pid)
-            return cls(process.environ(), Path(f"/proc/{pid}/root"), process.uids().effective)
+            return cls(process.environ(), Path(f"/proc/{pid}/root"), uid_of(pid))
         except psutil.NoSuchProcess:
             raise UsageError(f"there is no process {pid}.") from None
         except psutil.AccessDenied:

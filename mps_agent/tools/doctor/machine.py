@@ -124,7 +124,7 @@ def _surroundings(root: Path) -> Iterator[Finding]:
 
 def _pod(root: Path) -> Iterator[Finding]:
     cure = "Delete the pod, and let the webhook make its successor."
-    match = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    match = re.search(r"\nCapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     held = int(match[1], 16) if match else 0
     lacking = [name for name, bit in CAPABILITY_BITS.items() if not held >> bit & 1]
     if os.geteuid() != 0:

@@ -153,3 +153,13 @@ def test_a_change_of_multi_user_mode_restarts_only_where_it_matters(make_rig):
     reload(old, agents[1], "")
     assert new.wait("ready", until=lambda status: status["multi_user"])["restarts"] == 1
     assert old.heartbeats(2)["restarts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"), [("", 1), ("# nothing\n", 1), ('memory_limit="1G"', 0)]
+)
+def test_a_config_without_limits_gets_one_warning(rig, text, warnings):
+    rig.gpus(2)
+    agent = configured(rig, text)
+    rig.heartbeats(2)
+    assert agent.output.count("no limit is set for gpu0, gpu1") == warnings

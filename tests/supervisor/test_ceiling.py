@@ -1,0 +1,73 @@
+"""The ceiling is there before a tenant's gate opens. With a real API server."""
+
+from signal import SIGKILL
+
+import pytest
+
+from testbed import parts
+from testbed.shared_gpu import Shared
+from testbed.waiting import eventually
+
+PATIENT = "--hold-down=600"
+
+
+def gate(rig, group):
+    env = {
+        "CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe(group.name)),
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=900M",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "5",
+    }
+    return rig.start("wait", env=env)
+
+
+def test_the_first_tenant_passes_only_under_its_ceiling(rig, cluster, token):
+    group = Shared(rig, cluster, token, PATIENT)
+    waiting = gate(rig, group)
+    waiting.says("has not set the ceiling")
+    group.join(900, 5)
+    assert (waiting.wait(30), rig.defaults(group.name)) == (0, ["900M", "5.0"])
+
+
+def test_a_client_that_runs_without_a_ceiling_holds_it_off(sim, cluster, token):
+    group = Shared(sim, cluster, token, PATIENT)
+    sim.client(group=group.name)
+    group.wait(lambda status: status["clients"])
+    group.join(900, 5)
+    assert gate(sim, group).wait(30) == 0
+    assert sim.heartbeats(1, group.name)["limits"]["memory_mib"] is None
+
+
+def test_a_restarted_agent_keeps_the_ceiling_until_it_has_seen_the_tenants(
+    rig, cluster, token, link
+):
+    group = Shared(rig, cluster, token, PATIENT)
+    group.join(900, 5)
+    group.ceiling(900, 5)
+    group.agent.stop(SIGKILL)
+    rig.signal_daemon(SIGKILL, group.name)
+    link.cut()
+    env = {"POD_UID": group.pod["metadata"]["uid"], "NODE_NAME": "node1"}
+    env["MPS_AGENT_GROUP"] = group.name
+    agent = cluster.reserve(rig, group.pod, PATIENT, token=token, port=link.port, env=env)
+    agent.says("ready: ")
+    link.up = True
+    assert gate(rig, group).wait(30) == 0
+    first = next(line for line in agent.output.splitlines() if "ready: " in line)
+    assert first.endswith("900 MiB and 5% of threads")
+
+
+@pytest.mark.parametrize("may_read_environment", [True, False])
+def test_the_reason_names_the_pod_that_holds_the_control_pipe(
+    rig, cluster, token, pod_cgroups, may_read_environment
+):
+    parts.need_root()
+    # Without this capability a reservation may not look into a process that has more.
+    prefix = [] if may_read_environment else ["setpriv", "--bounding-set=-sys_ptrace"]
+    group = Shared(rig, cluster, token, prefix=prefix)
+    pod = group.join(900, 5)
+    group.ceiling(900, 5)
+    holder = rig.hold_control_pipe(group.name)
+    (pod_cgroups.of(pod) / "cgroup.procs").write_text(str(holder.pid))
+    where = f"in pod default/{pod['metadata']['name']}"
+    eventually(lambda: where in rig.status(group.name)["reason"])
+    assert f"pid {holder.pid} " in cluster.annotated(group.pod, "degraded")["mps-agent.io/reason"]

@@ -1,0 +1,164 @@
+"""Shortages end, and peers or other users cannot cause them. On NVIDIA's real daemon."""
+
+import contextlib
+import os
+import resource
+import socket
+import subprocess
+from pathlib import Path
+from signal import SIGKILL
+from uuid import uuid4
+
+import psutil
+import pytest
+
+from testbed import parts
+from testbed.cluster import free_port, reservation_pod
+from testbed.metrics import scrape, values
+from testbed.rig import AS_NOBODY, nest
+from testbed.waiting import alive, eventually
+
+LIMIT = "--memory-limit=900M"
+
+
+@contextlib.contextmanager
+def soft_limit(pid, kind, value):
+    before = resource.prlimit(pid, kind)
+    resource.prlimit(pid, kind, (value, before[1]))
+    yield
+    resource.prlimit(pid, kind, before)
+
+
+def no_descriptors(rig, pid):
+    return soft_limit(pid, resource.RLIMIT_NOFILE, 3)
+
+
+def no_memory(rig, pid):
+    """Leave no room for the stack of a new thread or process."""
+    return soft_limit(pid, resource.RLIMIT_AS, psutil.Process(pid).memory_info().vms // 2)
+
+
+@contextlib.contextmanager
+def no_pids(rig, pid):
+    parts.need_root()
+    parts.need(Path("/sys/fs/cgroup/pids/cgroup.procs").exists(), "the cgroup v1 pids controller")
+    own = Path("/proc/self/cgroup").read_text().partition(":pids:/")[2].split("\n")[0]
+    (cgroup := Path("/sys/fs/cgroup/pids", own, f"short-{pid}")).mkdir()
+    try:
+        (cgroup / "pids.max").write_text("1")
+        (cgroup / "cgroup.procs").write_text(str(pid))
+        yield
+    finally:
+        for member in (cgroup / "cgroup.procs").read_text().split():
+            (cgroup.parent / "cgroup.procs").write_text(member)
+        cgroup.rmdir()
+
+
+@contextlib.contextmanager
+def no_inodes(rig, pid):
+    (spare := rig.root / ".filler").mkdir()
+    with contextlib.suppress(OSError):
+        for number in range(1000):
+            (spare / str(number)).touch()
+    assert os.statvfs(rig.root).f_ffree <= 1
+    yield
+    subprocess.run(["mount", "-o", "remount,nr_inodes=1000", rig.root], check=True)
+
+
+@pytest.mark.parametrize("shortage", [no_descriptors, no_pids, no_memory, no_inodes])
+def test_a_daemon_that_dies_during_a_shortage_is_replaced_when_it_ends(rig, shortage):
+    if shortage is no_inodes:
+        rig.small_root("nr_inodes=60")
+    agent = rig.run(LIMIT)
+    old = rig.heartbeats(1)
+    with shortage(rig, agent.pid):
+        os.kill(old["daemon_pid"], SIGKILL)
+        eventually(lambda: not psutil.pid_exists(old["daemon_pid"]))
+        agent.says(" warning ")
+    rig.replaced(old)
+    rig.wait(until=lambda status: status["usage_known"])
+    assert (rig.defaults(), "internal error" in agent.output) == (["900M", "100.0"], False)
+    assert rig.cli("restart", "gpu0").returncode == 0
+
+
+def test_a_shortage_loses_neither_a_server_nor_its_clients(sim):
+    agent = sim.run(LIMIT)
+    client = sim.client()
+    old = sim.wait(until=lambda status: status["clients"])
+    with no_descriptors(sim, agent.pid):
+        os.kill(old["daemon_pid"], SIGKILL)
+        agent.says("Too many open files")
+    sim.replaced(old, state="degraded", reason=f"kept for 1 client (pid {client.pid})")
+    assert client.poll() is None
+    client.stop()
+    eventually(lambda: not alive(old["servers"][0]["pid"]))
+
+
+@pytest.mark.parametrize("listener", ["metrics", "agent.sock"])
+def test_idle_connections_keep_neither_a_daemon_nor_a_caller_out(rig, listener):
+    port = free_port()
+    words = LIMIT, f"--metrics-port={port}", "--address=127.0.0.1"
+    agent = rig.run(*words, prefix=["prlimit", "--nofile=256"])
+    family, address = socket.AF_INET, ("127.0.0.1", port)
+    if listener == "agent.sock":
+        family, address = (
+            socket.AF_UNIX,
+            str(eventually(lambda: next(rig.root.glob("*/*.sock"), 0))),
+        )
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.socket(family)).connect(address)
+        assert values(scrape(port), "state", state="ready") == [1]
+        assert rig.cli("ctl", "gpu0", "get_default_client_priority").stdout == "0\n"
+        assert psutil.Process(agent.pid).num_fds() < 128
+        rig.replaced(rig.signal_daemon(SIGKILL))
+    assert "Too many open files" not in agent.output
+
+
+def test_a_scrape_request_without_end_is_cut_off(rig):
+    port = free_port()
+    rig.run(f"--metrics-port={port}", "--address=127.0.0.1")
+    with socket.create_connection(("127.0.0.1", port), 30) as peer, pytest.raises(ConnectionError):
+        for _ in range(10_000):
+            peer.sendall(b"X-Filler: " + b"x" * 4000 + b"\r\n")
+
+
+def test_no_file_of_the_daemons_is_open_to_other_users(real):
+    parts.need_root()
+    real.run(LIMIT)
+    find = "find", real.root, "-writable", "(", "-type", "f", "-o", "-type", "d", ")"
+    assert subprocess.check_output([*AS_NOBODY, *find], text=True, cwd="/") == ""
+
+    lock = real.pipe() / "control_lock"  # as the daemon of an older agent has it
+    lock.chmod(0o666)
+    lock.write_bytes(bytes(1 << 20))
+    eventually(lambda: (lock.stat().st_size, lock.stat().st_mode & 0o777) == (0, 0o644))
+    assert (real.cuinit(uid=1000), real.status()["restarts"]) == (805, 0)
+
+
+@pytest.mark.parametrize("filler", ["bytes", "inodes"])
+def test_a_shared_shm_cannot_keep_the_file_system_full(rig, cluster, filler):
+    rig.small_root("size=8m,nr_inodes=3000")
+    agent = cluster.reserve(rig, cluster.create(reservation_pod(group := str(uuid4()))), LIMIT)
+    rig.wait("ready", group)
+    shm = rig.root / group / "shm"
+    (shm / "neighbour").write_text("small")
+    (shm / "greedy").mkdir()
+    with (shm / "greedy/open").open("wb", 0) as still_open:
+        if filler == "bytes":
+            still_open.write(bytes(8 << 20))
+        else:
+            nest(shm / "greedy", 2900)
+        agent.says("was filling its file system")
+        disk = os.statvfs(rig.root)
+    assert (disk.f_bfree > disk.f_blocks / 2, disk.f_ffree > 1500) == (True, True)
+    assert [path.name for path in shm.iterdir()] == ["neighbour"]
+
+
+def test_the_sweep_survives_a_deep_tree(rig, cluster):
+    rig.pipe(group := str(uuid4())).mkdir(parents=True)
+    (shm := rig.root / group / "shm").mkdir()
+    nest(shm, 3000)
+    env = {"KUBECONFIG": str(cluster.admin)}
+    rig.start("node", f"--port={free_port()}", "--address=127.0.0.1", env=env).says("removed group")
+    assert list(rig.root.iterdir()) == []
