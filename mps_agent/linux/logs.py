@@ -30,14 +30,13 @@ class _Handler(logging.Handler):
         super().__init__()
         self.as_json = False
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
-        self._writer: Callable[[], object] = lambda: None  # None once its thread has ended
+        self._is_writing: Callable[[], bool] = lambda: False
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._writer() is None:
-            with contextlib.suppress(Exception):  # no thread is to be had, so the line waits
-                self._writer = start_thread(lambda: self._write())
         # A log call must never raise, whether the queue is full or the process is out of memory.
         with contextlib.suppress(Exception):
+            if not self._is_writing():  # without a thread to be had, the line waits for the next
+                self._is_writing = start_thread(self._write)
             self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
 
     def flush(self) -> None:

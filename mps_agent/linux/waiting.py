@@ -32,13 +32,21 @@ async def within(seconds: float, futures: Collection["asyncio.Future[Any]"]) -> 
     return all(future.done() for future in futures)
 
 
-def start_thread(work: Callable[[], None]) -> "weakref.ref[Callable[[], None]]":
-    """Start a thread that cannot block exit. The reference to `work` dies with the thread.
+class _Token:
+    """Only a thread holds its token, so the token is freed when the thread ends."""
+
+
+def start_thread(work: Callable[[], None]) -> Callable[[], bool]:
+    """Start a thread that cannot block exit, if one is to be had. The result says if it lives.
 
     `threading.Thread.start` would wait for ever for a thread that runs out of memory as it starts.
+    Such a thread cannot even report its end, so the caller has to look.
     """
-    _thread.start_new_thread(work, ())
-    return weakref.ref(work)
+    token = _Token()
+    held = weakref.ref(token)
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(lambda _: work(), (token,))
+    return lambda: held() is not None
 
 
 def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
@@ -48,28 +56,30 @@ def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
     # The caller may have given up, and then nobody else retrieves the error.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    def set_once(setter: Callable[[Any], None], value: object) -> None:
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        timer.cancel()
         if not future.done():
             setter(value)
 
-    def settle(setter: Callable[[Any], None], value: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(set_once, setter, value)
-
     def work() -> None:
+        outcome: tuple[Callable[[Any], None], object]
         try:
-            settle(future.set_result, function(*args))
+            outcome = future.set_result, function(*args)
         except Exception as error:
-            settle(future.set_exception, error)
-        never_ran.detach()
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *outcome)
 
-    no_thread = OSError(errno.EAGAIN, "cannot start a thread")
-    never_ran = weakref.finalize(work, settle, future.set_exception, no_thread)
-    never_ran.atexit = False
-    try:
-        start_thread(work)
-    except RuntimeError:
-        never_ran()
+    def look(pause: float) -> None:
+        nonlocal timer
+        if not is_alive():  # queued behind the thread's own outcome, if it had one
+            no_thread = OSError(errno.EAGAIN, "cannot start a thread")
+            loop.call_soon(settle, future.set_exception, no_thread)
+        elif not future.done():
+            timer = loop.call_later(pause, look, min(2 * pause, 10))
+
+    is_alive = start_thread(work)
+    timer = loop.call_later(0.1, look, 0.5)
     return future
 
 

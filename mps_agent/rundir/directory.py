@@ -70,7 +70,12 @@ class GroupDirectory(GroupLock):
             if self._overrides_unread:
                 set_aside(path)
                 self._overrides_unread = False
-            files.replace(path, msgspec.json.encode(self.overrides))
+            try:
+                files.replace(path, msgspec.json.encode(self.overrides))
+            except OSError:
+                if self._saved.stopped and not self.overrides.stopped:
+                    path.unlink(missing_ok=True)  # or the next agent would cut off the new clients
+                raise
             self._saved = self.overrides
 
     def publish(self, status: GroupStatus, gate: Gate) -> bool:

@@ -27,6 +27,8 @@ class Orphans(Struct, frozen=True):
     clients: Collection[int] = ()
     unknown: bool = False  # NVML could not say whether there are other clients
 
+    signalled: bool = True
+
     def __str__(self) -> str:
         servers = f"server {listing(self.pids)} outlived its daemon"
         if self.clients:
@@ -34,7 +36,9 @@ class Orphans(Struct, frozen=True):
             return f"{servers} and is kept for {clients}; it ends when they do"
         if self.unknown:
             return f"{servers} and is kept, because NVML cannot say whether it has clients"
-        return f"{servers} and does not end on SIGKILL; look for Xid errors in `dmesg`"
+        if self.signalled:
+            return f"{servers} and does not end on SIGKILL; look for Xid errors in `dmesg`"
+        return f"{servers}, and ends now that its clients have left"
 
 
 class Needs(Struct, frozen=True):

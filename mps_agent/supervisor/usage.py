@@ -23,6 +23,7 @@ class UsageTracker:
         self._at_connect = LimitsAtConnect(last.violations if last else ())
         self._inputs: object = None
         self._sampled_orphans: set[int] = set()
+        self._signalled = False
         self.last = Sample()
         self.account = Account()
         self.tenants: list[TenantStatus] = []
@@ -41,7 +42,9 @@ class UsageTracker:
     def orphans(self) -> Orphans | None:
         """The orphaned servers that were still there after a sample."""
         kept = [pid for pid in self._daemon.orphans if pid in self._sampled_orphans]
-        return Orphans(kept, self._orphans_clients(), self.last.usage is None) if kept else None
+        if not kept:
+            return None
+        return Orphans(kept, self._orphans_clients(), self.last.usage is None, self._signalled)
 
     async def sample(self) -> None:
         self.last = await self._device.sample(self._daemon.clients, self.last)
@@ -58,6 +61,7 @@ class UsageTracker:
             for pid in sorted(set(orphans) - set(self._daemon.orphans)):
                 self._log.info("ended server %d, which had no daemon and no client", pid)
         self._sampled_orphans = set(orphans)
+        self._signalled = idle
         return idle
 
     def forget(self) -> None:

@@ -95,6 +95,20 @@ def test_a_server_outlives_its_daemon_for_as_long_as_its_clients(sim, agent_dies
     client.stop()
     sim.wait("ready")
     assert not alive(server)
+    assert all("does not end on SIGKILL" not in each.output for each in sim.started)
+
+
+def test_a_client_that_misses_the_daemon_before_the_agent_notices_is_reported(sim):
+    agent = sim.run(*LIMITS)
+    sim.heartbeats(1)
+    (sim.pipe() / "control").unlink()
+    client = sim.client()
+    assert "WITHOUT MPS" in client.output
+    for _ in ("this agent", "the next"):
+        (found,) = sim.wait("ready", until=lambda status: status["violations"])["violations"]
+        assert (found["kind"], found["pids"]) == ("outside_mps", [client.pid])
+        agent.stop(SIGKILL)
+        agent = sim.run(*LIMITS)
 
 
 def test_adoption_does_not_disturb_clients(sim):

@@ -6,7 +6,7 @@ import resource
 import socket
 import subprocess
 from pathlib import Path
-from signal import SIGKILL
+from signal import SIGCONT, SIGKILL, SIGSTOP
 from uuid import uuid4
 
 import psutil
@@ -79,6 +79,14 @@ def test_a_daemon_that_dies_during_a_shortage_is_replaced_when_it_ends(rig, shor
     rig.wait(until=lambda status: status["usage_known"])
     assert (rig.defaults(), "internal error" in agent.output) == (["900M", "100.0"], False)
     assert rig.cli("restart", "gpu0").returncode == 0
+
+
+def test_samples_resume_after_a_thread_ran_out_of_memory_as_it_started(rig):
+    agent = rig.run(LIMIT)
+    rig.heartbeats(1)
+    with no_memory(rig, agent.pid):
+        rig.wait(until=lambda status: not status["usage_known"])
+    rig.wait("ready", until=lambda status: status["usage_known"])
 
 
 def test_a_shortage_loses_neither_a_server_nor_its_clients(sim):
@@ -162,3 +170,17 @@ def test_the_sweep_survives_a_deep_tree(rig, cluster):
     env = {"KUBECONFIG": str(cluster.admin)}
     rig.start("node", f"--port={free_port()}", "--address=127.0.0.1", env=env).says("removed group")
     assert list(rig.root.iterdir()) == []
+
+
+def test_a_start_on_a_full_disk_is_not_undone_by_the_next_agent(rig):
+    rig.small_root("size=1m")
+    agent = rig.run(LIMIT)
+    rig.cli("stop", "gpu0", check=True)
+    agent.send_signal(SIGSTOP)
+    subprocess.run(["cp", "/dev/zero", rig.root / "filler"], capture_output=True)
+    agent.send_signal(SIGCONT)
+    assert "will not outlast the agent" in rig.cli("start", "gpu0").stderr
+    agent.stop(SIGKILL)
+    (rig.root / "filler").unlink()
+    rig.run(LIMIT)
+    assert rig.defaults() == ["900M", "100.0"]
