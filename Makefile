@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos parts pins protos reference
+.PHONY: demo test lint bench simulation chaos parts pins protos reference
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -15,6 +15,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+simulation: .venv/installed-dev
+	$(BIN)/python -m simulation $(ARGS)
 
 bench: .venv/installed-dev parts
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -53,6 +53,7 @@ def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
     """Run a call that may never return. Without a thread to be had, it fails with OSError."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
+    timer: asyncio.TimerHandle
     # The caller may have given up, and then nobody else retrieves the error.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
 

@@ -1,0 +1,66 @@
+"""A short run of `make simulation`, and proof that it finds bugs."""
+
+import inspect
+
+import pytest
+
+from mps_agent.supervisor import group, machine, policy, usage
+from simulation.faults import FAULTS
+from simulation.run import play
+from simulation.world import Breach
+
+
+def test_five_hundred_faults_break_no_invariant():
+    played = [play(seed)[1] for seed in range(1, 6)]
+    assert sum(each.total() for each in played) == 500
+    assert set().union(*played) == {fault.__name__ for fault in FAULTS}
+
+
+def test_a_seed_replays_exactly():
+    assert play(7) == play(7) != play(8)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "right", "wrong", "invariant"),
+    [
+        (
+            usage.UsageTracker,
+            "sample_and_end_idle_orphans",
+            " and not self._orphans_clients()",
+            "",
+            "no client is cut off",
+        ),
+        (
+            machine,
+            "step",
+            "m.misses + 1 < MAX_MISSES",
+            "False",
+            "no needless restart",
+        ),
+        (
+            group,
+            "decide",
+            "observed.probed == configured != limits",
+            "False",
+            "the ceiling is there before the gate opens",
+        ),
+        (
+            policy,
+            "_wants_exclusive",
+            "== {True}",
+            "!= set()",
+            "the mode is right",
+        ),
+    ],
+    ids=["orphan", "one miss", "early gate", "exclusive"],
+)
+def test_a_planted_bug_is_found(monkeypatch, owner, name, right, wrong, invariant):
+    function = getattr(owner, name)
+    source = inspect.cleandoc("\n" + inspect.getsource(function))
+    assert source.count(right) == 1
+    planted = {}
+    exec(source.replace(right, wrong), function.__globals__, planted)
+    monkeypatch.setattr(owner, name, planted[name])
+    with pytest.raises(Breach, match=f"BREACH: {invariant}$"):
+        for seed in range(1, 30):
+            play(seed)
