@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from mps_agent import __version__
+from mps_agent.linux.shortage import is_shortage
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import plain
 
@@ -62,6 +63,10 @@ def dispatch(arguments: Sequence[str]) -> None:
     except AgentError as error:
         print(f"mps-agent: {plain(str(error), 4000)}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except OSError as error:
+        if not is_shortage(error):
+            raise
+        sys.exit(f"mps-agent: out of resources: {error.strerror}.")
     finally:
         try:
             print(end="", flush=True)

@@ -1,4 +1,4 @@
-"""Chooses between NVIDIA's driver and the simulator, which nothing else may load."""
+"""This module chooses NVIDIA's driver or the simulator, which nothing else may load."""
 
 from mps_agent.settings import AgentSettings
 from mps_agent.supervisor.manager import Backend

@@ -1,4 +1,4 @@
-"""Turns declared settings into a command's options, and has the arguments that commands share."""
+"""This module turns declared settings into options, and has the shared arguments."""
 
 import functools
 import inspect

@@ -20,6 +20,6 @@ def stop(
 
     \b
     Example:
-      mps-agent stop gpu1 --drain && nvidia-smi -i 1 -r && mps-agent start gpu1
+      mps-agent stop gpu1 --drain && nvidia-smi -i UUID -r && mps-agent start gpu1
     """
     send(existing_group(root, group), admin.Stop(force, drain, drain_timeout(timeout, drain)))

@@ -1,4 +1,4 @@
-"""Renders `ContainerEdits` for a plain host: as a process's variables, or as Docker options."""
+"""This module renders `ContainerEdits` as a process's variables, or as Docker options."""
 
 from mps_agent.inject.edits import ContainerEdits
 from mps_agent.model.limits import PIPE_VARIABLE

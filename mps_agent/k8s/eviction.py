@@ -48,7 +48,7 @@ class _Anything(Struct):
 
 
 class Evictor:
-    """Evicts the pods of one group whose violations have outlasted the grace period."""
+    """The evictor removes the pods of one group whose violations outlast the grace period."""
 
     def __init__(self, group: Group, source: TenantSource, settings: TenantSettings) -> None:
         self._group, self._source, self._settings = group, source, settings

@@ -1,4 +1,4 @@
-"""Joins a group to its tenants: their shares go down to it, and its findings go out to them."""
+"""This module takes tenants' shares down to their group, and its findings out to them."""
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ def with_tenants(desired: Desired, settings: TenantSettings) -> Desired:
 
 
 class TenantFollower:
-    """Keeps one group's tenants current, tells them what concerns them, and enforces shares."""
+    """The follower keeps one group's tenants current, posts their Events and enforces shares."""
 
     def __init__(
         self,

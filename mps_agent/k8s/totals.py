@@ -16,7 +16,7 @@ RETRY_AFTER = 2.0
 
 
 class DriverTotals:
-    """Caps each container of a group's MPS tenants at its share."""
+    """This task caps each container of a group's MPS tenants at its share."""
 
     def __init__(self, group: Group, gpus: Gpus, cgroup_root: Path) -> None:
         self._group, self._gpus, self._root = group, gpus, cgroup_root

@@ -11,7 +11,7 @@ RESERVED_DESCRIPTORS = 32  # for supervision, which needs a few to start a daemo
 
 
 class Connection:
-    """One accepted socket. Its handler sets `busy` while closing it would lose a peer's request."""
+    """This is one accepted socket. It is `busy` while closing it would lose a request."""
 
     def __init__(self, peer: socket.socket) -> None:
         self.socket = peer

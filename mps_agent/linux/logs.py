@@ -24,7 +24,7 @@ def group_log(name: str) -> Log:
 
 
 class _Handler(logging.Handler):
-    """Hands lines to a thread, and drops them when standard error stays full."""
+    """This handler gives lines to a thread, and drops them when standard error stays full."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from mps_agent.linux.waiting import Changes
 
 
 class Signals:
-    """Counts the signals that have arrived, and lets tasks wait for them."""
+    """This class counts the signals that have arrived, and lets tasks wait for them."""
 
     def __init__(self) -> None:
         self.stops = self.hangups = 0

@@ -1,4 +1,4 @@
-"""Owns background work, so that none of it can end unnoticed."""
+"""This module owns background work, so that none of it can end unnoticed."""
 
 import asyncio
 import contextlib

@@ -103,7 +103,7 @@ class SingleFlight:
 
 
 class Changes:
-    """Lets any number of tasks sleep until some state is as they want it."""
+    """This lets any number of tasks sleep until some state is as they want it."""
 
     def __init__(self) -> None:
         self._next = asyncio.Event()

@@ -1,4 +1,4 @@
-"""Reads the values of settings from text. Each function raises UsageError, with the cure."""
+"""These functions read settings from text. Each raises UsageError, with the cure."""
 
 import re
 from collections.abc import Callable

@@ -117,7 +117,7 @@ class Daemon:
         launch.make_plain_files(paths)
         process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
         self.multi_user = flag is not None
-        self._mode_asked = multi_user
+        self._mode_asked = None
         self._processes.set_daemon(process)
         await launch.await_socket(process, paths)
         self._socket = socket_inode(paths.control_socket)

@@ -33,7 +33,14 @@ async def multi_user_flag(programs: Programs) -> str | None:
     task = _flags.get(key)
     if task is None or (task.done() and (task.cancelled() or task.exception())):
         task = _flags[key] = asyncio.create_task(_try_flags(programs))
-    return await asyncio.shield(task)
+    try:
+        return await asyncio.shield(task)
+    except _Inconclusive:
+        return None  # and the next call asks again
+
+
+class _Inconclusive(Exception):
+    """The program did not get as far as reading its flags, as when memory is short."""
 
 
 async def _try_flags(programs: Programs) -> str | None:
@@ -41,14 +48,14 @@ async def _try_flags(programs: Programs) -> str | None:
     # flag fails exactly as it does without it, and any other prints something else.
     nowhere = "/dev/null/none"
     env = programs.environment(nowhere) | {"CUDA_MPS_LOG_DIRECTORY": nowhere}
-    plain, *flagged = await asyncio.gather(
-        *(
-            converse([*programs.control, "-f", *flag], env, "", DEADLINE)
-            for flag in ([], *([flag] for flag in MULTI_USER_FLAGS))
-        )
+    attempts = [[], ["--no-such-flag"], *([flag] for flag in MULTI_USER_FLAGS)]
+    plain, unknown, *flagged = await asyncio.gather(
+        *(converse([*programs.control, "-f", *flags], env, "", DEADLINE) for flags in attempts)
     )
+    if not plain or plain == unknown or None in flagged:
+        raise _Inconclusive
     pairs = zip(MULTI_USER_FLAGS, flagged, strict=True)
-    return next((flag for flag, output in pairs if plain and output == plain), None)
+    return next((flag for flag, output in pairs if output == plain), None)
 
 
 async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:

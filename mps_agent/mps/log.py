@@ -60,7 +60,7 @@ def without_noise(text: str) -> str:
 
 
 class NoteReader:
-    """Turns log lines into notes. A failure's cause and its exit are separate lines."""
+    """The reader turns log lines into notes. A failure's cause and its exit are two lines."""
 
     def __init__(self) -> None:
         self._cause = ""

@@ -1,4 +1,4 @@
-"""Finds NVIDIA's programs, and runs the short-lived ones under a deadline."""
+"""This module finds NVIDIA's programs, and runs short-lived ones under a deadline."""
 
 import os
 import shutil

@@ -28,7 +28,7 @@ class Sample(Struct, frozen=True):
 
 
 class Device:
-    """Samples one GPU, sets its compute mode, and closes it."""
+    """This adapter samples one GPU, sets its compute mode, and closes it."""
 
     def __init__(self, gpus: Gpus, uuid: str, root: Path, log: Log) -> None:
         self._gpus, self._uuid = gpus, uuid

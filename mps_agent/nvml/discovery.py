@@ -1,4 +1,4 @@
-"""Finds a machine's GPUs. Each is read in its own thread, so that a sick one delays no other."""
+"""This module finds GPUs, each in its own thread, so that a sick one delays no other."""
 
 import asyncio
 from collections.abc import Callable, Sequence

@@ -17,8 +17,6 @@ from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.rundir.admin import MAX_REQUEST_BYTES, SILENCE_LIMIT, Progress, Reply, Request
 
 Answer = Callable[[Request, Progress], Awaitable[str]]
-
-
 MAX_CONNECTIONS = 64
 
 

@@ -3,6 +3,7 @@
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.mounts import is_mounted
 from mps_agent.model.paths import GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.rundir.status import read_status
 
 
@@ -12,7 +13,10 @@ def reason_to_keep(paths: GroupPaths, no_pods: bool = False, force: bool = False
     `no_pods` is the API server's word that no pod carries the group's label. `force` is an
     operator's word that no container is out of our sight.
     """
-    source = read_status(paths).source
+    status = read_status(paths)
+    source = status.source
+    if status.reason_code == Code.STATUS_UNREADABLE and not force:
+        return f"{status.reason}, so it is not known what uses it"
     if no_pods:
         if is_listening(paths.control_socket):
             return "a daemon listens in it"

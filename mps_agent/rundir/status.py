@@ -1,4 +1,4 @@
-"""Reads the `status.json` of groups, without any help from their agents."""
+"""This module reads groups' `status.json`, without any help from their agents."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Keeps a group's GPU as decided: sampled and in its compute mode, or closed for a reset."""
+"""This module keeps a group's GPU sampled and in its compute mode, or closed for a reset."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ _LEFT_EXCLUSIVE = "the GPU stays in exclusive compute mode until the next agent 
 
 
 class GpuControl:
-    """Makes a group's calls to its GPU, so that no sample opens a GPU that was just closed."""
+    """This class orders a group's calls to its GPU, so that no sample opens a closed one."""
 
     def __init__(self, device: Device, usage: UsageTracker, log: Log) -> None:
         self._device, self._usage, self._log = device, usage, log

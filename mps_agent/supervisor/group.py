@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ QUICK_LOOK = 0.25  # all that a stop can spare for a daemon or driver that may b
 
 
 class Group:
-    """Supervises one GPU from the moment that it is made until `close`.
+    """A group supervises one GPU from the moment that it is made until `close`.
 
     Whenever anything changes, `_reconcile` asks the policy for a decision, hands that to the
     parts that act on it, and publishes the status.
@@ -88,8 +89,7 @@ class Group:
         runner, probes = self._runner, self._runner.probes
 
         def probed() -> bool:
-            answering = runner.machine.phase is Phase.RUNNING and not runner.machine.misses
-            return runner.probes > probes or not answering
+            return runner.probes > probes or not runner.machine.responsive
 
         if runner.machine.phase is not Phase.STOPPED:  # a sample would open the GPU again
             sampling = self._tasks.once("sampling the GPU", self._usage.sample())
@@ -160,12 +160,11 @@ class Group:
         self._publish(heartbeat)
 
     def _observe(self) -> Observed:
-        now, health, reading = self._runner.machine, self._runner.health, self._daemon.reading
-        answering = now.phase is Phase.RUNNING and not now.misses
-        in_force = reading.in_force if reading and answering else None
+        health, reading = self._runner.health, self._daemon.reading
+        in_force = reading.in_force if reading and self._runner.machine.responsive else None
         self._usage.update(self.desired, in_force, health.faulted_clients)
         return Observed(
-            machine=now,
+            machine=self._runner.machine,
             health=health,
             probed=reading.wanted if reading else None,
             has_clients=bool(self._usage.account.clients),
@@ -255,12 +254,12 @@ class Group:
                     self._runner.handle(machine.ProbeRequested())  # a new server can start now
                 await self._change_user_mode()
             self._reconcile()
+            pause = max(0.1, began + HEARTBEAT_INTERVAL - clock())
+            await self.until(functools.partial(self._gpu_needs_a_look, wanted), pause)
 
-            def has_news(stopped: bool = stopped, wanted: object = wanted) -> bool:
-                new_orphans = self._usage.has_new_orphans and not stopped
-                return new_orphans or self._wanted_of_gpu() != wanted
-
-            await self.until(has_news, max(0.1, began + HEARTBEAT_INTERVAL - clock()))
+    def _gpu_needs_a_look(self, last_wanted: tuple[bool, bool | None]) -> bool:
+        stopped, _ = wanted = self._wanted_of_gpu()
+        return wanted != last_wanted or (self._usage.has_new_orphans and not stopped)
 
     def _wanted_of_gpu(self) -> tuple[bool, bool | None]:
         """Return whether to close the GPU, and its mode: None until the group has been ours."""

@@ -148,6 +148,11 @@ class Machine(Struct, frozen=True):
     failing: bool = False  # the last attempt never got as far as an answer
     restarts: tuple[tuple[Cause, int], ...] = ()
 
+    @property
+    def responsive(self) -> bool:
+        """Whether a daemon runs, and has missed no probe since its last answer."""
+        return self.phase is Phase.RUNNING and not self.misses
+
 
 Step = tuple[Machine, Action | None]
 

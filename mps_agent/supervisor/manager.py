@@ -34,7 +34,7 @@ class Backend(Struct, frozen=True):
 
 
 class GroupManager:
-    """Starts, updates and ends groups, without cutting a client off before the shutdown."""
+    """The manager starts, updates and ends groups, and cuts no client off before the end."""
 
     def __init__(self, backend: Backend) -> None:
         self.groups: dict[str, Group] = {}

@@ -16,6 +16,14 @@ def recorded_numbers(bindings: Mapping[str, Binding]) -> dict[str, int]:
     return {each.uuid: each.index for each in bindings.values() if each.index is not None}
 
 
+def is_in_its_place(gpu: Gpu, bindings: Mapping[str, Binding]) -> bool:
+    """Say whether a GPU's index is its number: by its record, or as a new GPU in a free place."""
+    recorded = recorded_numbers(bindings)
+    if gpu.uuid in recorded:
+        return recorded[gpu.uuid] == gpu.index
+    return f"gpu{gpu.index}" not in bindings
+
+
 def renumber(gpus: Sequence[Gpu], bindings: Mapping[str, Binding], total: int) -> list[Gpu]:
     """Give each GPU the number that it had. A new one gets NVML's index, or else a free number."""
     recorded = recorded_numbers(bindings)

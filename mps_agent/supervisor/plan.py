@@ -11,7 +11,7 @@ from mps_agent.rundir.lock import check_location
 from mps_agent.settings import MachineSettings
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.manager import Backend
-from mps_agent.supervisor.numbering import recorded_numbers, renumber
+from mps_agent.supervisor.numbering import is_in_its_place, recorded_numbers, renumber
 
 Describe = Callable[[Sequence[Gpu]], list[Desired]]
 
@@ -93,13 +93,11 @@ async def _by_number(
     bindings = read_bindings(settings.root, settings.simulate)
     numbers = recorded_numbers(bindings)
     uuids = {number: uuid for uuid, number in numbers.items() if number in settings.gpus}
-    present = await discover(backend.gpus, list(uuids), known) if uuids else None
-    for number, lookup in present.lookups.items() if present else ():
-        found = lookup.result().uuid if lookup.done() and not lookup.exception() else None
-        # It is in its place, or a new GPU has taken the place of one without a numbered directory.
-        is_new = found is not None and found not in numbers and f"gpu{number}" not in bindings
-        if isinstance(number, int) and (numbers.get(found or "") == number or is_new):
-            del uuids[number]
+    if uuids:
+        inventory = await discover(backend.gpus, list(uuids), known)
+        for gpu in inventory.gpus:
+            if is_in_its_place(gpu, bindings):
+                uuids.pop(gpu.index, None)
     return [uuids.get(each, each) if isinstance(each, int) else each for each in settings.gpus]
 
 

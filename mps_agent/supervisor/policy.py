@@ -1,4 +1,4 @@
-"""Decides a group's limits, compute mode, gate, state and reason. No I/O happens here."""
+"""The policy decides a group's limits, compute mode, gate, state and reason, without I/O."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Puts what a group's parts know into one `GroupStatus`. Nothing is decided here."""
+"""This module puts what a group's parts know into a `GroupStatus`, and decides nothing."""
 
 from mps_agent import __version__
 from mps_agent.linux.waiting import clock

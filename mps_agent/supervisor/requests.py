@@ -44,7 +44,7 @@ class GroupView(Protocol):
 
 
 class Requests:
-    """Carries out `restart`, `stop`, `start`, `limits` and `ctl` for one group."""
+    """This class carries out `restart`, `stop`, `start`, `limits` and `ctl` for one group."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Requests:
         if line.lstrip().startswith("quit"):
             raise UsageError("the agent would replace the daemon. Use `restart` or `stop`.")
         async with self._passing:
-            if not self._daemon_works():
+            if not self._runner.machine.responsive:
                 raise self._not_ready()
             if not line.startswith(("get_", "ps")):
                 self._log.info("sending the daemon: %s", line)
@@ -182,10 +182,7 @@ class Requests:
         clients = await self._group.clients(control.DEADLINE + 1)
         # A hung daemon is replaced as automatic recovery would: its servers live on.
         spares_servers = isinstance(request, admin.Restart) and not request.force
-        return [] if spares_servers and not self._daemon_works() else clients
-
-    def _daemon_works(self) -> bool:
-        return self._runner.machine.phase is Phase.RUNNING and not self._runner.machine.misses
+        return [] if spares_servers and not self._runner.machine.responsive else clients
 
     def _not_ready(self) -> AgentError:
         status = self._group.status

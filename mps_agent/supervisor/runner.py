@@ -1,4 +1,4 @@
-"""Runs the state machine: it performs each action on the daemon, and feeds back the result."""
+"""This module performs the state machine's actions, and feeds back their results."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class DaemonSpec(Struct, frozen=True):
 
 
 class DaemonRunner:
-    """Keeps one daemon as specified, and calls `changed` after each step."""
+    """The runner keeps one daemon as specified, and calls `changed` after each step."""
 
     def __init__(
         self, daemon: Daemon, lock: GroupLock, log: Log, changed: Callable[[], None]

@@ -1,4 +1,4 @@
-"""Keeps track of who uses a GPU, from NVML's samples and the daemon's list of clients."""
+"""This module tracks who uses a GPU, from NVML's samples and the daemon's clients."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Hands out what a client needs in order to join a group, but only while joining would work."""
+"""This module hands out what a client needs to join a group, while joining would work."""
 
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.model.errors import AgentError

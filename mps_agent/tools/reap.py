@@ -8,8 +8,8 @@ from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import describe
 from mps_agent.linux.waiting import SingleFlight
 from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Binding
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import count, listing
 from mps_agent.mps.processes import (
     DaemonProcesses,
@@ -19,9 +19,10 @@ from mps_agent.mps.processes import (
 )
 from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.compute_mode import ComputeMode, abandoned_modes
+from mps_agent.rundir.binding import read_binding
 from mps_agent.rundir.lock import GroupBusy, GroupLock, is_locked
 from mps_agent.rundir.removal import reason_to_keep
-from mps_agent.rundir.status import groups_under, read_status
+from mps_agent.rundir.status import groups_under
 
 USAGE_DEADLINE = 10.0
 MODE_DEADLINE = 30.0
@@ -67,9 +68,10 @@ class Reaper:
         return done
 
     async def _reap(self, paths: GroupPaths) -> None:
-        status = read_status(paths)
+        gpu = read_binding(paths)
+        uuid = gpu.uuid if gpu else None
         lock = GroupLock(paths)
-        self._in_use.add(status.gpu.uuid)
+        self._in_use.add(uuid)
         try:
             if not self._dry_run:
                 lock.take(furnish=False)
@@ -79,18 +81,18 @@ class Reaper:
             if not left.daemon and not left.servers and is_listening(paths.control_socket):
                 self._say(paths.name, "its daemon is not ours, or not in sight; left alone")
                 return
-            await self._end(paths, status, left)
-            self._in_use.discard(status.gpu.uuid)
+            await self._end(paths, gpu, left)
+            self._in_use.discard(uuid)
             self._remove(lock)
         finally:
             lock.undo()
 
-    async def _end(self, paths: GroupPaths, status: GroupStatus, left: ProcessRecord) -> None:
+    async def _end(self, paths: GroupPaths, gpu: Binding | None, left: ProcessRecord) -> None:
         doomed = [f"daemon {left.daemon.pid}"] if left.daemon else []
         doomed += [f"server {server.pid}" for server in left.servers]
         if not doomed:
             return
-        if not self._force and (clients := await self._clients(status, left)):
+        if not self._force and (clients := await self._clients(gpu, left)):
             raise AgentError(
                 f"still serving {count(len(clients), 'client')}: {listing(map(describe, clients))}."
                 " Start an agent, which adopts its daemon, or cut them off with --force."
@@ -104,12 +106,12 @@ class Reaper:
             if processes.orphans:
                 raise AgentError(f"{listing(processes.orphans)} survives SIGKILL. Look at `dmesg`.")
 
-    async def _clients(self, status: GroupStatus, left: ProcessRecord) -> list[int]:
+    async def _clients(self, gpu: Binding | None, left: ProcessRecord) -> list[int]:
         """List the clients. Some may have come since the agent died, so NVML is asked too."""
         clients = {client.pid for client in left.clients}
-        if status.gpu.uuid and not status.simulated:
+        if gpu and not gpu.simulated:
             try:
-                usage = await SingleFlight().run(USAGE_DEADLINE, self._gpus.usage, status.gpu.uuid)
+                usage = await SingleFlight().run(USAGE_DEADLINE, self._gpus.usage, gpu.uuid)
             except (AgentError, TimeoutError):
                 raise AgentError("NVML cannot say whether it has clients. Add --force.") from None
             clients |= usage.mps_clients.keys()

@@ -184,3 +184,15 @@ def test_a_start_on_a_full_disk_is_not_undone_by_the_next_agent(rig):
     (rig.root / "filler").unlink()
     rig.run(LIMIT)
     assert rig.defaults() == ["900M", "100.0"]
+
+
+def test_a_program_that_could_not_load_is_asked_about_its_flags_again(rig):
+    parts.need_root()
+    short = rig.dir / "short"
+    short.touch()
+    failing = f"[ -e {short} ] && echo failed to map segment from shared object && exit 127"
+    rig.program("nvidia-cuda-mps-control", f'{failing}\nexec {rig.control_program[0]} "$@"')
+    rig.start("run", "--no-start-server", LIMIT)
+    rig.wait("down", reason="failed to map segment")
+    short.unlink()
+    assert rig.wait("ready")["multi_user"] is False

@@ -60,3 +60,14 @@ def test_a_directory_that_a_container_has_mounted_stays(rig):
     container.stop()
     assert (rig.cli("reap", "--keep-directories").returncode, rig.pipe().exists()) == (0, True)
     assert (rig.cli("reap").returncode, rig.pipe().exists()) == (0, False)
+
+
+def test_a_status_of_a_newer_format_costs_neither_clients_nor_the_directory(rig):
+    agent = rig.run()
+    daemon = rig.heartbeats(1)["daemon_pid"]
+    agent.stop(SIGKILL)
+    (rig.root / "gpu0/status.json").write_text('{"version": 2}')
+    rig.gpu_processes(f"0 mps {rig.spawn('sleep', 600).pid} 100 0")
+    assert ("still serving 1 client" in rig.cli("reap").stdout, alive(daemon)) == (True, True)
+    rig.gpu_processes()
+    assert ("has format 2" in rig.cli("reap").stdout, rig.pipe().exists()) == (True, True)

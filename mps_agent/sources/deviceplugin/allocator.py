@@ -25,7 +25,7 @@ GATE_WAIT = 20.0  # the kubelet gives up after 30 s
 
 
 class Allocator:
-    """Answers the kubelet's questions about the units of a node's groups."""
+    """The allocator answers the kubelet's questions about the units of a node's groups."""
 
     def __init__(
         self,

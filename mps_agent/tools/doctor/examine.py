@@ -1,4 +1,4 @@
-"""Works out where we are, and runs the checks for that place."""
+"""This module works out where `doctor` runs, and makes the checks for that place."""
 
 import os
 from pathlib import Path

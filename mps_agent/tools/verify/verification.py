@@ -1,4 +1,4 @@
-"""Refuses a GPU that is not free, then runs the checks and asks the questions."""
+"""This module refuses a GPU that is not free, then runs checks and questions."""
 
 import asyncio
 import os
