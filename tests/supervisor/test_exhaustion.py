@@ -102,6 +102,13 @@ def test_a_shortage_loses_neither_a_server_nor_its_clients(sim):
     eventually(lambda: not alive(old["servers"][0]["pid"]))
 
 
+def has_accepted_all(port):
+    return (
+        f"0100007F:{port:04X} 00000000:0000 0A 00000000:00000000"
+        in Path("/proc/net/tcp").read_text()
+    )
+
+
 @pytest.mark.parametrize("listener", ["metrics", "agent.sock"])
 def test_idle_connections_keep_neither_a_daemon_nor_a_caller_out(rig, listener):
     port = free_port()
@@ -116,6 +123,7 @@ def test_idle_connections_keep_neither_a_daemon_nor_a_caller_out(rig, listener):
     with contextlib.ExitStack() as stack:
         for _ in range(300):
             stack.enter_context(socket.socket(family)).connect(address)
+            eventually(lambda: has_accepted_all(port), pause=0.001)  # or the kernel slows us down
         assert values(scrape(port), "state", state="ready") == [1]
         assert rig.cli("ctl", "gpu0", "get_default_client_priority").stdout == "0\n"
         assert psutil.Process(agent.pid).num_fds() < 128
