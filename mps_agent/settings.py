@@ -164,7 +164,7 @@ class ReserveSettings(TenantSettings):
     """These are the settings of `reserve`."""
 
     resync = Setting(
-        45, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
+        1800, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
     )
     group_label = KaiSettings.group_label
 

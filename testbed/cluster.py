@@ -34,6 +34,17 @@ def certificate(directory, name, names="IP:127.0.0.1"):
     return cert, key
 
 
+def plain_kubeconfig(path, port):
+    """For a loopback port that is not a real API server."""
+    config = {
+        "clusters": [{"name": "t", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+        "contexts": [{"name": "t", "context": {"cluster": "t"}}],
+        "current-context": "t",
+    }
+    path.write_text(json.dumps(config))
+    return path
+
+
 def kai_objects():
     meta = {"name": KAI, "namespace": KAI}
     rbac = "rbac.authorization.k8s.io"

@@ -4,33 +4,48 @@ Its generated models would cost 20 MiB and most of a second in every reservation
 replies are decoded into our own few fields instead.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
-import tenacity
 
 from mps_agent import __version__
-from mps_agent.k8s.pod import Pod, PodList
-from mps_agent.linux.logs import FailureLog
+from mps_agent.k8s.pod import Pod, PodList, drop_nulls
 from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError, UsageError
 
 T = TypeVar("T")
 TIMEOUT = (2.0, 5.0)  # to connect, and between bytes
-MAX_PAUSE = 5.0
+MAX_CALLS = 32  # at once; each has a thread and a connection
+MAX_SILENCE = 80  # on a watch, which gets a bookmark about once a minute
 
 
 class ApiError(AgentError):
     """The API server refused with `status`, or did not answer, and then `status` is None."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after  # the seconds for which it asks to be left alone
+
+
+class SilentWatch(ApiError):
+    """An open watch has carried nothing for too long, so its connection may be dead."""
+
+
+class _Details(msgspec.Struct, frozen=True, rename="camel"):
+    retry_after_seconds: int = 0
+
+
+class _Status(msgspec.Struct):
+    message: str = ""
+    code: int = 500
+    details: _Details = _Details()
 
 
 class _WatchEvent(msgspec.Struct):
@@ -48,6 +63,7 @@ class Api:
 
     def __init__(self) -> None:
         self._client = _load_client()
+        self._calls = asyncio.Semaphore(MAX_CALLS)
 
     async def get_pod(self, namespace: str, name: str) -> Pod | None:
         try:
@@ -66,16 +82,25 @@ class Api:
                 return PodList(page.metadata, pods)
             query["continue"] = page.metadata.next_page
 
-    def watch_pods(self, seconds: int, **query: str) -> Iterator[tuple[str, Pod]]:
-        """Yield pod events for `seconds`. A longer silence means a dead connection."""
+    def watch_pods(
+        self, seconds: int, on_open: Callable[[], None], **query: str
+    ) -> Iterator[tuple[str, Pod]]:
+        """Yield pod events and bookmarks for `seconds`."""
+        from urllib3.exceptions import ReadTimeoutError
+
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        with self._open("GET", "/api/v1/pods", query, None, (TIMEOUT[0], seconds + 3)) as response:
-            for line in response:
-                event = msgspec.json.decode(line, type=_WatchEvent)
-                if event.type == "ERROR":
-                    code = msgspec.json.decode(event.object).get("code", 500)
-                    raise ApiError(_message(code, bytes(event.object)), code)
-                yield event.type, msgspec.json.decode(event.object, type=Pod)
+        silence = min(seconds + 3, MAX_SILENCE)
+        with self._open("GET", "/api/v1/pods", query, None, (TIMEOUT[0], silence)) as response:
+            on_open()
+            try:
+                for line in response:
+                    event = _decode(line, _WatchEvent)
+                    if event.type == "ERROR":
+                        raise _refusal(_decode(event.object, _Status).code, bytes(event.object))
+                    yield event.type, _decode(event.object, Pod)
+            except ReadTimeoutError:
+                self._drop_idle_connections()
+                raise SilentWatch(f"the watch has been silent for {silence} s") from None
 
     async def call(
         self,
@@ -87,9 +112,22 @@ class Api:
     ) -> T:
         def request() -> T:
             with self._open(method, path, query or {}, body, TIMEOUT) as response:
-                return msgspec.json.decode(response.data, type=reply)
+                return _decode(response.data, reply)
 
-        return await in_thread(request)
+        def ended(call: "asyncio.Future[T]") -> None:
+            self._calls.release()
+            if not call.cancelled():
+                call.exception()  # the caller may have given up, and then nobody retrieves it
+
+        # A thread cannot be cancelled, so it keeps its place when its caller gives up.
+        await self._calls.acquire()
+        call = asyncio.ensure_future(in_api_thread(request))
+        call.add_done_callback(ended)
+        return await asyncio.shield(call)
+
+    def _drop_idle_connections(self) -> None:
+        """Whatever silenced one connection may have silenced those that wait in the pool."""
+        self._client.rest_client.pool_manager.clear()
 
     @contextlib.contextmanager
     def _open(
@@ -119,10 +157,21 @@ class Api:
                     with contextlib.suppress(UsageError):
                         self._client = _load_client()  # the token may have been rotated
                 if response.status >= 300:
-                    raise ApiError(_message(response.status, response.data), response.status)
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise _refusal(response.status, response.data, retry_after)
                 yield response
         except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
             raise ApiError(f"no answer from the API server: {_root_cause(error)}") from error
+
+
+async def in_api_thread(function: Callable[[], T]) -> T:
+    """Run a blocking call to the API server. A lack of threads is an outage like any other."""
+    try:
+        return await in_thread(function)
+    except OSError as error:
+        raise ApiError(
+            "cannot start a thread to call the API server. Check the pod's pids and memory limits."
+        ) from error
 
 
 def _load_client() -> Any:
@@ -134,7 +183,8 @@ def _load_client() -> Any:
         if "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG"):
             config.load_incluster_config(settings)
         else:
-            config.load_kube_config(client_configuration=settings, persist_config=False)
+            path = os.environ.get("KUBECONFIG")  # the library reads it only when it is imported
+            config.load_kube_config(path, client_configuration=settings, persist_config=False)
     except Exception as error:  # the loader lets YAML, key and file errors through as they are
         raise UsageError(
             f"cannot load Kubernetes credentials ({' '.join(str(error).split())}). "
@@ -147,32 +197,27 @@ def _load_client() -> Any:
     return api
 
 
-def _message(status: int, body: bytes) -> str:
+def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
-        text = str(msgspec.json.decode(body)["message"])
-    except (ValueError, KeyError, TypeError):
-        text = body[:200].decode(errors="replace").strip()
-    return f"the API server answered {status}: {text}"
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.json.decode(data, type=kind)
+        # A null, as in a bookmark's pod, is rare enough for the slower way.
+        return msgspec.convert(drop_nulls(msgspec.json.decode(data)), kind)
+    except ValueError as error:
+        raise ApiError(f"cannot read the API server's answer: {error}", 502) from error
+
+
+def _refusal(status: int, body: bytes, retry_after: str = "") -> ApiError:
+    try:
+        said = _decode(body, _Status)
+    except ApiError:  # a proxy's own page
+        said = _Status()
+    text = said.message or body[:200].decode(errors="replace").strip()
+    seconds = float(retry_after) if retry_after.isdecimal() else said.details.retry_after_seconds
+    return ApiError(f"the API server answered {status}: {text}", status, seconds)
 
 
 def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return " ".join(str(error).split()) or type(error).__name__
-
-
-def log_retry(failure_log: FailureLog) -> Callable[[tenacity.RetryCallState], None]:
-    return lambda attempt: failure_log.failed(attempt.outcome and attempt.outcome.exception())
-
-
-async def persist(work: Callable[[], Awaitable[T]], failure_log: FailureLog) -> T:
-    """Ride out an outage of any length. The jitter spreads a cluster's agents apart."""
-    async for attempt in tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(ApiError),
-        wait=tenacity.wait_random_exponential(0.1, MAX_PAUSE),
-        before_sleep=log_retry(failure_log),
-    ):
-        with attempt:
-            result = await work()
-    failure_log.worked()
-    return result

@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 import tenacity
 
-from mps_agent.k8s.api import Api, ApiError, log_retry
+from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.k8s.retry import retrying
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.tasks import Tasks
 from mps_agent.model.text import plain
@@ -29,6 +30,9 @@ class Events:
 
     def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
         """Post an Event, and return False if it was held back."""
+        # Keep nothing large while the Event waits: a review's pod has not been validated.
+        pod = Metadata(pod.name[:253], pod.namespace[:253], pod.uid[:253])
+        message = plain(message)
         now = time.monotonic()
         self._recent = {key: at for key, at in self._recent.items() if now - at < REPEAT_AFTER}
         key = pod.uid or f"{pod.namespace}/{pod.name}", reason, message
@@ -36,7 +40,7 @@ class Events:
         if key in self._recent or alike >= PER_SUBJECT or len(self._recent) >= BURST:
             return False
         self._recent[key] = now
-        self._posting.once("posting an Event", self._send(pod, reason, plain(message), warning))
+        self._posting.once("posting an Event", self._send(pod, reason, message, warning))
         return True
 
     async def _send(self, pod: Metadata, reason: str, message: str, warning: bool) -> None:
@@ -56,12 +60,9 @@ class Events:
         }
         path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/events"
         try:
-            await tenacity.AsyncRetrying(
+            await retrying(self._failure_log).copy(
                 retry=tenacity.retry_if_exception(_may_pass),
-                wait=tenacity.wait_random_exponential(0.5, 10),
-                stop=tenacity.stop_after_delay(2 * REPEAT_AFTER),
-                before_sleep=log_retry(self._failure_log),
-                reraise=True,
+                stop=tenacity.stop_before_delay(2 * REPEAT_AFTER),
             )(self._api.call, "POST", path, Pod, body=event)
         except ApiError as error:
             if error.status != 409:

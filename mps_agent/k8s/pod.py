@@ -1,6 +1,24 @@
 """This module declares the few fields of a pod that the agent reads, under the API's names."""
 
+from typing import TypeVar
+
 from msgspec import Struct, field
+
+T = TypeVar("T")
+MAX_DEPTH = 100
+
+
+def drop_nulls(document: T, depth: int = 0) -> T:
+    """Delete a JSON document's null fields, which mean the same as absent ones, and return it."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if isinstance(document, dict):
+        for key in [key for key, item in document.items() if item is None]:
+            del document[key]
+    if isinstance(document, dict | list):
+        for item in document.values() if isinstance(document, dict) else document:
+            drop_nulls(item, depth + 1)
+    return document
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
@@ -30,11 +48,18 @@ class Security(Struct, frozen=True, rename="camel"):
     run_as_user: int | None = None
 
 
+class Variable(Struct, frozen=True):
+    """This is the API's EnvVar, without its value."""
+
+    name: str = ""
+
+
 class Container(Struct, frozen=True, rename="camel"):
     """This is one container in a pod's spec."""
 
     name: str = ""
-    volume_mounts: list[Mount] = []
+    env: tuple[Variable, ...] = ()
+    volume_mounts: tuple[Mount, ...] = ()
     security_context: Security = Security()
 
 

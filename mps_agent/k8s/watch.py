@@ -2,19 +2,25 @@
 
 import asyncio
 import contextlib
-import functools
 import random
 import time
 from collections.abc import Callable
 
-from mps_agent.k8s.api import Api, ApiError, persist
+from mps_agent.k8s.api import Api, ApiError, SilentWatch, in_api_thread
 from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.retry import pause_after
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.tasks import Tasks
-from mps_agent.linux.waiting import Changes, in_thread
+from mps_agent.linux.waiting import Changes
 
 TRUST_FOR = 10.0  # after the connection is lost
-FORBIDDEN_PAUSE = 20.0
+FORBIDDEN_PAUSE = 20.0  # without our chart a 403 lasts, so ask seldom
+HEALTHY_AFTER = 5.0  # a watch that ends sooner has not worked
+
+
+def watch_seconds(resync: int) -> range:
+    """Return the lengths that a watch may have. They vary, to spread a cluster's agents apart."""
+    return range(max(1, resync * 2 // 3), resync + 1)
 
 
 class PodWatch:
@@ -50,28 +56,33 @@ class PodWatch:
 
     async def _run(self) -> None:
         failure_log = FailureLog(log, "watching the node's pods")
-
+        failures = 0
+        must_list = True
         while True:
-            await persist(functools.partial(self._list_patiently, failure_log), failure_log)
+            began = time.monotonic()
+            watching = False
             try:
-                while True:
-                    await self._watch()
+                if must_list:
+                    await self._list()
+                    must_list = False
+                watching = True
+                await self._watch(failure_log)
+                failures = 0
             except ApiError as error:
+                worked = watching and self.connected and time.monotonic() - began > HEALTHY_AFTER
+                failures = 1 if worked else failures + 1
                 self._lose_connection()
                 self.forbidden = error.status == 403
-                if error.status != 410:  # routine: the server has forgotten our version
+                # An overloaded server still knows our version, and a list is what costs it most.
+                must_list |= error.status != 429
+                # A healthy server sends no bookmark until its version has moved on, which in a
+                # cluster without pod events can take minutes. So the list decides if it has failed.
+                if isinstance(error, SilentWatch):
+                    log.info("%s; listing the node's pods again", error)
+                elif error.status != 410:  # routine: the server has forgotten our version
                     failure_log.failed(error)
-                await asyncio.sleep(random.uniform(0.2, 1))
-
-    async def _list_patiently(self, failure_log: FailureLog) -> None:
-        try:
-            await self._list()
-        except ApiError as error:
-            if error.status == 403:  # without our chart this lasts, so ask seldom
-                self.forbidden = True
-                failure_log.failed(error)
-                await asyncio.sleep(FORBIDDEN_PAUSE)
-            raise
+                least = FORBIDDEN_PAUSE if self.forbidden else 0
+                await asyncio.sleep(max(least, pause_after(error, failures)))
 
     async def _list(self) -> None:
         # From the server's cache, but never older than what we have seen.
@@ -84,21 +95,40 @@ class PodWatch:
         self.pods = {pod.metadata.uid: pod for pod in found.items if self._keep(pod)}
         self.forbidden = False
         self._version = found.metadata.resource_version
+        self._connect()
+
+    def _connect(self) -> None:
         self._lost_at = None
         self.changes.announce()
 
-    async def _watch(self) -> None:
+    async def _watch(self, failure_log: FailureLog) -> None:
         loop = asyncio.get_running_loop()
         began = time.monotonic()
-        seconds = random.randint(max(1, self._resync * 2 // 3), self._resync)
+        seconds = random.choice(watch_seconds(self._resync))
+        too_short = min(seconds / 2, HEALTHY_AFTER)
+        version = self._version
 
-        def follow(version: str) -> None:
-            for event in self._api.watch_pods(seconds, resourceVersion=version, **self._query):
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._apply, *event)
+        def tell(callback: Callable[..., None], *args: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(callback, *args)
 
-        await in_thread(follow, self._version)
-        await asyncio.sleep(began + 1 - time.monotonic())  # a proxy may end each watch at once
+        def follow() -> None:
+            for event in self._api.watch_pods(
+                seconds, lambda: tell(self._connect), resourceVersion=version, **self._query
+            ):
+                tell(self._apply, *event)
+
+        def has_lasted() -> None:
+            if self.connected:
+                failure_log.worked()
+
+        timer = loop.call_later(too_short, has_lasted)
+        try:
+            await in_api_thread(follow)
+        finally:
+            timer.cancel()
+        if time.monotonic() - began < too_short:
+            raise ApiError("the watch ended at once. Check any proxy before the API server.", 502)
 
     def _apply(self, kind: str, pod: Pod) -> None:
         self._version = pod.metadata.resource_version

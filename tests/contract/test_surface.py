@@ -60,7 +60,15 @@ def test_commands_and_options():
     assert not Path(new["file"]).is_relative_to(release.HOME)
     released = {each for each in leaves(old["commands"]) if each[1] is not None}
     assert len(released) > 500
-    assert released - set(leaves(new["commands"])) == set()
+    # Changed on purpose. Bookmarks show that a watch lives, so it is renewed less often.
+    changed = {("/reserve/--resync/default", "45")}
+    # And only a flag may change a running group's limits.
+    changed |= {
+        (f"/limits/--{flag}/variable", f"MPS_AGENT_{flag.upper().replace('-', '_')}")
+        for flag in ("memory-limit", "thread-percentage", "reset")
+    }
+    assert released - set(leaves(new["commands"])) == changed
+    assert new["commands"]["reserve"]["--resync"]["default"] == "1800"
 
 
 def test_status_fields_annotations_and_metrics(make_rig, cluster, token, pod_cgroups):

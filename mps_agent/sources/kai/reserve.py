@@ -8,9 +8,10 @@ import asyncio
 import os
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, persist
+from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata, Pod, Spec
+from mps_agent.k8s.retry import persist
 from mps_agent.k8s.tenancy import TenantFollower, with_tenants
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.logs import FailureLog, log
@@ -61,7 +62,10 @@ class Reservation:
         settings, label = self._settings, self._settings.group_label
         connecting = in_thread(Api)
         gpu = await self._only_gpu()
-        api = await connecting
+        try:
+            api = await connecting
+        except OSError:  # no thread is to be had, and it only saves time
+            api = Api()
         pod = await self._own_pod(api)
         events = Events(api)
         annotator = Annotator(api, events, pod.metadata)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.retry import pause_after
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.logs import log
 from mps_agent.linux.tasks import Tasks
@@ -58,16 +59,22 @@ class ReservationShutdown:
     async def _follow_pod(self) -> None:
         """Watch the pod: a drain can become a deletion without grace, and without a signal."""
         own = self._own.metadata
+        failures = 0
         while self._pod:
+            pause = POLL_INTERVAL
             try:
                 pod = await self._api.get_pod(own.namespace, own.name)
                 self._succeeded = pod is not None and pod.metadata.uid != own.uid
                 self._pod = None if self._succeeded else pod
+                failures = 0
             except ApiError as error:
                 if error.status == 401:
                     self._pod = self._watch.pods.get(own.uid) if self._watch.connected else None
+                else:
+                    failures += 1
+                    pause = max(pause, pause_after(error, failures))
             self._changes.announce()
-            await self._watch.changes.next(POLL_INTERVAL)
+            await self._watch.changes.next(pause)
 
     async def _vacant(self) -> bool:
         """Say whether nobody can have `pipe/` mounted. This never returns while the pod stays."""
