@@ -1,6 +1,7 @@
 """A reservation with the chart's permissions on the loopback cluster, and pods to put on it."""
 
 import contextlib
+import math
 import os
 from pathlib import Path
 from uuid import uuid4
@@ -12,6 +13,7 @@ from testbed.webhook import one, render
 
 ACCOUNT = "with-the-charts-grants"
 LABEL = "runai-gpu-group"
+T4_MIB = 15360
 
 
 def grant_reservations(cluster):
@@ -32,14 +34,21 @@ class Shared:
         self.wait(lambda status: status["tenants_known"] and status["state"] == "ready")
 
     def join(self, memory=None, threads=None, node="node1", **annotations):
-        """A running pod. With `memory`, one that the webhook has stamped."""
+        """A running pod. With `memory`, an MPS pod with that share.
+
+        Its request is the smallest that covers both numbers, and its stamps narrow that to them.
+        The given annotations beat those, and None leaves one out.
+        """
         if memory:
+            request = max(memory, math.ceil(T4_MIB * (threads or 0) / 100))
             stamps = {
                 "group": self.name,
                 "pinned-memory": f"0={memory}M",
                 "thread-percentage": threads,
             }
-            annotations |= {f"mps-agent.io/{key}": str(text) for key, text in stamps.items()}
+            honest = {f"mps-agent.io/{key}": str(text) for key, text in stamps.items() if text}
+            annotations = honest | {"mps": "true", "gpu_memory": str(request)} | annotations
+        annotations = {key: text for key, text in annotations.items() if text is not None}
         labels = {LABEL: self.name}
         pod = self.cluster.create(tenant_pod(spec={"nodeName": node}, labels=labels, **annotations))
         container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}

@@ -13,7 +13,7 @@ from mps_agent.model.paths import check_group_name
 from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
-from mps_agent.sources.kai.sharing import asked_for_mps, gpu_memory, groups_of, is_ours, share_of
+from mps_agent.sources.kai.sharing import asked_for_mps, entitlement, gpu_memory, groups_of, is_ours
 
 
 def cluster_status(namespace: str, label: str, only: str | None) -> list[GroupStatus]:
@@ -67,8 +67,7 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
                 pod.metadata.namespace,
                 pod.metadata.name,
                 pod.metadata.uid,
-                asked_for_mps(pod),
-                share_of(pod, total) if total else Limits(),
+                *(entitlement(pod, name, total) if total else (asked_for_mps(pod), Limits())),
             )
             for pod in holders
         ],

@@ -9,7 +9,7 @@ from msgspec import Struct
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import Limits, share
+from mps_agent.model.limits import THREADS_VARIABLE, Limits, lowest, share
 from mps_agent.model.text import listing, plain
 
 _FLOAT = re.compile(r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
@@ -94,20 +94,41 @@ def groups_of(labels: Mapping[str, str], key: str) -> list[str]:
 
 
 def asked_for_mps(pod: Pod) -> bool:
-    annotations = pod.metadata.annotations
-    return annotations.get(names.MPS) == "true" or names.GROUP_STAMP in annotations
+    return pod.metadata.annotations.get(names.MPS) == "true"
 
 
-def share_of(pod: Pod, total_mib: int) -> Limits:
-    """Return a pod's share by its stamps, or else its request. If unreadable, it has no limit."""
+def entitlement(pod: Pod, group: str, total_mib: int) -> tuple[bool, Limits]:
+    """Say whether a pod is an MPS tenant of a group, and what its share is.
+
+    The share is never more than the request gives, whatever the stamps say. A pod whose request
+    gives none, or whose stamps name another group, cannot be a client, and so moves no ceiling.
+    """
     annotations = pod.metadata.annotations
     try:
-        if stamp := annotations.get(names.MEMORY_STAMP):
-            return Limits.from_variables(stamp, annotations.get(names.THREADS_STAMP))
         request = parse_request(annotations)
-        return request.on(total_mib) if request else Limits()
+        granted = request.on(total_mib) if request else None
     except UsageError:
-        return Limits()
+        granted = None
+    if granted and asked_for_mps(pod) and annotations.get(names.GROUP_STAMP, group) == group:
+        return True, _within_stamps(pod, granted)
+    return False, granted or Limits()
+
+
+def _within_stamps(pod: Pod, granted: Limits) -> Limits:
+    annotations = pod.metadata.annotations
+    memory, threads = annotations.get(names.MEMORY_STAMP), annotations.get(names.THREADS_STAMP)
+    if memory and threads is None and not _has_thread_limit(pod):
+        granted = Limits(granted.memory_mib)
+    try:
+        return lowest([granted, Limits.from_variables(memory, threads)])
+    except UsageError:
+        return granted
+
+
+def _has_thread_limit(pod: Pod) -> bool:
+    """Say whether the webhook limited the pod's threads. Unlike a stamp, its spec cannot change."""
+    gates = (each for each in pod.spec.init_containers if each.name == names.GATE)
+    return any(variable.name == THREADS_VARIABLE for gate in gates for variable in gate.env)
 
 
 def is_ours(reservation: Pod) -> bool:

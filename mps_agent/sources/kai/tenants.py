@@ -7,7 +7,7 @@ from mps_agent.k8s.tenants import as_tenant
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
-from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, share_of
+from mps_agent.sources.kai.sharing import entitlement, gpu_container
 from mps_agent.supervisor.desired import Desired, Tenant
 
 
@@ -31,9 +31,7 @@ class KaiTenants:
         pods = [p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)]
         pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
         total = group.gpu.memory_mib
-        return [
-            as_tenant(p, asked_for_mps(p), share_of(p, total), _container(p), True) for p in pods
-        ]
+        return [as_tenant(p, *entitlement(p, group.name, total), _container(p), True) for p in pods]
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         return ()

@@ -1,16 +1,36 @@
 """Tenants, the ceiling and the gate, with the chart's permissions on a real API server."""
 
+import contextlib
 import json
 import os
+from pathlib import Path
 from signal import SIGKILL, SIGSTOP
 
 import pytest
 
 from mps_agent.linux.cgroups import Placement, parse_placement
 from testbed.cluster import KAI, reservation_pod, tenant_pod
-from testbed.parts import need_root
+from testbed.parts import need, need_root
 from testbed.shared_gpu import ACCOUNT, LABEL, Shared
 from testbed.waiting import eventually
+
+
+@pytest.fixture
+def pids_cgroup():
+    need_root()
+    need(Path("/sys/fs/cgroup/pids").is_dir(), "the cgroup v1 pids controller")
+    own = Path("/proc/self/cgroup").read_text().split(":pids:")[1].splitlines()[0]
+    (cgroup := Path(f"/sys/fs/cgroup/pids{own}/reserve-{os.getpid()}")).mkdir()
+    yield cgroup
+
+    def removed():
+        with contextlib.suppress(OSError):
+            for pid in (cgroup / "cgroup.procs").read_text().split():
+                (cgroup.parent / "cgroup.procs").write_text(pid)
+            cgroup.rmdir()
+            return True
+
+    eventually(removed)
 
 
 def test_the_ceiling_is_the_largest_mps_share_on_this_node(rig, cluster, token):
@@ -31,6 +51,21 @@ def test_the_ceiling_is_the_largest_mps_share_on_this_node(rig, cluster, token):
     group.ceiling(900, 13)
     cluster.delete(small)
     assert group.ceiling(None, None)["restarts"] == 0
+
+
+def test_no_pod_lifts_the_ceiling_above_what_it_asked_for(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    group.join(15360, 100, gpu_memory="1536")
+    group.join(15360, 100, gpu_memory="768", **{"mps-agent.io/pinned-memory": "junk"})
+    group.join(15360, 100, mps="false")
+    group.join(15360, 100, mps=None, gpu_memory=None)
+    group.join(15360, 100, **{"mps-agent.io/group": "another"})
+    for request in (None, "junk", "15361"):
+        group.join(15360, 100, gpu_memory=request)
+        group.join(mps="true", gpu_memory=request)
+    group.wait(lambda status: len(status["tenants"]) == 11)
+    tenants = group.ceiling(1536, 10)["tenants"]
+    assert sorted(t["share"]["memory_mib"] for t in tenants if t["mps"]) == [768, 1536]
 
 
 def test_a_live_server_follows_the_ceiling_both_ways(sim, cluster, token):
@@ -63,6 +98,32 @@ def test_the_watch_survives_expiry_silence_rotation_and_outage(rig, cluster, lin
     assert group.ceiling(None, None)["tenants_known"] is False
     link.up = True
     assert group.ceiling(300, 30)["restarts"] == 0
+
+
+def test_the_watch_and_the_annotator_outlast_a_pids_limit(rig, cluster, token, pids_cgroup):
+    group = Shared(rig, cluster, token, "--resync=1")
+    cluster.annotated(group.pod, "ready")
+    (pids_cgroup / "pids.max").write_text("0")
+    (pids_cgroup / "cgroup.procs").write_text(str(group.agent.pid))
+    group.agent.says("watching the node's pods fails: cannot start a thread")
+    rig.signal_daemon(SIGKILL, group.name)
+    group.agent.says("annotating the pod fails: cannot start a thread")
+    group.join(100, 10)
+    group.wait(lambda status: not status["tenants_known"])
+
+    (rig.bin / "nvidia-cuda-mps-server").unlink()  # news that only a live annotator can tell
+    (pids_cgroup / "pids.max").write_text("max")
+    group.wait(lambda status: status["tenants_known"] and status["tenants"])
+    eventually(lambda: "was not found" in cluster.annotations(group.pod)["mps-agent.io/reason"])
+
+
+def test_a_pids_limit_at_the_start_is_waited_out(rig, cluster, pids_cgroup):
+    (pids_cgroup / "pids.max").write_text("1")
+    enter = "sh", "-c", f'echo $$ >{pids_cgroup}/cgroup.procs && exec "$@"', "-"
+    cluster.reserve(rig, pod := cluster.create(reservation_pod("starved")), prefix=enter)
+    eventually(lambda: int((pids_cgroup / "pids.events").read_text().split()[1]) >= 5)
+    (pids_cgroup / "pids.max").write_text("max")
+    cluster.annotated(pod, "ready")
 
 
 def test_changes_become_events(rig, cluster, token):
