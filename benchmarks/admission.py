@@ -3,20 +3,27 @@
 import base64
 import json
 import re
+import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPException
+from pathlib import Path
 from uuid import uuid4
 
 import jsonpatch
 
 from benchmarks.measure import Figure, medians, p99, python, stopwatch, timed
+from mps_agent.k8s.watch import watch_seconds
+from mps_agent.settings import ReserveSettings
+from mps_agent.webhook.request import MAX_TOKENS, count_tokens, read_request
 from testbed.cluster import KAI, Cluster, reservation_pod, tenant_pod
 from testbed.node import BASE, build_image
 from testbed.rig import MPS_AGENT, Rig
 from testbed.sandbox import Sandbox
 from testbed.shared_gpu import ACCOUNT, Shared, grant_reservations
-from testbed.webhook import Webhook, grant, render, review
+from testbed.webhook import HOSTILE, Webhook, grant, render, review
 
 SAID = {"mps-agent.io/state": "ready", "mps-agent.io/gpu-memory-mib": "15360"}
 
@@ -74,7 +81,78 @@ def bench_webhook():
         yield Figure("`status --cluster`, 1000 groups", ours, "ms", theirs, "`kubectl get`")
 
 
+def peak_mib(webhook):
+    status = Path(f"/proc/{webhook.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+
+def review_ms(connection, body):
+    """On a connection that stays open, as the API server's do."""
+    elapsed = stopwatch()
+    connection.request("POST", "/mutate", body)
+    answer = connection.getresponse().read()
+    assert b'"patch"' in answer, answer
+    return elapsed()
+
+
+def largest_reviews(make):
+    """Two of 2.9 MiB: one with as many parts as fit, and one with as many as are still parsed."""
+    size = int(2.9 * 2**20)
+    sample = review(make(1000)).encode()
+    pod = make(990 * MAX_TOKENS // count_tokens(read_request(sample)))
+    pod["spec"]["containers"][0]["args"] = ["x" * max(0, size - len(review(pod)))]
+    return review(make(1000 * size // len(sample))), review(pod)
+
+
+def bench_webhook_under_load():
+    ordinary = review(tenant_pod(mps="true", gpu_fraction="0.5"))
+    large = [body for make in HOSTILE.values() for body in largest_reviews(make)]
+
+    def send(body):
+        with suppress(OSError, HTTPException):  # it may be cut off
+            webhook.request("POST", "/mutate", body)
+
+    def peak(name):
+        assert webhook.request("POST", "/mutate", ordinary)[0] == 200
+        return Figure(f"Webhook's peak, {name}", peak_mib(webhook), "MiB", rest, "at rest", 256)
+
+    with closing(Rig("550")) as rig, ExitStack() as stack:
+        webhook = Webhook(rig, None, render())
+        rest = peak_mib(webhook)
+        context = ssl.create_default_context(cafile=webhook.cert)
+        for kind in ("TCP", "TLS"):
+            for _ in range(750):
+                peer = stack.enter_context(socket.create_connection(("127.0.0.1", webhook.port)))
+                if kind == "TLS":
+                    stack.enter_context(context.wrap_socket(peer, server_hostname="127.0.0.1"))
+            yield peak(f"750 idle {kind} connections")
+        for body in large:
+            send(body)
+        yield peak("and 2.9 MiB reviews")
+        with ThreadPoolExecutor(100) as pool, closing(webhook.connect()) as connection:
+            (quick,) = medians(5, lambda: review_ms(connection, ordinary))
+            flood, times = [pool.submit(send, body) for body in large * 50], []
+            newcomer = []
+            while not all(each.done() for each in flood):
+                times.append(review_ms(connection, ordinary))
+                if len(times) % 10 == 0:
+                    with closing(webhook.connect()) as fresh:
+                        newcomer.append(review_ms(fresh, ordinary))
+        yield peak("and 100 of those at once")
+        yield Figure("Slowest ordinary review meanwhile", max(times), "ms", quick, "at rest", 4000)
+        yield Figure("The same on a new connection", max(newcomer), "ms", quick, "at rest")
+
+        connection = stack.enter_context(closing(webhook.connect()))
+        for shape, make in HOSTILE.items():
+            bodies = review(make(24_000)), review(make(3000))
+            value, floor = medians(5, *(lambda b=b: review_ms(connection, b) for b in bodies))
+            name = f"Review of 24,000 {shape}"
+            yield Figure(name, value, "ms", floor, "3,000", ratio_at_most=12)
+
+
 def bench_api_load():
+    """No watch is renewed in so short a run, so renewals are added at their highest rate."""
+
     def requests():
         pattern = r'^apiserver_request_total\{.*resource="(?:pods|events)".*\} (\d+)$'
         return sum(map(int, re.findall(pattern, cluster.call("GET", "/metrics"), re.MULTILINE)))
@@ -84,10 +162,12 @@ def bench_api_load():
         groups = [Shared(rig, cluster, cluster.token(ACCOUNT)) for _ in range(8)]
         for group in groups:
             cluster.annotated(group.pod, "ready")
-        time.sleep(20)  # past the start, and to mid-way between two renewals
+        time.sleep(5)  # until the Events are out
         before = requests()
-        time.sleep(150)
-        yield Figure("API requests per idle GPU", (requests() - before) / 8 / 2.5, "a minute")
+        time.sleep(150)  # two bookmarks, and past the deadline for silence
+        others = (requests() - before) / 8 / 2.5
+        renewals = 60 / watch_seconds(ReserveSettings.resync.default)[0]
+        yield Figure("API requests per idle GPU", others + renewals, "a minute", at_most=0.5)
 
 
 def bench_gate():

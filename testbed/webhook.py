@@ -11,7 +11,7 @@ import subprocess
 import yaml
 
 from testbed import parts
-from testbed.cluster import certificate, free_port
+from testbed.cluster import certificate, free_port, plain_kubeconfig, tenant_pod
 from testbed.node import CHART
 
 
@@ -44,18 +44,22 @@ def by_url(configuration, port, cert):
 
 
 class Webhook:
-    """Runs with the chart's own arguments and service account."""
+    """Runs with the chart's own arguments and service account. Without a cluster, lookups fail."""
 
-    def __init__(self, rig, cluster, objects):
+    def __init__(self, rig, cluster, objects, **options):
         self.port, (self.cert, self.key) = free_port(), certificate(rig.dir, "webhook")
         arguments = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"]
         arguments = [*arguments, f"--port={self.port}", "--address=127.0.0.1"]
         self.metrics_port = free_port()
         arguments += [f"--metrics-port={self.metrics_port}"]
         arguments += [f"--tls-cert={self.cert}", f"--tls-key={self.key}"]
-        token = cluster.token("mps-agent-webhook", "mps-agent")
-        env = {"KUBECONFIG": str(cluster.kubeconfig(rig.dir / "webhook-kubeconfig", token))}
-        self.process = rig.start("webhook", *arguments, env=env)
+        config = rig.dir / "webhook-kubeconfig"
+        if cluster:
+            cluster.kubeconfig(config, cluster.token("mps-agent-webhook", "mps-agent"))
+        else:
+            plain_kubeconfig(config, free_port())
+        env = {"KUBECONFIG": str(config)}
+        self.process = rig.start("webhook", *arguments, env=env, **options)
         self.process.says("serving admission reviews")
 
     def connect(self):
@@ -77,5 +81,30 @@ def review(pod, old=None):
         "oldObject": old,
     }
     return json.dumps(
-        {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}
+        {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request},
+        separators=(",", ":"),
     )
+
+
+def _mps_pod(*others, **main):
+    spec = {"containers": [{"name": "main", **main}, *others]}
+    return tenant_pod(spec=spec, mps="true", gpu_fraction="0.5")
+
+
+_PIPE = {
+    "name": "mps-agent",
+    "mountPath": "/run/nvidia-mps",
+    "subPathExpr": "$(MPS_AGENT_GROUP)/pipe",
+    "readOnly": True,
+}
+# Pods of about `n` small parts, in the shapes that cost the webhook most.
+HOSTILE = {
+    "containers": lambda n: _mps_pod(*[{}] * n),
+    "variables of one name": lambda n: _mps_pod(
+        env=[{"name": "MPS_AGENT_GROUP", "value": str(i)} for i in range(n)]
+    ),
+    "mounts": lambda n: _mps_pod(
+        volumeMounts=[{"mountPath": f"/{i}"} for i in range(n // 2)] + [_PIPE] * (n // 2)
+    ),
+    "nested objects": lambda n: _mps_pod(other=[{"a": {"b": {"c": {"d": {}}}}}] * (n // 2)),
+}

@@ -22,12 +22,13 @@ SIMULATED = "mps-agent.io/simulated"
 GROUP_STAMP = "mps-agent.io/group"
 MEMORY_STAMP = "mps-agent.io/pinned-memory"
 THREADS_STAMP = "mps-agent.io/thread-percentage"
-STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP)
 
 # Beside HAMi-core.
 HAMI_STAMP = "mps-agent.io/hami-memory"
 ISOLATOR_INJECT = "kai-resource-isolator.io/inject"
 NODE_GPU_MEMORY = "nvidia.com/gpu.memory"
+
+STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, HAMI_STAMP)
 
 # What the webhook adds to a pod's spec.
 VOLUME = "mps-agent"

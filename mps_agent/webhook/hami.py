@@ -52,5 +52,6 @@ def awaits_stamp(pod: Pod) -> bool:
 
 def stamp(patch: PodPatch, totals_mib: Sequence[int]) -> None:
     """Stamp the limit. One limit covers all of a pod's GPUs, so the smallest of them sets it."""
-    if request := parse_request(patch.pod.metadata.annotations):
-        patch.annotate(names.HAMI_STAMP, f"{request.on(min(totals_mib)).memory_mib}m")
+    request = parse_request(patch.pod.metadata.annotations)
+    limit = f"{request.on(min(totals_mib)).memory_mib}m" if request else UNTIL_KNOWN
+    patch.annotate(names.HAMI_STAMP, limit)

@@ -13,7 +13,7 @@ import msgspec
 
 from mps_agent.inject.edits import Mount
 from mps_agent.k8s import names
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, drop_nulls
 from mps_agent.settings import WebhookSettings
 
 Json = dict[str, Any]
@@ -47,10 +47,11 @@ def is_within(path: str, directory: str) -> bool:
 class PodPatch:
     """A patch keeps a pod as it came and as it is edited, and yields the difference."""
 
-    def __init__(self, document: Json) -> None:
-        self._original = _copy(document)
-        self._document: Json = _copy(document)
-        self.pod = msgspec.convert(self._original, Pod)  # as it came
+    def __init__(self, document: Json, pod: Pod | None = None) -> None:
+        """Take a pod's document, and the `Pod` in it if that has been read already."""
+        self._original = document if pod else drop_nulls(document)
+        self._document: Json = msgspec.to_builtins(document)  # a deep copy
+        self.pod = pod or msgspec.convert(document, Pod)  # as it came
         self.warnings: list[str] = []
 
     @property
@@ -62,7 +63,7 @@ class PodPatch:
         return [*self.spec.get("containers", []), *self.spec.get("initContainers", [])]
 
     def container(self, name: str) -> Json:
-        return next(each for each in self.containers() if each.get("name") == name)
+        return next(each for each in self.containers() if each.get("name", "") == name)
 
     def annotate(self, key: str, text: str | None) -> None:
         metadata = self._document.setdefault("metadata", {})
@@ -79,23 +80,25 @@ class PodPatch:
             return
         if same_name and what:
             self.warnings.append(f"mps-agent replaced the pod's own {what} {item['name']}")
-        others = [each for each in items if each not in same_name]
+        others = [each for each in items if each.get("name") != item["name"]]
         # Variables go first, so that the pod's own can refer to them.
         parent[key] = [item, *others] if key == "env" else [*others, item]
 
     def mount(self, container: Json, mounts: list[Json]) -> None:
         """Make these the container's only mounts of our volume, and alone at their paths."""
         kept = []
+        missing = list(mounts)
         for found in container.get("volumeMounts", []):
             path = found.get("mountPath", "")
             in_the_way = any(is_within(path, mount["mountPath"]) for mount in mounts)
-            if (found in mounts and found not in kept) or not (
-                in_the_way or found.get("name") == names.VOLUME
-            ):
+            if found in missing:
+                missing.remove(found)
                 kept.append(found)
-            else:
+            elif in_the_way or found.get("name") == names.VOLUME:
                 self.warnings.append(f"mps-agent removed the pod's own mount at {path}")
-        kept += [mount for mount in mounts if mount not in kept]
+            else:
+                kept.append(found)
+        kept += missing
         if kept != container.get("volumeMounts", []):
             container["volumeMounts"] = kept
 
@@ -117,14 +120,8 @@ class PodPatch:
         return list(_differences(self._original, self._document, ""))
 
 
-def _copy(document: Any) -> Any:
-    """Copy a document without its null fields, which mean the same as absent ones."""
-    if isinstance(document, dict):
-        return {key: _copy(item) for key, item in document.items() if item is not None}
-    return [_copy(item) for item in document] if isinstance(document, list) else document
-
-
 def _differences(old: Any, new: Any, path: str) -> Iterator[Json]:
+    """Yield the operations. A list is replaced whole, so that no patch outgrows its pod."""
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict):
@@ -136,8 +133,5 @@ def _differences(old: Any, new: Any, path: str) -> Iterator[Json]:
                 yield {"op": "add", "path": child, "value": new[key]}
             else:
                 yield from _differences(old[key], new[key], child)
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from _differences(*pair, f"{path}/{index}")
     else:
         yield {"op": "replace", "path": path, "value": new}

@@ -4,8 +4,6 @@ import base64
 import itertools
 
 import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
 from prometheus_client import Counter
 
 from mps_agent.k8s import names
@@ -20,23 +18,10 @@ from mps_agent.sources.kai.sharing import asked_for_mps, groups_of
 from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.lookup import Lookup
 from mps_agent.webhook.patch import Json, PodPatch
+from mps_agent.webhook.request import Request, read_pods
 
-
-class Request(Struct, frozen=True, rename="camel"):
-    """This is the API's AdmissionRequest."""
-
-    uid: str
-    operation: str
-    namespace: str = ""
-    dry_run: bool = False
-    object: Json | None = None
-    old_object: Json | None = None
-
-
-class Review(Struct, frozen=True):
-    """This is the API's AdmissionReview, as it arrives."""
-
-    request: Request
+OUTCOMES = ("admitted", "refused", "unavailable", "error")
+MAX_WARNINGS = 16  # the API server shows 4096 characters of them
 
 
 class Reviewer:
@@ -49,20 +34,22 @@ class Reviewer:
         self.admissions = Counter(
             "mps_agent_admissions", "Reviews answered.", ["operation", "outcome"], registry=None
         )
-        for labels in itertools.product(("create", "update"), ("admitted", "refused")):
+        for labels in itertools.product(("create", "update"), OUTCOMES):
             self.admissions.labels(*labels)  # a series that begins at 1 shows no increase
+
+    def count(self, request: Request, outcome: str) -> None:
+        operation = "create" if request.operation == "CREATE" else "update"
+        self.admissions.labels(operation, outcome).inc()
 
     async def answer(self, request: Request, required: bool) -> Json:
         """Answer a request, or raise, which leaves the decision to the failure policy."""
         response: Json = {"uid": request.uid, "allowed": True}
-        patch = PodPatch(request.object or {})
-        metadata = replace(patch.pod.metadata, namespace=request.namespace)
-        patch.pod = replace(patch.pod, metadata=metadata) if request.namespace else patch.pod
+        patch, old = read_pods(request)
         try:
             if request.operation == "CREATE":
                 await self._create(patch, required)
             elif request.operation == "UPDATE":
-                await self._update(patch, PodPatch(request.old_object or {}).pod, request.dry_run)
+                await self._update(patch, old, request.dry_run)
         except UsageError as error:
             log.warning("refused pod %s: %s", patch.pod, error)
             response |= {"allowed": False, "status": {"code": 403, "message": plain(str(error))}}
@@ -71,11 +58,9 @@ class Reviewer:
                 encoded = base64.b64encode(msgspec.json.encode(operations)).decode()
                 response |= {"patchType": "JSONPatch", "patch": encoded}
             if patch.warnings:
-                response["warnings"] = [plain(text, 250) for text in dict.fromkeys(patch.warnings)]
-        outcome = "admitted" if response["allowed"] else "refused"
-        self.admissions.labels(
-            "create" if request.operation == "CREATE" else "update", outcome
-        ).inc()
+                warnings = itertools.islice(dict.fromkeys(patch.warnings), MAX_WARNINGS)
+                response["warnings"] = [plain(text, 250) for text in warnings]
+        self.count(request, "admitted" if response["allowed"] else "refused")
         return {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
@@ -91,15 +76,19 @@ class Reviewer:
             tenant.inject(patch, settings)
             if settings.hami:
                 hami.opt_out(patch)
-        elif settings.hami:
-            hami.inject(patch, settings)
+        else:
+            tenant.remove_stamps(patch)
+            if settings.hami:
+                hami.inject(patch, settings)
 
     async def _update(self, patch: PodPatch, old: Pod, dry_run: bool) -> None:
-        pod, label = patch.pod, self._settings.group_label
-        groups = groups_of(pod.metadata.labels, label)
-        new = [group for group in groups if group not in groups_of(old.metadata.labels, label)]
-        if not new or old.spec.node_name:
+        """Write every stamp afresh, because the chart's policy lets this one write change them."""
+        pod = patch.pod
+        groups = groups_of(pod.metadata.labels, self._settings.group_label)
+        if not groups or old.spec.node_name:
             return
+        for key in names.STAMPS:
+            patch.annotate(key, None)
 
         def tell(reason: str, message: str) -> None:
             if not dry_run:  # KAI shows the pod's owner nothing
@@ -107,11 +96,12 @@ class Reviewer:
 
         try:
             if asked_for_mps(pod) or stamp.is_wired(patch):
-                stamp.stamp(patch, new[0], found := await self._lookup.reservation(new[0]))
+                group = stamp.only_group(groups)
+                stamp.stamp(patch, group, found := await self._lookup.reservation(group))
                 if found and found.metadata.annotations.get(names.STATE) == "down":
                     why = found.metadata.annotations.get(names.REASON, "")
                     tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
-            elif hami.awaits_stamp(pod):
+            elif hami.awaits_stamp(old):
                 hami.stamp(patch, [await self._lookup.gpu_memory(group) for group in groups])
         except UsageError as error:
             tell("MpsRefused", f"The pod cannot be bound: {error}")

@@ -1,25 +1,108 @@
 """This module serves the webhook over HTTPS."""
 
 import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from mps_agent.k8s.api import Api, ApiError
+from mps_agent.linux.listener import listen_on_port
 from mps_agent.linux.logs import log
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
-from mps_agent.linux.waiting import within
+from mps_agent.linux.waiting import Changes
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import count, plain
 from mps_agent.settings import WebhookSettings
 from mps_agent.supervisor.metrics import serve_metrics
+from mps_agent.webhook.connections import Peer, Peers
+from mps_agent.webhook.request import MAX_TOKENS, BadReview, Request, count_tokens, read_request
 from mps_agent.webhook.reservation import resource_limits
-from mps_agent.webhook.review import Review, Reviewer
+from mps_agent.webhook.review import Reviewer
 from mps_agent.webhook.tls import Certificate
 
 MAX_REVIEW_BYTES = 4 << 20  # two copies of the largest pod that etcd stores
+MAX_PARSED_TOKENS = MAX_TOKENS + 50_000  # so that ordinary pods fit beside the largest
 DEADLINE = 4.0  # within the chart's timeoutSeconds
+
+
+class Endpoint:
+    """The endpoint turns HTTP requests into reviews, and parses only so much at a time."""
+
+    def __init__(self, reviewer: Reviewer) -> None:
+        self._reviewer = reviewer
+        self._parsed_tokens = 0
+        self.in_flight = 0
+        self.changes = Changes()
+
+    async def mutate(self, http: web.Request) -> web.Response:
+        peer = http.protocol
+        assert isinstance(peer, Peer)
+        self.in_flight += 1
+        try:
+            response = await self._respond(http, peer)
+        finally:
+            peer.connection.busy = False
+            self.in_flight -= 1
+            self.changes.announce()
+        peer.answered(http.content.total_bytes, response)
+        return response
+
+    async def _respond(self, http: web.Request, peer: Peer) -> web.Response:
+        request = None
+        try:
+            async with asyncio.timeout(DEADLINE):
+                request = read_request(await _read_body(http))
+                peer.connection.busy = True  # only now, or slow senders could lock others out
+                answer = await self._answer(request, http.path.endswith("/required"))
+            return web.Response(body=answer, content_type="application/json")
+        except BadReview as error:
+            return _error(error.status, str(error))
+        except (ApiError, TimeoutError) as error:
+            if request:
+                self._reviewer.count(request, "unavailable")
+            return _error(503, str(error) or "the review took too long")
+        except Exception:
+            log.exception("internal error while answering a review")
+            if request:
+                self._reviewer.count(request, "error")
+            return _error(500, "mps-agent has a bug. Report it, with the webhook's log.")
+
+    async def _answer(self, request: Request, required: bool) -> bytes:
+        async with self._room_for(count_tokens(request)):
+            return msgspec.json.encode(await self._reviewer.answer(request, required))
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, tokens: int) -> AsyncIterator[None]:
+        def release() -> None:
+            self._parsed_tokens -= tokens
+            self.changes.announce()
+
+        await self.changes.until(lambda: self._parsed_tokens + tokens <= MAX_PARSED_TOKENS)
+        self._parsed_tokens += tokens
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            # A large pod holds up the loop, so others get as long before the next one begins.
+            asyncio.get_running_loop().call_later(time.thread_time() - began, release)
+
+
+async def _read_body(http: web.Request) -> bytearray:
+    """Read into a buffer of our own: aiohttp's would stay until the connection's next request."""
+    body = bytearray()
+    try:
+        while (http.content_length or len(body)) <= MAX_REVIEW_BYTES:
+            if not (chunk := await http.content.readany()):
+                return body
+            body += chunk
+    except (OSError, web.RequestPayloadError, HttpProcessingError) as error:
+        raise BadReview(400, f"the review did not arrive whole: {error}") from None
+    raise BadReview(413, f"the review is larger than {MAX_REVIEW_BYTES} bytes")
 
 
 def _error(status: int, message: str) -> web.Response:
@@ -27,37 +110,12 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"message": plain(message), "code": status}, status=status)
 
 
-def application(reviewer: Reviewer, in_flight: set["asyncio.Future[None]"]) -> web.Application:
-    async def mutate(request: web.Request) -> web.Response:
-        in_flight.add(answered := asyncio.get_running_loop().create_future())
-        try:
-            return await decide(request)
-        finally:
-            in_flight.remove(answered)
-            answered.set_result(None)
-
-    async def decide(request: web.Request) -> web.Response:
-        too_large = f"the review is larger than {MAX_REVIEW_BYTES} bytes"
-        if (request.content_length or 0) > MAX_REVIEW_BYTES:
-            return _error(413, too_large)
-        try:
-            async with asyncio.timeout(DEADLINE):
-                review = msgspec.json.decode(await request.read(), type=Review)
-                answer = await reviewer.answer(review.request, request.path.endswith("/required"))
-        except web.HTTPRequestEntityTooLarge:
-            return _error(413, too_large)
-        except (ApiError, TimeoutError) as error:
-            return _error(503, str(error) or "the review took too long")
-        # The pod's lists are edited as they came, so any of these can mean a malformed one.
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
-            return _error(400, f"this is not an AdmissionReview of a pod: {error}")
-        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
-
+def application(endpoint: Endpoint) -> web.Application:
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    app = web.Application(client_max_size=MAX_REVIEW_BYTES)
-    app.add_routes([web.post(path, mutate) for path in ("/mutate", "/mutate/required")])
+    app = web.Application()
+    app.add_routes([web.post(path, endpoint.mutate) for path in ("/mutate", "/mutate/required")])
     app.add_routes([web.get(path, healthy) for path in ("/healthz", "/readyz")])
     return app
 
@@ -68,23 +126,25 @@ async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
     port = settings.port
     tasks = Tasks()
     certificate = Certificate(settings.tls_cert, settings.tls_key)
-    in_flight: set[asyncio.Future[None]] = set()
     reviewer = Reviewer(settings, Api())
     if settings.metrics_port:
         serve_metrics(reviewer.admissions, address, settings.metrics_port, tasks)
-    app = application(reviewer, in_flight)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    site = web.TCPSite(runner, address, port, ssl_context=certificate.context)
     try:
-        await site.start()
+        listener = listen_on_port(address, port)
     except OSError as error:
         raise AgentError(f"cannot listen on port {port}: {error.strerror}.") from error
+    endpoint = Endpoint(reviewer)
+    # A review whose connection is cut must end at once, or its bytes would be held uncounted.
+    runner = web.AppRunner(application(endpoint), shutdown_timeout=1, handler_cancellation=True)
+    await runner.setup()
+    assert runner.server
+    peers = Peers(runner.server, certificate.context)
     tasks.keep("reloading the certificate", certificate.follow)
     log.info("serving admission reviews on port %d", port)
-    await signals.until_stopped()
-    await site.stop()
-    log.info("stopping, after %s in flight", count(len(in_flight), "review"))
-    await within(DEADLINE, list(in_flight))  # aiohttp's own shutdown stops reading their bodies
+    with listener:
+        await signals.race(peers.serve(listener))
+    log.info("stopping, after %s in flight", count(endpoint.in_flight, "review"))
+    # aiohttp's own shutdown would stop reading their bodies.
+    await endpoint.changes.until(lambda: not endpoint.in_flight, DEADLINE)
     await runner.cleanup()
     log.info("stopped")

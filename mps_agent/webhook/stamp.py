@@ -4,18 +4,30 @@ KAI hides a refusal here, and tends to pick the same group again. So only what c
 refused; a group that is merely down is admitted, and the gate waits.
 """
 
+from collections.abc import Sequence
+
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import check_group_name
-from mps_agent.sources.kai.sharing import gpu_container, gpu_memory, is_ours
+from mps_agent.model.text import listing
+from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, gpu_memory, is_ours
 from mps_agent.webhook.patch import PodPatch
 from mps_agent.webhook.tenant import mps_request, wiring
 
 
 def is_wired(patch: PodPatch) -> bool:
     return any(each.name == names.GATE for each in patch.pod.spec.init_containers)
+
+
+def only_group(groups: Sequence[str]) -> str:
+    if len(groups) > 1:
+        raise UsageError(
+            f"an MPS pod has one GPU, but its labels name the groups {listing(groups)}. "
+            "Remove the group labels that KAI did not write."
+        )
+    return groups[0]
 
 
 def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
@@ -28,7 +40,7 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
         wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False)
         return all(variable in variables for variable in wanted) and pipe in mounts
 
-    if not (is_wired(patch) and has_wiring(thread_limit=False)):
+    if not (asked_for_mps(patch.pod) and is_wired(patch) and has_wiring(thread_limit=False)):
         raise UsageError(
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."

@@ -69,10 +69,7 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
         raise UsageError(
             f"an MPS pod cannot choose its GPU. Remove the label {settings.group_label}."
         )
-    for stamp in names.STAMPS:
-        if stamp in pod.metadata.annotations:
-            patch.warnings.append(f"mps-agent removed {stamp}, which it sets itself")
-            patch.annotate(stamp, None)
+    remove_stamps(patch)
     _confine(patch, settings.node_selector)
 
     container = patch.container(gpu_container(pod).name)
@@ -87,6 +84,15 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
             patch.mount(each, mounts)
         else:  # the volume holds every group, so no other use of it stays
             patch.mount(each, mounts[:1] if each is gate else [])
+
+
+def remove_stamps(patch: PodPatch) -> None:
+    """Take from a new pod the stamps that its owner wrote."""
+    for stamp in names.STAMPS:
+        # The HAMi stamp may be our own, from an earlier call for this pod.
+        if stamp in patch.pod.metadata.annotations and stamp != names.HAMI_STAMP:
+            patch.warnings.append(f"mps-agent removed {stamp}, which it sets itself")
+        patch.annotate(stamp, None)
 
 
 def _confine(patch: PodPatch, selector: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import parse_request
+from mps_agent.sources.kai.sharing import entitlement, parse_request
 from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.patch import PodPatch
 from testbed.cluster import reservation_pod, tenant_pod
@@ -143,9 +143,14 @@ def test_the_thread_stamp_follows_the_pod():
     for thread_limit in (True, False):
         pod, _ = edited(mps_pod(), thread_limit=thread_limit)
         assert (THREADS in str(pod["spec"])) is thread_limit
-        annotations = edited(pod, stamp.stamp, "g", T4)[0]["metadata"]["annotations"]
+        pod, _ = edited(pod, stamp.stamp, "g", T4)
+        annotations = pod["metadata"]["annotations"]
         assert annotations["mps-agent.io/pinned-memory"] == "0=7680M"
         assert annotations.get("mps-agent.io/thread-percentage") == ("50" if thread_limit else None)
+        for _ in ("as stamped", "without the thread stamp"):
+            share = Limits(7680, 50 if thread_limit else None)
+            assert entitlement(msgspec.convert(pod, Pod), "g", 15360) == (True, share)
+            annotations.pop("mps-agent.io/thread-percentage", None)
 
 
 def test_a_share_below_one_mib_is_refused_since_0m_is_no_limit():
