@@ -222,6 +222,50 @@ def test_a_bound_pod_and_a_reservations_image_are_frozen(api):
     assert refusal(api.call, "PATCH", api.path(pod), patch, "json-patch+json") == ""
 
 
+FORGED = {
+    "mps-agent.io/group": "other",
+    "mps-agent.io/pinned-memory": "0=15360M",
+    "mps-agent.io/thread-percentage": "100",
+    "mps-agent.io/hami-memory": "99g",
+}
+
+
+def stamps(pod):
+    return [pod["metadata"]["annotations"].get(key) for key in FORGED]
+
+
+def test_stamps_come_only_from_the_webhook(api):
+    group, pod = reserved(api), api.create(mps_pod(gpu_fraction="0.25"))
+    # Before any group, under each kind of label, and in the write that adds a second one.
+    for labels in ({}, {f"{LABEL}/x": group}, {LABEL: group}):
+        if labels:
+            written = api.patch(pod, labels=labels, annotations=FORGED)
+            assert stamps(written) == [group, "0=3840M", "25", None]
+        for key, text in FORGED.items():
+            assert "only mps-agent writes" in refusal(api.patch, pod, annotations={key: text})
+        for change in ({"gpu-fraction": "0.9"}, {"mps": None}, {"gpu-memory": ""}):
+            assert "limits follow from it" in refusal(api.patch, pod, annotations=change)
+    removal = {"mps-agent.io/thread-percentage": None}
+    assert "only mps-agent writes" in refusal(api.patch, pod, annotations=removal)
+    assert "has one GPU" in refusal(api.patch, pod, labels={f"{LABEL}/y": reserved(api)})
+    api.bind(pod)
+    assert "group label" in refusal(api.patch, pod, labels={f"{LABEL}/x": None})
+
+
+def test_a_pod_without_mps_gets_no_stamps_and_a_bound_one_no_group(api):
+    labels = {LABEL: reserved(api)}
+    placed = tenant_pod(spec={"nodeName": "node1"}, labels=labels, gpu_memory="9", **FORGED)
+    assert stamps(api.create(placed)) == [None] * 4
+    plain = api.create(tenant_pod(gpu_memory="9"))
+    assert "only mps-agent writes" in refusal(api.patch, plain, annotations=FORGED)
+    assert stamps(api.patch(plain, labels=labels, annotations=FORGED)) == [None] * 4
+    assert api.patch(plain, annotations={"gpu-memory": "8"})  # its request is not our business
+
+    api.bind(stray := api.create(mps_pod()))
+    for key in (LABEL, f"{LABEL}/x"):
+        assert "group label" in refusal(api.patch, stray, labels={key: labels[LABEL]})
+
+
 def test_with_the_webhook_down_only_mps_pods_wait(installed, api):
     group, waiting, running = reserved(api), api.create(mps_pod()), api.create(mps_pod())
     api.patch(running, labels={LABEL: group})
@@ -256,9 +300,17 @@ def test_hami_never_binds_a_pod_whose_limit_is_unknown(installed, api, sim):
         assert "memory is unknown" in refusal(api.patch, pod, labels=labels)
         assert "nvidia.com/gpu.memory" in eventually(lambda: api.events(pod, "MpsRefused"))[0]
         api.kubectl("label", "node", "node2", "nvidia.com/gpu.memory=23028")
-        assert api.patch(pod, labels=labels)["metadata"]["annotations"][key] == "11514m"
+        assert "cannot change" in refusal(api.patch, pod, annotations={key: None})
+        for label, forged in ((LABEL, None), (f"{LABEL}/x", "99g")):
+            written = api.patch(pod, labels={label: labels[LABEL]}, annotations={key: forged})
+            assert written["metadata"]["annotations"][key] == "11514m"
+        api.apply(one(objects, "ValidatingAdmissionPolicy"))
+        fixed, change = api.create(tenant_pod(gpu_memory="9000")), {"gpu-memory": "9"}
+        path = f"{api.path(fixed)}?dryRun=All"
+        eventually(lambda: refusal(api.call, "PATCH", path, {"metadata": {"annotations": change}}))
         assert "cannot change" in refusal(api.patch, pod, annotations={key: None})
     finally:
+        api.apply(one(installed.objects, "ValidatingAdmissionPolicy"))
         installed.point_at(installed.webhook.port)
         eventually(lambda: refusal(dry_run, api, tenant_pod(gpu_fraction="nonsense")) == "")
 

@@ -42,6 +42,21 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* CEL: the annotations that only the webhook writes. Its own list is in k8s/names.py. */}}
+{{- define "mps-agent.stamps" -}}
+["mps-agent.io/group", "mps-agent.io/pinned-memory", "mps-agent.io/thread-percentage", "mps-agent.io/hami-memory"]
+{{- end }}
+
+{{/* CEL: whether a pod has a group label that another lacks. Takes (list $ POD OTHER). */}}
+{{- define "mps-agent.hasOtherGroup" -}}
+{{- $label := (first .).Values.kai.groupLabel -}}
+{{- $pod := index . 1 -}}
+has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
+{{- "" }} (k == {{ quote $label }} || k.startsWith({{ printf "%s/" $label | quote }})) &&
+{{- "" }} {{ $pod }}.metadata.labels[k] != "" &&
+{{- "" }} {{ $pod }}.metadata.labels[k] != {{ last . }}.metadata.?labels[k].orValue(""))
+{{- end }}
+
 {{/* What a reservation gets. The webhook's own list is in webhook/reservation.py. */}}
 {{- define "mps-agent.capabilities" -}}
 [SETUID, KILL, DAC_OVERRIDE{{ if include "mps-agent.needsSysAdmin" . }}, SYS_ADMIN{{ end }}]

@@ -61,6 +61,8 @@ spec:
 {{- $label := .Values.kai.groupLabel }}
 {{- $asks := `object.metadata.?annotations.mps.orValue("false").lowerAscii() != "false"` }}
 {{- $shares := `object.metadata.?annotations.orValue({}).exists(k, k in ["gpu-fraction", "gpu-memory"])` }}
+{{- $stamps := include "mps-agent.stamps" . }}
+{{- $stamped := printf "%s.exists(k, object.metadata.?annotations[k].hasValue())" $stamps }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -90,18 +92,16 @@ webhooks:
 {{- include "mps-agent.hook" (merge (dict "name" "tenants") $common) }}
   matchConditions:
     - name: asks-for-a-limit
-      expression: {{ .Values.hami.enabled | ternary (printf "%s || %s" $asks $shares) $asks | quote }}
+      expression: >-
+        {{ $asks }} || {{ $stamped }}{{ if .Values.hami.enabled }} || {{ $shares }}{{ end }}
 {{- include "mps-agent.hook" (merge (dict "name" "stamps" "operation" "UPDATE") $common) }}
   matchConditions:
     - name: is-unbound-and-ours
       expression: >-
         !has(oldObject.spec.nodeName) && ({{ $asks }} ||
-        object.metadata.?annotations["mps-agent.io/hami-memory"].hasValue() ||
+        [object, oldObject].exists(p, {{ $stamps }}.exists(k, p.metadata.?annotations[k].hasValue())) ||
         object.spec.?initContainers.orValue([]).exists(c, c.name == "mps-agent-gate"))
+    # The policy lets stamps change in just these writes, since the webhook then overwrites them.
     - name: gets-a-new-group
-      expression: >-
-        has(object.metadata.labels) && object.metadata.labels.exists(k,
-        (k == {{ $label | quote }} || k.startsWith({{ printf "%s/" $label | quote }})) &&
-        object.metadata.labels[k] != "" &&
-        object.metadata.labels[k] != oldObject.metadata.?labels[k].orValue(""))
+      expression: {{ include "mps-agent.hasOtherGroup" (list . "object" "oldObject") | quote }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- if .Values.kai.enabled }}
-{{- $label := .Values.kai.groupLabel | quote }}
+{{- $stamps := include "mps-agent.stamps" . }}
 # Runs inside the API server, so it holds while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -19,37 +19,45 @@ spec:
       expression: >-
         object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent") ||
         [object, oldObject].exists(p, p.metadata.?annotations.mps.orValue("") == "true" ||
-        p.metadata.?annotations["mps-agent.io/group"].hasValue() ||
-        p.metadata.?annotations["mps-agent.io/hami-memory"].hasValue())
+        {{- if .Values.hami.enabled }}
+        ["gpu-fraction", "gpu-memory"].exists(k, p.metadata.?annotations[k].hasValue()) ||
+        {{- end }}
+        {{ $stamps }}.exists(k, p.metadata.?annotations[k].hasValue()))
   variables:
-    - name: group
-      expression: object.metadata.?labels[{{ $label }}].orValue("")
-    - name: oldGroup
-      expression: oldObject.metadata.?labels[{{ $label }}].orValue("")
+    - name: gainsGroup
+      expression: {{ include "mps-agent.hasOtherGroup" (list . "object" "oldObject") | quote }}
+    - name: losesGroup
+      expression: {{ include "mps-agent.hasOtherGroup" (list . "oldObject" "object") | quote }}
     - name: bound
       expression: has(oldObject.spec.nodeName)
     - name: isReservation
       expression: >-
         request.namespace == {{ .Values.kai.namespace | quote }} &&
         oldObject.spec.?serviceAccountName.orValue("") == {{ .Values.kai.serviceAccount | quote }}
-    - name: changed
+    - name: changedRequest
       expression: >-
         ["mps", "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices",
-        "gpu-fraction-container-name", "mps-agent.io/group", "mps-agent.io/pinned-memory",
-        "mps-agent.io/thread-percentage", "mps-agent.io/hami-memory"].filter(k,
-        object.metadata.?annotations[k].orValue("") != oldObject.metadata.?annotations[k].orValue(""))
+        "gpu-fraction-container-name"].filter(k,
+        object.metadata.?annotations[k] != oldObject.metadata.?annotations[k])
+    - name: changedStamps
+      expression: >-
+        {{ $stamps }}.filter(k,
+        object.metadata.?annotations[k] != oldObject.metadata.?annotations[k])
   validations:
-    # Also between KAI's label and its Binding, when the stamps are there already.
-    - expression: >-
-        variables.changed.size() == 0 ||
-        !(variables.bound || variables.group != "" && variables.group == variables.oldGroup)
+    # From creation on: KAI places a pod by the request that it read, well before it labels it.
+    - expression: variables.changedRequest.size() == 0
       messageExpression: >-
-        "the annotation " + variables.changed[0] +
-        " cannot change once the pod has a GPU. Create a new pod."
+        "the annotation " + variables.changedRequest[0] +
+        " cannot change, because the pod's GPU limits follow from it. Create a new pod."
+    # A write that gives an unbound pod a group goes through the webhook, which overwrites them.
+    - expression: variables.changedStamps.size() == 0 || !variables.bound && variables.gainsGroup
+      messageExpression: >-
+        "the annotation " + variables.changedStamps[0] +
+        " cannot change, because only mps-agent writes it. Create a new pod."
     - expression: >-
-        !variables.bound || variables.group == variables.oldGroup ||
-        !oldObject.metadata.?annotations["mps-agent.io/group"].hasValue()
-      message: a running MPS pod's group label cannot change. Create a new pod.
+        !variables.bound || !(variables.gainsGroup || variables.losesGroup &&
+        oldObject.metadata.?annotations["mps-agent.io/group"].hasValue())
+      message: a running pod's group label cannot change. Create a new pod.
     - expression: >-
         !variables.isReservation ||
         object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image)
