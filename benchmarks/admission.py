@@ -143,11 +143,11 @@ def bench_webhook_under_load():
         yield Figure("The same on a new connection", max(newcomer), "ms", quick, "at rest")
 
         connection = stack.enter_context(closing(webhook.connect()))
-        for shape, make in HOSTILE.items():
-            bodies = review(make(24_000)), review(make(3000))
+        for shape, make in HOSTILE.items():  # small enough that none waits for room
+            bodies = review(make(16_000)), review(make(2000))
             value, floor = medians(5, *(lambda b=b: review_ms(connection, b) for b in bodies))
-            name = f"Review of 24,000 {shape}"
-            yield Figure(name, value, "ms", floor, "3,000", ratio_at_most=12)
+            name = f"Review of 16,000 {shape}"
+            yield Figure(name, value, "ms", floor, "2,000", ratio_at_most=12)
 
 
 def bench_api_load():

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -14,7 +13,7 @@ from mps_agent.linux.listener import listen_on_port
 from mps_agent.linux.logs import log
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
-from mps_agent.linux.waiting import Changes
+from mps_agent.linux.waiting import Changes, clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import count, plain
 from mps_agent.settings import WebhookSettings
@@ -84,12 +83,12 @@ class Endpoint:
 
         await self.changes.until(lambda: self._parsed_tokens + tokens <= MAX_PARSED_TOKENS)
         self._parsed_tokens += tokens
-        began = time.thread_time()
+        began = clock()
         try:
             yield
         finally:
-            # A large pod holds up the loop, so others get as long before the next one begins.
-            asyncio.get_running_loop().call_later(time.thread_time() - began, release)
+            # A large pod holds up the loop, so others get twice as long before the next one.
+            asyncio.get_running_loop().call_later(2 * (clock() - began), release)
 
 
 async def _read_body(http: web.Request) -> bytearray:
