@@ -16,7 +16,8 @@ MARK = "<!-- The rest is written by `make reference`. -->\n"
 def lines() -> Iterator[str]:
     yield "\n## Metrics\n\nAll but the last have the label `group`.\n"
     yield "| Metric | Meaning |\n|---|---|"
-    webhook = {"admissions_total": "The webhook's answers, by operation and outcome."}
+    outcomes = "admitted, refused, unavailable or error"
+    webhook = {"admissions_total": f"The webhook's answers, by operation and outcome: {outcomes}."}
     yield from (f"| `mps_agent_{name}` | {text} |" for name, text in (METRICS | webhook).items())
 
     commands: dict[str, Any] = typer.main.get_command(build()).commands

@@ -11,6 +11,7 @@ from msgspec import Struct
 from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata
+from mps_agent.k8s.retry import pause_after
 from mps_agent.k8s.tenants import TenantSource
 from mps_agent.linux.logs import group_log
 from mps_agent.model.errors import AgentError
@@ -19,10 +20,8 @@ from mps_agent.rundir.admin import Control
 from mps_agent.settings import TenantSettings
 from mps_agent.supervisor.group import Group
 
-EVICTABLE = (
-    ViolationKind.OVER_SHARE,
-    ViolationKind.OUTSIDE_MPS,
-)  # the others are not the pod's doing
+# The other kinds are not the pod's doing.
+EVICTABLE = (ViolationKind.OVER_SHARE, ViolationKind.OUTSIDE_MPS)
 FRESH_FOR = 5.0
 RETRY_AFTER = 10.0
 
@@ -57,7 +56,7 @@ class Evictor:
 
     async def run(self, api: Api, events: Events) -> None:
         timer = ViolationTimer(self._settings.violation_grace)
-        tried: dict[str | None, float] = {}
+        not_before: dict[str | None, float] = {}  # by pod UID
         while True:
             await asyncio.sleep(0.5)
             now = time.monotonic()
@@ -67,14 +66,15 @@ class Evictor:
             due = timer.due(status.violations if fresh else (), sampled_at)
             offenders = {violation.pod_uid for violation in status.violations}
             self.actions = {uid: done for uid, done in self.actions.items() if uid in offenders}
-            tried = {uid: at for uid, at in tried.items() if now - at < RETRY_AFTER}
-            spared = {t.uid for t in self._group.desired.tenants if t.leaving} | tried.keys()
+            not_before = {uid: at for uid, at in not_before.items() if now < at}
+            spared = {t.uid for t in self._group.desired.tenants if t.leaving} | not_before.keys()
             # One at a time: the data must be fresh for each.
             if violation := next((each for each in due if each.pod_uid not in spared), None):
-                tried[violation.pod_uid] = now
-                await self._evict(violation, api, events)
+                not_before[violation.pod_uid] = now + await self._evict(violation, api, events)
 
-    async def _evict(self, violation: Violation, api: Api, events: Events) -> None:
+    async def _evict(self, violation: Violation, api: Api, events: Events) -> float:
+        """Try to evict the pod, and return the seconds to wait before trying again."""
+        pause = RETRY_AFTER
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
         path = f"{pod_path(pod.namespace, pod.name)}/eviction"
         eviction = {
@@ -92,6 +92,7 @@ class Evictor:
         except ApiError as error:
             reason = "MpsEvictionRefused"
             action = f"not evicted: {error}"
+            pause = max(pause, pause_after(error, 1))
         else:
             reason = "MpsEvicted"
             action = "evicted"
@@ -100,6 +101,7 @@ class Evictor:
             self._source.changes.announce()  # so that the tenant is described anew
             self._log.warning("%s/%s %s", pod.namespace, pod.name, action)
             events.post(pod, reason, f"{violation.message} The pod was {action}")
+        return pause
 
     async def _terminate(self, pod: Metadata) -> None:
         """End the pod's GPU work, since killing a client with work in flight can hang others."""

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from mps_agent.k8s.api import Api
+from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.retry import pause_after
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError
@@ -24,6 +25,7 @@ class Sweeper:
         failure_log = FailureLog(log, "sweeping")
         while True:
             failures = []
+            pause = self._settings.sweep_interval
             for paths in filter(_looks_abandoned, groups_under(self._settings.root)):
                 try:
                     await self._sweep(paths)
@@ -31,8 +33,11 @@ class Sweeper:
                     pass
                 except (AgentError, OSError) as error:
                     failures.append(error)
+                    if isinstance(error, ApiError) and error.retry_after:
+                        pause = max(pause, pause_after(error, 1))
+                        break  # the server is overloaded, so the other groups must wait too
             failure_log.about(failures)
-            await asyncio.sleep(self._settings.sweep_interval)
+            await asyncio.sleep(pause)
 
     async def _sweep(self, paths: GroupPaths) -> None:
         # The cheap question first. The second is answered by etcd, and covers unbound pods too.

@@ -15,7 +15,7 @@ from mps_agent.model.text import plain
 from mps_agent.rundir.heartbeat import heartbeat_age
 from mps_agent.rundir.status import read_all, read_status
 from mps_agent.settings import ServiceSettings
-from mps_agent.supervisor.scraping import serve_metrics as serve_metrics
+from mps_agent.supervisor.scraping import serve_metrics
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
 # Name, without `mps_agent_`, to help text.

@@ -1,4 +1,4 @@
-"""Turns KAI's reservation pod into an MPS host. Pure."""
+"""This module makes KAI's reservation pod run the agent. It does no I/O."""
 
 from kubernetes.utils import parse_quantity
 

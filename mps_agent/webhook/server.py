@@ -17,7 +17,7 @@ from mps_agent.linux.waiting import Changes, clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.text import count, plain
 from mps_agent.settings import WebhookSettings
-from mps_agent.supervisor.metrics import serve_metrics
+from mps_agent.supervisor.scraping import serve_metrics
 from mps_agent.webhook.connections import Peer, Peers
 from mps_agent.webhook.request import MAX_TOKENS, BadReview, Request, count_tokens, read_request
 from mps_agent.webhook.reservation import resource_limits

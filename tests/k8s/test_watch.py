@@ -6,6 +6,7 @@ import http.server
 import json
 import socket
 import threading
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -14,6 +15,7 @@ from mps_agent.k8s import api, retry, watch
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.tasks import Tasks
+from mps_agent.node.sweep import Sweeper
 from testbed.cluster import plain_kubeconfig, tenant_pod
 from testbed.waiting import eventually
 
@@ -87,7 +89,8 @@ class Misbehaving(http.server.BaseHTTPRequestHandler):
         nulls = {"containers": [{"env": None}], "initContainers": None, "securityContext": None}
         pod = {"metadata": {"uid": "u", "labels": None}, "spec": nulls, "status": None}
         listed = 200, {}, {"metadata": {"resourceVersion": "1"}, "items": [pod]}
-        self.reply(*(self.server.answer if "watch=true" in self.path else listed))
+        plain_list = "watch=true" not in self.path and "labelSelector" not in self.path
+        self.reply(*(listed if plain_list else self.server.answer))
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -162,6 +165,21 @@ def test_events_keep_to_retry_after(server, pauses):
 
     asyncio.run(main())
     assert min(pauses) >= 40
+
+
+def test_the_sweep_keeps_to_retry_after(server, tmp_path, monkeypatch):
+    server.answer, client = (429, {"Retry-After": "40"}, None), CountingApi()
+    for name in "abc":
+        (tmp_path / "root" / name / "pipe").mkdir(parents=True)
+
+    async def first_pause(seconds):
+        raise InterruptedError(seconds)
+
+    settings = SimpleNamespace(root=tmp_path / "root", sweep_interval=10, group_label="group")
+    monkeypatch.setattr(asyncio, "sleep", first_pause)
+    with pytest.raises(InterruptedError) as pause:
+        asyncio.run(Sweeper(client, settings, "n").run())
+    assert (client.lists, pause.value.args[0] >= 40) == (1, True)
 
 
 def test_callers_that_give_up_do_not_pile_up_threads(tmp_path, monkeypatch):

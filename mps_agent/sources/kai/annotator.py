@@ -1,4 +1,4 @@
-"""Keeps the reservation pod's annotations in step with its group, with an Event per change."""
+"""This module keeps the reservation pod's annotations in step with its group."""
 
 import asyncio
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
 
 
 class Annotator:
-    """Writes a group's status on its reservation pod."""
+    """The annotator writes a group's status on its reservation pod, with an Event per change."""
 
     def __init__(self, api: Api, events: Events, pod: Metadata) -> None:
         self._api, self._events, self._meta = api, events, pod
