@@ -19,7 +19,8 @@ from mps_agent.settings import AgentSettings, Setting, Settings
 
 def option(setting: Setting[Any], *spellings: str, from_variable: bool = True) -> Any:
     """Describe a setting to typer."""
-    help, default = setting.help, setting.default
+    help = setting.help
+    default = setting.default
     if setting.metavar and not setting.required and default not in (None, [], {}):
         help += f" Default: {default:g}." if isinstance(default, float) else f" Default: {default}."
     return Option(

@@ -46,7 +46,8 @@ def status(
       mps-agent status
       mps-agent status gpu0 --watch
     """
-    root, kai_namespace = settings.root, settings.kai_namespace
+    root = settings.root
+    kai_namespace = settings.kai_namespace
     only = None if cluster or group is None else existing_group(root, group)
     nothing = (
         f"No reservation pods in namespace {kai_namespace}."

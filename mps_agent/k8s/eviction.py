@@ -50,7 +50,9 @@ class Evictor:
     """The evictor removes the pods of one group whose violations outlast the grace period."""
 
     def __init__(self, group: Group, source: TenantSource, settings: TenantSettings) -> None:
-        self._group, self._source, self._settings = group, source, settings
+        self._group = group
+        self._source = source
+        self._settings = settings
         self._log = group_log(group.desired.name)
         self.actions: dict[str, str] = {}  # what was done about each pod, by its UID
 

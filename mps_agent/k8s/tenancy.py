@@ -37,8 +37,11 @@ class TenantFollower:
         events: Events | None,
         own_pod: Metadata | None = None,
     ) -> None:
-        self._group, self._source, self._settings = group, source, settings
-        self._events, self._own_pod = events, own_pod
+        self._group = group
+        self._source = source
+        self._settings = settings
+        self._events = events
+        self._own_pod = own_pod
         self._evictor = Evictor(group, source, settings)
         self._totals = DriverTotals(group, gpus, settings.cgroup_root)
         self._told: set[tuple[str | None, str]] = set()
@@ -77,7 +80,8 @@ class TenantFollower:
 
     def _tell(self, events: Events) -> None:
         """Post an Event for each finding, once for each pod and reason."""
-        status, tenants = self._group.status, self._group.desired.tenants
+        status = self._group.status
+        tenants = self._group.desired.tenants
         pods: dict[str | None, Metadata | None] = {None: self._own_pod}
         pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants if t.uid}
         self._told = {key for key in self._told if key[0] in pods}

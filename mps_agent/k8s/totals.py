@@ -19,7 +19,9 @@ class DriverTotals:
     """This task caps each container of a group's MPS tenants at its share."""
 
     def __init__(self, group: Group, gpus: Gpus, cgroup_root: Path) -> None:
-        self._group, self._gpus, self._root = group, gpus, cgroup_root
+        self._group = group
+        self._gpus = gpus
+        self._root = cgroup_root
         self._calls = SingleFlight()
         self._capped: set[str] = set()  # container ids; the limit goes with the cgroup
 

@@ -29,7 +29,9 @@ class PodWatch:
     def __init__(
         self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
     ) -> None:
-        self._api, self._resync, self._keep = api, resync, keep
+        self._api = api
+        self._resync = resync
+        self._keep = keep
         # Only a watch by node is indexed; any other costs the server work for every pod event.
         # And no label selector matches both of the ways in which KAI names a pod's group.
         self._query = {"fieldSelector": f"spec.nodeName={node}"}

@@ -94,7 +94,8 @@ class FailureLog:
     """This log says once that something keeps failing, and once that it works again."""
 
     def __init__(self, to: Log, subject: str) -> None:
-        self._log, self._subject = to, subject
+        self._log = to
+        self._subject = subject
         self._said: deque[str] = deque(maxlen=4)  # one outage can alternate between causes
 
     def failed(self, cause: object) -> None:

@@ -39,7 +39,8 @@ class Tasks:
                     return
                 except Exception as error:
                     if clock() - began > MAX_PAUSE:  # it had been working
-                        pause, failure_log = FIRST_PAUSE, FailureLog(self._log, what)
+                        pause = FIRST_PAUSE
+                        failure_log = FailureLog(self._log, what)
                     failure_log.crashed(error)
                 with contextlib.suppress(Exception):  # it may fail for the same cause
                     on_failure()

@@ -41,7 +41,8 @@ class Overrides(Struct, frozen=True, kw_only=True):
         )
 
     def limits(self, configured: Limits) -> Limits:
-        memory, threads = self.memory_mib, self.thread_percentage
+        memory = self.memory_mib
+        threads = self.thread_percentage
         return Limits(
             memory.value if memory else configured.memory_mib,
             threads.value if threads else configured.thread_percentage,

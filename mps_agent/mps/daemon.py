@@ -30,7 +30,9 @@ class Daemon:
     """This adapter does all that a group does to NVIDIA's processes, and reports on them."""
 
     def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
-        self._paths, self._gpu, self._find_programs = paths, gpu, find_programs
+        self._paths = paths
+        self._gpu = gpu
+        self._find_programs = find_programs
         self._processes = DaemonProcesses(paths)
         self._log = DaemonLog(paths)
         self._control: ControlProtocol | None = None

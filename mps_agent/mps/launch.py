@@ -120,7 +120,8 @@ def spawn_daemon(
 
 async def await_socket(daemon: Process, paths: GroupPaths) -> None:
     """Return once the socket is there, the daemon is dead, or five seconds have passed."""
-    for pause in (0.001,) * 50 + (0.025,) * 200:
+    for attempt in range(250):
+        pause = 0.001 if attempt < 50 else 0.025  # it usually takes a few milliseconds
         if files.socket_inode(paths.control_socket) or await within(pause, [daemon.ended]):
             return
 

@@ -139,7 +139,8 @@ class DaemonProcesses:
         """Take hold of whatever an earlier agent left."""
         left = find_leftovers(self._paths, held_since)
         if left.daemon and (daemon := Process.attach(left.daemon)):
-            self.daemon, self._daemon_identity = daemon, left.daemon
+            self.daemon = daemon
+            self._daemon_identity = left.daemon
             _end_front_ends(self._paths, held_since)
         for identity in left.servers:
             if server := Process.attach(identity):

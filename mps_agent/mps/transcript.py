@@ -12,7 +12,8 @@ class Transcript:
     """A transcript yields each line of a group's log once."""
 
     def __init__(self, paths: GroupPaths, raw: bool) -> None:
-        self._paths, self._raw = paths, raw
+        self._paths = paths
+        self._raw = raw
         self._seen: dict[Path, tuple[int, int]] = {}  # inode and offset
 
     def history(self) -> list[str]:

@@ -19,7 +19,9 @@ class Sweeper:
     """The sweeper deletes a dead group once the API server says that no pod carries it."""
 
     def __init__(self, api: Api, settings: NodeSettings, node: str | None) -> None:
-        self._api, self._settings, self._node = api, settings, node
+        self._api = api
+        self._settings = settings
+        self._node = node
 
     async def run(self) -> None:
         failure_log = FailureLog(log, "sweeping")
@@ -50,7 +52,7 @@ class Sweeper:
                 return
         lock = GroupLock(paths)
         try:
-            lock.take(furnish=False)
+            lock.take(lock_only=True)
             if _looks_abandoned(paths):
                 await in_thread(lock.remove)  # tenants may have left a huge tree
                 log.info("removed group %s, which no pod carries", paths.name)

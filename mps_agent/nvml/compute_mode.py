@@ -16,7 +16,8 @@ class ComputeMode:
     """This sets and restores one GPU's mode, which outlives a process. Its methods block."""
 
     def __init__(self, gpus: Gpus, root: Path, uuid: str) -> None:
-        self._gpus, self._uuid = gpus, uuid
+        self._gpus = gpus
+        self._uuid = uuid
         self._path = compute_mode_record(root, uuid)
         self._record = LiveFile(self._path)
         self._previous: int | None = None  # set while the change is ours to undo

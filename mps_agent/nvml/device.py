@@ -31,7 +31,8 @@ class Device:
     """This adapter samples one GPU, sets its compute mode, and closes it."""
 
     def __init__(self, gpus: Gpus, uuid: str, root: Path, log: Log) -> None:
-        self._gpus, self._uuid = gpus, uuid
+        self._gpus = gpus
+        self._uuid = uuid
         self._mode = ComputeMode(gpus, root, uuid)
         self._failure_log = FailureLog(log, "reading the GPU's processes")
         self._samples = SingleFlight()
@@ -46,7 +47,8 @@ class Device:
             sample = Sample(processes=last.processes)
             failure = "NVML does not answer"
         except OSError as error:
-            sample, failure = Sample(processes=last.processes), error.strerror
+            sample = Sample(processes=last.processes)
+            failure = error.strerror
         self._failure_log.about([failure] if failure else [])
         return sample
 

@@ -85,13 +85,13 @@ class GroupLock:
         """Act no more as the group's agent. A later `take` starts afresh."""
         self.held_since = math.inf
 
-    def take(self, furnish: bool = True) -> None:
-        """Hold the group, and make whatever is missing. Safe to repeat."""
+    def take(self, lock_only: bool = False) -> None:
+        """Hold the group and, unless `lock_only`, make what is missing. It is safe to repeat."""
         paths = self.paths
         try:
             while not self.held:  # again, if the last holder removed the directory under us
                 self._take_lock()
-            if not furnish:
+            if lock_only:
                 return
             self._make(paths.pipe)
             self._make(paths.logs)

@@ -36,7 +36,8 @@ def _trim(directory: Path, disk: os.statvfs_result) -> list[int]:
     """Return the owner of each entry that was deleted."""
     entries = []
     for entry in directory.iterdir():
-        weight, top = 0.0, None
+        weight = 0.0
+        top = None
         for _, _, top in walk_bottom_up(entry):
             of_bytes = top.st_blocks * 512 / (disk.f_blocks * disk.f_frsize or 1)
             weight += max(of_bytes, 1 / disk.f_files if disk.f_files else 0)

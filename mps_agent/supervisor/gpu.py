@@ -17,7 +17,9 @@ class GpuControl:
     """This class orders a group's calls to its GPU, so that no sample opens a closed one."""
 
     def __init__(self, device: Device, usage: UsageTracker, log: Log) -> None:
-        self._device, self._usage, self._log = device, usage, log
+        self._device = device
+        self._usage = usage
+        self._log = log
         self._turn = asyncio.Lock()
         self.exclusive: bool | None = None  # the compute mode that was last tried
         self.mode_problem: str | None = None

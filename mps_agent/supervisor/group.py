@@ -48,7 +48,8 @@ class Group:
     ) -> None:
         self.desired = desired
         self.status = GroupStatus(name=desired.name, state=State.STARTING)
-        self._daemon, self._directory = daemon, directory
+        self._daemon = daemon
+        self._directory = directory
         self._log = log = group_log(desired.name)
         self._runner = DaemonRunner(daemon, directory, log, self._reconcile)
         last = directory.last_status()
@@ -86,7 +87,8 @@ class Group:
 
     async def clients(self, deadline: float = QUICK_LOOK) -> list[int]:
         """Ask the daemon and NVML afresh for the clients, as far as they answer in time."""
-        runner, probes = self._runner, self._runner.probes
+        runner = self._runner
+        probes = self._runner.probes
 
         def probed() -> bool:
             return runner.probes > probes or not runner.machine.responsive
@@ -150,7 +152,8 @@ class Group:
             self._failure_log.crashed(error)
 
     def _decide_and_publish(self, heartbeat: bool) -> None:
-        desired, overrides = self.desired, self._directory.overrides
+        desired = self.desired
+        overrides = self._directory.overrides
         observed = self._observe()
         self._decision = decision = decide(desired, overrides, observed, clock())
         spec = DaemonSpec(decision.limits, desired.settings, desired.blocker)
@@ -160,7 +163,8 @@ class Group:
         self._publish(heartbeat)
 
     def _observe(self) -> Observed:
-        health, reading = self._runner.health, self._daemon.reading
+        health = self._runner.health
+        reading = self._daemon.reading
         in_force = reading.in_force if reading and self._runner.machine.responsive else None
         self._usage.update(self.desired, in_force, health.faulted_clients)
         return Observed(

@@ -55,7 +55,8 @@ class GroupManager:
                     _refuse_another_gpus_directory(desired)
             on_failure.pop_all()
         for desired, directory in zip(wanted, directories, strict=True):
-            paths, uuid = directory.paths, desired.gpu.uuid
+            paths = directory.paths
+            uuid = desired.gpu.uuid
             daemon = Daemon(paths, desired.gpu, self._backend.find_programs)
             device = Device(self._backend.gpus, uuid, paths.root, group_log(paths.name))
             self.groups[uuid] = Group(desired, daemon, device, directory)

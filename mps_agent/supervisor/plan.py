@@ -20,7 +20,9 @@ class Plan:
     """A plan says what is desired of each GPU. One that answers NVML late joins when it does."""
 
     def __init__(self, inventory: Inventory, settings: MachineSettings, describe: Describe) -> None:
-        self._inventory, self._settings, self._describe = inventory, settings, describe
+        self._inventory = inventory
+        self._settings = settings
+        self._describe = describe
         self._logged: set[str] = set()
         self.found = inventory.usable  # under NVML's own indexes
         self._desired = self._work_out()

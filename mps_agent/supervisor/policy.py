@@ -93,7 +93,8 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     The control pipe has no command for one client, so with tenants the limit is a ceiling: the
     largest share. It is never above the configured limit, or an operator's override of that.
     """
-    shutdown, machine = observed.shutdown, observed.machine
+    shutdown = observed.shutdown
+    machine = observed.machine
     run_daemon = not overrides.stopped and (shutdown is None or shutdown.serving)
 
     needs = _needs(desired.tenancy, observed, now) if desired.tenancy else Needs()

@@ -55,9 +55,13 @@ class Requests:
         directory: GroupDirectory,
         changed: Callable[[], None],
     ) -> None:
-        self._group, self._name = group, group.desired.name
-        self._runner, self._daemon, self._gpu = runner, daemon, gpu
-        self._directory, self._changed = directory, changed
+        self._group = group
+        self._name = group.desired.name
+        self._runner = runner
+        self._daemon = daemon
+        self._gpu = gpu
+        self._directory = directory
+        self._changed = changed
         self._log = group_log(self._name)
         self._changing = asyncio.Lock()  # so that each caller is told the outcome of its own change
         self._passing = asyncio.Lock()  # so that a probe never waits behind more than one `ctl`
@@ -111,7 +115,8 @@ class Requests:
         asked = LimitRequest.parse(request.memory, request.threads)
         new = asked.on(self._group.desired.gpu.memory_mib)
         async with self._changing:
-            configured, overrides = self._group.desired.limits, self._directory.overrides
+            configured = self._group.desired.limits
+            overrides = self._directory.overrides
             old = configured if request.reset else overrides.limits(configured)
             wanted = Limits(
                 (old if request.memory is None else new).memory_mib,
@@ -201,7 +206,8 @@ class Requests:
         self._changed()
 
     async def _limits_back(self) -> str:
-        group, runner = self._group, self._runner
+        group = self._group
+        runner = self._runner
 
         def back() -> bool:
             return runner.machine.answered and group.status.limits == group.status.wanted_limits

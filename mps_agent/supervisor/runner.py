@@ -42,8 +42,10 @@ class DaemonRunner:
         self.health = health.Health()
         self.probes = 0
         self.pipe_holders: list[FrontEnd] = []
-        self._daemon, self._lock = daemon, lock
-        self._log, self._changed = log, changed
+        self._daemon = daemon
+        self._lock = lock
+        self._log = log
+        self._changed = changed
         self._spec: DaemonSpec | None = None
         self._failure_log = FailureLog(log, "supervising the daemon")
         self._action: Action | None = None  # the one in progress

@@ -19,7 +19,9 @@ class UsageTracker:
     """The tracker keeps a group's account and violations, recomputed only on a change."""
 
     def __init__(self, daemon: Daemon, device: Device, log: Log, last: GroupStatus | None) -> None:
-        self._daemon, self._device, self._log = daemon, device, log
+        self._daemon = daemon
+        self._device = device
+        self._log = log
         self._at_connect = LimitsAtConnect(last.violations if last else ())
         self._inputs: object = None
         self._sampled_orphans: set[int] = set()
@@ -93,7 +95,8 @@ class UsageTracker:
 
     def _our_servers(self) -> set[int]:
         """Return our servers. One that is newer than the last probe is known by its session."""
-        daemon, processes = self._daemon, self.last.processes
+        daemon = self._daemon
+        processes = self.last.processes
         ours = {pid for pid, info in processes.items() if daemon.pid and info.session == daemon.pid}
         ours |= self._device.exited(self.last)  # one that we have just ended may be among them
         return ours | {server.pid for server in daemon.servers} | set(daemon.orphans)

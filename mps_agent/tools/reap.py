@@ -40,8 +40,12 @@ class Reaper:
         force: bool,
         keep_directories: bool,
     ) -> None:
-        self._root, self._gpus, self._print = root, gpus, say
-        self._dry_run, self._force, self._keep = dry_run, force, keep_directories
+        self._root = root
+        self._gpus = gpus
+        self._print = say
+        self._dry_run = dry_run
+        self._force = force
+        self._keep = keep_directories
         self._in_use: set[str | None] = set()  # GPUs whose compute mode must stay
         self._said = False
 
@@ -74,7 +78,7 @@ class Reaper:
         self._in_use.add(uuid)
         try:
             if not self._dry_run:
-                lock.take(furnish=False)
+                lock.take(lock_only=True)
             elif is_locked(paths):
                 raise GroupBusy(paths.name)
             left = find_leftovers(paths)
@@ -118,7 +122,8 @@ class Reaper:
         return sorted(clients)
 
     def _remove(self, lock: GroupLock) -> None:
-        name, directory = lock.paths.name, lock.paths.directory
+        name = lock.paths.name
+        directory = lock.paths.directory
         if self._keep or not directory.exists():
             return
         if why := reason_to_keep(lock.paths, force=self._force):

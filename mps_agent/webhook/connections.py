@@ -28,7 +28,8 @@ class Peer(web.RequestHandler):
             keepalive_timeout=IDLE_TIMEOUT,
             auto_decompress=False,  # the API server never compresses, and a few bytes could swell
         )
-        self.connection, self._peers = connection, peers
+        self.connection = connection
+        self._peers = peers
         self.held = 0
         self.ended = asyncio.Event()
         self._open: asyncio.Transport | None = None  # aiohttp forgets its own before it is closed
@@ -71,7 +72,8 @@ class Peers:
     """These are the open connections. When they hold too much, the one with the most is cut."""
 
     def __init__(self, server: web.Server, context: ssl.SSLContext) -> None:
-        self._server, self._context = server, context
+        self._server = server
+        self._context = context
         self._peers: set[Peer] = set()
         self._failure_log = FailureLog(log, "taking every review")
 

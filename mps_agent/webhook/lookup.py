@@ -20,11 +20,13 @@ class Lookup:
     """A lookup finds reservations, the size of their GPUs, and the labels of nodes."""
 
     def __init__(self, api: Api, settings: WebhookSettings) -> None:
-        self._api, self._settings = api, settings
+        self._api = api
+        self._settings = settings
 
     async def reservation(self, group: str) -> Pod | None:
         """Read a group's reservation afresh: a namesake may have had another GPU a moment ago."""
-        namespace, label = self._settings.kai_namespace, self._settings.group_label
+        namespace = self._settings.kai_namespace
+        label = self._settings.group_label
         path = pod_path(namespace)
         selector = f"{label}={group}"
         # A fresh list would make etcd read every reservation, so the cache supplies the name.

@@ -12,7 +12,8 @@ class Certificate:
     """A certificate gives each handshake the newest complete pair."""
 
     def __init__(self, cert: Path, key: Path) -> None:
-        self._cert, self._key = cert, key
+        self._cert = cert
+        self._key = key
         self._loaded = b""
         self._load()
         self.context = self._current
@@ -43,5 +44,6 @@ class Certificate:
                 f"cannot use the certificate {self._cert} with the key {self._key}: "
                 f"{error.strerror}. Give a matching, unencrypted PEM pair."
             ) from error
-        self._current, self._loaded = context, content
+        self._current = context
+        self._loaded = content
         return True

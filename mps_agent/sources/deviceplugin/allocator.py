@@ -34,8 +34,10 @@ class Allocator:
         tenants: KubeletTenants,
         shm: Path | None,
     ) -> None:
-        self._layout, self._groups = layout, manager.groups
-        self._tenants, self._shm = tenants, shm
+        self._layout = layout
+        self._groups = manager.groups
+        self._tenants = tenants
+        self._shm = shm
         self._up_at: dict[str, float] = {}
 
     def health(self, resource: str) -> dict[str, bool]:

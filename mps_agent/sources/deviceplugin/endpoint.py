@@ -29,7 +29,9 @@ class Endpoint:
     """An endpoint is the socket of one resource, which it keeps registered with the kubelet."""
 
     def __init__(self, resource: str, allocator: Allocator, kubelet: Kubelet) -> None:
-        self._resource, self._allocator, self._kubelet = resource, allocator, kubelet
+        self._resource = resource
+        self._allocator = allocator
+        self._kubelet = kubelet
         # A resource's own name could be too long for a socket.
         self._path = kubelet.plugins / f"mps-agent-{zlib.crc32(resource.encode()):08x}.sock"
         self._server: grpc.aio.Server | None = None

@@ -34,7 +34,8 @@ class Plugin:
     """This source takes its shares from the units that the kubelet gives to containers."""
 
     def __init__(self, settings: PluginSettings, backend: Backend) -> None:
-        self._settings, self._backend = settings, backend
+        self._settings = settings
+        self._backend = backend
         self._layout = resource_layout(settings)
         self._kubelet = Kubelet(settings.kubelet_dir)
         if not self._kubelet.plugins.is_dir():
@@ -91,7 +92,8 @@ class Plugin:
 
     def _offer(self, groups: Sequence[Group]) -> None:
         for group in groups:
-            gpu, gpus = group.desired.gpu, self._backend.gpus
+            gpu = group.desired.gpu
+            gpus = self._backend.gpus
             TenantFollower(group, self._tenants, self._settings, gpus, self._events).start(
                 self._api
             )

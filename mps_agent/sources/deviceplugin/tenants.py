@@ -35,7 +35,9 @@ class KubeletTenants:
     """This `TenantSource` polls the kubelet's pod resources API."""
 
     def __init__(self, kubelet: Kubelet, watch: PodWatch | None, shared_shm: bool) -> None:
-        self._kubelet, self._watch, self._shared_shm = kubelet, watch, shared_shm
+        self._kubelet = kubelet
+        self._watch = watch
+        self._shared_shm = shared_shm
         self.changes = watch.changes if watch else Changes()
         self._holders: list[ContainerUnits] = []
         self._unlisted: dict[frozenset[str], float] = {}  # and until when each counts

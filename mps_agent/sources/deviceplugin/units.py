@@ -96,7 +96,8 @@ def share_of(ids: Collection[str], group: Desired) -> Limits | None:
     sizes = {unit and unit.groups() for unit in units}
     if len(sizes) != 1 or (size := sizes.pop()) is None:
         return None
-    (slices, chunk), total = size, group.gpu.memory_mib
+    slices, chunk = size
+    total = group.gpu.memory_mib
     part, whole = (len(units), int(slices)) if slices else (len(units) * int(chunk), total)
     return share(part, whole, total) if part <= whole else None
 

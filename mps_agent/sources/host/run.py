@@ -27,7 +27,8 @@ class Host:
     """This source takes its groups from flags and the config file."""
 
     def __init__(self, flags: RunSettings, backend: Backend) -> None:
-        self._flags, self._backend = flags, backend
+        self._flags = flags
+        self._backend = backend
         self._path = flags.config
         self._config = self._read_config()
         self.settings = flags.over(self._config.defaults)

@@ -42,7 +42,9 @@ class Annotator:
     """The annotator writes a group's status on its reservation pod, with an Event per change."""
 
     def __init__(self, api: Api, events: Events, pod: Metadata) -> None:
-        self._api, self._events, self._meta = api, events, pod
+        self._api = api
+        self._events = events
+        self._meta = pod
         self._written = pod.annotations
         self._failure_log = FailureLog(log, "annotating the pod")
 

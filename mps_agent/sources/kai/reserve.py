@@ -45,7 +45,8 @@ class Reservation:
                 f"`reserve` needs {' and '.join(missing)}, as KAI sets for a reservation pod. "
                 "On a plain host, use `mps-agent run`."
             )
-        self._settings, self._backend = settings, backend
+        self._settings = settings
+        self._backend = backend
         self._name = os.environ["POD_NAME"]
         self._namespace = os.environ["POD_NAMESPACE"]
         self._shutdown: ReservationShutdown | None = None
@@ -59,7 +60,8 @@ class Reservation:
         log.info("stopped")
 
     async def _start(self) -> None:
-        settings, label = self._settings, self._settings.group_label
+        settings = self._settings
+        label = self._settings.group_label
         connecting = in_thread(Api)
         gpu = await self._only_gpu()
         try:

@@ -116,7 +116,8 @@ def entitlement(pod: Pod, group: str, total_mib: int) -> tuple[bool, Limits]:
 
 def _within_stamps(pod: Pod, granted: Limits) -> Limits:
     annotations = pod.metadata.annotations
-    memory, threads = annotations.get(names.MEMORY_STAMP), annotations.get(names.THREADS_STAMP)
+    memory = annotations.get(names.MEMORY_STAMP)
+    threads = annotations.get(names.THREADS_STAMP)
     if memory and threads is None and not _has_thread_limit(pod):
         granted = Limits(granted.memory_mib)
     try:

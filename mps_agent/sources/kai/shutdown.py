@@ -27,7 +27,11 @@ class ReservationShutdown:
     """The shutdown follows the pod's deletion, and closes its group within the grace."""
 
     def __init__(self, api: Api, watch: PodWatch, pod: Pod, group: Group, label: str) -> None:
-        self._api, self._watch, self._own, self._group, self._label = api, watch, pod, group, label
+        self._api = api
+        self._watch = watch
+        self._own = pod
+        self._group = group
+        self._label = label
         self._pod: Pod | None = pod  # None once it is gone
         self._succeeded = False
         self._changes = Changes()

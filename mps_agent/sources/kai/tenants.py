@@ -15,7 +15,8 @@ class KaiTenants:
     """This `TenantSource` reads tenants from a watch on the node's pods."""
 
     def __init__(self, watch: PodWatch, own: Pod) -> None:
-        self._watch, self._own = watch, own
+        self._watch = watch
+        self._own = own
         self.changes = watch.changes
 
     @property

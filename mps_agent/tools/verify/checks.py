@@ -28,7 +28,8 @@ class Checks:
     """Each method is one check, and returns whether it passed and the figures."""
 
     def __init__(self, scratch: ScratchGroup, all_sms: int) -> None:
-        self._scratch, self._all_sms = scratch, all_sms
+        self._scratch = scratch
+        self._all_sms = all_sms
 
     def start(self) -> Outcome:
         status = self._scratch.start_agent()
