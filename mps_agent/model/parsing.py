@@ -28,9 +28,10 @@ def one_of(*words: str) -> Callable[[str], str]:
 
 def whole_number(least: int, most: int = 10**9) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"\+?[0-9]{1,10}", text.strip()) or not least <= int(text) <= most:
+        digits = text.strip()
+        if not re.fullmatch(r"\+?[0-9]{1,10}", digits) or not least <= int(digits) <= most:
             raise UsageError(f"{text!r} is not a whole number from {least} to {most}.")
-        return int(text)
+        return int(digits)
 
     return parse
 

@@ -1,5 +1,6 @@
 """This module knows the commands of `nvidia-cuda-mps-control`, and their replies."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -16,16 +17,20 @@ def parse_pids(reply: str) -> tuple[int, ...]:
     return tuple(int(pid) for pid in re.findall(r"^ *([0-9]{1,9}) *$", reply, re.MULTILINE))
 
 
+def _server_pids(reply: str) -> tuple[int, ...]:
+    """List each server once. Only a client can be pid 0, which to `kill` is our own group."""
+    return tuple(dict.fromkeys(pid for pid in parse_pids(reply) if pid))
+
+
 def read_limits(memory: str, threads: str, wanted: Limits, total_mib: int) -> Limits | None:
     """Read two getters' replies as limits, or return None if they are not an answer.
 
     The daemon rounds down to whole G from 1024M up. A reply that agrees at its own precision
     stands for the exact value that was just set.
     """
-    percent = re.fullmatch(r"([0-9]{1,3})(\.[0-9]*)?", threads)
-    if not percent:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]*)?", threads) or not 0 < float(threads) <= 100:
         return None
-    percentage: int | None = int(percent[1])
+    percentage: int | None = math.ceil(float(threads))  # up, so that 0.5 is not "no limit"
     if percentage == 100 and wanted.thread_percentage != 100:
         percentage = None
 
@@ -106,7 +111,7 @@ class TextProtocol:
         answers = iter(await self._pipe.ask(*(c for s in batch.values() for c in s.values())))
         replies = {pid: {key: next(answers) for key in scope} for pid, scope in batch.items()}
 
-        self._pids = parse_pids(replies[None]["servers"])
+        self._pids = _server_pids(replies[None]["servers"])
         if any(reply["memory"][:1].isdigit() for reply in replies.values()):
             self._limited = True
         return interpret(replies, wanted, self._total, self._last)
@@ -132,7 +137,7 @@ def interpret(
             repaired.append(f"{f'server {pid}' if pid else 'the defaults'} had drifted to {before}")
 
     servers = []
-    for pid in parse_pids(replies[None]["servers"]):
+    for pid in _server_pids(replies[None]["servers"]):
         reply = replies.get(pid, {})
         limits = after.get(pid)
         state = reply.get("state", "")
