@@ -52,6 +52,9 @@ class Server:
         self.uid = uid
         self.state = "INITIALIZING"
         self.settings = Settings(defaults.memory, defaults.threads)
+        if not defaults.memory:  # It inherits this variable, which the daemon's getter never shows.
+            inherited = os.getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
+            self.settings.command("set", "device_pinned_mem_limit", inherited.split("="))
         self.clients: dict[socket.socket, int] = {}
 
 
@@ -106,7 +109,7 @@ class Daemon:
             case ["ui"] if self.front_end is None:
                 self.front_end = peer
                 log("NEW UI")
-            case ["server", pid] if self.server:
+            case ["server", pid] if self.server and pid == str(self.server.pid):
                 self.server.state = "ACTIVE"
                 log(f"NEW SERVER {pid}: Ready")
             case ["client", pid, claimed]:

@@ -1,6 +1,7 @@
 """This module plays NVML, with Tesla T4s whose processes are files under the root."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.linux.procfs import Identity
-from mps_agent.model.errors import UsageError
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.mps.programs import Programs
 from mps_agent.nvml.api import Unsupported
@@ -27,6 +28,20 @@ class Allocation(Struct, frozen=True):
 
 def table(root: Path, uuid: str) -> Path:
     return root / ".simulated" / uuid
+
+
+def _read_table(directory: Path) -> Usage:
+    usage = Usage()
+    with contextlib.suppress(FileNotFoundError):
+        for name in filter(str.isdigit, os.listdir(directory)):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                held = msgspec.json.decode((directory / name).read_bytes(), type=Allocation)
+                if held.process.is_running():
+                    kind = usage.mps_clients if held.through_mps else usage.others
+                    kind[held.process.pid] = held.memory_mib
+                else:
+                    (directory / name).unlink()
+    return usage
 
 
 class SimulatedGpus:
@@ -58,16 +73,10 @@ class SimulatedGpus:
         raise UsageError(f"there is no simulated GPU {which}. Add more with --simulated-gpus.")
 
     def usage(self, uuid: str) -> Usage:
-        usage = Usage()
-        for path in table(self._root, uuid).glob("[0-9]*"):
-            with contextlib.suppress(OSError, ValueError):
-                held = msgspec.json.decode(path.read_bytes(), type=Allocation)
-                if held.process.is_running():
-                    kind = usage.mps_clients if held.through_mps else usage.others
-                    kind[held.process.pid] = held.memory_mib
-                else:
-                    path.unlink()
-        return usage
+        try:
+            return _read_table(table(self._root, uuid))
+        except OSError as error:  # A shortage in the agent must not look like an idle GPU.
+            raise AgentError(f"the simulated NVML fails: {error.strerror}") from error
 
     def compute_mode(self, uuid: str) -> int:
         return self._modes.get(uuid, 0)
