@@ -5,9 +5,10 @@ import sys
 from contextlib import closing
 
 from chaos.campaign import Campaign
-from chaos.lane import Breach, require
+from chaos.checks import Breach, require
 from chaos.starvation import starve
 from testbed.cluster import Cluster
+from testbed.rig import SIMULATED
 from testbed.shared_gpu import ACCOUNT, grant_reservations
 
 ROUNDS = 10
@@ -16,27 +17,32 @@ ROUNDS = 10
 def campaign(seed, faults):
     with closing(Cluster()) as cluster, Campaign() as play:
         grant_reservations(cluster)
-        play.add_steady(gpus=6)
-        for driver, server in (("535", False), ("555", False), ("550", True)):
-            play.add_host(driver, server)
+        steady = play.add_steady("550", gpus=8)
+        play.add_steady(SIMULATED, gpus=4)
+        play.add_host("535")
+        play.add_host("555", second_gpu=True)
+        play.add_host("550", stuck_server=True)
+        play.add_host(SIMULATED)
+        play.add_host(SIMULATED)
         play.add_reservation(cluster, cluster.token(ACCOUNT))
         print("faults  descriptors  resident MiB  disk MiB   (of an agent that is never killed)")
         footprints = []
         for number in range(ROUNDS):
             play.run(f"{seed}.{number}", faults * (number + 1) // ROUNDS - play.done.total())
-            footprints.append(now := play.footprint())
+            footprints.append(now := play.footprint(steady))
             print("{:6} {:12} {:13.1f} {:9.2f}".format(play.done.total(), *now), flush=True)
         (descriptors, memory, _), last = footprints[1], footprints[-1]
         require(last[0] <= descriptors, "descriptors stay flat")
         require(last[1] <= memory + 1, "memory stays flat")
+        print(" times  mean seconds")
         for name, times in play.done.most_common():
-            print(f"{times:6} {name}")
+            print(f"{times:6} {play.seconds[name] / times:13.1f}  {name}")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m chaos")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--faults", type=int, default=2000, help="0 runs only the starvation")
+    parser.add_argument("--faults", type=int, default=5000, help="0 runs only the starvation")
     arguments = parser.parse_args()
     try:
         if arguments.faults:

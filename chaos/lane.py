@@ -1,70 +1,46 @@
-"""One group under attack, and the invariants that must hold after each fault."""
+"""A lane is one group under attack, with the invariants that must hold after each fault."""
 
 import contextlib
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 
+from chaos.catalog import FAULTS, Trait
+from chaos.checks import IN_FORCE, demand, require
+from chaos.clients import Clients
 from mps_agent.model.paths import GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.rundir.gate import read_ceiling
-from testbed.waiting import alive, eventually
+from testbed.waiting import alive
 
-LIMITS = "--memory-limit=900M", "--thread-percentage=30"  # below 1G, so read-back is exact
-IN_FORCE = {"memory_mib": 900, "thread_percentage": 30}
-PATIENCE = 60
-
-
-class Breach(Exception):
-    pass
-
-
-def require(holds, invariant):
-    if not holds:
-        raise Breach(invariant)
-
-
-def demand(condition, invariant):
-    try:
-        return eventually(condition, timeout=PATIENCE)
-    except AssertionError:
-        raise Breach(invariant) from None
+ARRIVALS = 0.5  # the share of faults during which a client arrives
 
 
 class Agent:
-    def __init__(self, launch):
-        self._launch = launch
+    """An agent outlasts its processes: `start` makes the next one."""
+
+    def __init__(self, launch, metrics_port=None):
+        self._launch, self.metrics_port = launch, metrics_port
         self.start()
 
     def start(self):
         self.process = self._launch()
 
 
-class Bystanders:
-    """Someone else's MPS daemon, and a process on which any signal stays pending."""
-
-    def __init__(self, rig):
-        (pipe := rig.dir / "stranger").mkdir()
-        env = {"CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
-        apart = {"stdin": subprocess.PIPE, "start_new_session": True}  # from a shell's job control
-        self.daemon = rig.spawn(*rig.control_program, "-f", env=env, **apart)
-        self.witness = rig.spawn("env", "--block-signal", "sleep", "infinity", **apart)
-
-    def untouched(self):
-        status = Path(f"/proc/{self.witness.pid}/status").read_text()
-        both = (psutil.Process(each.pid).status() for each in (self.daemon, self.witness))
-        return f"ShdPnd:\t{0:016}" in status and not {"stopped", "zombie"} & set(both)
-
-
 class Lane:
-    """`server`: a stand-in server runs, which never gets ready, so neither does the group."""
+    """With `stuck_server`, a stand-in server never gets ready, so neither does the group."""
 
-    def __init__(self, rig, group, agent, bystanders, faults, server=False, link=None):
+    def __init__(self, rig, group, agent, bystanders, traits, stuck_server=False, link=None):
         self.rig, self.group, self.agent, self.bystanders = rig, group, agent, bystanders
-        self.faults, self.link = faults, link
+        self.traits, self.link = traits, link
+        self.faults = [fault for fault in FAULTS if fault.needs in traits]
+        self.story = []  # what it has suffered
         self.paths = GroupPaths(rig.root, group)
-        self._states = ("starting", "degraded") if server else ("ready",)
+        self.clients = Clients(rig, group) if Trait.CLIENTS in traits else None
+        self._states = ("starting", "degraded") if stuck_server else ("ready",)
         self.settled = self._settle()
 
     @property
@@ -73,22 +49,31 @@ class Lane:
 
     def suffer(self, fault, random):
         agent, before = self.agent.process, self.settled
+        self.story.append(fault.name)
         with contextlib.ExitStack() as stack:
             pipe = os.open(self.paths.pipe, os.O_PATH)  # held, so that its inode is not reused
             stack.callback(os.close, pipe)
             require(alive(self.daemon), "no needless restart, between faults")
-            justified = fault(self, random) or 0
+            if self.clients:
+                self._bring_clients(random)
+            justified = fault.strike(self, random) or 0
+            if self.clients:
+                self._judge_clients(fault, witnessed=self.agent.process is agent)
             after = self.settled = self._settle()
             same = os.path.samestat(os.fstat(pipe), self.paths.pipe.stat())
         restarts = after["restarts"] - (before["restarts"] if self.agent.process is agent else 0)
         replaced = after["daemon_pid"] != before["daemon_pid"]
         require(max(restarts, replaced) <= justified, "no needless restart")
-        require(same or getattr(fault, "removes_pipe", False), "pipe/ keeps its inode")
+        require(same or fault.removes_pipe, "pipe/ keeps its inode")
+        require(after["gpu"] == before["gpu"], "a group keeps its GPU")
         require(self.bystanders.untouched(), "no signal to a bystander")
-        require("internal error" not in self.agent.process.output, "no internal error")
+        for output in (each.output for each in {agent, self.agent.process}):
+            require(
+                "internal error" not in output and "Traceback" not in output, "no internal error"
+            )
 
     def limits_back(self):
-        """By the daemon's own word, so it holds while no status can be written."""
+        """Wait for the limits by the daemon's own word, which needs no status to be written."""
 
         def read_back():
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -98,22 +83,16 @@ class Lane:
 
         demand(read_back, "limits back")
 
-    def processes(self):
-        """Daemons, servers and front ends of this group, to their command lines."""
-        mark, found = f"CUDA_MPS_PIPE_DIRECTORY={self.paths.pipe}".encode(), {}
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError):
-                if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                    found[pid] = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
-        return found
+    def supervised(self):
+        """Wait for an open gate and the limits in force, and return the status."""
 
-    def _settle(self):
-        def settled():
+        def reached():
             require(self.agent.process.poll() is None, "the agent lives")
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
                 status, paths = self.rig.status(self.group), self.paths
+                serves_orphans = self.clients and status["reason_code"] == Code.SERVER_ORPHANED
                 return (
-                    status["state"] in self._states
+                    (status["state"] in self._states or serves_orphans)
                     and status["limits"] == IN_FORCE
                     and alive(status["daemon_pid"])
                     and psutil.Process(status["daemon_pid"]).status() != "stopped"
@@ -122,17 +101,54 @@ class Lane:
                     and status
                 )
 
+        return demand(reached, "limits back, and the gate open")
+
+    def processes(self):
+        """Map the daemons, servers and front ends of this group to their command lines."""
+        mark, found = f"CUDA_MPS_PIPE_DIRECTORY={self.paths.pipe}".encode(), {}
+        for pid in set(psutil.pids()) - set(self.bystanders.pids):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb", 0) as environ:
+                if mark in environ.read().split(b"\0"):
+                    found[pid] = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+        return found
+
+    def _bring_clients(self, random):
+        self.clients.admit_resident()
+        if random.random() < ARRIVALS:
+            head_start = random.uniform(
+                -1, 0.5
+            )  # so that some reach CUDA just as the fault strikes
+            self.clients.arrive(after=max(0, -head_start))
+            time.sleep(max(0, head_start))
+
+    def _judge_clients(self, fault, witnessed):
+        replaced = self.supervised()["daemon_pid"] != self.daemon
+        if not fault.cuts_off:
+            if replaced or not witnessed:
+                self.clients.await_sample()
+            self.clients.require_none_cut_off()
+        if not fault.lifts_limits:
+            self.clients.require_unlimited_reported(witnessed)
+        self.clients.dismiss(resident=replaced or fault.cuts_off)
+
+    def _settle(self):
         def no_strays():
             status = self.rig.status(self.group)
-            servers = {s["pid"] for s in status["servers"] if s["state"] != "ORPHANED"}
-            return self.processes().keys() == {status["daemon_pid"], *servers} and not zombies()
+            servers = {server["pid"] for server in status["servers"]}
+            return (
+                status["state"] in self._states
+                and all(server["state"] != "ORPHANED" for server in status["servers"])
+                and (not self.clients or [s["state"] for s in status["servers"]] == ["ACTIVE"])
+                and self.processes().keys() == {status["daemon_pid"], *servers}
+                and not zombies()
+            )
 
         def zombies():
             with contextlib.suppress(psutil.NoSuchProcess):
                 children = psutil.Process(self.agent.process.pid).children()
                 return [child for child in children if child.status() == "zombie"]
 
-        demand(settled, "limits back, and the gate open")
+        self.supervised()
         self.limits_back()
         demand(no_strays, "no stray process")
-        return demand(settled, "limits back, and the gate open")
+        return self.supervised()

@@ -2,33 +2,17 @@
 
 import contextlib
 import os
-from pathlib import Path
 
-from chaos.lane import IN_FORCE, LIMITS, require
-from testbed import parts
+from chaos.cgroups import scratch_cgroup
+from chaos.checks import IN_FORCE, LIMITS, require
 from testbed.rig import Rig
-from testbed.waiting import eventually
-
-
-@contextlib.contextmanager
-def throttled_cgroup():
-    parts.need_root()
-    parts.need(Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").exists(), "the cgroup v1 cpu controller")
-    rows = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = next(path for _, controllers, path in rows if "cpu" in controllers.split(","))
-    (cgroup := Path(f"/sys/fs/cgroup/cpu{own}/starved-{os.getpid()}")).mkdir()
-    try:
-        (cgroup / "cpu.cfs_quota_us").write_text("5000")
-        (cgroup / "cpu.shares").write_text("2")  # what a request of 1m gives
-        yield cgroup
-    finally:
-        eventually(lambda: not (cgroup / "tasks").read_text())
-        cgroup.rmdir()
 
 
 def starve(gpus, heartbeats):
     """Returns the slowest probe, in seconds."""
-    with throttled_cgroup() as cgroup, contextlib.closing(Rig("550")) as rig:
+    with scratch_cgroup("cpu") as cgroup, contextlib.closing(Rig("550")) as rig:
+        (cgroup / "cpu.cfs_quota_us").write_text("5000")
+        (cgroup / "cpu.shares").write_text("2")  # what a request of 1m gives
         rig.gpus(gpus)
         agent, groups = rig.run(*LIMITS), [f"gpu{index}" for index in range(gpus)]
         daemons = [rig.wait("ready", group)["daemon_pid"] for group in groups]

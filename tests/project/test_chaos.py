@@ -1,44 +1,82 @@
-"""A short run of `make chaos`, and proof that its checks can fail."""
+"""This is a short run of `make chaos`, and proof that its checks can fail."""
 
 import os
 from signal import SIGKILL, SIGUSR1
 
 import pytest
 
-from chaos import faults
+from chaos import checks
 from chaos.campaign import Campaign
-from chaos.lane import Breach
+from chaos.catalog import FAULTS, Fault
+from chaos.checks import Breach
+from chaos.faults import clients, group, outages
 from chaos.starvation import starve
+from mps_agent.simulator.driver import table
+from testbed.rig import SIMULATED
 
 
 def test_each_fault_once(cluster, token):
     with Campaign() as campaign:
-        campaign.add_steady(gpus=4)
-        campaign.add_host("535", server=False)
-        campaign.add_host("550", server=True)
+        campaign.add_steady("550", gpus=3)
+        campaign.add_steady(SIMULATED, gpus=3)
+        campaign.add_host("535", second_gpu=True)
+        campaign.add_host("550", stuck_server=True)
+        campaign.add_host(SIMULATED)
         campaign.add_reservation(cluster, token)
         campaign.run_each_fault_once(seed=1)
-    assert len(campaign.done) == len(
-        faults.OF_GROUP | faults.OF_AGENT | faults.OF_HOST | faults.OF_API
-    )
+    assert len(campaign.done) == len(FAULTS)
 
 
 def test_starvation_causes_no_restart():
     assert starve(gpus=1, heartbeats=5) > 0
 
 
+def join_under_raised_limits(lane, random):
+    """Let a client in while the agent cannot set the server's limits back."""
+    with outages.freeze_agent(lane, random):
+        lane.rig.control(f"set_device_pinned_mem_limit {lane.clients.server} 0 8G")
+        lane.clients.arrive()
+        lane.clients.running()
+
+
+def breach(driver, strike, invariant):
+    with Campaign() as campaign:
+        campaign.add_steady(driver, gpus=1)
+        campaign.lanes[0].faults = [Fault(strike)]
+        with pytest.raises(Breach, match=invariant):
+            campaign.run(seed=1, faults=1)
+
+
 @pytest.mark.parametrize(
     ("invariant", "undeclared"),
     [
-        ("needless restart", lambda lane, random: faults.kill_daemon(lane, random) and 0),
-        ("keeps its inode", lambda lane, random: faults.delete_directory(lane, random)),
+        ("needless restart", lambda lane, random: group.kill_daemon(lane, random) and 0),
+        ("keeps its inode", group.delete_directory),
         ("bystander", lambda lane, _: os.kill(lane.bystanders.witness.pid, SIGUSR1)),
         ("agent lives", lambda lane, _: lane.agent.process.stop(SIGKILL)),
     ],
 )
 def test_a_breach_is_seen(invariant, undeclared):
-    with Campaign() as campaign:
-        campaign.add_steady(gpus=1)
-        campaign.lanes[0].faults = {undeclared: 1}
-        with pytest.raises(Breach, match=invariant):
-            campaign.run(seed=1, faults=1)
+    breach("550", undeclared, invariant)
+
+
+def test_a_client_that_is_cut_off_is_seen():
+    breach(SIMULATED, clients.kill_server, "no client is cut off")
+
+
+def test_a_client_with_higher_limits_is_seen():
+    breach(SIMULATED, join_under_raised_limits, "unlimited unreported.*8192 MiB")
+
+
+def test_an_unreported_client_without_mps_is_seen(monkeypatch):
+    def hide_it_from_nvml(lane, random):
+        with outages.freeze_agent(lane, random):
+            group.kill_daemon(lane, random)
+            lane.clients.arrive()
+            (client,) = (each for each in lane.clients.running() if "WITHOUT" in each.output)
+            (table(lane.rig.root, lane.settled["gpu"]["uuid"]) / str(client.pid)).unlink()
+        lane.supervised()
+        monkeypatch.setattr(checks, "PATIENCE", 1)  # The report can never come.
+        lane.clients.require_unlimited_reported(witnessed=True)
+
+    breach(SIMULATED, hide_it_from_nvml, "unlimited unreported.*WITHOUT")
