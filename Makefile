@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench simulation chaos parts pins protos reference
+.PHONY: demo test lint bench simulation chaos fuzz parts pins protos reference
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -24,6 +24,11 @@ bench: .venv/installed-dev parts
 
 chaos: .venv/installed-dev parts
 	$(BIN)/python -m chaos $(ARGS)
+
+# Only this target needs atheris, which has no wheel for every platform.
+fuzz: .venv/installed-dev
+	$(BIN)/pip install -q 'atheris>=3,<4'
+	$(BIN)/python -m fuzz $(ARGS)
 
 parts:
 	@scripts/fetch-parts

@@ -1,0 +1,1 @@
+"""This package fuzzes the parsers that we wrote. See docs/testing.md."""
