@@ -5,6 +5,7 @@ from testbed.waiting import eventually
 LIMITS = "--memory-limit=900M", "--thread-percentage=30"  # below 1G, so read-back is exact
 IN_FORCE = {"memory_mib": 900, "thread_percentage": 30}
 PATIENCE = 60
+PAUSE = 0.05  # Many lanes poll at once, on the cores that the agents need.
 
 
 class Breach(Exception):
@@ -20,6 +21,6 @@ def require(holds, invariant):
 def demand(condition, invariant):
     """Wait for a condition, and return its value."""
     try:
-        return eventually(condition, timeout=PATIENCE)
+        return eventually(condition, timeout=PATIENCE, pause=PAUSE)
     except AssertionError:
         raise Breach(invariant) from None
