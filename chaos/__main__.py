@@ -17,7 +17,7 @@ ROUNDS = 10
 def campaign(seed, faults):
     with closing(Cluster()) as cluster, Campaign() as play:
         grant_reservations(cluster)
-        steady = play.add_steady("550", gpus=8)
+        steady = play.add_steady("550", gpus=7)
         play.add_steady(SIMULATED, gpus=4)
         play.add_host("535")
         play.add_host("555", second_gpu=True)

@@ -21,6 +21,7 @@ from chaos.cgroups import own_cgroup
 from chaos.checks import LIMITS, Breach, require
 from chaos.lane import Agent, Lane
 from mps_agent.mps.log import MAX_BYTES
+from testbed import parts
 from testbed.cluster import Link, reservation_pod
 from testbed.rig import SIMULATED, Rig
 
@@ -51,12 +52,8 @@ class Campaign(contextlib.ExitStack):
 
     def add_host(self, driver, stuck_server=False, second_gpu=False):
         """Add a lane that has a `run` and a file system to itself."""
-        rig, traits = self._rig(driver)
+        rig, traits = self._rig(driver, room="size=4m,nr_inodes=1500")
         own_cgroup("pids")  # Say now if it is missing, and not half-way.
-        rig.root.mkdir()
-        small = "size=4m,nr_inodes=1500,mode=755"
-        subprocess.run(["mount", "-t", "tmpfs", "-o", small, "tmpfs", rig.root], check=True)
-        self.callback(subprocess.run, ["umount", "--lazy", rig.root], check=True)
         if stuck_server:
             rig.stuck_server()
         if second_gpu:
@@ -137,8 +134,14 @@ class Campaign(contextlib.ExitStack):
             finally:
                 over.set()
 
-    def _rig(self, driver):
+    def _rig(self, driver, room="size=64m"):
+        """Make a rig whose root is in memory, as /run is. A busy disk would stall the agent."""
+        parts.need_root()
         rig = self.enter_context(contextlib.closing(Rig(driver)))
+        rig.root.mkdir()
+        mount = "mount", "-t", "tmpfs", "-o", f"{room},mode=755", "tmpfs", rig.root
+        subprocess.run(mount, check=True)
+        self.callback(subprocess.run, ["umount", "--lazy", rig.root], check=True)
         return rig, Trait.CLIENTS if driver == SIMULATED else Trait.NVIDIA
 
     def _own_agent(self, launch):
