@@ -1,1 +1,1 @@
-"""A seeded fault campaign against NVIDIA's real daemon. See docs/testing.md."""
+"""This package is a seeded fault campaign against real agents. See docs/testing.md."""

@@ -1,4 +1,4 @@
-"""python -m chaos [--seed N] [--faults N]"""
+"""Run `python -m chaos [--seed N] [--faults N]` to play the campaign and the starvation."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Several lanes at once, since most of a fault is waiting. The first breach ends them all."""
+"""Several lanes run at once, since most of a fault is waiting. The first breach ends them all."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""An agent and its daemons under a CPU limit of 50m, on a machine whose cores are all busy."""
+"""This module holds an agent and its daemons to 50m of CPU, while every core is busy."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from testbed.rig import Rig
 
 
 def starve(gpus, heartbeats):
-    """Returns the slowest probe, in seconds."""
+    """Starve an agent for some heartbeats, and return its slowest probe in seconds."""
     with scratch_cgroup("cpu") as cgroup, contextlib.closing(Rig("550")) as rig:
         (cgroup / "cpu.cfs_quota_us").write_text("5000")
         (cgroup / "cpu.shares").write_text("2")  # what a request of 1m gives

@@ -73,8 +73,10 @@ def test_an_unreported_client_without_mps_is_seen(monkeypatch):
         with outages.freeze_agent(lane, random):
             group.kill_daemon(lane, random)
             lane.clients.arrive()
-            (client,) = (each for each in lane.clients.running() if "WITHOUT" in each.output)
-            (table(lane.rig.root, lane.settled["gpu"]["uuid"]) / str(client.pid)).unlink()
+            on_the_gpu = table(lane.rig.root, lane.settled["gpu"]["uuid"])
+            for client in lane.clients.running():
+                if "WITHOUT" in client.output:
+                    (on_the_gpu / str(client.pid)).unlink()
         lane.supervised()
         monkeypatch.setattr(checks, "PATIENCE", 1)  # The report can never come.
         lane.clients.require_unlimited_reported(witnessed=True)

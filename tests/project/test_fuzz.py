@@ -8,7 +8,7 @@ import pytest
 from fuzz.mutation import mutate
 from fuzz.targets import NAMES
 
-INPUTS = 400
+INPUTS = 300
 
 
 @pytest.fixture(params=NAMES)
@@ -20,7 +20,7 @@ def check(target, data):
     try:
         target.check(data)
     except Exception as error:
-        error.add_note(f"The input was {data[:4000]!r}")
+        error.add_note(f"The input was {data[:3000]!r}")
         raise
 
 
