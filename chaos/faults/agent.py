@@ -125,7 +125,7 @@ def delete_the_lock_and_start_a_second_agent(lane, random):
         first.send_signal(SIGCONT)
 
 
-@fault(6, Trait.SECOND_GPU)
+@fault(10, Trait.SECOND_GPU)
 def lose_the_first_gpu_while_the_agent_is_dead(lane, random):
     """The lane's GPU gets index 0 for a while."""
     listed = lane.rig.nvml / "gpus"

@@ -83,7 +83,7 @@ def delete_control_socket(lane, random):
     return 1
 
 
-@fault(12, Trait.OWN_AGENT)
+@fault(20, Trait.OWN_AGENT)
 def overlap_two_outages(lane, random):
     possible = [each for each in OUTAGES if each.needs in lane.traits]
     pair = random.choice(list(itertools.combinations(possible, 2)))  # in the order of this file
@@ -117,7 +117,7 @@ def hold_control_pipe(lane, random):
         holder.communicate()
 
 
-@outage(3, Trait.OWN_AGENT, bearable=True)
+@outage(4, Trait.OWN_AGENT, bearable=True)
 def open_idle_connections(lane, random):
     """There are more of them than the agent has descriptors."""
     metrics = socket.AF_INET, ("127.0.0.1", lane.agent.metrics_port)
@@ -133,7 +133,7 @@ def open_idle_connections(lane, random):
         yield
 
 
-@outage(4, Trait.OWN_AGENT)
+@outage(8, Trait.OWN_AGENT)
 def run_out_of_descriptors(lane, random):
     # With a few to spare, a launch or a probe fails half-way instead.
     few = psutil.Process(lane.agent.process.pid).num_fds() + random.randint(-2, 3)
@@ -141,7 +141,7 @@ def run_out_of_descriptors(lane, random):
         yield
 
 
-@outage(3, Trait.OWN_AGENT)
+@outage(6, Trait.OWN_AGENT)
 def run_out_of_pids_and_threads(lane, random):
     with scratch_cgroup("pids") as cgroup:
         (cgroup / "pids.max").write_text("1")
@@ -149,14 +149,14 @@ def run_out_of_pids_and_threads(lane, random):
         yield
 
 
-@outage(3, Trait.OWN_AGENT)
+@outage(6, Trait.OWN_AGENT)
 def run_out_of_memory(lane, random):
     mapped = psutil.Process(lane.agent.process.pid).memory_info().vms
     with soft_limit(lane, resource.RLIMIT_AS, mapped):
         yield
 
 
-@outage(3, Trait.HOST, bearable=True)
+@outage(4, Trait.HOST, bearable=True)
 def fill_disk(lane, random):
     filler = lane.rig.root / ".filler"
     try:
@@ -167,7 +167,7 @@ def fill_disk(lane, random):
         filler.unlink()
 
 
-@outage(3, Trait.HOST, kills_daemons=True)
+@outage(6, Trait.HOST, kills_daemons=True)
 def run_out_of_inodes(lane, random):
     (fillers := lane.rig.root / ".fillers").mkdir()
     try:
@@ -179,7 +179,7 @@ def run_out_of_inodes(lane, random):
         shutil.rmtree(fillers)
 
 
-@outage(3, Trait.HOST | Trait.NVIDIA, bearable=True)
+@outage(5, Trait.HOST | Trait.NVIDIA, bearable=True)
 def hang_nvml(lane, random):
     (switch := lane.rig.nvml / random.choice(["hang-processes", f"hang-{lane.group}"])).touch()
     try:
