@@ -28,7 +28,8 @@ class Limits(Struct, frozen=True):
     thread_percentage: int | None = None
 
     def __str__(self) -> str:
-        memory, threads = self.memory_mib, self.thread_percentage
+        memory = self.memory_mib
+        threads = self.thread_percentage
         return "{} and {}".format(
             "no memory limit" if memory is None else f"{memory} MiB",
             "no thread limit" if threads is None else f"{threads}% of threads",
@@ -40,7 +41,8 @@ class Limits(Struct, frozen=True):
 
     def filled_from(self, other: "Limits") -> "Limits":
         """Return these limits, with the other's wherever these have none."""
-        memory, threads = self.memory_mib, self.thread_percentage
+        memory = self.memory_mib
+        threads = self.thread_percentage
         return Limits(memory or other.memory_mib, threads or other.thread_percentage)
 
     def normal(self) -> "Limits":
@@ -50,7 +52,8 @@ class Limits(Struct, frozen=True):
 
     def variables(self) -> dict[str, str]:
         """Return CUDA's variables. Device 0 is the only one that a daemon or its client sees."""
-        memory, threads = self.memory_mib, self.thread_percentage
+        memory = self.memory_mib
+        threads = self.thread_percentage
         return {
             **({MEMORY_VARIABLE: f"0={memory}M"} if memory else {}),
             **({THREADS_VARIABLE: str(threads)} if threads else {}),

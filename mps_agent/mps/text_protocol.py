@@ -69,7 +69,8 @@ class TextProtocol:
     """This is the `ControlProtocol` of drivers up to r615. It remembers the last probe."""
 
     def __init__(self, pipe: ControlPipe, total_mib: int) -> None:
-        self._pipe, self._total = pipe, total_mib
+        self._pipe = pipe
+        self._total = total_mib
         self._pids: tuple[int, ...] = ()
         self._limited = False  # a memory limit has been seen on this daemon
         self._last: Reading | None = None
@@ -86,7 +87,8 @@ class TextProtocol:
     async def probe(self, wanted: Limits, priority: str) -> Reading:
         repaired: tuple[str, ...] = ()
         for _ in range(_ROUNDS):
-            pids, was_limited = self._pids, self._limited
+            pids = self._pids
+            was_limited = self._limited
             reading = self._last = await self._round(wanted, priority)
             repaired += reading.repaired
             lifts = wanted.memory_mib is None and self._limited and not was_limited

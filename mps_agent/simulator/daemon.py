@@ -25,7 +25,8 @@ class Settings:
     """These limits are the defaults, or one server's own."""
 
     def __init__(self, memory: int = 0, threads: float = 100.0) -> None:
-        self.memory, self.threads = memory, threads
+        self.memory = memory
+        self.threads = threads
 
     def command(self, verb: str, subject: str, words: list[str]) -> str:
         if subject == "active_thread_percentage":
