@@ -34,6 +34,7 @@ class Node:
         self.requests = []
         self.group = None
         self._excused_until = 0
+        self._unfinished_stops = []
 
     def start_agent(self):
         world = self.world
@@ -44,6 +45,8 @@ class Node:
         )
         directory = world.directory = adapters.Directory(world, wanted.paths)
         self.group = Group(wanted, adapters.Daemon(world), adapters.Device(world), directory)
+        for stop in self._unfinished_stops:  # a stop that was saved is the next agent's to finish
+            world.interruptions.append(Interruption(True, stop.force, stop.began_at, clock()))
 
     def kill_agent(self):
         """End the agent between two of its steps, without any clean-up."""
@@ -54,6 +57,8 @@ class Node:
         for task in asyncio.all_tasks(loop) - {asyncio.current_task()}:
             task.cancel()
         self.requests.clear()
+        pending = self.world.pending_interruptions() if self.world.overrides.stopped else ()
+        self._unfinished_stops = [each for each in pending if each.is_stop]
         self.world.gate = Gate.CLOSED
 
     def tell_tenants(self):
