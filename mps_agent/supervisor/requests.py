@@ -91,6 +91,8 @@ class Requests:
         return await self._limits_back()
 
     async def _stop(self, request: admin.Stop, progress: Progress) -> str:
+        if not request.force and not self._directory.overrides.stopped:
+            await self._refuse_if_clients_are_unknown()
         async with self._clients_allow(request, progress), self._changing:
             self._override(replace(self._directory.overrides, stopped=True), progress)
             await self._group.until(lambda: self._runner.machine.phase is Phase.STOPPED)
@@ -192,6 +194,14 @@ class Requests:
     def _not_ready(self) -> AgentError:
         status = self._group.status
         return AgentError(f"{self._name} is {status.state}: {status.reason}")
+
+    async def _refuse_if_clients_are_unknown(self) -> None:
+        """Refuse while a shortage hides what the last agent left running."""
+        if not await self._group.until(lambda: self._daemon.has_inherited, control.DEADLINE):
+            raise AgentError(
+                f"the agent cannot tell yet whether {self._name} has clients: "
+                f"{self._group.status.reason.rstrip('.')}. To stop it anyway, add --force."
+            )
 
     def _refuse_if_stopping(self) -> None:
         if self._group.status.state is State.STOPPING:

@@ -1,19 +1,45 @@
 """A short run of `make simulation`, and proof that it finds bugs."""
 
+import asyncio
 import inspect
+from random import Random
 
 import pytest
 
+from mps_agent.linux.waiting import clock
+from mps_agent.model.errors import AgentError
+from mps_agent.rundir import admin
 from mps_agent.supervisor import group, machine, policy, usage
+from simulation.clock import SimulatedLoop
 from simulation.faults import FAULTS
+from simulation.node import Node
 from simulation.run import play
-from simulation.world import Breach
+from simulation.world import Breach, World
 
 
 def test_five_hundred_faults_break_no_invariant():
     played = [play(seed)[1] for seed in range(1, 6)]
     assert sum(each.total() for each in played) == 500
     assert set().union(*played) == {fault.__name__ for fault in FAULTS}
+
+
+def test_an_agent_that_cannot_look_for_clients_refuses_a_plain_stop():
+    async def scenario():
+        node = Node(world := World(Random(1)), has_tenants=False, exclusive=False)
+        node.start_agent()
+        await node.settle()
+        client = world.add_client()
+        await node.settle()
+        node.kill_agent()
+        world.until["shortage"] = clock() + 20
+        node.start_agent()
+        with pytest.raises(AgentError, match="cannot tell yet whether gpu0 has clients"):
+            await node.group.request(admin.Stop())
+        await node.settle()
+        assert (world.clients, world.breaches) == ([client], [])
+
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+        runner.run(scenario())
 
 
 def test_a_seed_replays_exactly():
