@@ -76,10 +76,10 @@ class Campaign(contextlib.ExitStack):
 
     def run(self, seed, faults):
         """Play faults. Each lane's order follows from the seed, and the timing is the machine's."""
-        tickets = itertools.count()
+        played = itertools.count()
 
         def drawn(lane, random):
-            while next(tickets) < faults:
+            while next(played) < faults:
                 yield random.choices(lane.faults, [fault.weight for fault in lane.faults])[0]
 
         self._play(seed, drawn)
