@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,8 @@ from testbed.shared_gpu import ACCOUNT, PodCgroups, grant_reservations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -54,7 +54,11 @@ class Host:
                 had_a_group = name in (*numbers, *numbers.values())
                 if lookup.done() and isinstance(lookup.exception(), UsageError) and not had_a_group:
                     raise UsageError(f"[gpu.{name}]: {lookup.exception()}")
-        if unlimited := [each.name for each in plan.desired() if each.limits.normal() == Limits()]:
+        return plan
+
+    def _warn_if_unlimited(self) -> None:
+        groups = self._plan.desired()
+        if unlimited := [each.name for each in groups if each.limits.normal() == Limits()]:
             where = f" in {self._path}" if self._path else ""
             log.warning(
                 "no limit is set for %s, so each client can take the whole GPU. Set memory_limit "
@@ -62,7 +66,6 @@ class Host:
                 listing(unlimited),
                 where or ", or their flags",
             )
-        return plan
 
     async def run(self, signals: Signals) -> None:
         await signals.race(self._start(signals))
@@ -79,6 +82,7 @@ class Host:
 
             serve_group_metrics(self.settings, self.settings.metrics_port, self._tasks)
         self._manager.start(self._plan.desired())
+        self._warn_if_unlimited()
         self._tasks.keep("informing systemd", lambda: systemd.keep_informed(self._news))
         self._following.keep("following the config", lambda: self._follow(signals))
 
@@ -107,6 +111,7 @@ class Host:
             if getattr(before, key) != getattr(self.settings, key):
                 log.warning("%s changes only when the agent starts again", key)
         self._reload_failed = False
+        self._warn_if_unlimited()
         log.info("reloaded the configuration")
 
     def _read_config(self) -> Config:
