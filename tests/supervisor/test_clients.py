@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from signal import SIGKILL, SIGSTOP, SIGTERM
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 import pytest
@@ -101,8 +101,10 @@ def test_a_server_outlives_its_daemon_for_as_long_as_its_clients(sim, agent_dies
 def test_a_client_that_misses_the_daemon_before_the_agent_notices_is_reported(sim):
     agent = sim.run(*LIMITS)
     sim.heartbeats(1)
+    agent.send_signal(SIGSTOP)
     (sim.pipe() / "control").unlink()
     client = sim.client()
+    agent.send_signal(SIGCONT)
     assert "WITHOUT MPS" in client.output
     for _ in ("this agent", "the next"):
         (found,) = sim.wait("ready", until=lambda status: status["violations"])["violations"]
