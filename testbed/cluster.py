@@ -318,6 +318,8 @@ class Link:
                     continue
                 far = socket.create_connection(("127.0.0.1", self._target))
                 self._sockets += [near, far]
+                if not self.up:  # it was cut while this connection was being made
+                    self.cut()
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
