@@ -81,7 +81,12 @@ class Node:
         if isinstance(request, admin.Interruption):
             record = Interruption(isinstance(request, admin.Stop), request.force, clock())
             self.world.interruptions.append(record)
-            task.add_done_callback(lambda _: setattr(record, "ended_at", clock()))
+            task.add_done_callback(lambda _: self._note_the_end(record))
+
+    def _note_the_end(self, record):
+        record.ended_at = clock()
+        stopped = self.world.directory.overrides.stopped
+        record.unfinished = record.is_stop and stopped and bool(self.world.servers)
 
     def may_lack_a_ceiling(self):
         return not self.api_is_up or clock() < self._excused_until
@@ -100,6 +105,7 @@ class Node:
         if world.daemon and world.daemon.hung_until < float("inf"):
             ends.append(world.daemon.hung_until)
         await asyncio.sleep(max(ends) - clock() + SETTLES_WITHIN)
+        world.interruptions.clear()
         world.tell(f"settled: {world.status.state} {world.status.reason}")
         if world.overrides.stopped:
             gone = not (world.daemon or world.servers or world.exclusive)

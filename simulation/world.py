@@ -50,6 +50,7 @@ class Interruption:
     force: bool
     began_at: float
     ended_at: float = math.inf
+    unfinished: bool = False  # a stop that a shortage held up, and that the agent keeps trying
 
 
 class World:
@@ -111,7 +112,11 @@ class World:
 
     def pending_interruptions(self):
         """List the requests that are running. What one has set off may take a moment more."""
-        return [each for each in self.interruptions if clock() < each.ended_at + 1]
+        return [
+            each
+            for each in self.interruptions
+            if clock() < each.ended_at + 1 or (each.unfinished and self.directory.overrides.stopped)
+        ]
 
     def may_cut_off(self, client):
         """A stop cannot spare a client that comes after it has looked, or that nothing can see."""
