@@ -124,12 +124,18 @@ def test_a_paused_agent_keeps_its_group_though_its_lock_file_is_deleted(rig):
     assert rig.heartbeats(2)["daemon_pid"] == daemon
 
 
-def test_an_agent_whose_every_file_was_deleted_yields_to_the_next(rig):
-    first = rig.run(LIMIT)
+def paused_without_its_files(rig):
+    """Return a paused agent whose locked files are all deleted, and its daemon's pid."""
+    agent = rig.run(LIMIT)
     daemon = rig.heartbeats(1)["daemon_pid"]
-    pause(first)
+    pause(agent)
     for name in ("agent.lock", "status.json", "pipe/ceiling.json"):
         (rig.root / "gpu0" / name).unlink()
+    return agent, daemon
+
+
+def test_an_agent_whose_every_file_was_deleted_yields_to_the_next(rig):
+    first, daemon = paused_without_its_files(rig)
     second = rig.run("--memory-limit=500M")
     first.send_signal(SIGCONT)
     first.says("already supervises")
@@ -143,11 +149,7 @@ def test_an_agent_whose_every_file_was_deleted_yields_to_the_next(rig):
 
 
 def test_an_agent_that_has_lost_its_group_ends_without_the_other_agents_daemon(rig):
-    first = rig.run(LIMIT)
-    daemon = rig.heartbeats(1)["daemon_pid"]
-    pause(first)
-    for name in ("agent.lock", "status.json", "pipe/ceiling.json"):
-        (rig.root / "gpu0" / name).unlink()
+    first, daemon = paused_without_its_files(rig)
     rig.run(LIMIT)
     first.terminate()
     assert (first.stop(SIGCONT), alive(daemon)) == (0, True)
