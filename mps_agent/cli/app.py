@@ -15,8 +15,8 @@ from mps_agent.model.text import plain
 
 # Each command is a function of its own name, in a module of that name.
 COMMANDS = (
-    *("run", "reserve", "status", "logs", "restart", "limits", "stop", "start", "ctl", "exec"),
-    *("doctor", "reap", "verify", "template", "wait", "webhook", "node", "device-plugin"),
+    *("run", "reserve", "status", "events", "logs", "restart", "limits", "stop", "start", "ctl"),
+    *("exec", "doctor", "reap", "verify", "template", "wait", "webhook", "node", "device-plugin"),
     "simulate-client",
 )
 

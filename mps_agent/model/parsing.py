@@ -48,6 +48,15 @@ def seconds(least: float = 0) -> Callable[[str], float]:
     return parse
 
 
+def age(text: str) -> float:
+    """Read a span such as `2h` or `1h30m`, as kubectl takes it, into seconds."""
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    part = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhd])"
+    if not re.fullmatch(f"(?:{part}){{1,4}}", text.strip()):
+        raise UsageError(f"{text!r} is not an age. Write one such as 90s, 30m, 2h or 7d.")
+    return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
+
+
 def switch(text: str) -> bool:
     return one_of("true", "false")(text) == "true"
 

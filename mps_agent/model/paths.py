@@ -49,6 +49,7 @@ class GroupPaths:
         self.processes = self.directory / "processes.json"
         self.overrides = self.directory / "orders.json"
         self.binding = self.directory / "gpu.json"
+        self.history = histories(self.root) / f"{name}.json"
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"
         self.older_log = self.logs / "control.log.1"
@@ -71,6 +72,10 @@ class GroupPaths:
 def compute_mode_record(root: Path, uuid: str = "") -> Path:
     """Return where a GPU's old compute mode is kept, for whichever group comes next."""
     return root / ".compute-mode" / uuid
+
+
+def histories(root: Path) -> Path:
+    return root / ".events"
 
 
 def node_shm(root: Path) -> Path:

@@ -31,6 +31,7 @@ class ViolationKind(StrEnum):
     OVERSUBSCRIBED = "oversubscribed"
     CLIENT_CAP = "client_cap"
     FOREIGN_SERVER = "foreign_server"
+    CUT_OFF = "cut_off"
 
 
 class State(StrEnum):
@@ -134,12 +135,14 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     agent_version: str | None = None
     simulated: bool = False
     gpu: GpuStatus = GpuStatus()
+    agent_pid: Whole | None = None
     daemon_pid: Whole | None = None
     source: str | None = None  # the command that supervises it
     probe_seconds: float | None = None
     multi_user: bool = False
     restarts: Whole = 0
     restart_causes: dict[str, Whole] = {}
+    event_counts: dict[str, Whole] = {}  # by code, over all of the group's agents
     limits: Limits = Limits()  # in force: read back from the daemon
     limits_verified_at: Timestamp | None = None  # when they last were
     wanted_limits: Limits = Limits()

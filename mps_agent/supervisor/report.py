@@ -1,5 +1,7 @@
 """This module puts what a group's parts know into a `GroupStatus`, and decides nothing."""
 
+import os
+
 from mps_agent import __version__
 from mps_agent.linux.waiting import clock
 from mps_agent.model.gpu import Usage
@@ -35,6 +37,7 @@ def report(
         reason=decision.reason.message,
         reason_code=decision.reason.code,
         agent_version=__version__,
+        agent_pid=os.getpid(),
         simulated=desired.gpu.simulated,
         source=desired.source,
         gpu=desired.gpu.status(),

@@ -1,0 +1,95 @@
+"""`mps-agent events` shows what has happened to the groups."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from typer import Exit, Option
+
+from mps_agent.cli.options import Json, OneGroup, existing_group, with_settings
+from mps_agent.cli.requests import remark
+from mps_agent.linux.documents import BadFile
+from mps_agent.model import parsing
+from mps_agent.model.events import Event
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.text import listing, plain
+from mps_agent.rundir.history import groups_with_history, read_history
+from mps_agent.settings import Settings
+
+# The events that could be read, and a message for each place that could not.
+Reader = Callable[[], tuple[list[Event], list[str]]]
+
+
+@with_settings
+def events(
+    settings: Settings,
+    group: OneGroup = None,
+    json: Json = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on as more happen.")] = False,
+    since: Annotated[
+        str | None, Option(metavar="AGE", help="Only the last 90s, 30m, 2h or 7d.")
+    ] = None,
+) -> None:
+    """Show what has happened to the groups, oldest first.
+
+    The history outlasts agents and removed groups, until the node reboots. With --json, each
+    line is one object. Exits 1 if a part of it cannot be read.
+
+    \b
+    Examples:
+      mps-agent events --since 2h
+      mps-agent events gpu0 --follow --json
+    """
+    age = None if since is None else parsing.age(since)
+    read = _local_reader(settings.root, group)
+    began = 0 if age is None else datetime.now(UTC).timestamp() - age
+    shown: set[bytes] = set()
+    said: list[str] = []
+    while True:
+        found, problems = read()
+        for problem in problems:
+            if problem not in said:
+                remark(f"mps-agent: {problem}")
+        said = problems
+        found = sorted((e for e in found if e.time.timestamp() >= began), key=lambda e: e.time)
+        lines = {msgspec.json.encode(event): event for event in found}
+        for line, event in lines.items():
+            if line not in shown:
+                print(line.decode() if json else event_line(event), flush=True)
+        # What a silent place has said before must not be shown again when it is back.
+        shown = shown | lines.keys() if problems else set(lines)
+        if not follow:
+            if not (found or problems or json):
+                remark("No events.")
+            raise Exit(1 if problems else 0)
+        time.sleep(0.25)
+
+
+def event_line(event: Event) -> str:
+    """Put an event in one line for people. Its time is in UTC, as the log's."""
+    where = "/".join(filter(None, [event.node, event.group]))
+    unnamed = [pod for pod in event.pods if pod not in event.message]
+    pods = f" (pods: {listing(unnamed)})" if unnamed else ""
+    when = event.time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return plain(f"{when}  {where}  {event.code}  {event.message}{pods}", 4000)
+
+
+def _local_reader(root: Path, group: str | None) -> Reader:
+    only = None if group is None else GroupPaths(root, group)
+    if only and not only.history.exists():
+        existing_group(root, only.name)
+
+    def read() -> tuple[list[Event], list[str]]:
+        found = []
+        problems = []
+        for paths in [only] if only else groups_with_history(root):
+            try:
+                found += read_history(paths).events
+            except BadFile as error:
+                problems.append(str(error))
+        return found, problems
+
+    return read

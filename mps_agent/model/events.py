@@ -1,0 +1,73 @@
+"""This module declares events, and the bounded history that keeps them. It does no I/O."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+from mps_agent.model.status import Timestamp, Whole
+
+MAX_EVENTS = 200
+MAX_BYTES = 1 << 17
+
+
+class EventCode(StrEnum):
+    """These codes never change. An event may also have a reason's code, or a violation's."""
+
+    AGENT_RESTARTED = "AgentRestarted"
+    HAND_OVER_FAILED = "HandOverFailed"
+    SERVER_LOST = "ServerLost"
+    LIMIT_REPAIRED = "LimitRepaired"
+    LIMITS_CHANGED = "LimitsChanged"
+    START_REQUESTED = "StartRequested"
+    EVICTED = "Evicted"
+    EVICTION_REFUSED = "EvictionRefused"
+    RECOVERED = "Recovered"
+
+
+def violation_code(kind: str) -> str:
+    """Return the event code of a kind of violation: `OverShare` for `over_share`."""
+    return kind.title().replace("_", "")
+
+
+class Event(Struct, frozen=True):
+    """An event is one thing that happened to a group, with the pods and processes concerned."""
+
+    time: Timestamp
+    group: str
+    code: str
+    message: str
+    pods: list[str] = []  # each as NAMESPACE/NAME
+    pids: list[Whole] = []
+    node: str | None = None  # only with `--cluster`
+
+
+class History(Struct, frozen=True):
+    """A history has a group's events, oldest first, and counts those that it dropped too."""
+
+    version: int = 1
+    events: list[Event] = []
+    counts: dict[str, Whole] = {}
+
+    def with_event(self, event: Event) -> "History":
+        """Add an event. The noisiest cause makes room for it, so that it flushes only itself."""
+        events = [*self.events, event]
+        while len(events) > MAX_EVENTS or len(msgspec.json.encode(events)) > MAX_BYTES:
+            of_one_code = _heaviest(events, lambda each: each.code)
+            events.remove(_heaviest(of_one_code, lambda each: tuple(each.pods))[0])
+        counts = self.counts | {event.code: self.counts.get(event.code, 0) + 1}
+        return History(events=events, counts=counts)
+
+
+def _heaviest(events: Sequence[Event], cause: Callable[[Event], object]) -> list[Event]:
+    """Return the events of the cause that takes the most room. Of equals, the older one wins."""
+    by_cause = defaultdict(list)
+    for event in events:
+        by_cause[cause(event)].append(event)
+
+    def room(own: list[Event]) -> float:
+        return max(len(own) / MAX_EVENTS, len(msgspec.json.encode(own)) / MAX_BYTES)
+
+    return max(by_cause.values(), key=room)

@@ -1,0 +1,51 @@
+"""This module reads and writes the groups' histories.
+
+They are kept beside the groups' directories, because a reservation's directory goes with its last
+pod, which is just when someone asks what happened to that pod.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from mps_agent.linux import files
+from mps_agent.linux.documents import read_document
+from mps_agent.model.events import MAX_BYTES, History
+from mps_agent.model.paths import GroupPaths, histories, is_group_name
+
+MAX_REMOVED_GROUPS = 64
+
+
+def read_history(paths: GroupPaths) -> History:
+    """Read one group's history. Raises BadFile, or the OSError of a shortage."""
+    try:
+        return read_document(paths.history, History, 2 * MAX_BYTES)[0]
+    except FileNotFoundError:
+        return History()
+
+
+def groups_with_history(root: Path) -> list[GroupPaths]:
+    """List the groups that have had an event, also those whose directory has been removed."""
+    names = sorted(path.stem for path in histories(root).glob("*.json"))
+    return [GroupPaths(root, name) for name in names if is_group_name(name)]
+
+
+def write_history(paths: GroupPaths, history: History) -> None:
+    """Replace one group's history. Raises OSError."""
+    if not paths.history.exists():
+        directory = paths.history.parent
+        directory.mkdir(0o755, exist_ok=True)
+        if directory.is_symlink() or directory.stat().st_uid != os.geteuid():
+            raise PermissionError(0, f"{directory} is a symlink, or another user's")
+        with contextlib.suppress(FileNotFoundError):  # another agent is doing the same
+            _forget_oldest_removed_groups(paths.root)
+    files.replace(paths.history, msgspec.json.encode(history))
+
+
+def _forget_oldest_removed_groups(root: Path) -> None:
+    removed = [paths.history for paths in groups_with_history(root) if not paths.directory.exists()]
+    removed.sort(key=lambda path: path.lstat().st_mtime, reverse=True)
+    for path in removed[MAX_REMOVED_GROUPS:]:
+        files.remove(path)
