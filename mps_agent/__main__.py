@@ -3,13 +3,19 @@
 import signal
 import sys
 
-SERVICES = ("run", "reserve", "webhook", "node", "device-plugin")
+KEPT = ("reserve", "device-plugin")  # these supervise GPUs in a container
+SERVICES = (*KEPT, "run", "webhook", "node")
 
 
 def main() -> None:
     if sys.argv[1:2] and sys.argv[1] in SERVICES:
         # PID 1 drops signals that have no handler yet, but blocked ones wait for the loop.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        from mps_agent.linux import keeper
+
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask | keeper.SIGNALS)
+        if sys.argv[1] in KEPT:
+            keeper.Keeper().run()
 
     from mps_agent.cli.app import dispatch
 

@@ -9,6 +9,7 @@ from mps_agent.linux.processinfo import ProcessInfo
 from mps_agent.linux.procfs import Identity
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
+from mps_agent.model.events import History
 from mps_agent.model.gpu import Usage
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import Gate
@@ -30,14 +31,14 @@ class Pipe:
     def __init__(self, world):
         self._world = world
 
-    async def ask(self, *commands):
+    async def ask(self, *commands, deadline=control.DEADLINE):
         world = self._world
         if world.has("shortage"):
             raise TurnedAway("cannot run the front end", Code.OUT_OF_RESOURCES)
         await _takes_a_moment(world)
         daemon = world.daemon
         if daemon and daemon.hung_until > clock():
-            await asyncio.sleep(min(daemon.hung_until - clock(), control.DEADLINE))
+            await asyncio.sleep(min(daemon.hung_until - clock(), deadline))
             if daemon.hung_until > clock() + 1e-6:
                 raise NoAnswer("the daemon does not answer", Code.DAEMON_NOT_ANSWERING)
         if not daemon or daemon is not world.daemon:
@@ -88,6 +89,7 @@ class Daemon:
 
     multi_user = False
     probe_seconds = None
+    cut_off = frozenset()
 
     def __init__(self, world):
         self._world = world
@@ -123,6 +125,10 @@ class Daemon:
 
     def _alive(self, pids):
         return set(pids) & {client.pid for client in self._world.clients}
+
+    def take_losses(self):
+        """In the model, a client ends with its server."""
+        return []
 
     def uid_of(self, pid):
         return 0
@@ -264,6 +270,13 @@ class Directory:
 
     def last_status(self):
         return self._world.status
+
+    def add_events(self, events):
+        world = self._world
+        if world.has("disk full") or world.has("shortage"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        world.event_counts.update(event.code for event in events)
+        return History(counts=dict(world.event_counts))
 
     def take(self):
         """The lock is held already."""

@@ -12,7 +12,7 @@ from simulation.node import CONFIGURED
 from testbed.values import tenant
 
 FAULTS = {}  # each to its weight
-SURELY_NOT_HUNG = 3.0  # a daemon that pauses for less must not be replaced
+SURELY_NOT_HUNG = 2.5  # a daemon that pauses for less must not be replaced
 
 
 class NothingToStrike(Exception):

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from mps_agent.linux.waiting import clock
@@ -72,6 +73,7 @@ class World:
         self.status = None
         self.gate = Gate.CLOSED
         self.recorded_clients = set()
+        self.event_counts = Counter()
         # When each passing trouble ends:
         self.until = dict.fromkeys(("pipe held", "NVML hangs", "shortage", "disk full"), 0)
 

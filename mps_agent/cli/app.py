@@ -17,7 +17,7 @@ from mps_agent.model.text import plain
 COMMANDS = (
     *("run", "reserve", "status", "events", "logs", "restart", "limits", "stop", "start", "ctl"),
     *("exec", "doctor", "reap", "verify", "template", "wait", "webhook", "node", "device-plugin"),
-    "simulate-client",
+    *("hand-over", "simulate-client"),
 )
 
 

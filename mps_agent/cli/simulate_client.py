@@ -15,6 +15,7 @@ def simulate_client(
     allocate: Annotated[str, Option(metavar="Q", help="Simulated memory to hold.")] = "256M",
     uid: Annotated[int | None, Option(metavar="N", help="Pretend to be this user.")] = None,
     fault: Annotated[bool, Option("--fault", help="Cause a fatal GPU error.")] = False,
+    linger: Annotated[bool, Option("--linger", help="Run on when the server is gone.")] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Be a CUDA process on a simulated group, until killed.
@@ -30,5 +31,6 @@ def simulate_client(
         parse_memory(allocate),
         os.geteuid() if uid is None else uid,
         fault,
+        linger,
         lambda line: print(line, flush=True),
     )

@@ -1,12 +1,12 @@
 """`mps-agent template` prints the files that a host needs."""
 
-import os
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
+
+from mps_agent.linux.procfs import own_command
 
 
 class Template(StrEnum):
@@ -25,9 +25,5 @@ def template(which: Annotated[Template, Argument(metavar="unit|config")]) -> Non
     """
     name = "mps-agent.service" if which is Template.UNIT else "config.toml"
     text = (Path(__file__).parents[1] / "sources/host" / name).read_text()
-    program = os.path.abspath(sys.argv[0])
-    if program.endswith(".py"):
-        program = f"{sys.executable} -m mps_agent"
-    elif " " in program:
-        program = f'"{program}"'
+    program = " ".join(f'"{word}"' if " " in word else word for word in own_command())
     print(text.replace("/usr/local/bin/mps-agent", program), end="")

@@ -6,32 +6,34 @@ from msgspec import Struct
 
 from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.k8s import names
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus
 from mps_agent.supervisor.desired import Tenant
 
+_RESTARTS = (Code.DAEMON_DIED, Code.DAEMON_HUNG, Code.SOCKET_GONE, Code.RESTART_REQUESTED)
+_REASONS: dict[str, str] = {
+    Code.GPU_FAULT: "MpsFault",
+    **dict.fromkeys(_RESTARTS, "MpsDaemonRestarted"),
+}
+
 
 class Notice(Struct, frozen=True):
-    """A notice is an Event that is due on a pod."""
+    """A notice is advice on how a pod is set up, which it gets as an Event."""
 
-    pod_uid: str | None  # None: about the group
+    pod_uid: str
     reason: str
     message: str
+
+
+def event_reason(code: str) -> str:
+    """Return the reason of the Kubernetes Event for an event's code."""
+    return _REASONS.get(code, f"Mps{code}")
 
 
 def notices(
     tenants: Sequence[Tenant], status: GroupStatus, waiting: Collection[str]
 ) -> Iterator[Notice]:
     """Yield what is due. `waiting` has the UIDs of pods with a client in the daemon's queue."""
-    for violation in status.violations:
-        reason = "Mps" + violation.kind.title().replace("_", "")
-        yield Notice(violation.pod_uid, reason, violation.message)
-    for hit in status.tenants:
-        if hit.must_restart:
-            message = (
-                "A fatal GPU error hit this pod. Restart it: until then the GPU takes no client."
-            )
-            yield Notice(hit.uid, "MpsFault", message)
-
     first_user = next((t.run_as_user for t in tenants if t.mps and t.run_as_user is not None), None)
     one_uid_at_a_time = status.daemon_pid and not status.multi_user
     for tenant in (tenant for tenant in tenants if tenant.mps):

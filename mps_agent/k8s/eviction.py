@@ -9,19 +9,19 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from mps_agent.k8s.api import Api, ApiError, pod_path
-from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.retry import pause_after
 from mps_agent.k8s.tenants import TenantSource
 from mps_agent.linux.logs import group_log
 from mps_agent.model.errors import AgentError
+from mps_agent.model.events import EventCode
 from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.rundir.admin import Control
 from mps_agent.settings import TenantSettings
 from mps_agent.supervisor.group import Group
 
-# The other kinds are not the pod's doing.
-EVICTABLE = (ViolationKind.OVER_SHARE, ViolationKind.OUTSIDE_MPS)
+# A new pod cures these kinds, and no others.
+EVICTABLE = (ViolationKind.OVER_SHARE, ViolationKind.OUTSIDE_MPS, ViolationKind.CUT_OFF)
 FRESH_FOR = 5.0
 RETRY_AFTER = 10.0
 
@@ -56,7 +56,7 @@ class Evictor:
         self._log = group_log(group.desired.name)
         self.actions: dict[str, str] = {}  # what was done about each pod, by its UID
 
-    async def run(self, api: Api, events: Events) -> None:
+    async def run(self, api: Api) -> None:
         timer = ViolationTimer(self._settings.violation_grace)
         not_before: dict[str | None, float] = {}  # by pod UID
         while True:
@@ -72,9 +72,9 @@ class Evictor:
             spared = {t.uid for t in self._group.desired.tenants if t.leaving} | not_before.keys()
             # One at a time: the data must be fresh for each.
             if violation := next((each for each in due if each.pod_uid not in spared), None):
-                not_before[violation.pod_uid] = now + await self._evict(violation, api, events)
+                not_before[violation.pod_uid] = now + await self._evict(violation, api)
 
-    async def _evict(self, violation: Violation, api: Api, events: Events) -> float:
+    async def _evict(self, violation: Violation, api: Api) -> float:
         """Try to evict the pod, and return the seconds to wait before trying again."""
         pause = RETRY_AFTER
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
@@ -92,17 +92,18 @@ class Evictor:
                 await self._terminate(pod)
             await api.call("POST", path, _Anything, body=eviction)
         except ApiError as error:
-            reason = "MpsEvictionRefused"
+            code = EventCode.EVICTION_REFUSED
             action = f"not evicted: {error}"
             pause = max(pause, pause_after(error, 1))
         else:
-            reason = "MpsEvicted"
+            code = EventCode.EVICTED
             action = "evicted"
         if self.actions.get(pod.uid) != action:
             self.actions[pod.uid] = action
             self._source.changes.announce()  # so that the tenant is described anew
-            self._log.warning("%s/%s %s", pod.namespace, pod.name, action)
-            events.post(pod, reason, f"{violation.message} The pod was {action}")
+            message = f"{violation.message} The pod was {action}"
+            pods = [f"{pod.namespace}/{pod.name}"]
+            self._group.events.record(code, message, violation.pids, pods)
         return pause
 
     async def _terminate(self, pod: Metadata) -> None:

@@ -2,14 +2,13 @@
 
 from msgspec.structs import replace
 
-from mps_agent.k8s.advice import notices
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.eviction import Evictor
+from mps_agent.k8s.notifier import Notifier
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.tenants import TenantSource
 from mps_agent.k8s.totals import DriverTotals
-from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.logs import group_log
 from mps_agent.linux.tasks import Tasks
 from mps_agent.model.paths import ContainerMounts
@@ -40,19 +39,15 @@ class TenantFollower:
         self._group = group
         self._source = source
         self._settings = settings
-        self._events = events
-        self._own_pod = own_pod
+        self._notifier = Notifier(group, events, own_pod) if events else None
         self._evictor = Evictor(group, source, settings)
         self._totals = DriverTotals(group, gpus, settings.cgroup_root)
-        self._told: set[tuple[str | None, str]] = set()
-        self._restarts = 0
 
     def start(self, api: Api | None) -> None:
         tasks = Tasks(group_log(self._group.desired.name))
-        events = self._events
         tasks.keep("following the tenants", self._follow, self._forget)
-        if api and events and self._settings.on_violation == "evict":
-            tasks.keep("evicting", lambda: self._evictor.run(api, events))
+        if api and self._settings.on_violation == "evict":
+            tasks.keep("evicting", lambda: self._evictor.run(api))
         if self._settings.driver_totals:
             tasks.keep("setting driver limits", self._totals.run)
 
@@ -71,29 +66,9 @@ class TenantFollower:
             expected = tuple(source.expected(desired))
             tenancy = Tenancy(source.known, tenants, expected, self._settings.hold_down)
             self._group.update(replace(desired, tenancy=tenancy))
-            if self._events:
-                self._tell(self._events)
+            if self._notifier:
+                self._notifier.notify()
             await source.changes.next(timeout=1)
 
     def _forget(self) -> None:
         self._group.update(with_tenants(self._group.desired, self._settings))
-
-    def _tell(self, events: Events) -> None:
-        """Post an Event for each finding, once for each pod and reason."""
-        status = self._group.status
-        tenants = self._group.desired.tenants
-        pods: dict[str | None, Metadata | None] = {None: self._own_pod}
-        pods |= {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants if t.uid}
-        self._told = {key for key in self._told if key[0] in pods}
-        waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
-        for notice in notices(tenants, status, waiting):
-            key = (notice.pod_uid, notice.reason)
-            pod = pods.get(notice.pod_uid)
-            if pod and key not in self._told and events.post(pod, notice.reason, notice.message):
-                self._told.add(key)
-
-        if self._own_pod and status.restarts > self._restarts:
-            self._restarts = status.restarts
-            causes = ", ".join(f"{n} {cause}" for cause, n in status.restart_causes.items())
-            message = f"The daemon was replaced. So far: {causes}."
-            events.post(self._own_pod, "MpsDaemonRestarted", message)

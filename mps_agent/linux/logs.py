@@ -6,13 +6,15 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
 from mps_agent.linux.shortage import is_shortage
 from mps_agent.linux.waiting import start_thread
+from mps_agent.model.events import Event
 from mps_agent.model.text import plain
 
 log = logging.getLogger("mps_agent")
@@ -20,7 +22,12 @@ Log = logging.LoggerAdapter[logging.Logger] | logging.Logger
 
 
 def group_log(name: str) -> Log:
-    return logging.LoggerAdapter(log, {"group": name})
+    return _GroupLog(log, {"group": name})
+
+
+class _GroupLog(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, Any]:
+        return msg, {**kwargs, "extra": {**(self.extra or {}), **kwargs.get("extra", {})}}
 
 
 class _Handler(logging.Handler):
@@ -66,9 +73,13 @@ def _line(record: logging.LogRecord, as_json: bool) -> str:
         except OSError:  # formatting imports modules, which takes a descriptor
             message += f": {record.exc_info[1]!r}"
     group = getattr(record, "group", None)
+    event: Event | None = getattr(record, "event", None)
     if as_json:
         fields = {"time": time, "level": level, "group": group, "message": plain(message, 4000)}
-        return msgspec.json.encode(fields).decode()
+        about = {"code": event.code, "pods": event.pods, "pids": event.pids} if event else {}
+        return msgspec.json.encode(fields | about).decode()
+    if event:
+        message = f"{event.code}: {event.text}"
     return f"{time} {level:7} " + plain(f"{group}: {message}" if group else message, 4000)
 
 

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from mps_agent.linux.keeper import inherit_orphans
 from mps_agent.linux.procfs import Identity, identify
 from mps_agent.linux.shortage import raise_if_shortage
+from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 
-_PR_SET_CHILD_SUBREAPER = 36
+_MAX_OUTPUT = 1 << 20
 _watched: dict[int, "Process"] = {}
 
 
@@ -89,6 +90,35 @@ class Process:
             self.ended.set_result(f"was killed by {_signal_name(result.si_status)}")
 
 
+async def run_briefly(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    deadline: float,
+    text: str = "",
+    output_name: str = "output",
+    waits_for: Collection[int] | None = None,
+) -> tuple[str | None, str]:
+    """Give a program its input, and return how it ended and its output. None is too late.
+
+    With `waits_for`, the deadline counts only time in which it and those processes could run.
+    Memory files stand in for pipes: neither side can block on the other, or on a full disk.
+    """
+    with open(os.memfd_create("in"), "w+b", 0) as stdin:
+        stdin.write(text.encode())
+        stdin.seek(0)
+        with open(os.memfd_create(output_name), "w+b", 0) as output:
+            process = Process.spawn(argv, env, stdin.fileno(), output.fileno())
+            pids = () if waits_for is None else (process.pid, *waits_for)
+            try:
+                in_time = await within(deadline, [process.ended], pids)
+            finally:
+                if not process.ended.done():
+                    process.send(signal.SIGKILL)
+                    await within(0.1, [process.ended])
+            said = os.pread(output.fileno(), min(output.tell(), _MAX_OUTPUT), 0)
+            return process.ended.result() if in_time else None, said.decode(errors="replace")
+
+
 def _signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name
@@ -115,5 +145,5 @@ def become_reaper() -> None:
             f"this kernel or seccomp profile refuses pidfd_open ({error.strerror}). "
             "Use Linux 5.4 or later, with a profile that allows it."
         ) from error
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+    inherit_orphans()
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, reap_children)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -107,6 +108,12 @@ def pid_universe() -> str:
     """Name this boot and PID namespace, outside of which an identity means nothing."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def own_command() -> list[str]:
+    """Return the words that start this program, as it is installed now."""
+    program = os.path.abspath(sys.argv[0])
+    return [sys.executable, "-m", "mps_agent"] if program.endswith(".py") else [program]
 
 
 def describe(pid: int) -> str:

@@ -1,12 +1,15 @@
 """This module gives each long-running command its log, signals, reaper and event loop."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections.abc import Awaitable, Callable
 
+from mps_agent.linux import keeper
 from mps_agent.linux.logs import flush_log, set_log_format, start_logging
 from mps_agent.linux.process import become_reaper, reap_children
+from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import Changes
 
 
@@ -14,12 +17,14 @@ class Signals:
     """This class counts the signals that have arrived, and lets tasks wait for them."""
 
     def __init__(self) -> None:
-        self.stops = self.hangups = 0
+        self.stops = self.hangups = self.hand_overs = 0
+        self._is_successor = keeper.LAST_END in os.environ
         self.changes = Changes()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._hang_up)
+        loop.add_signal_handler(signal.SIGUSR2, self._hand_over)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _stop(self) -> None:
@@ -30,13 +35,20 @@ class Signals:
         self.hangups += 1
         self.changes.announce()
 
+    def _hand_over(self) -> None:
+        self.hand_overs += 1
+        self.changes.announce()
+
     async def until_stopped(self) -> None:
         await self.changes.until(lambda: self.stops)
 
     async def race(self, work: Awaitable[object]) -> None:
-        """Do the work, but abandon it at a stop signal."""
+        """Start up, but give up at a stop signal.
+
+        An agent that follows another needs a second signal, since it has daemons to end in order.
+        """
         task = asyncio.ensure_future(work)
-        stop = asyncio.ensure_future(self.until_stopped())
+        stop = asyncio.ensure_future(self.changes.until(lambda: self.stops > self._is_successor))
         await asyncio.wait({task, stop}, return_when=asyncio.FIRST_COMPLETED)
         stop.cancel()
         if task.done():
@@ -46,16 +58,25 @@ class Signals:
             await asyncio.wait({task})
 
 
+async def _show_life(pipe: int) -> None:
+    while True:
+        with contextlib.suppress(BlockingIOError):  # the keeper has been paused for hours
+            os.write(pipe, b"\0")
+        await asyncio.sleep(keeper.BEAT_INTERVAL)
+
+
 def serve(main: Callable[[Signals], Awaitable[None]], log_format: str) -> None:
     """Run a long-running command's main function."""
 
     async def framed() -> None:
         become_reaper()
+        if (pipe := keeper.heartbeat) is not None:
+            Tasks().keep("showing life to the keeper", lambda: _show_life(pipe))
         try:
             await main(Signals())
         finally:
             # A late signal must not turn an orderly exit into death by that signal.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+            signal.pthread_sigmask(signal.SIG_BLOCK, keeper.SIGNALS)
             reap_children()
 
     os.umask(0o022)  # under 0 the daemon turns every non-root front end away

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from mps_agent.linux.runnable import RunnableTime
+
 T = TypeVar("T")
 _SLICE = 0.25
 
@@ -18,17 +20,22 @@ def clock() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def within(seconds: float, futures: Collection["asyncio.Future[Any]"]) -> bool:
+async def within(
+    seconds: float, futures: Collection["asyncio.Future[Any]"], pids: Collection[int] = ()
+) -> bool:
     """Wait for all the futures, and say whether they made it. Nothing is cancelled.
 
     The time is counted in slices, so a pause of the agent itself (SIGSTOP, a frozen or
-    throttled cgroup) costs one slice and is not blamed on whatever it was waiting for.
+    throttled cgroup) costs one slice and is not blamed on whatever it was waiting for. Nor does
+    time count in which one of `pids` waits for a CPU.
     """
-    slices = max(1, math.ceil(seconds / _SLICE))
-    for _ in range(slices):
-        if all(future.done() for future in futures):
-            break
-        await asyncio.wait(futures, timeout=seconds / slices)
+    step = seconds / max(1, math.ceil(seconds / _SLICE))
+    runnable = RunnableTime(*pids)
+    while not all(future.done() for future in futures):
+        if (await asyncio.wait(futures, timeout=step))[1]:
+            seconds -= runnable.count(step)
+            if seconds < 1e-9:
+                break
     return all(future.done() for future in futures)
 
 

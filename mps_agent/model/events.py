@@ -7,7 +7,9 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import Timestamp, Whole
+from mps_agent.model.text import listing
 
 MAX_EVENTS = 200
 MAX_BYTES = 1 << 17
@@ -27,6 +29,16 @@ class EventCode(StrEnum):
     RECOVERED = "Recovered"
 
 
+# These are no trouble: the log has them as `info`, and Kubernetes as `Normal`.
+ROUTINE = (
+    EventCode.LIMITS_CHANGED,
+    EventCode.START_REQUESTED,
+    EventCode.RECOVERED,
+    Code.RESTART_REQUESTED,
+    Code.STOPPED_BY_OPERATOR,
+)
+
+
 def violation_code(kind: str) -> str:
     """Return the event code of a kind of violation: `OverShare` for `over_share`."""
     return kind.title().replace("_", "")
@@ -42,6 +54,12 @@ class Event(Struct, frozen=True):
     pods: list[str] = []  # each as NAMESPACE/NAME
     pids: list[Whole] = []
     node: str | None = None  # only with `--cluster`
+
+    @property
+    def text(self) -> str:
+        """The message, with the pods that it does not name itself."""
+        unnamed = [pod for pod in self.pods if pod not in self.message]
+        return f"{self.message} (pods: {listing(unnamed)})" if unnamed else self.message
 
 
 class History(Struct, frozen=True):

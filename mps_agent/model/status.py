@@ -107,7 +107,7 @@ class TenantStatus(Struct, frozen=True):
     sm_percent: Whole | None = None
     containers: list[ContainerUse] = []
     driver_limit_mib: Whole | None = None  # read back from the driver
-    must_restart: bool = False  # it was hit by a FAULT
+    must_restart: bool = False  # it was hit by a FAULT, or has lost its server
 
 
 class Violation(Struct, frozen=True):

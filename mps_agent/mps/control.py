@@ -8,7 +8,7 @@ frames the reply and proves delivery.
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from mps_agent.linux.shortage import is_shortage
@@ -17,6 +17,7 @@ from mps_agent.mps.programs import Programs, converse
 from mps_agent.mps.protocol import ControlError, NoAnswer, NoDaemon, TurnedAway
 
 DEADLINE = 2.0
+PROBE_DEADLINE = 1.2  # two of these and the pauses before them make less than 5 s
 MAX_COMMAND = 1024  # the front end splits longer lines into two commands at 4095 bytes
 MARKER = "agent-mark-"
 _PAUSES = (0.002, 0.005, 0.015, 0.05, None)
@@ -40,12 +41,15 @@ def split_replies(output: str, markers: Sequence[str]) -> list[str] | None:
 class ControlPipe:
     """The daemon serves one front end at a time, so ours queue here."""
 
-    def __init__(self, programs: Programs, pipe: Path) -> None:
+    def __init__(
+        self, programs: Programs, pipe: Path, answerers: Callable[[], Collection[int]] = tuple
+    ) -> None:
+        self._answerers = answerers  # daemon and servers, whose wait for a CPU is no hang
         self._argv = programs.control
         self._env = programs.environment(pipe)
         self._turn = asyncio.Lock()
 
-    async def ask(self, *commands: str) -> list[str]:
+    async def ask(self, *commands: str, deadline: float = DEADLINE) -> list[str]:
         """Send the commands in one batch, and return one reply for each."""
         if not all(map(is_sendable, commands)):
             raise ValueError("a control command must be one short, printable line")
@@ -53,9 +57,10 @@ class ControlPipe:
         prefix = f"{MARKER}{os.urandom(3).hex()}-"
         markers = [f"{prefix}{n}" for n in range(len(commands) + 1)]
         lines = [line for pair in zip(markers, commands, strict=False) for line in pair]
+        text = "\n".join([*lines, markers[-1], ""])
         async with self._turn:
             for pause in _PAUSES:
-                output = await self._run("\n".join([*lines, markers[-1], ""]), DEADLINE)
+                output = await self._run(text, deadline, self._answerers())
                 if (replies := split_replies(output, markers)) is not None:
                     return replies
                 if pause is None or prefix in output:  # never repeat what may have arrived
@@ -73,11 +78,11 @@ class ControlPipe:
     async def quit(self, deadline: float) -> None:
         """Ask the daemon to end its servers and itself. The caller checks that it did."""
         with contextlib.suppress(ControlError):
-            await self._run("quit\n", deadline)
+            await self._run("quit\n", deadline, None)
 
-    async def _run(self, text: str, deadline: float) -> str:
+    async def _run(self, text: str, deadline: float, waits_for: Collection[int] | None) -> str:
         try:
-            output = await converse(self._argv, self._env, text, deadline)
+            output = await converse(self._argv, self._env, text, deadline, waits_for)
         except OSError as error:
             message = f"cannot run {self._argv[0]}: {error.strerror}"
             code = Code.OUT_OF_RESOURCES if is_shortage(error) else Code.FRONT_END_FAILED

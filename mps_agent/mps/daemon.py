@@ -15,6 +15,7 @@ from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import launch
+from mps_agent.mps.connections import Loss
 from mps_agent.mps.control import ControlPipe
 from mps_agent.mps.holders import find_front_ends
 from mps_agent.mps.log import DaemonLog, Note
@@ -34,7 +35,7 @@ class Daemon:
         self._gpu = gpu
         self._find_programs = find_programs
         self._processes = DaemonProcesses(paths)
-        self._log = DaemonLog(paths)
+        self._log = DaemonLog(paths, lambda text: self._processes.connections.note_log(text))
         self._control: ControlProtocol | None = None
         self._socket: int | None = None
         self._mode_asked: bool | None = None  # the multi-user setting that it is known to meet
@@ -76,6 +77,22 @@ class Daemon:
         """The clients that the orphans had when their daemon died."""
         return self._processes.stranded
 
+    @property
+    def cut_off(self) -> set[int]:
+        """The processes that still run, though their server has ended."""
+        return self._processes.connections.cut_off
+
+    def take_losses(self) -> list[Loss]:
+        """Return the servers that have been lost since the last call."""
+        connections = self._processes.connections
+        connections.forget_exited()
+        if not connections.has_ended_server():
+            return []
+        self._log.read()  # for the clients that came after the last probe
+        if losses := connections.take_losses():
+            self.save_record()
+        return losses
+
     def uid_of(self, pid: int) -> int | None:
         return procfs.uid_of(pid)
 
@@ -85,6 +102,8 @@ class Daemon:
             self._processes.inherit(held_since)
             self._inherited_at = held_since
             self.has_inherited = True
+            if self.pid or self._processes.connections.record():
+                self._log.catch_up()
 
     def abandon(self) -> None:
         """Forget every process without a signal, since another agent has taken them over."""
@@ -102,7 +121,7 @@ class Daemon:
             uuid, self.multi_user = launch.launch_settings(self.pid)
             if uuid != self._gpu.uuid:
                 await self.retire()
-        pipe = ControlPipe(programs, paths.pipe)
+        pipe = ControlPipe(programs, paths.pipe, self._answerers)
         self._control = TextProtocol(pipe, self._gpu.memory_mib)
         if self.pid:
             self._log.follow(self.pid)
@@ -120,6 +139,7 @@ class Daemon:
         process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
         self.multi_user = flag is not None
         self._mode_asked = None
+        self._processes.connections.forget_daemon()
         self._processes.set_daemon(process)
         await launch.await_socket(process, paths)
         self._socket = socket_inode(paths.control_socket)
@@ -130,7 +150,7 @@ class Daemon:
 
         def died(ended: "asyncio.Future[str]") -> None:
             if self._processes.daemon is process:
-                self._log.notes()
+                self._log.read()
                 callback(ended.result(), self._log.last_line)
 
         if process := self._processes.daemon:
@@ -150,6 +170,9 @@ class Daemon:
         self.verified_at = datetime.now(UTC)
         self.probe_seconds = round(time.monotonic() - began, 4)
         self._processes.note([server.pid for server in reading.servers], self.clients)
+        self._log.read()  # first, since the reading overrules it
+        self._processes.connections.note_probe(reading.servers)
+        self.save_record()
         return reading
 
     async def start_server(self) -> None:
@@ -178,6 +201,7 @@ class Daemon:
         """End the daemon alone. Its servers become orphans, and keep their clients."""
         self._control = self.reading = None
         self._retiring = True
+        self._forget_daemon()
         await self._processes.retire_daemon()
         self._retiring = False
 
@@ -187,6 +211,7 @@ class Daemon:
     async def reap(self) -> None:
         """End every process of the group, within about a second whatever state they are in."""
         process = self._processes.daemon
+        self._forget_daemon()
         if process and self._control and self.servers and self.has_socket:
             await self._control.quit(QUIT_WAIT)  # lets servers release the GPU in order
             await within(QUIT_WAIT, [process.ended])
@@ -209,6 +234,13 @@ class Daemon:
 
     def close(self) -> None:
         self._log.close()
+
+    def _forget_daemon(self) -> None:
+        self._log.read()
+        self._processes.connections.forget_daemon()
+
+    def _answerers(self) -> list[int]:
+        return [*filter(None, [self.pid]), *(server.pid for server in self.servers)]
 
     def _connected(self) -> ControlProtocol:
         if self._control is None:

@@ -9,6 +9,7 @@ import psutil
 
 from mps_agent.linux import files
 from mps_agent.linux.process import Process
+from mps_agent.linux.runnable import RunnableTime
 from mps_agent.linux.waiting import within
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
@@ -119,11 +120,14 @@ def spawn_daemon(
 
 
 async def await_socket(daemon: Process, paths: GroupPaths) -> None:
-    """Return once the socket is there, the daemon is dead, or five seconds have passed."""
-    for attempt in range(250):
-        pause = 0.001 if attempt < 50 else 0.025  # it usually takes a few milliseconds
-        if files.socket_inode(paths.control_socket) or await within(pause, [daemon.ended]):
+    """Return once the socket is there, the daemon is dead, or it has had five seconds."""
+    runnable = RunnableTime(daemon.pid)
+    waited = 0.0
+    while waited < 5 and not files.socket_inode(paths.control_socket):
+        pause = 0.001 if waited < 0.05 else 0.025  # it usually takes a few milliseconds
+        if await within(pause, [daemon.ended]):
             return
+        waited += pause if waited < 0.05 else runnable.count(pause)
 
 
 def launch_settings(pid: int) -> tuple[str | None, bool]:

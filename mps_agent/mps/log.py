@@ -7,6 +7,8 @@ outlive the agent.
 import contextlib
 import os
 import re
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,10 +21,11 @@ from mps_agent.mps.control import MARKER
 MAX_BYTES = 1 << 20
 OLDER_MAX_BYTES = 1 << 18
 SPARE_BYTES = 1 << 15
+MAX_NOTES = 1000
 
-_PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
+PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
 _NOISE = re.compile(
-    rf"^{_PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
+    rf"^{PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
     rf"|Cmd: ?(?:{MARKER}|get_|set_\w*(?:mem_limit|thread_percentage|client_priority)).*"
     rf'|Unknown command "(?:{MARKER}.*|get_server_status)"'
@@ -49,9 +52,16 @@ class GpuFault(Struct, frozen=True):
     """The log says that a client caused a fatal GPU error."""
 
     text: str
+    pid: int | None = None  # of that client, if this line names it
 
 
-Note = ServerFailed | ClientQueued | GpuFault
+class ClientHit(Struct, frozen=True):
+    """The log says that a fatal GPU error has ended this client's GPU work."""
+
+    pid: int
+
+
+Note = ServerFailed | ClientQueued | GpuFault | ClientHit
 
 
 def without_noise(text: str) -> str:
@@ -64,6 +74,7 @@ class NoteReader:
 
     def __init__(self) -> None:
         self._cause = ""
+        self._in_fault = False  # `terminate_client` makes a client INACTIVE too
         self.last_line = ""
 
     def read(self, text: str) -> list[Note]:
@@ -71,13 +82,17 @@ class NoteReader:
         return [note for line in lines if line and (note := self._note(line)) is not None]
 
     def _note(self, line: str) -> Note | None:
-        line = plain(re.sub(f"^{_PREFIX}", "", line).strip(), 200)
+        line = plain(re.sub(f"^{PREFIX}", "", line).strip(), 200)
         if line.startswith(("Starting control daemon", "To connect CUDA")):
             self.last_line = ""
             return None
         self.last_line = line
         if line.startswith("Starting new server"):
             self._cause = ""
+            self._in_fault = False
+        elif match := re.match(r"Status of client \{([0-9]{1,9}), [0-9]+\} is (IN)?ACTIVE", line):
+            self._in_fault = self._in_fault and bool(match[2])
+            return ClientHit(int(match[1])) if self._in_fault else None
         elif match := re.match(r"Failed to start ?: (.+)", line):
             self._cause = match[1]
         elif line.startswith("Failed to start server"):
@@ -91,15 +106,19 @@ class NoteReader:
         ):
             return ClientQueued(int(match[1]), int(match[2]))
         elif re.match(r"(Client|Server|The following).* fatal GPU error", line):
-            return GpuFault(line)
+            self._in_fault = True
+            culprit = re.match(r"Client (?:process |\{PID: )?([0-9]{1,9})\b", line)
+            return GpuFault(line, int(culprit[1]) if culprit else None)
         return None
 
 
 class DaemonLog:
     """This is the file that daemon and servers write to, read as it grows."""
 
-    def __init__(self, paths: GroupPaths) -> None:
+    def __init__(self, paths: GroupPaths, on_text: Callable[[str], None]) -> None:
         self._paths = paths
+        self._on_text = on_text
+        self._notes: deque[Note] = deque(maxlen=MAX_NOTES)
         self._fd: int | None = None
         self._offset = 0
         self._reader = NoteReader()
@@ -133,10 +152,25 @@ class DaemonLog:
         else:
             self.open()
 
+    def catch_up(self) -> None:
+        """Read what has been written since the last agent's last probe."""
+        with contextlib.suppress(OSError):
+            fd = self._open(self._paths.log, os.O_NOFOLLOW)
+            start = max(0, self._offset - MAX_BYTES)
+            self._offset = start + max(0, os.pread(fd, MAX_BYTES, start).rfind(MARKER.encode()))
+            self.read()
+
     def notes(self) -> list[Note]:
-        """Return what has happened since the last call, and keep the file under its cap."""
+        """Return what has happened since the last call."""
+        self.read()
+        notes = list(self._notes)
+        self._notes.clear()
+        return notes
+
+    def read(self) -> None:
+        """Read the new lines, and keep the file under its cap."""
         if self._fd is None:
-            return []
+            return
         size = os.fstat(self._fd).st_size
         start = max(self._offset if self._offset <= size else 0, size - MAX_BYTES)
         data = os.pread(self._fd, size - start, start)
@@ -144,12 +178,14 @@ class DaemonLog:
         self._offset = start + len(whole)
         if size > MAX_BYTES:
             whole += self._rotate(self._fd, size)
-        return self._reader.read(whole.decode(errors="replace"))
+        text = without_noise(whole.decode(errors="replace"))
+        self._on_text(text)
+        self._notes.extend(self._reader.read(text))
 
     def cap(self) -> None:
         """Keep the file under its cap while no probe reads it: orphans still write to it."""
         if self._fd is not None and os.fstat(self._fd).st_size > 2 * MAX_BYTES:
-            self.notes()
+            self.read()
 
     def close(self) -> None:
         if self._fd is not None:
@@ -157,6 +193,7 @@ class DaemonLog:
             self._fd = None
 
     def _open(self, path: Path, flags: int) -> int:
+        self.read()
         fd = os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o644)
         self.close()
         self._fd = fd

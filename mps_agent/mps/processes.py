@@ -24,6 +24,7 @@ from mps_agent.linux.shortage import raise_if_shortage
 from mps_agent.linux.waiting import within
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import GroupPaths, is_group_name
+from mps_agent.mps.connections import Connection, Connections
 from mps_agent.mps.programs import reply_name
 
 TERM_WAIT = 0.2
@@ -38,6 +39,7 @@ class ProcessRecord(Struct, frozen=True):
     daemon: Identity | None = None
     servers: list[Identity] = []
     clients: list[Identity] = []
+    connections: list[Connection] = []
 
 
 def _read_record(paths: GroupPaths) -> ProcessRecord:
@@ -69,7 +71,9 @@ def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRe
         members = (pid for pid in procfs.pids() if procfs.session_of(pid) == daemon.pid)
         servers |= {found for found in map(procfs.identify, members) if found and found != daemon}
     clients = [client for client in record.clients if client.is_running()]
-    return ProcessRecord(daemon=daemon, servers=sorted(servers), clients=clients)
+    return ProcessRecord(
+        daemon=daemon, servers=sorted(servers), clients=clients, connections=record.connections
+    )
 
 
 def groups_with_processes(root: Path) -> list[str]:
@@ -123,6 +127,7 @@ class DaemonProcesses:
         self._orphans: dict[Identity, Process] = {}
         self._clients: set[Identity] = set()
         self._stranded: set[Identity] = set()  # the orphans' clients, as last seen
+        self.connections = Connections()
         self._saved: ProcessRecord | None = None
 
     @property
@@ -148,6 +153,7 @@ class DaemonProcesses:
                 (self._servers if current else self._orphans)[identity] = server
         self._clients = set(left.clients)
         self._stranded |= self._clients
+        self.connections.restore(left.connections)
 
     def set_daemon(self, daemon: Process) -> None:
         self.daemon = daemon
@@ -170,6 +176,7 @@ class DaemonProcesses:
             daemon=self._daemon_identity,
             servers=sorted(_running(self._servers | self._orphans)),
             clients=sorted(self._clients | self._stranded),
+            connections=self.connections.record(),
         )
         if record != self._saved or not self._paths.processes.exists():
             # Without the file, the next agent still finds them by their log.
@@ -203,6 +210,7 @@ class DaemonProcesses:
         self._clients = set()
 
     async def end_orphans(self) -> None:
+        self.connections.forget_exited()
         doomed = list(self._orphans.values())
         for signals, wait in (
             ((signal.SIGTERM, signal.SIGCONT), TERM_WAIT),

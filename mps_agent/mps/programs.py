@@ -2,15 +2,13 @@
 
 import os
 import shutil
-import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from mps_agent.linux.files import inode_of
-from mps_agent.linux.process import Process
-from mps_agent.linux.waiting import within
+from mps_agent.linux.process import run_briefly
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.reasons import Code
@@ -18,7 +16,6 @@ from mps_agent.model.reasons import Code
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
 _USUAL_PLACES = ("/usr/bin", "/usr/sbin", "/usr/local/nvidia/bin")  # Debian's sbin; GKE's path
-_MAX_OUTPUT = 1 << 20
 
 
 class Programs(Struct, frozen=True):
@@ -64,24 +61,13 @@ def reply_name(pipe: Path) -> str:
 
 
 async def converse(
-    argv: Sequence[str], env: Mapping[str, str], text: str, deadline: float
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    text: str,
+    deadline: float,
+    waits_for: Collection[int] | None = None,
 ) -> str | None:
-    """Give a program its input and return its output, or kill it and return None.
-
-    Memory files stand in for pipes: neither side can block on the other, or on a full disk.
-    """
-    with open(os.memfd_create("in"), "w+b", 0) as stdin:
-        stdin.write(text.encode())
-        stdin.seek(0)
-        with open(os.memfd_create(reply_name(Path(env[PIPE_VARIABLE]))), "w+b", 0) as output:
-            process = Process.spawn(argv, env, stdin.fileno(), output.fileno())
-            try:
-                if not await within(deadline, [process.ended]):
-                    return None
-            finally:
-                if not process.ended.done():
-                    process.send(signal.SIGKILL)
-                    await within(0.1, [process.ended])
-            return os.pread(output.fileno(), min(output.tell(), _MAX_OUTPUT), 0).decode(
-                errors="replace"
-            )
+    """Run one of NVIDIA's programs as `run_briefly` does. Return None if it had to be killed."""
+    name = reply_name(Path(env[PIPE_VARIABLE]))
+    how, output = await run_briefly(argv, env, deadline, text, name, waits_for)
+    return output if how else None

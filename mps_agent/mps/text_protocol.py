@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from mps_agent.model.limits import PRIORITIES, Limits
-from mps_agent.mps.control import ControlPipe
+from mps_agent.mps.control import PROBE_DEADLINE, ControlPipe
 from mps_agent.mps.protocol import ACTIVE, FAULT, INITIALIZING, Reading, Server
 
 _ROUNDS = 3  # a new server takes one round to be seen, and one more if it has a limit to lift
@@ -110,7 +110,8 @@ class TextProtocol:
         }
         for pid in self._pids:
             batch[pid] |= {"state": f"get_server_status {pid}", "clients": f"get_client_list {pid}"}
-        answers = iter(await self._pipe.ask(*(c for s in batch.values() for c in s.values())))
+        commands = [command for scope in batch.values() for command in scope.values()]
+        answers = iter(await self._pipe.ask(*commands, deadline=PROBE_DEADLINE))
         replies = {pid: {key: next(answers) for key in scope} for pid, scope in batch.items()}
 
         self._pids = _server_pids(replies[None]["servers"])

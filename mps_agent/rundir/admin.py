@@ -1,7 +1,9 @@
 """This module defines the messages on `agent.sock`, one JSON line each, and sends them."""
 
+import contextlib
 import socket
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import msgspec
@@ -65,28 +67,47 @@ class Reply(Struct, frozen=True):
     exit_status: int | None = None  # None until the last line
 
 
+def agent_pid(paths: GroupPaths) -> int:
+    """Return the pid of the group's agent, on the kernel's word."""
+    with _connected(paths) as connection:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
+    if not (pid := int.from_bytes(credentials, sys.byteorder)):
+        raise AgentError(f"the agent of {paths.name} is in another PID namespace. Run this there.")
+    return pid
+
+
 def ask(paths: GroupPaths, request: Request, progress: Progress) -> str:
     """Send a request, and return the agent's answer. A refusal is raised."""
-    group = f"group {paths.name}"
     message = msgspec.json.encode(request) + b"\n"
     if len(message) > MAX_REQUEST_BYTES:
         raise UsageError(f"the request is larger than {MAX_REQUEST_BYTES} bytes.")
+    with _connected(paths) as connection:
+        lines = connection.makefile("rb")
+        # Wait for the greeting, or a hung agent would act on this long after we gave up.
+        lines.readline()
+        connection.sendall(message)
+        for line in lines:
+            reply = msgspec.json.decode(line, type=Reply)
+            if reply.exit_status == 0:
+                return reply.message
+            if reply.exit_status is not None:
+                raise (UsageError if reply.exit_status == 2 else AgentError)(reply.message)
+            if reply.message:
+                progress(reply.message)
+    raise AgentError(
+        f"the agent of group {paths.name} went away before it answered. See `mps-agent status`."
+    )
+
+
+@contextlib.contextmanager
+def _connected(paths: GroupPaths) -> Iterator[socket.socket]:
+    """Connect to the group's agent, and turn each failure to talk to it into its cure."""
+    group = f"group {paths.name}"
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(SILENCE_LIMIT)
             connection.connect(str(paths.admin_socket))
-            lines = connection.makefile("rb")
-            # Wait for the greeting, or a hung agent would act on this long after we gave up.
-            lines.readline()
-            connection.sendall(message)
-            for line in lines:
-                reply = msgspec.json.decode(line, type=Reply)
-                if reply.exit_status == 0:
-                    return reply.message
-                if reply.exit_status is not None:
-                    raise (UsageError if reply.exit_status == 2 else AgentError)(reply.message)
-                if reply.message:
-                    progress(reply.message)
+            yield connection
     except PermissionError:
         raise AgentError(f"only the agent's user may change {group}. Use sudo.") from None
     except (FileNotFoundError, ConnectionRefusedError):
@@ -100,4 +121,3 @@ def ask(paths: GroupPaths, request: Request, progress: Progress) -> str:
         ) from None
     except (OSError, ValueError) as error:
         raise AgentError(f"cannot talk to the agent of {group}: {error}") from None
-    raise AgentError(f"the agent of {group} went away before it answered. See `mps-agent status`.")

@@ -1,6 +1,7 @@
 """This module holds a group's directory for its agent: lock, files and `agent.sock`."""
 
 import contextlib
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,16 +11,18 @@ from msgspec.structs import replace
 from mps_agent.linux import files
 from mps_agent.linux.documents import BadFile, read_document, set_aside
 from mps_agent.linux.logs import FailureLog, group_log
+from mps_agent.model.events import Event, History
 from mps_agent.model.gpu import Binding
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import ContainerMounts, GroupPaths
-from mps_agent.model.status import Gate, GroupStatus
+from mps_agent.model.status import Gate, GroupStatus, State
 from mps_agent.rundir.admin_server import AdminServer, Answer
 from mps_agent.rundir.gate import Ceiling
 from mps_agent.rundir.heartbeat import node_monotonic
+from mps_agent.rundir.history import read_history, write_history
 from mps_agent.rundir.lock import GroupLock
 from mps_agent.rundir.shm import trim_if_nearly_full
-from mps_agent.rundir.status import read_status
+from mps_agent.rundir.status import MAX_BYTES
 
 
 class GroupDirectory(GroupLock):
@@ -42,8 +45,26 @@ class GroupDirectory(GroupLock):
 
     def last_status(self) -> GroupStatus | None:
         """Return what the last agent of this group and GPU published, if there was one."""
-        last = read_status(self.paths)
-        return last if last.gpu.uuid == self._binding.uuid else None
+        with contextlib.suppress(BadFile, OSError):
+            last, alive = read_document(self.paths.status, GroupStatus, MAX_BYTES)
+            if last.gpu.uuid == self._binding.uuid:
+                # One that still holds the group is on its way out, and ends it in order.
+                return replace(last, state=State.STOPPING, reason_code="") if alive else last
+        return None
+
+    def add_events(self, events: Collection[Event]) -> History:
+        """Add events to the group's history, and return it. Raises OSError."""
+        try:
+            history = read_history(self.paths)
+        except BadFile as error:
+            self._log.warning("starting a new history, since %s", error)
+            set_aside(self.paths.history)
+            history = History()
+        for event in events:
+            history = history.with_event(event)
+        if events:
+            write_history(self.paths, history)
+        return history
 
     def repair(self, answer: Answer) -> None:
         """Make again whatever has been deleted. Raises AgentError or OSError."""

@@ -24,7 +24,12 @@ from mps_agent.simulator.driver import Allocation, table
 
 
 def hold(
-    paths: GroupPaths, memory: MemoryLimit, uid: int, fault: bool, say: Callable[[str], None]
+    paths: GroupPaths,
+    memory: MemoryLimit,
+    uid: int,
+    fault: bool,
+    linger: bool,
+    say: Callable[[str], None],
 ) -> None:
     status = read_status(paths)
     if not (status.simulated and status.gpu.uuid and status.gpu.memory_mib):
@@ -55,6 +60,10 @@ def hold(
             signal.pause()
         with contextlib.suppress(OSError):
             server.recv(1)
+    if linger:  # as a real process does until its next CUDA call, or if it catches the error
+        files.remove(directory / str(me.pid))
+        say("simulated CUDA: the MPS server is gone")
+        signal.pause()
     raise AgentError("simulated CUDA: error 806, the MPS server is gone")
 
 

@@ -124,6 +124,8 @@ class Daemon:
             case ["fault"] if self.server and peer in self.server.clients:
                 self.server.state = "FAULT"
                 log(f"Client process {self.server.clients[peer]} encountered a fatal GPU error.")
+                for hit in self.server.clients.values():
+                    log(f"Status of client {{{hit}, 1}} is INACTIVE")
             case _:
                 return False
         return True

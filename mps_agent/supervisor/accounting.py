@@ -1,7 +1,7 @@
 """This module joins NVML's processes, the daemon's clients and cgroups by pid."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ class TenantUsage(Struct):
     tenant: Tenant
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []
+    cut_off: list[ClientStatus] = []
 
 
 class Account(Struct, frozen=True):
@@ -25,11 +26,16 @@ class Account(Struct, frozen=True):
     known: bool = False
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []  # neither clients nor our servers
+    cut_off: list[ClientStatus] = []  # their server has ended
     tenants: list[TenantUsage] = []
 
 
 def account(
-    sample: Sample, clients: Collection[int], servers: Collection[int], tenants: Sequence[Tenant]
+    sample: Sample,
+    clients: Collection[int],
+    servers: Collection[int],
+    tenants: Sequence[Tenant],
+    cut_off: Collection[int] = (),
 ) -> Account:
     usage = sample.usage or Usage()
     by_tenant = [TenantUsage(tenant) for tenant in tenants]
@@ -37,7 +43,7 @@ def account(
     for use in by_tenant:
         by_pod[use.tenant.uid].append(use)
 
-    def describe(pid: int, is_client: bool) -> ClientStatus:
+    def describe(pid: int, among: Callable[[TenantUsage], list[ClientStatus]]) -> ClientStatus:
         used = usage.mps_clients.get(pid, usage.others.get(pid)), usage.sm_percent.get(pid)
         info = sample.processes.get(pid)
         if info is None:
@@ -49,15 +55,16 @@ def account(
             if tenant.container in (None, container):
                 where = tenant.namespace, tenant.name, container
                 process = ClientStatus(pid, *used, info.user, info.command, *where)
-                (use.clients if is_client else use.others).append(process)
+                among(use).append(process)
                 return process
         return ClientStatus(pid, *used, info.user, info.command)
 
     strangers = sorted(usage.others.keys() - clients - set(servers))
     return Account(
         known=sample.usage is not None,
-        clients=[describe(pid, is_client=True) for pid in sorted(clients)],
-        others=[describe(pid, is_client=False) for pid in strangers],
+        clients=[describe(pid, lambda use: use.clients) for pid in sorted(clients)],
+        others=[describe(pid, lambda use: use.others) for pid in strangers],
+        cut_off=[describe(pid, lambda use: use.cut_off) for pid in sorted(cut_off)],
         tenants=by_tenant,
     )
 
@@ -88,7 +95,7 @@ def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> Te
         sm_percent=sm,
         containers=[ContainerUse(name, *_use(own)) for name, own in sorted(by_container.items())],
         driver_limit_mib=tenant.driver_limit_mib,
-        must_restart=any(client.pid in faulted for client in use.clients),
+        must_restart=bool(use.cut_off) or any(client.pid in faulted for client in use.clients),
     )
 
 

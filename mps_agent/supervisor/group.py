@@ -3,21 +3,26 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from mps_agent import __version__
+from mps_agent.linux.keeper import LAST_END
 from mps_agent.linux.logs import FailureLog, group_log
 from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import Changes, clock, within
 from mps_agent.model.errors import AgentError
+from mps_agent.model.events import EventCode
 from mps_agent.model.status import HEARTBEAT_INTERVAL, Gate, GroupStatus, State
 from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device
 from mps_agent.rundir.admin import Progress, Request
 from mps_agent.rundir.directory import GroupDirectory
-from mps_agent.supervisor import machine
+from mps_agent.supervisor import incidents, machine
 from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.events import EventRecorder
 from mps_agent.supervisor.gpu import GpuControl
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.policy import (
@@ -51,9 +56,12 @@ class Group:
         self._daemon = daemon
         self._directory = directory
         self._log = log = group_log(desired.name)
-        self._runner = DaemonRunner(daemon, directory, log, self._reconcile)
+        self.events = EventRecorder(directory, log)
         last = directory.last_status()
-        self._usage = UsageTracker(daemon, device, log, last)
+        interrupted = last if last and incidents.was_interrupted(last) else None
+        restarts = interrupted.restart_causes if interrupted else {}
+        self._runner = DaemonRunner(daemon, directory, log, self.events, self._reconcile, restarts)
+        self._usage = UsageTracker(daemon, device, log, self.events, last)
         self._gpu = GpuControl(device, self._usage, log)
         self._requests = Requests(self, self._runner, daemon, self._gpu, directory, self._reconcile)
         self._tasks = Tasks(log)
@@ -62,11 +70,16 @@ class Group:
         self._failure_log = FailureLog(log, "updating the status")
         self._published: tuple[GroupStatus, Gate] | None = None
         self._logged = ""
+        self._trouble: str | None = None  # the code that was last recorded, until it is ready
         self._shutdown: Shutdown | None = None
         self._wrong_user_mode = False
 
         simulated = "SIMULATED " if desired.gpu.simulated else ""
         log.info("supervising %s%s in %s", simulated, desired.gpu, directory.paths.directory)
+        if interrupted:
+            how = os.environ.get(LAST_END, "ended without stopping the group")
+            message = f"the last agent {how}; version {__version__} takes over what it left running"
+            self.events.record(EventCode.AGENT_RESTARTED, message)
         directory.overrides = directory.overrides.under(desired.limits)
         self._reconcile()
         self._tasks.keep("keeping the directory", self._tend_directory)
@@ -154,12 +167,15 @@ class Group:
     def _decide_and_publish(self, heartbeat: bool) -> None:
         desired = self.desired
         overrides = self._directory.overrides
+        for loss in map(incidents.of_loss, self._daemon.take_losses()):
+            self.events.record(loss.code, loss.message, loss.pids)
         observed = self._observe()
         self._decision = decision = decide(desired, overrides, observed, clock())
         spec = DaemonSpec(decision.limits, desired.settings, desired.blocker)
         self._runner.apply(spec if decision.run_daemon else None)
         self.status = report(desired, overrides, observed, decision, self._daemon, self._usage)
         self._log_state()
+        self.status = replace(self.status, event_counts=self.events.save())
         self._publish(heartbeat)
 
     def _observe(self) -> Observed:
@@ -192,8 +208,17 @@ class Group:
             line = line.rstrip(".") + "; retrying"
         if status.pending:
             line += f"; {status.pending}"
-        if line != self._logged:
-            self._logged = line
+        if line == self._logged:
+            return
+        self._logged = line
+        trouble = incidents.trouble_code(status, self._runner.health)
+        if trouble and trouble != self._trouble:
+            self._trouble = trouble
+            self.events.record(trouble, line)
+        elif self._trouble and status.state is State.READY:
+            self._trouble = None
+            self.events.record(EventCode.RECOVERED, line)
+        else:
             bad = status.state in (State.DOWN, State.DEGRADED)
             (self._log.warning if bad else self._log.info)("%s", line)
 

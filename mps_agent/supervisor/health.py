@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.text import listing
-from mps_agent.mps.log import ClientQueued, GpuFault, Note, ServerFailed
+from mps_agent.mps.log import ClientHit, ClientQueued, GpuFault, Note, ServerFailed
 from mps_agent.mps.protocol import ACTIVE, FAULT, Reading, Server
 
 STUCK_AFTER = 10.0
@@ -56,6 +56,8 @@ def observe(
                 h = replace(h, failure=(cause, now))
             case GpuFault(text):
                 h = replace(h, fault=h.fault or text, faulted_clients=frozenset(earlier_clients))
+            case ClientHit(pid):
+                h = replace(h, faulted_clients=h.faulted_clients | {pid})
             case ClientQueued(pid, uid):
                 h = replace(h, queued=(*h.queued, Queued(pid, uid, now))[-MAX_QUEUED:])
     return _follow_queue(_follow_fault(_follow_servers(h, now)), uids)

@@ -16,7 +16,7 @@ from mps_agent.model.reasons import Code, Reason
 PROBE_INTERVAL = 2.0
 SETTLING_INTERVAL = 0.1  # while a server starts or limits change
 RETRY_INTERVAL = 0.25  # after a probe that got no answer
-MAX_MISSES = 3
+MAX_MISSES = 2
 STABLE_AFTER = 1.0  # a daemon that answered and lived this long was not crash-looping
 FREE_RETRIES = 3
 FIRST_BACKOFF = 0.1

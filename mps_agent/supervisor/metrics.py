@@ -18,12 +18,18 @@ from mps_agent.settings import ServiceSettings
 from mps_agent.supervisor.scraping import serve_metrics
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
+# These are shown from 0, or `increase` would miss each one's first event.
+ALERTING_CODES = (
+    *("DaemonDied", "DaemonHung", "SocketGone", "AgentRestarted", "ServerFailed", "ServerLost"),
+    *("GpuFault", "LimitRepaired", "CutOff", "Evicted"),
+)
 # Name, without `mps_agent_`, to help text.
 METRICS = {
     "group_info": "The group's GPU and the agent's version.",
     "state": "1 for the group's present state.",
     "heartbeat_age_seconds": "Time since the agent last wrote the group's status.",
-    "restarts_total": "Daemons replaced by this agent, by cause.",
+    "restarts_total": "Daemons replaced, by cause. An agent's crash does not reset it.",
+    "events_total": "Events, by code, over all of the group's agents.",
     "probe_duration_seconds": "How long the last answered probe took.",
     "gpu_memory_bytes": "The GPU's memory.",
     "memory_limit_bytes": "The memory limit in force for each client. Absent for none.",
@@ -69,6 +75,8 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
         yield Point("heartbeat_age_seconds", {}, age)
     for cause, number in (dict.fromkeys(RESTART_CAUSES, 0) | group.restart_causes).items():
         yield Point("restarts_total", {"cause": plain(cause)}, number)
+    for code, number in (dict.fromkeys(ALERTING_CODES, 0) | group.event_counts).items():
+        yield Point("events_total", {"code": plain(code)}, number)
     yield Point("gpu_memory_bytes", {}, _bytes(group.gpu.memory_mib))
     if group.state is State.UNSUPERVISED:
         return  # the rest would be old news

@@ -11,8 +11,10 @@ from mps_agent.linux.logs import group_log
 from mps_agent.linux.procfs import describe
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.events import EventCode
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.overrides import Overrides
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps import control
@@ -22,6 +24,7 @@ from mps_agent.rundir.admin import Progress
 from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.events import EventRecorder
 from mps_agent.supervisor.gpu import GpuControl
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.policy import Orphans
@@ -35,6 +38,7 @@ class GroupView(Protocol):
 
     desired: Desired
     status: GroupStatus
+    events: EventRecorder
 
     async def until(
         self, condition: Callable[[], object], timeout: float | None = None
@@ -94,6 +98,8 @@ class Requests:
         if not request.force and not self._directory.overrides.stopped:
             await self._refuse_if_clients_are_unknown()
         async with self._clients_allow(request, progress), self._changing:
+            if not self._directory.overrides.stopped:
+                self._group.events.record(Code.STOPPED_BY_OPERATOR, "an operator stopped the group")
             self._override(replace(self._directory.overrides, stopped=True), progress)
             await self._group.until(lambda: self._runner.machine.phase is Phase.STOPPED)
             await self._gpu.release()
@@ -105,6 +111,9 @@ class Requests:
         async with self._changing:
             await self._group.until(lambda: self._runner.machine.phase is not Phase.REAPING)
             self._refuse_if_stopping()
+            if self._directory.overrides.stopped:
+                message = "an operator started the group"
+                self._group.events.record(EventCode.START_REQUESTED, message)
             self._override(replace(self._directory.overrides, stopped=False), progress)
         return await self._limits_back()
 
@@ -124,7 +133,8 @@ class Requests:
                 (old if request.memory is None else new).memory_mib,
                 (old if request.threads is None else new).thread_percentage,
             )
-            self._log.info("an operator set the limits to %s", wanted)
+            message = f"an operator set the limits to {wanted}"
+            self._group.events.record(EventCode.LIMITS_CHANGED, message)
             self._override(overrides.with_limits(wanted, configured), progress)
             if overrides.stopped:
                 return f"{self._name} is stopped; once started, it gives each client {wanted}"

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -10,14 +10,16 @@ from mps_agent.linux.logs import FailureLog, Log
 from mps_agent.linux.shortage import is_shortage
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError
+from mps_agent.model.events import EventCode
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.mps.daemon import Daemon
-from mps_agent.mps.log import ClientQueued
+from mps_agent.mps.log import ClientQueued, Note
 from mps_agent.mps.protocol import ControlError, FrontEnd, TurnedAway
 from mps_agent.rundir.lock import GroupBusy, GroupLock
 from mps_agent.settings import AgentSettings
-from mps_agent.supervisor import health, machine
+from mps_agent.supervisor import health, incidents, machine
+from mps_agent.supervisor.events import EventRecorder
 from mps_agent.supervisor.machine import Action, Event, Phase
 from mps_agent.supervisor.policy import TOLERATED_BLOCKS
 
@@ -36,15 +38,23 @@ class DaemonRunner:
     """The runner keeps one daemon as specified, and calls `changed` after each step."""
 
     def __init__(
-        self, daemon: Daemon, lock: GroupLock, log: Log, changed: Callable[[], None]
+        self,
+        daemon: Daemon,
+        lock: GroupLock,
+        log: Log,
+        events: EventRecorder,
+        changed: Callable[[], None],
+        restarts: Mapping[str, int],
     ) -> None:
-        self.machine = machine.Machine()
+        so_far = tuple((cause, restarts[cause]) for cause in machine.Cause if cause in restarts)
+        self.machine = machine.Machine(restarts=so_far)
         self.health = health.Health()
         self.probes = 0
         self.pipe_holders: list[FrontEnd] = []
         self._daemon = daemon
         self._lock = lock
         self._log = log
+        self._events = events
         self._changed = changed
         self._spec: DaemonSpec | None = None
         self._failure_log = FailureLog(log, "supervising the daemon")
@@ -87,6 +97,8 @@ class DaemonRunner:
         before = self.machine
         self.machine, action = machine.step(before, event, clock())
         self._action = action or self._action
+        if self.machine.restarts != before.restarts:
+            self._events.record(self.machine.reason.code, self.machine.reason.message)
         if self.machine.wake_at != before.wake_at:
             if self._timer:
                 self._timer.cancel()
@@ -121,6 +133,8 @@ class DaemonRunner:
             return await self._launch(self._spec)
         if self._spec and action is Action.PROBE:
             return await self._probe(self._spec)
+        with contextlib.suppress(OSError, MemoryError):  # nothing may stand before the kill
+            self._read_log_without_probe()
         self.health = health.Health()
         if action is Action.RETIRE:
             await self._daemon.retire()
@@ -141,6 +155,8 @@ class DaemonRunner:
             return machine.LaunchFailed(error.reason(Code.DIRECTORY_UNUSABLE))
         try:
             self._daemon.inherit(self._lock.held_since)
+            if not self._daemon.pid:  # so that no dead daemon's trouble is laid on the new one
+                self._read_log_without_probe()
             if spec.blocker:
                 return machine.LaunchFailed(spec.blocker)
             if await self._daemon.start(spec.limits, spec.settings.multi_user):
@@ -173,26 +189,35 @@ class DaemonRunner:
         try:
             reading = await daemon.probe(spec.limits, spec.settings.client_priority)
         except ControlError as error:
-            daemon.notes()  # keeps the log capped
+            self._read_log_without_probe()
             held = error.code is Code.CONTROL_PIPE_HELD and self.machine.blocks >= TOLERATED_BLOCKS
             self.pipe_holders = await daemon.other_front_ends() if held else []
             kind = machine.Blocked if isinstance(error, TurnedAway) else machine.Missed
             return kind(error.reason())
         for drift in reading.repaired:
-            self._log.warning("%s; set back to %s", drift, reading.wanted)
+            self._events.record(EventCode.LIMIT_REPAIRED, f"{drift}; set back to {reading.wanted}")
 
         now = clock()
         notes = daemon.notes()
         pids = [server.pid for server in reading.servers] + [q.pid for q in self.health.queued]
         pids += [note.pid for note in notes if isinstance(note, ClientQueued)]
         uids = {pid: uid for pid in pids if (uid := daemon.uid_of(pid)) is not None}
-        self.health = health.observe(self.health, reading, notes, uids, now)
+        before = self.health
+        self.health = health.observe(before, reading, notes, uids, now)
+        self._record(notes, before)
 
         expects_server = spec.settings.start_server
         asked = expects_server and await self._start_server(now)
         waiting = (expects_server and not self.health.has_served) or self.health.unready
         settling = asked or (waiting and not health.problem(self.health, now))
         return machine.Answered(settled=not settling and spec is self._spec)
+
+    def _read_log_without_probe(self) -> None:
+        self._record(self._daemon.notes(), self.health)
+
+    def _record(self, notes: Sequence[Note], before: health.Health) -> None:
+        for each in incidents.of_servers(notes, before, self.health):
+            self._events.record(each.code, each.message, each.pids)
 
     async def _start_server(self, now: float) -> bool:
         """Start a server if one is due, and return whether it was.

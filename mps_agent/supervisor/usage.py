@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from mps_agent.linux.logs import Log
 from mps_agent.linux.waiting import clock
+from mps_agent.model.events import violation_code
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation
@@ -11,6 +12,7 @@ from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device, Sample
 from mps_agent.supervisor.accounting import Account, account, tenant_status
 from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.events import EventRecorder
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.violations import LimitsAtConnect, violations
 
@@ -18,10 +20,21 @@ from mps_agent.supervisor.violations import LimitsAtConnect, violations
 class UsageTracker:
     """The tracker keeps a group's account and violations, recomputed only on a change."""
 
-    def __init__(self, daemon: Daemon, device: Device, log: Log, last: GroupStatus | None) -> None:
+    def __init__(
+        self,
+        daemon: Daemon,
+        device: Device,
+        log: Log,
+        events: EventRecorder,
+        last: GroupStatus | None,
+    ) -> None:
         self._daemon = daemon
         self._device = device
         self._log = log
+        self._events = events
+        self._recorded = {_key(each) for each in last.violations} if last else set()
+        if last:
+            events.note_owners(last.clients)
         self._at_connect = LimitsAtConnect(last.violations if last else ())
         self._inputs: object = None
         self._sampled_orphans: set[int] = set()
@@ -34,7 +47,7 @@ class UsageTracker:
     def clients(self) -> set[int]:
         """Return everyone who may be a client, by any account: a doubt must not cut anyone off."""
         sampled = (self.last.usage or Usage()).mps_clients.keys() - self._device.exited(self.last)
-        return sampled | self._daemon.clients | self._daemon.stranded
+        return (sampled | self._daemon.clients | self._daemon.stranded) - self._daemon.cut_off
 
     @property
     def has_new_orphans(self) -> bool:
@@ -49,7 +62,9 @@ class UsageTracker:
         return Orphans(kept, self._orphans_clients(), self.last.usage is None, self._signalled)
 
     async def sample(self) -> None:
-        self.last = await self._device.sample(self._daemon.clients, self.last)
+        self.last = await self._device.sample(
+            self._daemon.clients | self._daemon.cut_off, self.last
+        )
         self._at_connect.note_sample(self.last, sorted(self.clients()), clock())
 
     async def sample_and_end_idle_orphans(self) -> bool:
@@ -76,19 +91,28 @@ class UsageTracker:
         sample = self.last
         clients = self.clients()
         servers = self._our_servers()
-        inputs = sample.usage, sample.processes, clients, servers, desired.tenants, faulted
+        cut_off = self._daemon.cut_off
+        inputs = sample.usage, sample.processes, clients, servers, desired.tenancy, faulted, cut_off
         inputs_with_history = inputs, self._at_connect.granted, self._at_connect.missed_the_daemon
         if inputs_with_history == self._inputs:
             return
         self._inputs = inputs_with_history
-        self.account = account(sample, clients, servers, desired.tenants)
+        self.account = account(sample, clients, servers, desired.tenants, cut_off)
         known = self.account.known
         self.tenants = [tenant_status(each, known, faulted) for each in self.account.tenants]
-        before = {_key(each) for each in self.violations}
-        self.violations = list(violations(self.account, sample, self._at_connect, desired))
+        self.violations = list(violations(self.account, sample, self._at_connect, desired, faulted))
+        self._events.note_owners([*self.account.clients, *self.account.cut_off])
+        self._record_new_violations(known and (not desired.tenancy or desired.tenancy.known))
+
+    def _record_new_violations(self, complete: bool) -> None:
+        """Unless GPU use and tenants are known, one may only seem to be over or to have no pod."""
+        if complete:
+            self._recorded &= {_key(each) for each in self.violations}
         for each in self.violations:
-            if _key(each) not in before:
-                self._log.warning("%s: %s", each.kind, each.message)
+            if _key(each) not in self._recorded and (complete or each.pod):
+                self._recorded.add(_key(each))
+                pods = [f"{each.namespace}/{each.pod}"] if each.pod else []
+                self._events.record(violation_code(each.kind), each.message, each.pids, pods)
 
     def _orphans_clients(self) -> set[int]:
         return self.clients() - self._daemon.clients

@@ -1,6 +1,6 @@
 """This module finds what breaks a shared GPU's rules. The unknown is no violation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest
@@ -66,7 +66,11 @@ class LimitsAtConnect:
 
 
 def violations(
-    account: Account, sample: Sample, at_connect: LimitsAtConnect, desired: Desired
+    account: Account,
+    sample: Sample,
+    at_connect: LimitsAtConnect,
+    desired: Desired,
+    faulted: Collection[int] = (),
 ) -> Iterator[Violation]:
     servers = {pid for pid, info in sample.processes.items() if info.name.startswith(SERVER_NAME)}
     for use in account.tenants:
@@ -86,7 +90,33 @@ def violations(
                 "the daemon was down, and has no limits. Restart it."
             )
             yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
+    yield from _cut_off(account, faulted)
     yield from _of_group(account, desired.gpu)
+
+
+def _cut_off(account: Account, faulted: Collection[int]) -> Iterator[Violation]:
+    """Yield the pods, and the processes of no pod, that run on without a working GPU context."""
+
+    def lost(own: Account | TenantUsage) -> list[ClientStatus]:
+        return own.cut_off + [client for client in own.clients if client.pid in faulted]
+
+    def cause(processes: Sequence[ClientStatus]) -> str:
+        hit = all(process.pid in faulted for process in processes)
+        return "was hit by a fatal GPU error" if hit else "has lost its MPS server"
+
+    for use in account.tenants:
+        if processes := lost(use):
+            message = (
+                f"{use.tenant} {cause(processes)}, so its CUDA calls fail "
+                f"(pid {_pids(processes)}). Restart the pod."
+            )
+            yield _violation(ViolationKind.CUT_OFF, message, use.tenant, processes)
+    for process in lost(account):
+        if not process.pod:
+            message = (
+                f"process {process.pid} {cause([process])}, so its CUDA calls fail. Restart it."
+            )
+            yield _violation(ViolationKind.CUT_OFF, message, None, [process])
 
 
 def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:

@@ -1,4 +1,4 @@
-"""`mps-agent run` keeps a group for each GPU. SIGHUP makes it read the config again."""
+"""`mps-agent run` keeps a group for each GPU. It reloads on SIGHUP, and hands over on SIGUSR2."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from mps_agent.linux.logs import log, set_log_format
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
 from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus
@@ -14,7 +15,7 @@ from mps_agent.model.text import listing
 from mps_agent.nvml.discovery import LATE_AFTER, discover
 from mps_agent.rundir.binding import read_bindings
 from mps_agent.settings import RunSettings
-from mps_agent.sources.host import systemd
+from mps_agent.sources.host import handover, systemd
 from mps_agent.sources.host.config import DEFAULT_PATH, Config, read_config
 from mps_agent.supervisor.manager import Backend, GroupManager
 from mps_agent.supervisor.numbering import recorded_numbers
@@ -36,6 +37,7 @@ class Host:
         self._tasks = Tasks()
         self._following = Tasks()
         self._reloads = 0
+        self._hand_overs = 0
         self._reload_failed = False
         self._found: dict[str, Gpu] = {}
 
@@ -88,11 +90,25 @@ class Host:
 
     async def _follow(self, signals: Signals) -> None:
         while True:
-            await signals.changes.until(lambda: signals.hangups > self._reloads, CONVERGE_INTERVAL)
+            await signals.changes.until(
+                lambda: signals.hangups > self._reloads or signals.hand_overs > self._hand_overs,
+                CONVERGE_INTERVAL,
+            )
+            if signals.hand_overs > self._hand_overs:
+                self._hand_overs = signals.hand_overs
+                await self._hand_over()
             if signals.hangups > self._reloads:
                 self._reloads = signals.hangups
                 await self._reload()
             await self._manager.converge(self._plan.desired())
+
+    async def _hand_over(self) -> None:
+        try:
+            await handover.check_successor()
+            handover.become_successor()
+        except AgentError as error:
+            for group in self._manager.groups.values():
+                group.events.record(EventCode.HAND_OVER_FAILED, f"the old agent stays: {error}")
 
     async def _reload(self) -> None:
         self._found |= {gpu.uuid: gpu for gpu in self._plan.found}

@@ -1,0 +1,79 @@
+"""This module tells pods, through Kubernetes Events, what concerns them in their group."""
+
+from collections import deque
+
+from mps_agent.k8s.advice import event_reason, notices
+from mps_agent.k8s.events import Events
+from mps_agent.k8s.pod import Metadata
+from mps_agent.linux.cgroups import placement_of
+from mps_agent.linux.waiting import clock
+from mps_agent.model.events import ROUTINE, Event, violation_code
+from mps_agent.model.status import ViolationKind
+from mps_agent.supervisor.group import Group
+
+POST_WITHIN = 150.0  # long enough for two bursts to pass
+MAX_DUE = 1000
+# These can come and go for as long as the pod lives.
+_ONCE_FOR_EACH_POD = {violation_code(k) for k in ViolationKind if k is not ViolationKind.CUT_OFF}
+
+
+class Notifier:
+    """The notifier posts one group's events, and advice for its tenants."""
+
+    def __init__(self, group: Group, events: Events, own_pod: Metadata | None) -> None:
+        self._group = group
+        self._events = events
+        self._own_pod = own_pod
+        self._told: set[tuple[str, str]] = set()  # pods' UIDs, each with a reason
+        # By name, with when it was last seen: an evicted pod may be gone before its Event is due.
+        self._pods: dict[str, tuple[Metadata, float]] = {}
+        self._due: deque[tuple[Event, str, float]] = deque(maxlen=MAX_DUE)
+
+    def notify(self) -> None:
+        """Post what has become due since the last call."""
+        self._post_events()
+        self._advise()
+
+    def _advise(self) -> None:
+        status = self._group.status
+        tenants = self._group.desired.tenants
+        pods = {t.uid: Metadata(t.name, t.namespace, t.uid) for t in tenants if t.uid}
+        self._told = {key for key in self._told if key[0] in pods}
+        waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
+        for notice in notices(tenants, status, waiting):
+            if pod := pods.get(notice.pod_uid):
+                self._post_once(pod, notice.reason, notice.message)
+
+    def _post_once(self, pod: Metadata, reason: str, message: str) -> bool:
+        """Post an Event unless the pod has had one with this reason. False means: try again."""
+        if (pod.uid, reason) in self._told or self._events.post(pod, reason, message):
+            self._told.add((pod.uid, reason))
+        return (pod.uid, reason) in self._told
+
+    def _post_events(self) -> None:
+        """Post the group's events on the pods that they concern, or else on the agent's own."""
+        now = clock()
+        self._pods = {
+            name: seen for name, seen in self._pods.items() if now < seen[1] + POST_WITHIN
+        }
+        for tenant in self._group.desired.tenants:
+            if tenant.uid:
+                self._pods[str(tenant)] = Metadata(tenant.name, tenant.namespace, tenant.uid), now
+        while self._group.events.unposted:
+            event = self._group.events.unposted.popleft()
+            if self._own_pod and not event.pods:
+                reason = event_reason(event.code)
+                self._events.post(self._own_pod, reason, event.message, event.code not in ROUTINE)
+            self._due.extend((event, name, now) for name in event.pods)
+        for _ in range(len(self._due)):
+            event, name, since = self._due.popleft()
+            # A new agent may not have seen the pod yet, and a burst of Events is held back.
+            posted = name in self._pods and self._post(self._pods[name][0], event)
+            if not posted and now < since + POST_WITHIN:
+                self._due.append((event, name, since))
+
+    def _post(self, pod: Metadata, event: Event) -> bool:
+        reason = event_reason(event.code)
+        if event.code in _ONCE_FOR_EACH_POD:
+            return self._post_once(pod, reason, event.message)
+        return self._events.post(pod, reason, event.message)

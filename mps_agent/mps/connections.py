@@ -1,0 +1,130 @@
+"""This module remembers each client's server, and so knows who has lost theirs.
+
+Nobody else can tell: such a process keeps running, and neither the daemon nor NVML lists it.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from mps_agent.linux import procfs
+from mps_agent.linux.procfs import Identity
+from mps_agent.mps.log import PREFIX
+from mps_agent.mps.protocol import Server
+
+EXIT_WITHIN = 10.0  # a process that has left its server may take a while to end
+_CHANGE = re.compile(
+    rf"^{PREFIX}(?:NEW CLIENT ([0-9]{{1,9}}) from user [0-9]+: Server (already exists|is not ready)"
+    r"|Server ([0-9]{1,9}) exited)",
+    re.MULTILINE,
+)
+
+
+class Connection(Struct, frozen=True, order=True):
+    """A connection joins a client to its server. It is `lost` once that has been reported."""
+
+    client: Identity
+    server: Identity
+    lost: bool = False
+
+
+class Loss(Struct, frozen=True):
+    """A server has ended, and these were its clients when it was last seen."""
+
+    server: int
+    clients: list[int]
+
+
+class Connections:
+    """This class follows the clients of a group's servers, by the probes and the daemon's log."""
+
+    def __init__(self) -> None:
+        self._clients: dict[Identity, set[Identity]] = {}  # by server, until its end is reported
+        self._lost: set[Connection] = set()
+        self._current: Identity | None = None  # the present daemon's ready server
+        self._takes_clients = False
+        # Servers that the daemon ends once they are idle, since another uid waits; and when it did.
+        self._making_way: dict[Identity, float | None] = {}
+
+    @property
+    def cut_off(self) -> set[int]:
+        """The processes that still run, though their server does not."""
+        self._lost = {each for each in self._lost if each.client.is_running()}
+        return {each.client.pid for each in self._lost}
+
+    def record(self) -> list[Connection]:
+        live = [Connection(c, server) for server, own in self._clients.items() for c in own]
+        return sorted([*live, *self._lost])
+
+    def restore(self, record: Iterable[Connection]) -> None:
+        for each in record:
+            if each.lost:
+                self._lost.add(each)
+            else:
+                self._clients.setdefault(each.server, set()).add(each.client)
+        self._current = max(self._clients, key=lambda server: server.started, default=None)
+        self._takes_clients = True
+
+    def note_probe(self, servers: Iterable[Server]) -> None:
+        """Take the daemon's word for its servers' clients. Raises OSError during a shortage."""
+        for server in servers:
+            if server.limits is not None and (identity := procfs.identify(server.pid)):
+                known = {client.pid: client for client in self._clients.get(identity, ())}
+                found = (known.get(pid) or procfs.identify(pid) for pid in server.clients)
+                clients = self._clients[identity] = set(filter(None, found))
+                self._lost = {each for each in self._lost if each.client not in clients}
+                self._current = identity
+                self._takes_clients = True
+
+    def note_log(self, text: str) -> None:
+        """Add the clients that have come since the last probe."""
+        for client, outcome, exited in _CHANGE.findall(text):
+            server = self._current
+            if server is None or not self._takes_clients:
+                return
+            if exited:
+                self._takes_clients = int(exited) != server.pid
+            elif outcome == "is not ready":
+                self._making_way.setdefault(server, None)
+            else:
+                with contextlib.suppress(OSError):
+                    if identity := procfs.identify(int(client)):
+                        self._clients[server].add(identity)
+
+    def forget_daemon(self) -> None:
+        """Note that the daemon is gone or going, so that an idle server's end is no news."""
+        self._current = None
+        self.forget_exited()
+
+    def forget_exited(self) -> None:
+        """Drop the clients that have left a live server which no probe reports on."""
+        for server, clients in self._clients.items():
+            if server != self._current and server.is_running():
+                self._clients[server] = {each for each in clients if each.is_running()}
+
+    def has_ended_server(self) -> bool:
+        return not all(server.is_running() for server in self._clients)
+
+    def take_losses(self) -> list[Loss]:
+        """Return, once each, the servers that have ended with clients or without being asked to."""
+        losses = []
+        for server in [each for each in self._clients if not each.is_running()]:
+            clients = self._clients[server]
+            asked = server != self._current
+            if server in self._making_way:
+                asked = True
+                clients = {each for each in clients if each.is_running()}
+                ended_at = self._making_way[server] = self._making_way[server] or time.monotonic()
+                if clients and time.monotonic() < ended_at + EXIT_WITHIN:
+                    continue
+                del self._making_way[server]
+            del self._clients[server]
+            if server == self._current:
+                self._current = None
+            self._lost |= {Connection(client, server, lost=True) for client in clients}
+            if clients or not asked:
+                losses.append(Loss(server.pid, sorted(client.pid for client in clients)))
+        return losses

@@ -1,0 +1,62 @@
+"""This module records a group's events: once, for the log, history, metrics and Kubernetes."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from mps_agent.linux.logs import FailureLog, Log
+from mps_agent.model.events import MAX_EVENTS, ROUTINE, Event
+from mps_agent.model.status import ClientStatus
+from mps_agent.model.text import plain
+from mps_agent.rundir.directory import GroupDirectory
+
+MAX_NAMED = 64  # pods, and pids, in one event; MPS takes 60 clients
+MAX_OWNERS = 512
+
+
+class EventRecorder:
+    """The recorder takes a group's events. A failure to store one never reaches its caller."""
+
+    def __init__(self, directory: GroupDirectory, log: Log) -> None:
+        self._directory = directory
+        self._log = log
+        self._failure_log = FailureLog(log, "writing the history")
+        self._owners: dict[int, str] = {}  # the pod of each pid, the most recently seen last
+        self._saved_counts: dict[str, int] | None = None
+        self._unsaved: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.unposted: deque[Event] = deque(maxlen=MAX_EVENTS)  # a Kubernetes source empties it
+
+    def record(
+        self, code: str, message: str, pids: Iterable[int] = (), pods: Iterable[str] = ()
+    ) -> None:
+        """Record an event. It also concerns the pods that its processes are, or were, in."""
+        pids = list(dict.fromkeys(pids))[:MAX_NAMED]
+        owners = (self._owners[pid] for pid in pids if pid in self._owners)
+        pods = list(dict.fromkeys([*pods, *owners]))[:MAX_NAMED]
+        name = self._directory.paths.name
+        event = Event(datetime.now(UTC), name, str(code), plain(message), pods, pids)
+        level = logging.INFO if code in ROUTINE else logging.WARNING
+        self._log.log(level, "%s", event.message, extra={"event": event})
+        self._unsaved.append(event)
+        self.unposted.append(event)
+
+    def note_owners(self, processes: Iterable[ClientStatus]) -> None:
+        """Remember whose these processes are: those that an event names have often exited."""
+        for process in processes:
+            self._owners.pop(process.pid, None)
+            if process.pod:
+                self._owners[process.pid] = f"{process.namespace}/{process.pod}"
+        for pid in list(self._owners)[:-MAX_OWNERS]:
+            del self._owners[pid]
+
+    def save(self) -> dict[str, int]:
+        """Add the new events to the history if that can be done, and return all counts by code."""
+        if (self._unsaved or self._saved_counts is None) and self._directory.held:
+            try:
+                self._saved_counts = self._directory.add_events(self._unsaved).counts
+                self._unsaved.clear()
+                self._failure_log.worked()
+            except OSError as error:
+                self._failure_log.failed(error.strerror)
+        return dict(Counter(self._saved_counts) + Counter(event.code for event in self._unsaved))

@@ -1,0 +1,82 @@
+"""This module says which events follow from what a group has observed. It does no I/O."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from mps_agent.model.events import EventCode
+from mps_agent.model.reasons import Code
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import count, listing
+from mps_agent.mps.connections import Loss
+from mps_agent.mps.log import ClientHit, GpuFault, Note, ServerFailed
+from mps_agent.supervisor.health import Health
+
+# These reasons are a step of a daemon's replacement, or a fault. Each is an event already.
+_RECORDED_AT_THE_SOURCE = (
+    Code.DAEMON_DIED,
+    Code.DAEMON_HUNG,
+    Code.SOCKET_GONE,
+    Code.RESTART_REQUESTED,
+    Code.DAEMON_NOT_ANSWERING,
+    Code.DAEMON_NOT_LISTENING,
+    Code.GPU_FAULT,
+)
+
+
+class Incident(Struct, frozen=True):
+    """An incident is an event before it has a time, a group and pods."""
+
+    code: str
+    message: str
+    pids: Sequence[int] = ()
+
+
+def of_servers(notes: Sequence[Note], before: Health, after: Health) -> Iterator[Incident]:
+    """Yield the servers' failures and faults, also those that were over before a probe came."""
+    known = {before.failure[0]} if before.failure else set()
+    for note in notes:
+        if isinstance(note, ServerFailed) and note.cause not in known:
+            known.add(note.cause)
+            yield Incident(Code.SERVER_FAILED, f"the MPS server fails: {note.cause}")
+    logged = any(isinstance(note, GpuFault) for note in notes)
+    if (logged or after.fault) and not before.fault:
+        yield _fault(notes, before, after)
+
+
+def _fault(notes: Sequence[Note], before: Health, after: Health) -> Incident:
+    culprits = sorted({note.pid for note in notes if isinstance(note, GpuFault) and note.pid})
+    hit = {note.pid for note in notes if isinstance(note, ClientHit)} | after.faulted_clients
+    hit = hit or {pid for server in before.servers for pid in server.clients}
+    victims = sorted(hit.difference(culprits))
+    message = "a fatal GPU error"
+    if culprits:
+        message = f"pid {listing(culprits)} caused {message}"
+    message += f"{', which also' if culprits else ''} hit " if victims else ""
+    message += f"pid {listing(victims, 60)}" if victims else ""
+    if not culprits and not victims:
+        message = f"the server had {message}"
+    cure = "Their GPU work is lost, and the GPU takes no new client until they have exited."
+    return Incident(Code.GPU_FAULT, f"{message}. {cure}", [*culprits, *victims])
+
+
+def of_loss(loss: Loss) -> Incident:
+    message = f"MPS server {loss.server} has ended"
+    if not loss.clients:
+        return Incident(EventCode.SERVER_LOST, f"{message}; it had no clients")
+    clients = f"{count(len(loss.clients), 'client')} (pid {listing(loss.clients, 60)})"
+    message += f", and with it the GPU work of {clients}"
+    return Incident(EventCode.SERVER_LOST, message, loss.clients)
+
+
+def trouble_code(status: GroupStatus, health: Health) -> str | None:
+    """Return the code of a group's trouble, unless that has an event from another place."""
+    code = status.reason_code
+    from_the_log = code == Code.SERVER_FAILED and health.failure
+    troubled = status.state in (State.DOWN, State.DEGRADED)
+    return code if troubled and code not in _RECORDED_AT_THE_SOURCE and not from_the_log else None
+
+
+def was_interrupted(last: GroupStatus) -> bool:
+    """Say whether the agent that wrote this status ended before it had ended its group."""
+    return last.state is not State.STOPPING or last.reason_code == Code.WAITING_FOR_CLIENTS

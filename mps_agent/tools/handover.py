@@ -1,0 +1,67 @@
+"""This module asks a host's agent to hand over, and waits for the outcome in its events."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+from mps_agent.model.errors import AgentError
+from mps_agent.model.events import Event, EventCode
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.rundir.admin import agent_pid
+from mps_agent.rundir.history import read_history
+from mps_agent.rundir.status import groups_under, read_status
+
+DEADLINE = 300.0  # the new agent looks at every GPU twice
+
+
+def hand_over(root: Path) -> list[GroupStatus]:
+    """Replace each `run` agent under the root, and return its groups once they are supervised."""
+    by_agent: dict[int, list[GroupPaths]] = {}
+    for paths in groups_under(root):
+        status = read_status(paths)
+        if status.source == "run" and status.state is not State.UNSUPERVISED:
+            if status.agent_pid is None:
+                raise AgentError(
+                    f"the agent of {paths.name} is too old to hand over. Under systemd, "
+                    "`systemctl kill --kill-who=main -s USR2 mps-agent` ends it without harm to "
+                    "its clients, and the next agent adopts its daemons."
+                )
+            by_agent.setdefault(agent_pid(paths), []).append(paths)
+    if not by_agent:
+        raise AgentError(f"no `mps-agent run` supervises {root}. Start one, or check --root.")
+    return [status for pid, groups in by_agent.items() for status in _replace(pid, groups)]
+
+
+def _replace(pid: int, groups: list[GroupPaths]) -> list[GroupStatus]:
+    before = [event for paths in groups for event in read_history(paths).events]
+    _send_signal(pid, groups[0])
+    deadline = time.monotonic() + DEADLINE
+    while time.monotonic() < deadline:
+        news = [e for paths in groups for e in read_history(paths).events if e not in before]
+        if failure := _first(news, EventCode.HAND_OVER_FAILED):
+            raise AgentError(failure.message)
+        if _first(news, EventCode.AGENT_RESTARTED):
+            found = [read_status(paths) for paths in groups]
+            # A group that the new configuration drops stays without an agent.
+            taken = [each for each in found if each.state is not State.UNSUPERVISED]
+            if taken and all(each.state is not State.STARTING for each in taken):
+                return found
+        elif not os.path.exists(f"/proc/{pid}"):
+            raise AgentError("the new agent has exited; its daemons run on. Read its log.")
+        time.sleep(0.05)
+    raise AgentError(f"no new agent has reported in {DEADLINE:.0f} s. Read the agent's log.")
+
+
+def _send_signal(pid: int, paths: GroupPaths) -> None:
+    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
+        pidfd = os.pidfd_open(pid)
+        stack.callback(os.close, pidfd)
+        if agent_pid(paths) == pid:  # asked after opening, so the pidfd is the agent's
+            signal.pidfd_send_signal(pidfd, signal.SIGUSR2)
+
+
+def _first(events: list[Event], code: EventCode) -> Event | None:
+    return next((event for event in events if event.code == code), None)
