@@ -62,7 +62,7 @@ def bench_tenants():
         grant_reservations(cluster)
         groups = [Shared(rig, cluster, cluster.token(ACCOUNT)) for _ in range(8)]
         first, lines, empty = groups[0], [], scrape_ms(rig)
-        (idle,) = cpu_percents(20, [first.agent.pid])
+        (idle,) = cpu_percents(20, [first.agent.pid, first.agent.agent_pid])
         for group in groups:
             lines.append([])
             for _ in range(60):
@@ -72,7 +72,7 @@ def bench_tenants():
         rig.gpu_processes(*lines[0])
         first.wait(lambda s: [t["memory_mib"] for t in s["tenants"]] == [100] * 60)
         time.sleep(5)  # until the pods' Events are out
-        (cpu,) = cpu_percents(20, [first.agent.pid])
+        (cpu,) = cpu_percents(20, [first.agent.pid, first.agent.agent_pid])
         yield Figure("CPU of a reservation with 60 pods", cpu, "%", idle, "no pods", at_most=1)
         yield Figure(
             "Scrape, 8 GPUs of 60 pods", scrape_ms(rig), "ms", empty, "no pods", at_most=50
@@ -94,7 +94,7 @@ def bench_tenants():
             for _ in range(pods):
                 cluster.delete(first.join(100, 1))
             eventually(lambda: len(rig.status(first.name)["tenants"]) == 60)
-            return resident_mib(first.agent.pid)
+            return resident_mib(first.agent.agent_pid)
 
         for group in groups[1:]:
             group.agent.stop()

@@ -71,6 +71,12 @@ def resident_mib(pid):
     return psutil.Process(pid).memory_info().rss / 2**20
 
 
+def proportional_mib(keeper):
+    """The memory of a keeper and its agent, with each shared page divided among its users."""
+    pids = {keeper.pid, keeper.agent_pid}
+    return sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / 2**20
+
+
 def interpreter_mib():
     code = "print(open('/proc/self/statm').read().split()[1])"
     return int(subprocess.check_output([sys.executable, "-c", code])) / 256

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from benchmarks.measure import Figure, interpreter_mib, p99, resident_mib, stopwatch
+from benchmarks.measure import Figure, interpreter_mib, p99, proportional_mib, stopwatch
 from testbed.cluster import Cluster
 from testbed.kubelet import StandInKubelet
 from testbed.rig import Rig
@@ -28,5 +28,12 @@ def bench_plugin():
         rows = [(timed(kubelet.allocate, units[:5]), timed(kubelet.options)) for _ in range(3000)]
         value, floor = map(p99, zip(*rows, strict=True))
         yield Figure("Allocate p99", value, "ms", floor, "an empty call", at_most=20)
-        memory, floor = resident_mib(agent.pid), interpreter_mib()
-        yield Figure("`device-plugin` resident, 8 GPUs", memory, "MiB", floor, "Python", at_most=80)
+        memory, floor = proportional_mib(agent), interpreter_mib()
+        yield Figure(
+            "`device-plugin` and its keeper (PSS), 8 GPUs",
+            memory,
+            "MiB",
+            floor,
+            "Python",
+            at_most=80,
+        )

@@ -1,6 +1,7 @@
 """`run`, `status` and `reserve` on NVIDIA's 550 daemon, with `--no-start-server`."""
 
 import os
+import socket
 import time
 from contextlib import closing, suppress
 from signal import SIGKILL, SIGSTOP
@@ -14,15 +15,18 @@ from benchmarks.measure import (
     cpu_percents,
     interpreter_mib,
     medians,
+    proportional_mib,
     python,
     resident_mib,
     soon,
     stopwatch,
     timed,
 )
+from mps_agent.linux import keeper
 from mps_agent.model.text import count
 from mps_agent.supervisor.machine import STABLE_AFTER
 from testbed.cluster import Cluster, reservation_pod
+from testbed.node import Node
 from testbed.rig import MPS_AGENT, Rig
 from testbed.waiting import eventually
 
@@ -71,7 +75,13 @@ def bench_recovery():
         # Stopped just after a probe, which is the worst case.
         old, elapsed = rig.signal_daemon(SIGSTOP), stopwatch()
         rig.replaced(old)
-        yield Figure("Hung daemon replaced", elapsed() / 1000, "s", at_most=10)
+        yield Figure("Hung daemon replaced", elapsed() / 1000, "s", at_most=5)
+
+        with socket.socket(socket.AF_UNIX) as silent:
+            old, elapsed = rig.status(), stopwatch()
+            silent.connect(str(rig.pipe() / "control"))
+            rig.replaced(old)
+            yield Figure("Jammed daemon replaced", elapsed() / 1000, "s", at_most=5)
 
 
 def launch(gpus):
@@ -173,10 +183,34 @@ def bench_reserve():
             elapsed = stopwatch()
             cluster.annotated(pod, "ready")
             taken = elapsed()
-            memory.append(resident_mib(agent.pid))
+            memory.append(proportional_mib(agent))
             return taken
 
     with closing(Cluster()) as cluster:
         value, floor = medians(9, annotate, lambda: python(f"{IMPORTS}, kubernetes"))
     yield Figure("`reserve` to annotation", value, "ms", floor, "the imports", at_most=1000)
-    yield Figure("`reserve` resident", max(memory), "MiB", interpreter_mib(), "Python", at_most=60)
+    name = "`reserve` and its keeper (PSS)"
+    yield Figure(name, max(memory), "MiB", interpreter_mib(), "Python", at_most=60)
+
+
+def bench_keeper():
+    with closing(Node()) as node:
+        node.start()
+        node.helm("webhook.replicas=1", "reservation.env.MPS_AGENT_NO_START_SERVER=true")
+        reservation = node.reserve()
+
+        def ready_after(signal):
+            old = node.wait(reservation, lambda status: status["state"] == "ready")
+            time.sleep(keeper.MAX_PAUSE)  # sooner would count as a crash loop
+            elapsed = stopwatch()
+            node.box.inside("kill", signal, old["agent_pid"])
+            new = node.wait(
+                reservation, lambda s: s["agent_pid"] != old["agent_pid"] and s["state"] == "ready"
+            )
+            assert new["daemon_pid"] == old["daemon_pid"]
+            return elapsed() / 1000
+
+        killed, stopped = medians(3, lambda: ready_after("-KILL"), lambda: ready_after("-STOP"))
+        assert node.get(reservation)["status"]["containerStatuses"][0]["restartCount"] == 0
+    yield Figure("SIGKILL of a reservation's agent to ready", killed, "s", at_most=2)
+    yield Figure("SIGSTOP of it to ready", stopped, "s", at_most=15)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from chaos.campaign import Campaign
 from chaos.checks import Breach, require
-from chaos.starvation import starve
+from chaos.starvation import starve, starve_under_a_keeper
 from testbed.cluster import Cluster
 from testbed.rig import SIMULATED
 from testbed.shared_gpu import ACCOUNT, grant_reservations
@@ -49,6 +49,9 @@ def main():
             campaign(arguments.seed, arguments.faults)
         for gpus in (1, 8):
             print(f"starved, {gpus} GPUs: no restart; slowest probe {starve(gpus, 30):.2f} s")
+        with closing(Cluster()) as cluster:
+            starve_under_a_keeper(cluster, 30)
+        print("starved from its start, under a keeper: no restart")
     except Breach as breach:
         sys.exit(f"BREACH: {breach}")
     print("No breach.")

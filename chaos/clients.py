@@ -26,7 +26,7 @@ class Clients:
         if self._resident:
             self.require_none_cut_off()
             return
-        self._resident = self._rig.start("simulate-client", self._group)
+        self._resident = self._rig.start("simulate-client", self._group, "--linger")
         demand(lambda: self._resident.output, "a ready group serves a client")
         require(LIMITED in self._resident.output, "a ready group limits a client")
         (self.server,) = (server["pid"] for server in self._status()["servers"])
@@ -50,6 +50,16 @@ class Clients:
     def require_none_cut_off(self):
         served = self._resident is None or alive(self.server)  # A client needs a moment to notice.
         require(served and all(c.poll() is None for c in self.running()), "no client is cut off")
+
+    def require_cut_off_reported(self):
+        """Require that status names the resident, if it has lost its server."""
+
+        def reported():
+            lost = (each for each in self._status()["violations"] if each["kind"] == "cut_off")
+            return any(self._resident.pid in violation["pids"] for violation in lost)
+
+        if self._resident and not alive(self.server):
+            demand(reported, "no client is cut off unreported")
 
     def require_unlimited_reported(self, witnessed):
         """Require that status names each client that did not get the limits.

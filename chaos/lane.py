@@ -19,6 +19,12 @@ from testbed.waiting import alive
 ARRIVALS = 0.5  # the share of faults during which a client arrives
 
 
+def _restarts(status):
+    """Count the daemon's restarts by its events, which outlast every agent."""
+    codes = Code.DAEMON_DIED, Code.DAEMON_HUNG, Code.SOCKET_GONE, Code.RESTART_REQUESTED
+    return sum(status["event_counts"].get(code, 0) for code in codes)
+
+
 class Agent:
     """An agent outlasts its processes: `start` makes the next one."""
 
@@ -49,6 +55,7 @@ class Lane:
 
     def suffer(self, fault, random):
         agent, before = self.agent.process, self.settled
+        agents = before["event_counts"].get("AgentRestarted")
         self.story.append(fault.name)
         with contextlib.ExitStack() as stack:
             pipe = os.open(self.paths.pipe, os.O_PATH)  # held, so that its inode is not reused
@@ -58,10 +65,10 @@ class Lane:
                 self._bring_clients(random)
             justified = fault.strike(self, random) or 0
             if self.clients:
-                self._judge_clients(fault, witnessed=self.agent.process is agent)
+                self._judge_clients(fault, witnessed=self._is_still(agent, agents))
             after = self.settled = self._settle()
             same = os.path.samestat(os.fstat(pipe), self.paths.pipe.stat())
-        restarts = after["restarts"] - (before["restarts"] if self.agent.process is agent else 0)
+        restarts = _restarts(after) - _restarts(before)
         replaced = after["daemon_pid"] != before["daemon_pid"]
         require(max(restarts, replaced) <= justified, "no needless restart")
         require(same or fault.removes_pipe, "pipe/ keeps its inode")
@@ -112,6 +119,11 @@ class Lane:
                     found[pid] = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
         return found
 
+    def _is_still(self, process, restarts):
+        """Say whether the agent is the same. After a hand-over, only its events tell."""
+        now = self.supervised()["event_counts"].get("AgentRestarted")
+        return self.agent.process is process and now == restarts
+
     def _bring_clients(self, random):
         self.clients.admit_resident()
         if random.random() < ARRIVALS:
@@ -127,6 +139,8 @@ class Lane:
             if replaced or not witnessed:
                 self.clients.await_sample()
             self.clients.require_none_cut_off()
+        else:
+            self.clients.require_cut_off_reported()
         if not fault.lifts_limits:
             self.clients.require_unlimited_reported(witnessed)
         self.clients.dismiss(resident=replaced or fault.cuts_off)
@@ -145,7 +159,8 @@ class Lane:
 
         def zombies():
             with contextlib.suppress(psutil.NoSuchProcess):
-                children = psutil.Process(self.agent.process.pid).children()
+                parents = {self.agent.process.pid, self.agent.process.agent_pid}
+                children = [child for pid in parents for child in psutil.Process(pid).children()]
                 return [child for child in children if child.status() == "zombie"]
 
         self.supervised()

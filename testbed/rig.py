@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from mps_agent.__main__ import KEPT
 from testbed import parts
 from testbed.waiting import eventually
 
@@ -58,6 +59,17 @@ class Started(subprocess.Popen):
     @property
     def output(self):
         return self.output_path.read_text()
+
+    @property
+    def agent_pid(self):
+        """The pid of the agent: under a keeper, that of the child with the same command line."""
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self.pid)
+            for child in own.children() if set(KEPT) & set(own.cmdline()) else ():
+                with contextlib.suppress(psutil.Error):
+                    if child.cmdline() == own.cmdline():
+                        return child.pid
+        return self.pid
 
     def says(self, text):
         eventually(lambda: text in self.output, lambda: f"{text!r} in:\n{self.output}")
@@ -253,6 +265,18 @@ class Rig:
             )
 
         return eventually(reached, story, **options)
+
+    def events(self, group="gpu0"):
+        path = self.root / ".events" / f"{group}.json"
+        return json.loads(path.read_text())["events"] if path.exists() else []
+
+    def event(self, code, group="gpu0"):
+        """The last event with this code, once there is one."""
+
+        def found():
+            return [each for each in self.events(group) if each["code"] == code]
+
+        return eventually(found, lambda: f"{code} in {self.events(group)}")[-1]
 
     def replaced(self, old, group="gpu0", state="ready", **options):
         def new(status):

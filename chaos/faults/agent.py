@@ -67,7 +67,7 @@ def stop_agent_also_as_it_starts(lane, random):
 
 @fault(2, Trait.OWN_AGENT)
 def pause_agent(lane, random):
-    frozen = [lane.agent.process.pid, *random.choice([[], lane.processes()])]
+    frozen = [lane.agent.process.agent_pid, *random.choice([[], lane.processes()])]
     for pid in frozen:
         send(pid, SIGSTOP)
     time.sleep(random.choice([0.5, 3, 8]))
@@ -136,6 +136,19 @@ def lose_the_first_gpu_while_the_agent_is_dead(lane, random):
         lane.agent.start()
         status = lane.supervised()
         require(status["gpu"] == lane.settled["gpu"], "a group keeps its GPU")
+
+
+@fault(6, Trait.RESERVATION)
+def kill_or_hang_the_agent_under_its_keeper(lane, random):
+    old = lane.agent.process.agent_pid
+    os.kill(old, random.choice([SIGKILL] * 4 + [SIGSTOP]))
+    demand(lambda: lane.rig.status(lane.group)["agent_pid"] != old, "the keeper starts another")
+
+
+@fault(3, Trait.HOST)
+def hand_over(lane, random):
+    result = lane.rig.cli("hand-over")
+    require(result.returncode == 0, f"a hand-over works: {result.stderr}")
 
 
 @fault(2, Trait.RESERVATION, removes_pipe=True)

@@ -20,7 +20,7 @@ import psutil
 from chaos.catalog import Trait, fault
 from chaos.cgroups import scratch_cgroup
 from chaos.checks import require
-from chaos.faults.group import delete_the_agents_files, kill_daemon, until_replaced
+from chaos.faults.group import delete_the_agents_files, kill_daemon, send, until_replaced
 
 
 class Outage(NamedTuple):
@@ -95,7 +95,7 @@ def overlap_two_outages(lane, random):
 
 @contextlib.contextmanager
 def soft_limit(lane, kind, value):
-    agent = psutil.Process(lane.agent.process.pid)
+    agent = psutil.Process(lane.agent.process.agent_pid)
     soft, hard = agent.rlimit(kind)
     agent.rlimit(kind, (min(value, hard) if hard >= 0 else value, hard))
     try:
@@ -136,7 +136,7 @@ def open_idle_connections(lane, random):
 @outage(8, Trait.OWN_AGENT)
 def run_out_of_descriptors(lane, random):
     # With a few to spare, a launch or a probe fails half-way instead.
-    few = psutil.Process(lane.agent.process.pid).num_fds() + random.randint(-2, 3)
+    few = psutil.Process(lane.agent.process.agent_pid).num_fds() + random.randint(-2, 3)
     with soft_limit(lane, resource.RLIMIT_NOFILE, random.choice([3, 3, few])):
         yield
 
@@ -145,13 +145,13 @@ def run_out_of_descriptors(lane, random):
 def run_out_of_pids_and_threads(lane, random):
     with scratch_cgroup("pids") as cgroup:
         (cgroup / "pids.max").write_text("1")
-        (cgroup / "cgroup.procs").write_text(str(lane.agent.process.pid))
+        (cgroup / "cgroup.procs").write_text(str(lane.agent.process.agent_pid))
         yield
 
 
 @outage(6, Trait.OWN_AGENT)
 def run_out_of_memory(lane, random):
-    mapped = psutil.Process(lane.agent.process.pid).memory_info().vms
+    mapped = psutil.Process(lane.agent.process.agent_pid).memory_info().vms
     with soft_limit(lane, resource.RLIMIT_AS, mapped):
         yield
 
@@ -199,9 +199,11 @@ def take_the_api_server_away(lane, random):
 
 @outage(2, Trait.OWN_AGENT)
 def freeze_agent(lane, random):
-    agent = lane.agent.process
-    agent.send_signal(SIGSTOP)
+    frozen = {lane.agent.process.pid, lane.agent.process.agent_pid}  # with its keeper, if any
+    for pid in frozen:
+        send(pid, SIGSTOP)
     try:
         yield
     finally:
-        agent.send_signal(SIGCONT)
+        for pid in frozen:
+            send(pid, SIGCONT)

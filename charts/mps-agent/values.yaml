@@ -35,10 +35,16 @@ reservation:
   limits:
     cpu: "2"
     memory: 2Gi
-  # In a node drain, how long MPS goes on serving clients that are still there.
+  # After a graceful delete, how long MPS goes on serving clients that are still there.
   gracePeriodSeconds: 300
+  # Run as system-node-critical, so that the node's OOM killer takes reservations last. On a full
+  # node, the kubelet then evicts other pods to admit one. A priorityClass.name of your own wins.
+  nodeCritical: true
+  # A disruption budget that lets no reservation be evicted. A drain then waits for each GPU's
+  # pods to leave, and for KAI to delete their reservation.
+  disruptionBudget: true
   priorityClass:
-    # Evicting a reservation kills every pod on its GPU, so it should go last.
+    # Without nodeCritical. Evicting a reservation kills every pod on its GPU, so it should go last.
     create: true
     name: mps-agent-reservation
   # Options of `mps-agent reserve`, as variables: {MPS_AGENT_NO_MULTI_USER: "true"}.

@@ -1,6 +1,6 @@
 """This target reads the daemon's log, to which a tenant can write through the `log` FIFO."""
 
-from mps_agent.mps.log import ClientQueued, NoteReader, ServerFailed, without_noise
+from mps_agent.mps.log import ClientHit, ClientQueued, NoteReader, ServerFailed, without_noise
 
 _LINES = [
     "Starting control daemon using socket /run/mps-agent/gpu0/pipe/control",
@@ -9,7 +9,7 @@ _LINES = [
     "Starting new server 41 for user 0\nFailed to start : no GPU\nServer 41 exited with status 1",
     "Failed to start server for user 7\nServer 41 exited with status 0",
     "NEW CLIENT 41207 from user 1000: Server is not ready, push client to pending list",
-    "Client process 41207 encountered a fatal GPU error.",
+    "Client process 41207 encountered a fatal GPU error.\nStatus of client {41208, 1} is INACTIVE",
 ]
 _PREFIX = "[2026-01-02 03:04:05.678 Control  4114] "
 SEEDS = ["".join(f"{_PREFIX}{line}\n" for line in each.split("\n")).encode() for each in _LINES]
@@ -23,6 +23,8 @@ def check(data):
     for note in notes:
         if isinstance(note, ClientQueued):
             assert 0 <= note.pid < 2**31 and 0 <= note.uid < 10**10
+        elif isinstance(note, ClientHit):
+            assert 0 <= note.pid < 2**31
         else:
             said = note.cause if isinstance(note, ServerFailed) else note.text
             assert said.isprintable() and 0 < len(said) < 2100  # 200 characters, each escaped

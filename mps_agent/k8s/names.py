@@ -10,6 +10,9 @@ DEVICES = "gpu-fraction-num-devices"
 CONTAINER = "gpu-fraction-container-name"
 SHARED_SHM = "mps-agent.io/shared-shm"
 
+# The label of a reservation that the webhook has made run MPS.
+RESERVATION_LABEL = "mps-agent.io/reservation"
+
 # What a reservation says about itself.
 STATE = "mps-agent.io/state"
 REASON = "mps-agent.io/reason"

@@ -65,6 +65,9 @@ class PodPatch:
     def container(self, name: str) -> Json:
         return next(each for each in self.containers() if each.get("name", "") == name)
 
+    def label(self, key: str, text: str) -> None:
+        self._document.setdefault("metadata", {}).setdefault("labels", {})[key] = text
+
     def annotate(self, key: str, text: str | None) -> None:
         metadata = self._document.setdefault("metadata", {})
         if text is None:

@@ -34,6 +34,7 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
     spec = patch.spec
     container = patch.spec["containers"][0]
     patch.add_image_and_volume(container, "reserve", settings)
+    patch.label(names.RESERVATION_LABEL, "true")
     for variable in _variables(settings):
         patch.put(container, "env", variable)
     # shm/ is always there, since any one tenant may ask for it.
@@ -45,7 +46,7 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
         patch.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
         mounts.append({"name": name, "mountPath": path})
     patch.mount(container, mounts)
-    # A container restart would kill every client, and the agent heals the daemon itself.
+    # A container restart would kill every client, and the keeper replaces a hung agent itself.
     for probe in ("livenessProbe", "startupProbe"):
         container.pop(probe, None)
     _make_room(container.setdefault("resources", {}), settings)

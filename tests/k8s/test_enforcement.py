@@ -1,5 +1,6 @@
 """Violations of pods and what follows, with a real API server and real cgroups."""
 
+import os
 from signal import SIGKILL
 from uuid import uuid4
 
@@ -171,3 +172,36 @@ def test_the_sweep_takes_only_what_is_surely_dead(rig, cluster, link):
         "agent-alive",
         "daemon-alive",
     }
+
+
+@pytest.mark.parametrize("cause", ["killed server", "killed container", "fault"])
+def test_pods_that_lose_their_gpu_work_hear_of_it_and_are_replaced(
+    sim, cluster, token, pod_cgroups, cause
+):
+    group = Shared(sim, cluster, token, *EVICT)
+    lingering, crashing, idle = (group.join(1000, 10) for _ in range(3))
+    sim.client("--linger", group=group.name, prefix=pod_cgroups.enter(lingering))
+    crasher = sim.client(group=group.name, prefix=pod_cgroups.enter(crashing))
+    group.wait(lambda status: len([each for each in status["clients"] if each["pod"]]) == 2)
+    status = sim.heartbeats(2, group.name)
+    if cause == "fault":
+        sim.client("--fault", group=group.name).stop()
+        sim.event("GpuFault", group.name)
+        crasher.stop()
+    elif cause == "killed server":
+        os.kill(status["servers"][0]["pid"], SIGKILL)
+    else:
+        group.agent.stop(SIGKILL)
+        for pid in (status["daemon_pid"], status["servers"][0]["pid"]):
+            os.kill(pid, SIGKILL)
+        cluster.reserve(sim, group.pod, *EVICT, token=token)
+
+    reason = "MpsFault" if cause == "fault" else "MpsServerLost"
+    for pod in (lingering, crashing):
+        eventually(lambda pod=pod: cluster.events(pod, reason))
+    assert "Restart the pod" in eventually(lambda: cluster.events(lingering, "MpsCutOff"))[0]
+    eventually(lambda: cluster.events(lingering, "MpsEvicted"))
+    assert (evicted(cluster, lingering), evicted(cluster, idle)) == (True, False)
+    assert cluster.events(idle, reason) == []
+    name = f"default/{lingering['metadata']['name']}"
+    assert [name] in [each["pods"] for each in sim.events(group.name) if each["code"] == "Evicted"]

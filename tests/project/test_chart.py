@@ -44,3 +44,26 @@ def test_the_chart_agrees_with_the_code():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
     scc = one(render("openshift.scc=true"), "SecurityContextConstraints")
     assert scc["allowedCapabilities"] == list(CAPABILITIES)
+
+
+@pytest.mark.parametrize(
+    ("settings", "priority_class"),
+    [
+        ([], "system-node-critical"),
+        (["reservation.nodeCritical=false"], "mps-agent-reservation"),
+        (["reservation.priorityClass.name=own"], "own"),
+    ],
+)
+def test_a_reservations_priority_class(settings, priority_class):
+    objects = render(*settings)
+    assert f"'--priority-class={priority_class}'" in str(one(objects, "Deployment"))
+    assert ("ResourceQuota" in {each["kind"] for each in objects}) == (not settings)
+
+
+def test_no_alert_is_about_a_part_that_is_not_installed():
+    def alerts(*settings):
+        groups = one(render("monitoring.rules=true", *settings), "PrometheusRule")["spec"]["groups"]
+        return {rule["alert"] for group in groups for rule in group["rules"]}
+
+    assert alerts() - alerts("kai.enabled=false") == {"MpsWebhookDown", "MpsPodsRefused"}
+    assert alerts() - alerts("node.enabled=false") == {"MpsExporterDown"}

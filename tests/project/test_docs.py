@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 import typer
@@ -10,6 +11,7 @@ import yaml
 from mps_agent.cli.app import COMMANDS, build
 from mps_agent.k8s import names
 from mps_agent.model import status
+from mps_agent.model.events import EventCode
 from mps_agent.model.reasons import Code
 from mps_agent.mps.control import MAX_COMMAND
 from mps_agent.rundir import admin
@@ -18,6 +20,7 @@ from mps_agent.sources.host import config
 from mps_agent.supervisor import scraping
 from mps_agent.webhook.server import MAX_REVIEW_BYTES
 from scripts import reference
+from testbed.metrics import program
 from testbed.node import CHART
 from testbed.parts import REPO
 from testbed.webhook import render
@@ -47,6 +50,7 @@ def test_the_tables_are_complete():
     assert listed("Status") == set(status.GroupStatus.__struct_fields__)
     assert listed("States") == set(status.State)
     assert listed("Reason codes") == set(Code)
+    assert listed("Events") >= set(EventCode)
     assert listed("Violations", "enforcement") == set(status.ViolationKind)
     sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
     stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]
@@ -93,3 +97,32 @@ def test_the_api_server_and_the_chart_take_the_examples(cluster):
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] in (
         (REPO / "examples/verify-job.yaml").read_text()
     )
+
+
+def test_prometheus_answers_the_joins(tmp_path):
+    pod = 'namespace="a",pod="p"'
+    series = {
+        'DCGM_FI_DEV_GPU_UTIL{UUID="GPU-1",pod="reservation"}': 70,
+        'mps_agent_group_info{group="g",gpu_uuid="GPU-1"}': 1,
+        f"mps_agent_pod_memory_share_bytes{{{pod}}}": 9,
+        f"mps_agent_pod_memory_used_bytes{{{pod}}}": 4,
+        f'mps_agent_pod_violation{{{pod},kind="cut_off"}}': 1,
+        'kube_namespace_labels{namespace="a",label_team="t"}': 1,
+        f'kube_pod_owner{{{pod},owner_kind="Job",owner_name="j"}}': 1,
+    }
+    answers = {
+        '{UUID="GPU-1",gpu_uuid="GPU-1",group="g"}': 70,
+        '{label_team="t"}': 5,
+        f'{{{pod},kind="cut_off",owner_kind="Job",owner_name="j"}}': 1,
+    }
+    queries = re.findall(r"```promql\n(.*?)```", (REPO / "docs/enforcement.md").read_text(), re.S)
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": str(value)} for name, value in series.items()],
+        "promql_expr_test": [
+            {"expr": query, "eval_time": "0m", "exp_samples": [{"labels": labels, "value": value}]}
+            for query, (labels, value) in zip(queries, answers.items(), strict=True)
+        ],
+    }
+    (path := tmp_path / "test.yaml").write_text(yaml.dump({"tests": [test]}))
+    subprocess.run([program("promtool"), "test", "rules", path], check=True)

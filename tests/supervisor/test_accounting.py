@@ -145,7 +145,8 @@ def test_the_alerts_fire_and_link_to_the_runbook():
     subprocess.run(
         [program("promtool"), "test", "rules", REPO / "tests/project/alerts_test.yaml"], check=True
     )
-    rules = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
+    groups = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
+    rules = [rule for group in groups for rule in group["rules"]]
     tested = (REPO / "tests/project/alerts_test.yaml").read_text()
     runbook = (REPO / "docs/runbook.md").read_text().lower().replace(" ", "-")
     for rule in rules:

@@ -62,6 +62,13 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 [SETUID, KILL, DAC_OVERRIDE{{ if include "mps-agent.needsSysAdmin" . }}, SYS_ADMIN{{ end }}]
 {{- end }}
 
+{{/* Only this class, or requests equal to the limits, make the kubelet lower a pod's OOM score. */}}
+{{- define "mps-agent.reservationPriority" -}}
+{{- with .Values.reservation -}}
+{{ and (.nodeCritical | default false) (eq .priorityClass.name "mps-agent-reservation") | ternary "system-node-critical" .priorityClass.name }}
+{{- end }}
+{{- end }}
+
 {{- define "mps-agent.needsSysAdmin" -}}
 {{ if or .Values.enforcement.driverTotals (eq .Values.enforcement.computeMode "exclusive") }}true{{ end }}
 {{- end }}

@@ -16,13 +16,25 @@ spec:
       honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        # The alerts go by these names.
+        - sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          replacement: mps-agent-$1
+          targetLabel: job
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
-spec: {{- .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" .Values.monitoring.runbookUrl | nindent 2 }}
+{{- $alerts := .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" .Values.monitoring.runbookUrl | fromYaml }}
+{{- $installed := dict "mps-agent" true "mps-agent-node" .Values.node.enabled "mps-agent-webhook" .Values.kai.enabled }}
+spec:
+  groups:
+    {{- range $alerts.groups }}
+    {{- if get $installed .name }}
+    - {{ toYaml . | nindent 6 | trim }}
+    {{- end }}
+    {{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

@@ -93,7 +93,7 @@ spec:
             - --grace-period={{ int .Values.reservation.gracePeriodSeconds }}
             - --reservation-cpu={{ .Values.reservation.limits.cpu }}
             - --reservation-memory={{ .Values.reservation.limits.memory }}
-            {{- with .Values.reservation.priorityClass.name }}
+            {{- with include "mps-agent.reservationPriority" . }}
             - --priority-class={{ . }}
             {{- end }}
             {{- range .Values.image.pullSecrets }}

@@ -116,6 +116,18 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     node.gpu_processes()
 
 
+def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node, plugin):
+    old = wait(node, "gpu0", dict)
+    node.box.inside("kill", "-STOP", old["agent_pid"])
+    main = {"name": "main", "image": IMAGE, "command": ["sleep", "infinity"]}
+    metadata = {"name": "cpu-only", "namespace": "default"}
+    node.running(pod := node.create({"metadata": metadata, "spec": {"containers": [main]}}))
+    new = wait(node, "gpu0", lambda s: s["agent_pid"] != old["agent_pid"] and s["tenants"] and s)
+    assert (new["daemon_pid"], node.sh(plugin.five, "cuinit")) == (old["daemon_pid"], "805")
+    assert node.ours("device-plugin")["status"]["containerStatuses"][0]["restartCount"] == 0
+    node.delete(pod)
+
+
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")

@@ -116,6 +116,14 @@ def test_a_killed_or_hung_agent_comes_back_and_adopts(host, signal):
     assert ("Watchdog timeout" in host.out("journalctl", "-u", "mps-agent")) == (signal == "STOP")
 
 
+def test_a_hand_over_is_no_restart(host):
+    before = host.unit("MainPID"), host.unit("NRestarts")
+    assert f"daemon {host.first['daemon_pid']}," in host.run(MPS_AGENT, "hand-over").stdout
+    assert "handed over" in host.out(MPS_AGENT, "events")
+    host.run("systemctl", "reload", "mps-agent")
+    assert (host.unit("MainPID"), host.unit("NRestarts")) == before
+
+
 def test_a_restart_keeps_the_pipes_inode_and_a_stop_reaps(host):
     host.run("systemctl", "restart", "mps-agent")
     assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == host.inode

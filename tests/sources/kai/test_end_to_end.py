@@ -3,6 +3,7 @@
 Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it found none.
 """
 
+import base64
 import contextlib
 import json
 import shutil
@@ -93,14 +94,45 @@ def test_the_ceiling_follows_tenants(node, gpu):
 def test_a_running_tenant_reaches_the_new_daemon(node, gpu):
     old = node.status(gpu.reservation)["daemon_pid"]
     node.box.inside("kill", "-KILL", old)
-    new = node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old, None))["daemon_pid"]
+    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old, None))
     assert node.sh(gpu.small, "cuinit") == "805"
 
-    agent = node.box.inside("ps", "-o", "ppid=", "-p", new).stdout.strip()
-    node.box.inside("kill", "-KILL", agent)
-    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (new, None) and s["restarts"] == 0)
-    assert node.sh(gpu.small, "cuinit") == "805"
-    assert restarts(node, gpu.small) == 0
+
+@pytest.mark.parametrize("signal", ["-KILL", "-STOP"])
+def test_the_agents_end_leaves_container_and_daemon(node, gpu, signal):
+    old = node.status(gpu.reservation)
+    node.box.inside("kill", signal, old["agent_pid"])
+    new = node.wait(
+        gpu.reservation, lambda s: s["agent_pid"] != old["agent_pid"] and s["limits_verified_at"]
+    )
+    assert (new["daemon_pid"], new["restarts"]) == (old["daemon_pid"], 1)
+    assert (restarts(node, gpu.reservation), node.sh(gpu.small, "cuinit")) == (0, "805")
+    eventually(lambda: node.events(gpu.reservation, "MpsAgentRestarted"))
+
+
+def test_a_running_tenant_outlasts_the_reservations_container(node, gpu):
+    old = node.status(gpu.reservation)
+    keeper = node.box.inside("ps", "-o", "ppid=", "-p", old["agent_pid"]).stdout.strip()
+    node.box.inside("kill", "-KILL", keeper)
+    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old["daemon_pid"], None))
+    assert (node.sh(gpu.small, "cuinit"), restarts(node, gpu.small)) == ("805", 0)
+
+
+def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu):
+    # The sandbox may not lower a score, so this reads what the kubelet asks of the runtime.
+    def oom_score(pod):
+        container = node.get(pod)["status"]["containerStatuses"][0]["containerID"].split("//")[1]
+        info = node.box.inside("ctr", "-n", "k8s.io", "containers", "info", container).stdout
+        metadata = json.loads(info)["Extensions"]["io.cri-containerd.container.metadata"]["value"]
+        config = json.loads(base64.b64decode(metadata))["Metadata"]["Config"]
+        return config["linux"]["resources"]["oom_score_adj"]
+
+    node.until(gpu.reservation, lambda pod: pod["status"]["containerStatuses"][0]["ready"])
+    assert (oom_score(gpu.reservation), oom_score(gpu.half)) == (-997, 1000)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
+    eviction["metadata"] = {"name": gpu.reservation["metadata"]["name"]}
+    with pytest.raises(Refused, match="disruption budget"):
+        node.call("POST", f"{node.path(gpu.reservation)}/eviction", eviction)
 
 
 def test_with_the_root_wiped_a_tenant_waits_and_sees_only_its_own_group(node, gpu):

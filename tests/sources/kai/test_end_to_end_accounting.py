@@ -1,6 +1,7 @@
 """Real pods on the real kubelet, whose real pids the NVML stand-in reports. In order."""
 
 import json
+import re
 import subprocess
 import types
 
@@ -87,7 +88,7 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
         return reply.startswith("{") and json.loads(reply).get("data", {}).get("result")
 
     for panel in json.loads((CHART / "files/dashboard.json").read_text())["panels"]:
-        query = panel["targets"][0]["expr"].replace("$group", ".*")
+        query = re.sub(r"\$(node|group|namespace)", ".*", panel["targets"][0]["expr"])
         eventually(lambda query=query: answer(query), query, 60, 0.3)
 
 

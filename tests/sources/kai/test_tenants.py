@@ -104,7 +104,7 @@ def test_the_watch_and_the_annotator_outlast_a_pids_limit(rig, cluster, token, p
     group = Shared(rig, cluster, token, "--resync=1")
     cluster.annotated(group.pod, "ready")
     (pids_cgroup / "pids.max").write_text("0")
-    (pids_cgroup / "cgroup.procs").write_text(str(group.agent.pid))
+    (pids_cgroup / "cgroup.procs").write_text(str(group.agent.agent_pid))
     group.agent.says("watching the node's pods fails: cannot start a thread")
     rig.signal_daemon(SIGKILL, group.name)
     group.agent.says("annotating the pod fails: cannot start a thread")
@@ -117,8 +117,9 @@ def test_the_watch_and_the_annotator_outlast_a_pids_limit(rig, cluster, token, p
     eventually(lambda: "was not found" in cluster.annotations(group.pod)["mps-agent.io/reason"])
 
 
-def test_a_pids_limit_at_the_start_is_waited_out(rig, cluster, pids_cgroup):
-    (pids_cgroup / "pids.max").write_text("1")
+@pytest.mark.parametrize("pids", ["1", "2"])  # room for the keeper, and for the agent too
+def test_a_pids_limit_at_the_start_is_waited_out(rig, cluster, pids_cgroup, pids):
+    (pids_cgroup / "pids.max").write_text(pids)
     enter = "sh", "-c", f'echo $$ >{pids_cgroup}/cgroup.procs && exec "$@"', "-"
     cluster.reserve(rig, pod := cluster.create(reservation_pod("starved")), prefix=enter)
     eventually(lambda: int((pids_cgroup / "pids.events").read_text().split()[1]) >= 5)
@@ -131,7 +132,10 @@ def test_changes_become_events(rig, cluster, token):
     (rig.bin / "nvidia-cuda-mps-server").unlink()
     rig.signal_daemon(SIGKILL, group.name)
     assert "was not found" in eventually(lambda: cluster.events(group.pod, "MpsDown"))[0]
-    assert "1 died" in eventually(lambda: cluster.events(group.pod, "MpsDaemonRestarted"))[0]
+    assert (
+        "killed by SIGKILL"
+        in eventually(lambda: cluster.events(group.pod, "MpsDaemonRestarted"))[0]
+    )
 
 
 @pytest.mark.parametrize("tenant_stays", [False, True])

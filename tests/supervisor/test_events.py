@@ -1,0 +1,205 @@
+"""What a group records, and who is told that a server is gone."""
+
+import json
+import os
+from datetime import UTC, datetime, timedelta
+from signal import SIGCONT, SIGKILL, SIGSTOP
+
+import msgspec
+import pytest
+
+from mps_agent.model.events import MAX_BYTES, MAX_EVENTS, Event, History
+from mps_agent.model.paths import GroupPaths
+from mps_agent.mps import connections
+from mps_agent.mps.protocol import Server
+from mps_agent.rundir.history import MAX_REMOVED_GROUPS, groups_with_history, write_history
+from testbed.cluster import free_port
+from testbed.metrics import scrape, values
+from testbed.values import SHORT_FAULT
+from testbed.waiting import eventually
+
+
+def event(code, message="", pods=(), age=0):
+    return Event(datetime.now(UTC) - timedelta(hours=age), "gpu0", code, message, list(pods))
+
+
+def cut_off(status):
+    return [pid for v in status["violations"] if v["kind"] == "cut_off" for pid in v["pids"]]
+
+
+def seen(rig, *words):
+    """A client that outlives its server, once a probe has listed it."""
+    client = rig.client("--linger", *words)
+    record = rig.root / "gpu0/processes.json"
+    eventually(lambda: f'"client":{{"pid":{client.pid},' in record.read_text())
+    return client
+
+
+@pytest.mark.parametrize("size", [10, 1000])
+def test_a_noisy_cause_flushes_only_itself(size):
+    rare = [event("DaemonHung"), event("OverShare", pods=["a/quiet"]), event("GpuFault", "x" * 999)]
+    history = History()
+    for each in [*rare, *(event("OverShare", f"{n:{size}}", ["a/noisy"]) for n in range(500))]:
+        history = history.with_event(each)
+    assert (history.events[:3], history.events[-1]) == (rare, each)
+    assert len(history.events) <= MAX_EVENTS
+    assert len(msgspec.json.encode(history.events)) <= MAX_BYTES
+    assert history.counts == {"DaemonHung": 1, "OverShare": 501, "GpuFault": 1}
+
+
+def test_only_the_newest_removed_groups_keep_their_history(tmp_path):
+    (tmp_path / "live").mkdir()
+    for age, name in enumerate(["live", *(f"gone{n}" for n in range(MAX_REMOVED_GROUPS + 9))]):
+        write_history(paths := GroupPaths(tmp_path, name), History())
+        os.utime(paths.history, (age, age))
+    kept = {paths.name for paths in groups_with_history(tmp_path)}
+    assert kept == {"live", *(f"gone{n}" for n in range(8, MAX_REMOVED_GROUPS + 9))}
+
+
+def test_one_record_feeds_log_history_and_metrics_and_outlasts_the_agent(rig):
+    words = "--thread-percentage=30", "--log-format=json", f"--metrics-port={(port := free_port())}"
+    agent = rig.run(*words)
+    rig.replaced(rig.signal_daemon(SIGKILL))
+    rig.replaced(rig.signal_daemon(SIGSTOP))
+    rig.control("set_default_active_thread_percentage 90")
+    rig.event("LimitRepaired")
+    agent.says("LimitRepaired")
+    rig.wait(until=lambda status: "LimitRepaired" in status["event_counts"])
+    agent.stop(SIGKILL)
+    rig.run(*words)
+    rig.event("AgentRestarted")
+
+    codes = ["DaemonDied", "DaemonHung", "LimitRepaired", "AgentRestarted"]
+    found = [json.loads(line) for line in rig.cli("events", "--json").stdout.splitlines()]
+    assert [each["code"] for each in found] == codes
+    assert found[0].keys() >= {"time", "group", "code", "message", "pods", "pids"}
+    logged = [line for line in map(json.loads, agent.output.splitlines()) if "code" in line]
+    assert [(x["code"], x["message"]) for x in logged] == [
+        (x["code"], x["message"]) for x in found[:3]
+    ]
+    text = scrape(port)
+    assert [values(text, "events_total", code=code) for code in codes] == [[1]] * 4
+    assert sum(values(text, "restarts_total")) == 2
+
+
+def test_an_orderly_stop_is_no_event_and_an_outage_has_two(rig):
+    assert rig.run().stop() == 0
+    rig.run()
+    (server := rig.bin / "nvidia-cuda-mps-server").rename(away := rig.bin / "away")
+    rig.signal_daemon(SIGKILL)
+    rig.wait("down")
+    rig.heartbeats(2)
+    away.rename(server)
+    rig.event("Recovered")
+    assert [each["code"] for each in rig.events()] == ["DaemonDied", "ProgramMissing", "Recovered"]
+
+
+def test_a_server_that_keeps_failing_is_one_event(real):
+    real.run(state="degraded")
+    log = real.root / "gpu0/log/control.log"
+    eventually(lambda: log.read_text().count("exited with status") >= 3)
+    (failure,) = real.events()
+    assert (failure["code"], "no CUDA-capable" in failure["message"]) == ("ServerFailed", True)
+
+
+@pytest.mark.parametrize("when", ["between probes", "as the daemon dies", "without an agent"])
+def test_a_fault_that_no_probe_sees_names_culprit_and_victims(rig, when):
+    agent = rig.run()
+    agent.send_signal(SIGSTOP)
+    with (rig.root / "gpu0/log/control.log").open("a") as log:
+        log.write(SHORT_FAULT)
+    if when == "as the daemon dies":
+        rig.signal_daemon(SIGKILL)
+    agent.send_signal(SIGKILL if when == "without an agent" else SIGCONT)
+    if when == "without an agent":
+        agent.wait()
+        rig.run()
+    fault = rig.event("GpuFault")
+    assert fault["pids"] == [6100, 6150]
+    assert "pid 6100 caused a fatal GPU error, which also hit pid 6150" in fault["message"]
+    assert rig.wait("ready")["event_counts"]["GpuFault"] == 1
+
+
+@pytest.mark.parametrize("cause", ["killed server", "forced restart", "killed container"])
+def test_a_process_that_lost_its_server_is_cut_off_until_it_ends(sim, cause):
+    agent = sim.run()
+    client, status = seen(sim), sim.status()
+    server = status["servers"][0]["pid"]
+    if cause == "forced restart":
+        assert sim.cli("restart", "gpu0", "--force").returncode == 0
+    elif cause == "killed server":
+        os.kill(server, SIGKILL)
+    else:
+        agent.stop(SIGKILL)
+        for pid in (status["daemon_pid"], server):
+            os.kill(pid, SIGKILL)
+        agent = sim.run()
+    assert cut_off(sim.wait("ready", until=cut_off)) == [client.pid]
+    assert sim.event("ServerLost")["pids"] == sim.event("CutOff")["pids"] == [client.pid]
+
+    agent.stop(SIGKILL)  # the next agent knows it too, and it is no news
+    sim.run()
+    counts = sim.heartbeats(2)["event_counts"]
+    assert (cut_off(sim.status()), counts["ServerLost"], counts["CutOff"]) == ([client.pid], 1, 1)
+    assert sim.cli("restart", "gpu0").returncode == 0  # it has nothing left to lose
+    client.stop()
+    sim.wait(until=lambda status: not status["violations"])
+
+
+def test_a_client_that_came_and_was_cut_off_between_two_probes(sim):
+    agent = sim.run()
+    sim.heartbeats(1)
+    agent.send_signal(SIGSTOP)
+    while sim.front_end("x\n").stdout == "":  # a probe may have been under way
+        pass
+    client = sim.client("--linger")
+    os.kill(sim.status()["servers"][0]["pid"], SIGKILL)
+    client.says("is gone")
+    agent.send_signal(SIGCONT)
+    assert cut_off(sim.wait(until=cut_off)) == [client.pid]
+
+
+def test_no_one_is_cut_off_when_a_server_ends_for_want_of_clients(sim):
+    sim.run("--no-multi-user")
+    seen(sim, "--uid=1000").stop()  # the server of uid 0 made way for it
+    orphaned = seen(sim, "--uid=1001")
+    sim.signal_daemon(SIGKILL)
+    sim.wait("degraded", reason="outlived")
+    orphaned.stop()
+    sim.wait("ready")
+    assert sim.cli("restart", "gpu0", "--force").returncode == 0
+    assert not {"ServerLost", "CutOff"} & sim.heartbeats(1)["event_counts"].keys()
+
+
+def test_a_process_gets_time_to_exit_when_its_server_makes_way(rig, monkeypatch):
+    server, client = rig.spawn("sleep", 600), rig.spawn("sleep", 600)
+    known = connections.Connections()
+    known.note_probe([Server(server.pid, "ACTIVE", object(), (client.pid,))])
+    known.note_log(
+        "[2026-01-02 03:00:00.700 Control 5] NEW CLIENT 7 from user 9: Server is not ready"
+    )
+    server.stop()
+    assert (known.take_losses(), known.cut_off) == ([], set())
+    monkeypatch.setattr(connections, "EXIT_WITHIN", 0)
+    assert (len(known.take_losses()), known.cut_off) == (1, {client.pid})
+
+
+def test_the_command_filters_follows_and_survives_a_bad_file(sim):
+    sim.run()
+    paths = GroupPaths(sim.root, "gone")
+    old, new = event("Evicted", "at 03:00", age=3), event("GpuFault", "\x1b[2Jboom", ["a/b"])
+    write_history(paths, History(events=[old, new]))
+    assert sim.cli("events", "gone").stdout.count("\n") == 2
+    assert sim.cli("events", "--since=2h").stdout.endswith("GpuFault  \\x1b[2Jboom (pods: a/b)\n")
+    assert sim.cli("events", "gpu0").stderr == "No events.\n"
+    assert [sim.cli("events", word).returncode for word in ("--since=2", "nope")] == [2, 2]
+
+    follower = sim.start("events", "--follow", "--since=1h")
+    follower.says("boom")
+    (bad := GroupPaths(sim.root, "gpu0").history).write_text('{"version": 2}')
+    result = sim.cli("events")
+    assert (result.returncode, "format 2" in result.stderr, "boom" in result.stdout) == (1, 1, 1)
+    sim.signal_daemon(SIGKILL)
+    follower.says("DaemonDied")
+    assert (follower.output.count("boom"), "03:00" in follower.output) == (1, False)
+    assert bad.with_name("gpu0.json.unread.1").read_text() == '{"version": 2}'
