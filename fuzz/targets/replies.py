@@ -26,7 +26,7 @@ class Pipe:
     def __init__(self, replies):
         self._replies = itertools.cycle(replies)
 
-    async def ask(self, *commands):
+    async def ask(self, *commands, deadline=None):
         assert all(map(is_sendable, commands))
         assert all(re.fullmatch(r"[a-z_]+( [0-9]+)*( [1-9][0-9]*M)?", each) for each in commands)
         markers = [f"agent-mark-9d41c7-{number}" for number in range(len(commands) + 1)]

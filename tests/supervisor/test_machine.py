@@ -54,7 +54,7 @@ def test_a_dead_daemon_is_replaced_without_delay_and_is_not_ready_before_its_lim
 
 def test_only_misses_in_a_row_mean_hung():
     miss = sm.Timer(), sm.Missed(Reason())
-    m, _ = after(*READY, *miss, *miss, sm.Timer(), sm.Blocked(Reason()), *miss, *miss)
+    m, _ = after(*READY, *miss, sm.Timer(), sm.Blocked(Reason()), *miss)
     assert (m.phase, state(m)) == (Phase.RUNNING, State.DEGRADED)
     m, action = after(*miss, m=m)
     assert (action, dict(m.restarts)) == (Action.RETIRE, {"hung": 1})

@@ -137,7 +137,7 @@ def test_a_reservation_in_the_pool_becomes_ours(api):
     spec = api.create(reservation_pod("g"))["spec"]
     assert (spec["hostPID"], spec["priority"], spec["terminationGracePeriodSeconds"]) == (
         True,
-        10**9,
+        2000001000,  # system-node-critical
         300,
     )
     assert spec["containers"][0]["command"] == ["mps-agent", "reserve"]
