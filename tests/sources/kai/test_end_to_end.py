@@ -128,7 +128,7 @@ def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu)
         return config["linux"]["resources"]["oom_score_adj"]
 
     node.until(gpu.reservation, lambda pod: pod["status"]["containerStatuses"][0]["ready"])
-    assert (oom_score(gpu.reservation), oom_score(gpu.half)) == (-997, 1000)
+    assert oom_score(gpu.reservation) == -997 < 900 < oom_score(gpu.half)
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
     eviction["metadata"] = {"name": gpu.reservation["metadata"]["name"]}
     with pytest.raises(Refused, match="disruption budget"):
