@@ -81,6 +81,19 @@ class KaiSettings(Settings):
     kai_namespace = text(KAI_NAMESPACE, "NAME", "Where KAI keeps reservation pods.")
 
 
+class ClusterSettings(KaiSettings):
+    """A command that also works from outside the nodes takes these settings."""
+
+    cluster = flag("Work on the cluster's groups, through the API server.")
+    kubeconfig = text(None, "FILE", "With --cluster: as for kubectl.")
+    context = text(None, "NAME", "With --cluster: the kubeconfig's context to use.")
+    agent_namespace = text(None, "NAME", "Where the chart is. Default: found by its pods.")
+
+    def check(self) -> None:
+        if (self.kubeconfig or self.context) and not self.cluster:
+            raise UsageError("--kubeconfig and --context choose a cluster. Add --cluster.")
+
+
 class ServiceSettings(Settings):
     """Every long-running command takes these settings."""
 

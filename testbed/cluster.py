@@ -13,6 +13,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from testbed import parts
+from testbed.pod_network import PodNetwork
 from testbed.waiting import eventually
 
 KAI = "kai-resource-reservation"
@@ -202,6 +203,7 @@ class Cluster(Kube):
         self.tools = parts.kubernetes()
         self.dir = Path(tempfile.mkdtemp(prefix="mps-k8s-", dir="/tmp"))
         self.port, self.processes = free_port(), []
+        self._pod_network = PodNetwork()
         self.cert, key = certificate(self.dir, "apiserver")
         self.admin_token = uuid4().hex
         self.headers = {"Authorization": f"Bearer {self.admin_token}"}
@@ -232,9 +234,10 @@ class Cluster(Kube):
 
     def _start(self, command):
         program, *arguments = command.split()
+        env = {"HTTP_PROXY": f"http://127.0.0.1:{self._pod_network.port}"}
         with (self.dir / "log").open("ab") as log:
             argv = [self.tools / program, *arguments]
-            self.processes.append(subprocess.Popen(argv, stdout=log, stderr=log))
+            self.processes.append(subprocess.Popen(argv, stdout=log, stderr=log, env=env))
 
     def _ready(self):
         with contextlib.suppress(OSError, Refused):
@@ -244,6 +247,7 @@ class Cluster(Kube):
         for process in self.processes:
             process.kill()
             process.wait()
+        self._pod_network.close()
         shutil.rmtree(self.dir)
 
     def connect(self):

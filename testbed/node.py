@@ -10,11 +10,12 @@ import json
 import os
 import shutil
 import socket
+from pathlib import Path
 from uuid import uuid4
 
 from testbed import parts
 from testbed.cluster import KAI, Kube, kai_objects, reservation_pod, tenant_pod
-from testbed.rig import uuid
+from testbed.rig import MPS_AGENT, uuid
 from testbed.sandbox import TESTBED, Sandbox
 from testbed.waiting import eventually
 
@@ -83,6 +84,11 @@ class Node(Kube):
 
     def kubectl(self, *words, **options):
         return self.box.inside("kubectl", *words, **options).stdout
+
+    def mps(self, *words):
+        """`kubectl mps`, with the working tree's plugin."""
+        path = f"PATH={Path(MPS_AGENT).parent}:{parts.kubernetes()}"
+        return self.box.inside("env", path, "kubectl", "mps", *words, check=False)
 
     def helm(self, *settings, check=True, chart=CHART):
         """Install, or upgrade to exactly these settings."""

@@ -102,6 +102,13 @@ node:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {memory: 256Mi}
 
+# Who may use `kubectl mps`, as RBAC subjects: [{kind: Group, name: sre}].
+access:
+  # status, events and doctor. They can read every pod's spec.
+  viewers: []
+  # The same, and restart.
+  operators: []
+
 # serviceMonitor and rules need the Prometheus Operator; dashboard is for Grafana's sidecar.
 monitoring:
   serviceMonitor: false

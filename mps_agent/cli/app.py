@@ -38,10 +38,11 @@ def _main(
     """
 
 
-def build(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+def build(commands: Sequence[str] = COMMANDS, completion: bool = True) -> typer.Typer:
     app = typer.Typer(
         callback=_main,
         no_args_is_help=True,
+        add_completion=completion,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -58,8 +59,12 @@ def build(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 def dispatch(arguments: Sequence[str]) -> None:
     # Building only the command that was named keeps start-up flat as commands are added.
     app = build(arguments[:1]) if arguments and arguments[0] in COMMANDS else build()
+    invoke(app, arguments, "mps-agent")
+
+
+def invoke(app: typer.Typer, arguments: Sequence[str], program: str) -> None:
     try:
-        app(list(arguments), prog_name="mps-agent")
+        app(list(arguments), prog_name=program)
     except AgentError as error:
         print(f"mps-agent: {plain(str(error), 4000)}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -9,15 +9,14 @@ from typing import Annotated
 import msgspec
 from typer import Exit, Option
 
-from mps_agent.cli.options import Json, OneGroup, existing_group, with_settings
+from mps_agent.cli.options import AnyGroup, Json, existing_group, with_settings
 from mps_agent.cli.requests import remark
-from mps_agent.linux.documents import BadFile
 from mps_agent.model import parsing
 from mps_agent.model.events import Event
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.text import listing, plain
-from mps_agent.rundir.history import groups_with_history, read_history
-from mps_agent.settings import Settings
+from mps_agent.rundir.history import groups_with_history, read_events
+from mps_agent.settings import ClusterSettings
 
 # The events that could be read, and a message for each place that could not.
 Reader = Callable[[], tuple[list[Event], list[str]]]
@@ -25,8 +24,8 @@ Reader = Callable[[], tuple[list[Event], list[str]]]
 
 @with_settings
 def events(
-    settings: Settings,
-    group: OneGroup = None,
+    settings: ClusterSettings,
+    group: AnyGroup = None,
     json: Json = False,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on as more happen.")] = False,
     since: Annotated[
@@ -42,10 +41,17 @@ def events(
     Examples:
       mps-agent events --since 2h
       mps-agent events gpu0 --follow --json
+      kubectl mps events team-a/trainer-0
     """
     age = None if since is None else parsing.age(since)
-    read = _local_reader(settings.root, group)
     began = 0 if age is None else datetime.now(UTC).timestamp() - age
+    read: Reader
+    if settings.cluster:
+        from mps_agent.tools.cluster.events import EventReader
+
+        read = EventReader(settings, group, began).read
+    else:
+        read = _local_reader(settings.root, group)
     shown: set[bytes] = set()
     said: list[str] = []
     while True:
@@ -65,7 +71,7 @@ def events(
             if not (found or problems or json):
                 remark("No events.")
             raise Exit(1 if problems else 0)
-        time.sleep(0.25)
+        time.sleep(2 if settings.cluster else 0.25)
 
 
 def event_line(event: Event) -> str:
@@ -83,13 +89,6 @@ def _local_reader(root: Path, group: str | None) -> Reader:
         existing_group(root, only.name)
 
     def read() -> tuple[list[Event], list[str]]:
-        found = []
-        problems = []
-        for paths in [only] if only else groups_with_history(root):
-            try:
-                found += read_history(paths).events
-            except BadFile as error:
-                problems.append(str(error))
-        return found, problems
+        return read_events([only] if only else groups_with_history(root))
 
     return read

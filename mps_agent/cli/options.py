@@ -98,6 +98,14 @@ Group = Annotated[
 OneGroup = Annotated[
     str | None, Argument(metavar="[GROUP]", help="Only this group.", autocompletion=_complete_group)
 ]
+AnyGroup = Annotated[
+    str | None,
+    Argument(
+        metavar="[GROUP]",
+        help="Only this group. With --cluster also NODE/GROUP, a GPU's UUID or NAMESPACE/POD.",
+        autocompletion=_complete_group,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Root = Annotated[Path, option(Settings.root)]
 Memory = Annotated[str | None, option(AgentSettings.memory_limit)]

@@ -4,24 +4,26 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mps_agent.cli.options import OneGroup, Root, existing_group
+from mps_agent.cli.options import AnyGroup, existing_group, with_settings
 from mps_agent.cli.requests import Drain, Force, Timeout, drain_timeout, remark, send
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.status import State
+from mps_agent.model.text import plain
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import groups_under, read_status
+from mps_agent.settings import ClusterSettings
 
 
+@with_settings
 def restart(
-    group: OneGroup = None,
+    settings: ClusterSettings,
+    group: AnyGroup = None,
     every: Annotated[
         bool, Option("--all", envvar="MPS_AGENT_ALL", help="Every group, one after another.")
     ] = False,
     force: Force = False,
     drain: Drain = False,
     timeout: Timeout = None,
-    root: Root = DEFAULT_ROOT,
 ) -> None:
     """Replace a group's daemon, and wait for its limits.
 
@@ -31,10 +33,19 @@ def restart(
     Examples:
       mps-agent restart gpu0
       mps-agent restart --all --drain --timeout 600
+      kubectl mps restart node7/gpu0 --drain
     """
+    root = settings.root
+    if settings.cluster and (every or group is None):
+        raise UsageError("name one group: in a cluster, groups are restarted one at a time.")
     if every == (group is not None):
         raise UsageError("name one group, or give --all.")
     request = admin.Restart(force, drain, drain_timeout(timeout, drain))
+    if settings.cluster and group is not None:
+        from mps_agent.tools.cluster.restart import restart_in_cluster
+
+        print(plain(restart_in_cluster(settings, group, request, remark)))
+        return
     if group is not None:
         send(existing_group(root, group), request)
         return

@@ -14,7 +14,7 @@ from mps_agent.model.text import plain
 def show(content: RenderableType) -> None:
     console = Console(highlight=False)
     if console.is_terminal:
-        console.print(content)
+        console.print(content, crop=False)
     else:
         print(_piped(content))
 

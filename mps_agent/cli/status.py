@@ -3,94 +3,136 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
+from msgspec import Struct
 from typer import Exit, Option
 
-from mps_agent.cli.options import (
-    Json,
-    OneGroup,
-    existing_group,
-    print_json,
-    with_settings,
-)
+from mps_agent.cli.events import event_line
+from mps_agent.cli.options import AnyGroup, Json, existing_group, print_json, with_settings
+from mps_agent.model.events import Event
 from mps_agent.model.status import VERSION, GroupStatus, State
 from mps_agent.model.text import plain
+from mps_agent.rundir.history import read_events
 from mps_agent.rundir.status import read_all, read_status
-from mps_agent.settings import KaiSettings
+from mps_agent.settings import ClusterSettings
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+LAST_EVENTS = 5
+
+
+class Look(Struct, frozen=True, omit_defaults=True):
+    """This is one look at the groups, as `--json` prints it."""
+
+    version: int
+    groups: Sequence[GroupStatus]
+    events: Sequence[Event] | None = None  # only for a single group
+    problems: Sequence[Any] | None = None  # only with --cluster
+
 
 @with_settings
 def status(
-    settings: KaiSettings,
-    group: OneGroup = None,
+    settings: ClusterSettings,
+    group: AnyGroup = None,
     json: Json = False,
     watch: Annotated[
         bool, Option("--watch", "-w", help="A live view; with --json, one line at each look.")
-    ] = False,
-    cluster: Annotated[
-        bool, Option("--cluster", help="Every KAI group in the cluster, through the API server.")
     ] = False,
 ) -> None:
     """Show each group's state, limits and clients.
 
     Exits 0 only if every listed group is ready. It never touches a daemon, so it works while
-    daemon or agent is hung or dead.
+    daemon or agent is hung or dead. For a single group, it also shows the last events.
 
     \b
     Examples:
       mps-agent status
       mps-agent status gpu0 --watch
+      kubectl mps status team-a/trainer-0
     """
-    root = settings.root
-    kai_namespace = settings.kai_namespace
-    only = None if cluster or group is None else existing_group(root, group)
+    cluster = settings.cluster
+    read = (_cluster_reader if cluster else _local_reader)(settings, group)
     nothing = (
-        f"No reservation pods in namespace {kai_namespace}."
+        f"No groups: no reservation pods in namespace {settings.kai_namespace}, and no other agent."
         if cluster
-        else f"No groups in {root}. Start `mps-agent run`, or check --root."
+        else f"No groups in {settings.root}. Start `mps-agent run`, or check --root."
     )
 
-    def read() -> Sequence[GroupStatus]:
-        if cluster:
-            from mps_agent.tools.cluster import cluster_status
-
-            return cluster_status(kai_namespace, settings.group_label, group)
-        return [read_status(only)] if only else read_all(root)
-
-    def view(groups: Sequence[GroupStatus]) -> "RenderableType":
+    def view(look: Look) -> "RenderableType":
         from mps_agent.cli import tables
 
-        layout = tables.cluster if cluster else tables.detail if only else tables.overview
-        return layout(groups) if groups else tables.text(nothing)
+        return _layout(look) if look.groups else tables.text(nothing)
 
     if watch:
         _watch(read, None if json else view, interval=10 if cluster else 1)
-    groups = read()
+    look = read()
     if json:
-        print_json({"version": VERSION, "groups": groups})
-    elif groups:
+        print_json(look)
+    elif look.groups:
         from mps_agent.cli.screen import show
 
-        show(view(groups))
+        show(view(look))
     else:
-        print(plain(nothing), file=sys.stderr)
-    raise Exit(0 if groups and all(each.state is State.READY for each in groups) else 1)
+        for line in (nothing, *map(str, look.problems or ())):
+            print(plain(line), file=sys.stderr)
+    raise Exit(0 if look.groups and all(each.state is State.READY for each in look.groups) else 1)
+
+
+def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], Look]:
+    if group is None:
+        return lambda: Look(VERSION, read_all(settings.root))
+    paths = existing_group(settings.root, group)
+    return lambda: Look(VERSION, [read_status(paths)], read_events([paths])[0][-LAST_EVENTS:])
+
+
+def _cluster_reader(settings: ClusterSettings, name: str | None) -> Callable[[], Look]:
+    import asyncio
+
+    from mps_agent.tools.cluster import events
+    from mps_agent.tools.cluster.view import Cluster
+
+    async def read() -> Look:
+        cluster = Cluster(settings)
+        view = await cluster.look(name)
+        if name is None:
+            return Look(VERSION, view.groups, problems=view.problems)
+        (group,) = view.groups
+        # A node that has just failed to answer is not waited for a second time.
+        answered = group.node and not any(problem.nodes for problem in view.problems)
+        queries = {str(group.node): {"group": group.name}} if answered else {}
+        found, problems = await events.read_events(cluster, view.install, queries)
+        return Look(VERSION, view.groups, found[-LAST_EVENTS:], view.problems + problems)
+
+    return lambda: asyncio.run(read())
+
+
+def _layout(look: Look) -> "RenderableType":
+    from rich.console import Group
+
+    from mps_agent.cli import cluster_table, tables
+
+    if look.events is None:
+        if look.problems is None:
+            return tables.overview(look.groups)
+        return cluster_table.overview(look.groups, look.problems)
+    if look.problems is None:
+        detail = tables.detail(look.groups)
+    else:
+        detail = cluster_table.detail(look.groups[0], look.problems)
+    lines = ["", "Last events:", *map(event_line, look.events)] if look.events else []
+    return Group(detail, *map(tables.text, lines))
 
 
 def _watch(
-    read: Callable[[], Sequence[GroupStatus]],
-    view: Callable[[Sequence[GroupStatus]], "RenderableType"] | None,
-    interval: float,
+    read: Callable[[], Look], view: Callable[[Look], "RenderableType"] | None, interval: float
 ) -> NoReturn:
     if view:
         from mps_agent.cli.screen import keep_showing
 
         keep_showing(lambda: view(read()), interval)
     while True:
-        print(msgspec.json.encode({"version": VERSION, "groups": read()}).decode(), flush=True)
+        print(msgspec.json.encode(read()).decode(), flush=True)
         time.sleep(interval)

@@ -43,14 +43,19 @@ def _limits(group: GroupStatus) -> list[str | None]:
     return [f"{cell}?" if cell and old else cell for cell in cells]
 
 
+def colour(state: State) -> str:
+    return _COLOURS.get(state, "yellow")
+
+
 def _state(group: GroupStatus) -> Text:
-    return text(group.state, _COLOURS.get(group.state, "yellow"))
+    return text(group.state, colour(group.state))
 
 
 def overview(groups: Sequence[GroupStatus]) -> RenderableType:
     headings = ["GROUP", "STATE", "GPU", "MEMORY", "THREADS", "CLIENTS", "RESTARTS"]
     rows: list[list[object]] = [
-        [g.name, _state(g), g.gpu.name, *_limits(g), len(g.clients), g.restarts] for g in groups
+        [g.full_name, _state(g), g.gpu.name, *_limits(g), len(g.clients), g.restarts]
+        for g in groups
     ]
     if any(group.tenants_known is not None for group in groups):
         headings.insert(-2, "PODS")
@@ -60,10 +65,16 @@ def overview(groups: Sequence[GroupStatus]) -> RenderableType:
 
 
 def _with_notes(grid: Table, groups: Sequence[GroupStatus]) -> RenderableType:
-    notes = [text(f"{group.name}: {note}") for group in groups for note in _notes(group)]
+    lines = [text(note) for note in notes(groups)]
+    return Group(grid, *([Text(), *lines] if lines else []))
+
+
+def notes(groups: Sequence[GroupStatus]) -> list[str]:
+    """Return what a row cannot say, as lines to put below the table."""
+    lines = [f"{group.full_name}: {note}" for group in groups for note in _notes(group)]
     if any(group.simulated for group in groups):
-        notes.append(text("Simulated GPUs are in use: nothing real is limited on them."))
-    return Group(grid, *([Text(), *notes] if notes else []))
+        lines.append("Simulated GPUs are in use: nothing real is limited on them.")
+    return lines
 
 
 def _notes(group: GroupStatus) -> Iterable[str]:
@@ -145,14 +156,6 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     if processes:
         parts += [Text(), table(("PID", "MPS", "MEMORY", "SM", "OWNER", "COMMAND"), processes)]
     return Group(*parts)
-
-
-def cluster(groups: Sequence[GroupStatus]) -> RenderableType:
-    rows = [
-        (g.node, g.name, _state(g), sum(t.mps for t in g.tenants), len(g.tenants), g.agent_version)
-        for g in groups
-    ]
-    return _with_notes(table(("NODE", "GROUP", "STATE", "MPS", "PODS", "VERSION"), rows), groups)
 
 
 def diagnosis(report: "Report") -> RenderableType:

@@ -6,10 +6,11 @@ replies are decoded into our own few fields instead.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
 import msgspec
@@ -61,8 +62,9 @@ def pod_path(namespace: str, name: str = "") -> str:
 class Api:
     """This client's methods block, unless they are coroutines. They raise only AgentError."""
 
-    def __init__(self) -> None:
-        self._client = _load_client()
+    def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
+        self._load = functools.partial(_load_client, kubeconfig, context)
+        self._client = self._load()
         self._calls = asyncio.Semaphore(MAX_CALLS)
 
     async def get_pod(self, namespace: str, name: str) -> Pod | None:
@@ -110,9 +112,11 @@ class Api:
         query: Mapping[str, str] | None = None,
         body: object = None,
     ) -> T:
+        """Make one request, and decode its JSON into `reply`. `bytes` takes the body as it is."""
+
         def request() -> T:
             with self._open(method, path, query or {}, body, TIMEOUT) as response:
-                return _decode(response.data, reply)
+                return cast(T, response.data) if reply is bytes else _decode(response.data, reply)
 
         def ended(call: "asyncio.Future[T]") -> None:
             self._calls.release()
@@ -155,7 +159,7 @@ class Api:
             with contextlib.closing(response):
                 if response.status == 401:
                     with contextlib.suppress(UsageError):
-                        self._client = _load_client()  # the token may have been rotated
+                        self._client = self._load()  # the token may have been rotated
                 if response.status >= 300:
                     retry_after = response.headers.get("Retry-After", "")
                     raise _refusal(response.status, response.data, retry_after)
@@ -174,24 +178,26 @@ async def in_api_thread(function: Callable[[], T]) -> T:
         ) from error
 
 
-def _load_client() -> Any:
+def _load_client(kubeconfig: str | None, context: str | None) -> Any:
     from kubernetes import client, config
 
     logging.getLogger("urllib3").setLevel(logging.ERROR)
     settings = client.Configuration()
+    path = kubeconfig or os.environ.get("KUBECONFIG")  # the library reads it only at import
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG"):
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not (path or context):
             config.load_incluster_config(settings)
         else:
-            path = os.environ.get("KUBECONFIG")  # the library reads it only when it is imported
-            config.load_kube_config(path, client_configuration=settings, persist_config=False)
+            config.load_kube_config(path, context, settings, persist_config=False)
     except Exception as error:  # the loader lets YAML, key and file errors through as they are
+        cure = "Run in a pod with a service account token, or set KUBECONFIG."
+        if kubeconfig or context:
+            cure = "Check --kubeconfig and --context; `kubectl config get-contexts` lists them."
         raise UsageError(
-            f"cannot load Kubernetes credentials ({' '.join(str(error).split())}). "
-            "Run in a pod with a service account token, or set KUBECONFIG."
+            f"cannot load Kubernetes credentials ({' '.join(str(error).split())}). {cure}"
         ) from error
     settings.retries = False  # callers retry, and say so
-    settings.connection_pool_maxsize = 16
+    settings.connection_pool_maxsize = MAX_CALLS
     api = client.ApiClient(settings)
     api.user_agent = f"mps-agent/{__version__}"
     return api

@@ -17,6 +17,16 @@ REASON_CODE = "mps-agent.io/reason-code"
 GPU_MEMORY = "mps-agent.io/gpu-memory-mib"
 VERSION = "mps-agent.io/version"
 SIMULATED = "mps-agent.io/simulated"
+SETTINGS = "mps-agent.io/settings"  # the chart's checksum; the webhook's pods have the present one
+
+# Requests to an agent, on its own pod. A group's name follows each prefix.
+TAKES_REQUESTS = "mps-agent.io/takes-requests"
+REQUEST_PREFIX = "request.mps-agent.io/"
+ANSWER_PREFIX = "answer.mps-agent.io/"
+
+# The labels of the chart's pods.
+CHART_SELECTOR = "app.kubernetes.io/name=mps-agent"
+COMPONENT = "app.kubernetes.io/component"
 
 # What the webhook stamps on a tenant.
 GROUP_STAMP = "mps-agent.io/group"
@@ -34,4 +44,5 @@ STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, HAMI_STAMP)
 VOLUME = "mps-agent"
 GATE = "mps-agent-gate"
 GROUP_VARIABLE = "MPS_AGENT_GROUP"
+SETTINGS_VARIABLE = "MPS_AGENT_SETTINGS_CHECKSUM"
 RESERVED_GPU_VARIABLE = "MPS_AGENT_RESERVED_GPU"

@@ -54,6 +54,18 @@ class Variable(Struct, frozen=True):
     name: str = ""
 
 
+class Port(Struct, frozen=True, rename="camel"):
+    """This is the API's ContainerPort."""
+
+    container_port: int = 0
+
+
+class Resources(Struct, frozen=True):
+    """This is the API's ResourceRequirements."""
+
+    limits: dict[str, object] = {}
+
+
 class Container(Struct, frozen=True, rename="camel"):
     """This is one container in a pod's spec."""
 
@@ -61,6 +73,9 @@ class Container(Struct, frozen=True, rename="camel"):
     env: tuple[Variable, ...] = ()
     volume_mounts: tuple[Mount, ...] = ()
     security_context: Security = Security()
+    image: str = ""
+    ports: tuple[Port, ...] = ()
+    resources: Resources = field(default_factory=Resources)
 
 
 class Spec(Struct, frozen=True, rename="camel"):
@@ -82,12 +97,22 @@ class ContainerStatus(Struct, frozen=True):
     state: dict[str, object] = {}
 
 
+class Condition(Struct, frozen=True):
+    """This is the API's PodCondition."""
+
+    type: str = ""
+    status: str = ""
+    message: str = ""
+
+
 class Status(Struct, frozen=True, rename="camel"):
     """This is the API's PodStatus."""
 
     phase: str = "Pending"
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
+    conditions: tuple[Condition, ...] = ()
+    message: str = ""
 
 
 class Pod(Struct, frozen=True):

@@ -49,6 +49,12 @@ class Code(StrEnum):
     STATUS_UNREADABLE = "StatusUnreadable"
     RESERVATION_WITHOUT_MPS = "ReservationWithoutMps"
     UNKNOWN = "Unknown"
+    # `--cluster` gets no news, or only some, from a node service.
+    NODE_SILENT = "NodeSilent"
+    NO_NODE_SERVICE = "NoNodeService"
+    OLD_NODE_SERVICE = "OldNodeService"
+    FORBIDDEN = "Forbidden"
+    HISTORY_UNREADABLE = "HistoryUnreadable"
 
 
 class Reason(Struct, frozen=True):

@@ -44,6 +44,7 @@ class State(StrEnum):
     STOPPING = "stopping"
     STOPPED = "stopped"
     UNSUPERVISED = "unsupervised"
+    UNKNOWN = "unknown"  # only `status --cluster` says this, of a node that it cannot ask
 
 
 class Gate(Enum):
@@ -159,8 +160,17 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     waiting_clients: list[Whole] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
     tenants_known: bool | None = None  # None where limits do not follow tenants
-    node: str | None = None  # these two only in `status --cluster`
+    # Only in `status --cluster`:
+    node: str | None = None
     reservation: str | None = None
+    agent_pod: str | None = None  # as NAMESPACE/NAME
+    live: bool | None = None  # whether the node service has just confirmed `state`
+    outdated: str | None = None  # "version" or "settings", where a new pod would have others
+
+    @property
+    def full_name(self) -> str:
+        """The name that tells this group from all others in a cluster."""
+        return f"{self.node}/{self.name or '*'}" if self.node else self.name
 
     @property
     def limits_unverified_for(self) -> float | None:

@@ -7,6 +7,7 @@ from mps_agent.linux.logs import log
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
 from mps_agent.model.errors import UsageError
+from mps_agent.node.routes import routes
 from mps_agent.node.sweep import Sweeper
 from mps_agent.settings import NodeSettings
 from mps_agent.supervisor.metrics import serve_group_metrics
@@ -14,7 +15,7 @@ from mps_agent.supervisor.metrics import serve_group_metrics
 
 async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     tasks = Tasks()
-    serve_group_metrics(settings, settings.port, tasks)
+    serve_group_metrics(settings, settings.port, tasks, routes=routes(settings.root))
     log.info("serving metrics for %s on port %d", settings.root, settings.port)
     try:
         tasks.keep("sweeping", Sweeper(Api(), settings, os.getenv("NODE_NAME")).run)

@@ -6,13 +6,14 @@ pod, which is just when someone asks what happened to that pod.
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from mps_agent.linux import files
-from mps_agent.linux.documents import read_document
-from mps_agent.model.events import MAX_BYTES, History
+from mps_agent.linux.documents import BadFile, read_document
+from mps_agent.model.events import MAX_BYTES, Event, History
 from mps_agent.model.paths import GroupPaths, histories, is_group_name
 
 MAX_REMOVED_GROUPS = 64
@@ -24,6 +25,18 @@ def read_history(paths: GroupPaths) -> History:
         return read_document(paths.history, History, 2 * MAX_BYTES)[0]
     except FileNotFoundError:
         return History()
+
+
+def read_events(groups: Iterable[GroupPaths]) -> tuple[list[Event], list[str]]:
+    """Return the groups' events, and a message for each history that cannot be read."""
+    found = []
+    problems = []
+    for paths in groups:
+        try:
+            found += read_history(paths).events
+        except BadFile as error:
+            problems.append(str(error))
+    return found, problems
 
 
 def groups_with_history(root: Path) -> list[GroupPaths]:

@@ -15,7 +15,7 @@ from mps_agent.model.text import plain
 from mps_agent.rundir.heartbeat import heartbeat_age
 from mps_agent.rundir.status import read_all, read_status
 from mps_agent.settings import ServiceSettings
-from mps_agent.supervisor.scraping import serve_metrics
+from mps_agent.supervisor.scraping import Routes, serve_metrics
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "requested")
 # Name, without `mps_agent_`, to help text.
@@ -135,11 +135,15 @@ class GroupCollector(Collector):
 
 
 def serve_group_metrics(
-    settings: ServiceSettings, port: int, tasks: Tasks, only: str | None = None
+    settings: ServiceSettings,
+    port: int,
+    tasks: Tasks,
+    only: str | None = None,
+    routes: Routes | None = None,
 ) -> None:
     """Serve the metrics of every group under the root, or of only one."""
     root = settings.root
     collector = GroupCollector(
         lambda: [read_status(GroupPaths(root, only))] if only else read_all(root)
     )
-    serve_metrics(collector, settings.address, port, tasks)
+    serve_metrics(collector, settings.address, port, tasks, routes)

@@ -5,7 +5,8 @@ The library's own server starts a thread for every connection, without a limit.
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from urllib.parse import parse_qsl
 
 from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app
 from prometheus_client.registry import Collector
@@ -13,19 +14,23 @@ from prometheus_client.registry import Collector
 from mps_agent.linux.listener import Connection, listen_on_port, serve_connections
 from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import SingleFlight
-from mps_agent.model.errors import AgentError
+from mps_agent.model.errors import AgentError, UsageError
 
 MAX_CONNECTIONS = 16
 MAX_REQUEST_BYTES = 1 << 14
 DEADLINE = 10.0  # for each of request, rendering and response
+# A route takes the query's parameters, and returns JSON.
+Routes = Mapping[str, Callable[[Mapping[str, str]], bytes]]
 
 
-def serve_metrics(collector: Collector, address: str | None, port: int, tasks: Tasks) -> None:
-    """Serve a collector's metrics at every path. They are rendered in a thread, one at a time."""
+def serve_metrics(
+    collector: Collector, address: str | None, port: int, tasks: Tasks, routes: Routes | None = None
+) -> None:
+    """Serve the routes, and metrics at every other path. Replies are made in one thread."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     registry.register(collector)
-    application = make_wsgi_app(registry)
+    application = _with_routes(make_wsgi_app(registry), routes or {})
     rendering = SingleFlight()
     try:
         listener = listen_on_port(address or "0.0.0.0", port)
@@ -43,6 +48,22 @@ def serve_metrics(collector: Collector, address: str | None, port: int, tasks: T
                     await loop.sock_sendall(connection.socket, response)
 
     tasks.keep("serving metrics", lambda: serve_connections(listener, answer, MAX_CONNECTIONS))
+
+
+def _with_routes(metrics: Callable[..., list[bytes]], routes: Routes) -> Callable[..., list[bytes]]:
+    def application(request: dict[str, str], start_response: Callable[..., None]) -> list[bytes]:
+        route = routes.get(request["PATH_INFO"])
+        if route is None:
+            return metrics(request, start_response)
+        try:
+            body = route(dict(parse_qsl(request["QUERY_STRING"])))
+        except UsageError as error:
+            start_response("400 Bad Request", [("Content-Type", "text/plain")])
+            return [str(error).encode(errors="replace")]
+        start_response("200 OK", [("Content-Type", "application/json")])
+        return [body]
+
+    return application
 
 
 async def _read_request(connection: Connection) -> dict[str, str] | None:

@@ -304,13 +304,13 @@ def test_hami_never_binds_a_pod_whose_limit_is_unknown(installed, api, sim):
         for label, forged in ((LABEL, None), (f"{LABEL}/x", "99g")):
             written = api.patch(pod, labels={label: labels[LABEL]}, annotations={key: forged})
             assert written["metadata"]["annotations"][key] == "11514m"
-        api.apply(one(objects, "ValidatingAdmissionPolicy"))
+        api.apply(one(objects, "ValidatingAdmissionPolicy", "mps-agent"))
         fixed, change = api.create(tenant_pod(gpu_memory="9000")), {"gpu-memory": "9"}
         path = f"{api.path(fixed)}?dryRun=All"
         eventually(lambda: refusal(api.call, "PATCH", path, {"metadata": {"annotations": change}}))
         assert "cannot change" in refusal(api.patch, pod, annotations={key: None})
     finally:
-        api.apply(one(installed.objects, "ValidatingAdmissionPolicy"))
+        api.apply(one(installed.objects, "ValidatingAdmissionPolicy", "mps-agent"))
         installed.point_at(installed.webhook.port)
         eventually(lambda: refusal(dry_run, api, tenant_pod(gpu_fraction="nonsense")) == "")
 

@@ -78,6 +78,12 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- end }}
 {{- end }}
 
+{{/* Of the values that shape a reservation, so that `status --cluster` can flag an older one. */}}
+{{- define "mps-agent.settingsChecksum" -}}
+{{- $values := list (omit .Values.reservation "failurePolicy") .Values.enforcement .Values.selinux .Values.root -}}
+{{ toJson $values | sha256sum | trunc 12 }}
+{{- end }}
+
 {{/* What a supervisor may do: see its tenants, tell them, and evict them only if that is on. */}}
 {{- define "mps-agent.supervisorRules" -}}
 pods: [list, watch]

@@ -17,6 +17,7 @@ spec:
   template:
     metadata:
       labels: {{- include "mps-agent.selector" "device-plugin" | nindent 8 }}
+      annotations: {mps-agent.io/takes-requests: "true"}
     spec:
       {{- include "mps-agent.pod" . | nindent 6 }}
       serviceAccountName: mps-agent-device-plugin
@@ -55,6 +56,7 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             {{- $defaults := dict "MPS_AGENT_ROOT" .Values.root "NVIDIA_VISIBLE_DEVICES" "all" }}
             {{- range $name, $value := merge (deepCopy $plugin.env) (include "mps-agent.enforcement" . | fromYaml) $defaults }}
             - {name: {{ $name | quote }}, value: {{ $value | toString | quote }}}

@@ -56,6 +56,7 @@ spec:
   template:
     metadata:
       labels: {{- include "mps-agent.selector" "webhook" | nindent 8 }}
+      annotations: {mps-agent.io/settings: {{ include "mps-agent.settingsChecksum" . | quote }}}
     spec:
       {{- include "mps-agent.pod" . | nindent 6 }}
       serviceAccountName: mps-agent-webhook
@@ -105,6 +106,7 @@ spec:
             {{- range $name, $value := merge (deepCopy .Values.reservation.env) (include "mps-agent.enforcement" . | fromYaml) }}
             - {{ printf "--reservation-env=%s=%v" $name $value | quote }}
             {{- end }}
+            - --reservation-env=MPS_AGENT_SETTINGS_CHECKSUM={{ include "mps-agent.settingsChecksum" . }}
             {{- if include "mps-agent.needsSysAdmin" . }}
             - --capability=SYS_ADMIN
             {{- end }}

@@ -8,6 +8,7 @@ from pathlib import Path
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.kubelet import Kubelet
+from mps_agent.k8s.requests import RequestServer
 from mps_agent.k8s.tenancy import TenantFollower, with_tenants
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import inode_of
@@ -49,6 +50,8 @@ class Plugin:
             self._events = Events(self._api)
             watch = PodWatch(self._api, os.environ["NODE_NAME"], ReserveSettings.resync.default)
             watch.start(self._tasks)
+            if uid := os.getenv("POD_UID"):
+                RequestServer(self._api, watch, uid, self._manager.groups.values).start(self._tasks)
         self._tenants = KubeletTenants(self._kubelet, watch, settings.shared_shm)
         self._allocator = Allocator(self._layout, self._manager, self._tenants, shm)
         self._endpoints: dict[str, Endpoint] = {}

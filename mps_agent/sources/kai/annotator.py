@@ -1,6 +1,7 @@
 """This module keeps the reservation pod's annotations in step with its group."""
 
 import asyncio
+import os
 from collections.abc import Callable
 
 from mps_agent import __version__
@@ -29,7 +30,10 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
         names.REASON: plain(status.reason),
         names.REASON_CODE: str(status.reason_code),
         names.VERSION: __version__,
+        names.TAKES_REQUESTS: "true",
     }
+    if checksum := os.getenv(names.SETTINGS_VARIABLE):
+        wanted[names.SETTINGS] = checksum
     if reserved_uuid in (None, status.gpu.uuid):
         wanted[names.GPU_UUID] = str(status.gpu.uuid)
         wanted[names.GPU_MEMORY] = str(status.gpu.memory_mib)

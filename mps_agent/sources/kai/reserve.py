@@ -11,6 +11,7 @@ from mps_agent.k8s import names
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Metadata, Pod, Spec
+from mps_agent.k8s.requests import RequestServer
 from mps_agent.k8s.retry import persist
 from mps_agent.k8s.tenancy import TenantFollower, with_tenants
 from mps_agent.k8s.watch import PodWatch
@@ -88,6 +89,7 @@ class Reservation:
         self._shutdown = ReservationShutdown(api, watch, pod, group, label)
         self._tasks.keep("annotating the pod", lambda: annotator.follow(group))
         watch.start(self._tasks)
+        RequestServer(api, watch, pod.metadata.uid, lambda: [group]).start(self._tasks)
         tenants = KaiTenants(watch, pod)
         gpus = self._backend.gpus
         TenantFollower(group, tenants, settings, gpus, events, pod.metadata).start(api)

@@ -35,7 +35,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """A report is the whole output of `doctor`."""
 
     version: int = 1
-    place: Literal["host", "reservation", "client"]
+    place: Literal["host", "reservation", "client", "cluster", "pod"]
     ok: bool
     summary: str
     limits: Limits | None = None  # a client's; None where it would not join MPS

@@ -64,7 +64,7 @@ def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
     for paths, status in zip(groups, statuses, strict=True):
         here = [each for each in processes if each.pipe == str(paths.pipe)]
         jammed = 0 < queued[paths.name] <= _log_backlog(paths)
-        for finding in (*_status(status), *_pipe(paths, status, here, jammed)):
+        for finding in (*check_status(status), *_pipe(paths, status, here, jammed)):
             yield replace(finding, group=paths.name)
     for process in processes:
         if process.is_daemon and Path(process.pipe).parents[1:2] != (root.absolute(),):
@@ -79,8 +79,9 @@ def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
         yield error("disk-full", f"{root} is full, so status and logs are lost", "Free some space.")
 
 
-def _status(status: GroupStatus) -> Iterator[Finding]:
-    name = status.name
+def check_status(status: GroupStatus) -> Iterator[Finding]:
+    """Yield what a group's status alone shows to be wrong."""
+    name = status.full_name
     if status.simulated:
         yield warning("simulated", "nothing real is limited", "Run without --simulate.")
     if status.state is State.STOPPED:

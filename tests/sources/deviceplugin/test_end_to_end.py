@@ -116,6 +116,16 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     node.gpu_processes()
 
 
+def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
+    name = f"{NAMESPACE}/{plugin.five['metadata']['name']}"
+    assert "gets 7680 MiB and 50% of threads" in node.mps("doctor", name).stdout
+    old = wait(node, "gpu0", dict)["daemon_pid"]
+    result = node.mps("restart", name, "--force")
+    assert "gives each client 7680 MiB" in result.stdout, result.stderr
+    (group,) = json.loads(node.mps("status", uuid(0), "--json").stdout)["groups"]
+    assert (group["live"], group["outdated"], group["daemon_pid"] != old) == (True, None, True)
+
+
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
@@ -154,6 +164,7 @@ def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node,
     install(node, [T4, "23028 8 0 NVIDIA A10G"], *settings)
     clear(node)
     assert node.ours("device-plugin")["metadata"]["uid"] == old["metadata"]["uid"]
+    eventually(lambda: "(old settings)" in node.mps("status").stdout, timeout=60)
     node.delete(old, grace=30)
     offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
     for model, share in (("tesla-t4", "0=4096M 26"), ("nvidia-a10g", "0=4096M 17")):

@@ -57,7 +57,9 @@ def test_the_node_service_can_restart_and_list(node, gpu):
     pod, group = node.ours("node"), group_of(gpu.reservation)
     assert "add --force" in node.sh(pod, f"mps-agent restart {group} 2>&1 || true")
     assert "gives each client" in node.sh(pod, f"mps-agent restart {group} --force")
-    assert group in node.sh(pod, "mps-agent status --cluster || true")
+    row = node.sh(pod, "mps-agent status --cluster || true").splitlines()[1]
+    assert (group in row, "Tesla T4" in row, "(old" in row) == (True, True, False)
+    assert "add --force" in node.mps("restart", f"default/{name(gpu.greedy)}").stderr
 
 
 def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
@@ -100,6 +102,11 @@ def test_a_dead_groups_directory_is_swept(node, gpu):
 def test_with_eviction_on_offenders_go_and_the_neighbour_stays(node, gpu):
     node.helm("webhook.replicas=1", "enforcement.onViolation=evict", "enforcement.graceSeconds=2")
     second = crowd(node, node.reserve())
+    groups = json.loads(node.mps("status", "--json").stdout)["groups"]
+    assert {group["name"]: group["outdated"] for group in groups} == {
+        group_of(gpu.reservation): "settings",
+        group_of(second.reservation): None,
+    }
     for pod in (second.greedy, second.outsider):
         assert (
             "was evicted"

@@ -34,6 +34,7 @@ def test_uuid_and_state_arrive_in_one_patch_after_the_daemon(real, cluster, pod,
         "mps-agent.io/reason-code": "",
         "mps-agent.io/gpu-memory-mib": "15360",
         "mps-agent.io/version": __version__,
+        "mps-agent.io/takes-requests": "true",
     }
     assert real.defaults(group) == ["100.0"]
     version = cluster.get(pod)["metadata"]["resourceVersion"]

@@ -1,44 +1,19 @@
-"""`status --cluster` describes every group from its reservation's annotations."""
+"""This module describes KAI's groups by their pods alone, which may be out of date."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, pod_path
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import check_group_name
 from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
 from mps_agent.sources.kai.sharing import asked_for_mps, entitlement, gpu_memory, groups_of, is_ours
 
 
-def cluster_status(namespace: str, label: str, only: str | None) -> list[GroupStatus]:
-    selector = label if only is None else f"{label}={check_group_name(only)}"
-    groups = asyncio.run(_read_cluster(Api(), namespace, label, selector))
-    if only and not groups:
-        raise UsageError(f"there is no group {only}. `mps-agent status --cluster` lists them.")
-    return groups
-
-
-async def _read_cluster(api: Api, namespace: str, label: str, selector: str) -> list[GroupStatus]:
-    found, labelled = await asyncio.gather(
-        api.list_pods(pod_path(namespace), labelSelector=selector, limit="500"),
-        api.list_pods(labelSelector=selector, limit="500"),
-    )
-    pods = {pod.metadata.uid: pod for pod in labelled.items}
-    # No selector finds the labels of a pod with several GPUs. Those matter most where they
-    # keep an old reservation alive, so the nodes that have one are read whole.
-    for node in {each.spec.node_name for each in found.items if not is_ours(each)}:
-        on_node = await api.list_pods(fieldSelector=f"spec.nodeName={node}", resourceVersion="0")
-        pods |= {pod.metadata.uid: pod for pod in on_node.items}
-    return describe(found.items, pods.values(), label)
-
-
 def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> list[GroupStatus]:
+    """Return one group for each reservation, in their order."""
     holders = defaultdict(list)
     reserving = {pod.metadata.uid for pod in reservations}
     for pod in pods:
@@ -46,8 +21,7 @@ def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> li
             for group in groups_of(pod.metadata.labels, label):
                 holders[group].append(pod)
     named = [(pod.metadata.labels.get(label, ""), pod) for pod in reservations]
-    groups = [_group(name, pod, holders[name]) for name, pod in named]
-    return sorted(groups, key=lambda group: (group.node or "", group.name))
+    return [_group(name, pod, holders[name]) for name, pod in named]
 
 
 def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
@@ -73,6 +47,7 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
         ],
         node=reservation.spec.node_name,
         reservation=str(reservation),
+        source="reserve" if is_ours(reservation) else None,
     )
 
 

@@ -1,0 +1,113 @@
+{{- /* Takes (list $ KIND NAMESPACE NAME SUBJECTS RULES). Without subjects there is no binding. */}}
+{{- define "mps-agent.access" }}
+{{- $ := first . }}
+{{- $kind := index . 1 }}
+{{- $metadata := dict "name" (index . 3) "labels" (include "mps-agent.labels" $ | fromYaml) }}
+{{- with index . 2 }}{{ $_ := set $metadata "namespace" . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{ toJson $metadata }}
+rules: {{ toJson (last .) }}
+{{- with index . 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $metadata.name }}}
+subjects: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "mps-agent.accessRules" }}
+# To find agents and tenants, and to explain a pod.
+cluster:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+# To ask the node services, and to see which agents are outdated.
+nodes:
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list]}
+# No API serves the second rule of these two. It marks its holders for the policy below.
+request:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [mps-agent.io], resources: [requests], verbs: [create]}
+answer:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [mps-agent.io], resources: [answers], verbs: [create]}
+{{- end }}
+
+{{- $rules := include "mps-agent.accessRules" . | fromYaml }}
+{{- $here := .Release.Namespace }}
+{{- $access := .Values.access | default dict }}
+{{- $operators := $access.operators | default list }}
+{{- $viewers := concat ($access.viewers | default list) $operators }}
+{{- $namespaces := list $here }}
+{{- if .Values.kai.enabled }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
+{{- include "mps-agent.access" (list . "ClusterRole" "" "mps-agent-viewer" $viewers $rules.cluster) }}
+{{- if .Values.node.enabled }}
+{{- /* `status --cluster` also works under `kubectl exec` in a node service. */}}
+{{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" $here "name" "mps-agent-node") }}
+{{- end }}
+{{- include "mps-agent.access" (list . "Role" $here "mps-agent-viewer" $viewers $rules.nodes) }}
+{{- range $namespaces }}
+{{- include "mps-agent.access" (list $ "Role" . "mps-agent-operator" $operators $rules.request) }}
+{{- end }}
+{{- if .Values.devicePlugin.enabled }}
+{{- $plugin := dict "kind" "ServiceAccount" "namespace" $here "name" "mps-agent-device-plugin" }}
+{{- include "mps-agent.access" (list . "Role" $here "mps-agent-answers" (list $plugin) $rules.answer) }}
+{{- end }}
+---
+# RBAC cannot grant one annotation, and the right to patch a root pod's image is root on its node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: mps-agent-requests
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $namespaces }}}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+  variables:
+    - name: asks
+      expression: >-
+        authorizer.group("mps-agent.io").resource("requests").namespace(request.namespace)
+        .check("create").allowed()
+    - name: answers
+      expression: >-
+        authorizer.group("mps-agent.io").resource("answers").namespace(request.namespace)
+        .check("create").allowed()
+    # Whoever may create pods here, as an administrator may, gains nothing by changing one.
+    - name: exempt
+      expression: >-
+        !(variables.asks || variables.answers) ||
+        authorizer.group("").resource("pods").namespace(request.namespace).check("create").allowed()
+    - name: prefix
+      expression: 'variables.asks ? "request.mps-agent.io/" : "answer.mps-agent.io/"'
+  validations:
+    - expression: >-
+        variables.exempt ||
+        object.spec == oldObject.spec &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName &&
+        [object, oldObject].all(p, p.metadata.?annotations.orValue({}).all(k,
+        k.startsWith(variables.prefix) ||
+        object.metadata.?annotations[k] == oldObject.metadata.?annotations[k]))
+      messageExpression: >-
+        "mps-agent's role may change only the annotations " + variables.prefix + "GROUP of this pod."
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: mps-agent-requests
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+spec:
+  policyName: mps-agent-requests
+  validationActions: [Deny]

@@ -1,0 +1,83 @@
+"""This module lays out `status --cluster`, in columns as kubectl does.
+
+It pads the cells itself, because rich's own tables take seconds for a cluster's thousands of rows.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from mps_agent.cli import tables
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import listing, plain
+
+HEADINGS = ("NODE", "GROUP", "STATE", "GPU", "MPS", "PODS", "SHARES", "USED", "SM", "VERSION")
+
+
+def overview(groups: Sequence[GroupStatus], problems: Sequence[object]) -> RenderableType:
+    rows = [HEADINGS, *([plain(cell, 70) for cell in _row(group)] for group in groups)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    styles = ["bold", *(g.state is not State.READY and tables.colour(g.state) for g in groups)]
+    segments = []
+    for row, style in zip(rows, styles, strict=True):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        segments += [Segment(line.rstrip(), Style.parse(style) if style else None), Segment.line()]
+    notes = list(_notes(groups, problems))
+    return Group(Segments(segments), *map(tables.text, ["", *notes] if notes else []))
+
+
+def detail(group: GroupStatus, problems: Sequence[object]) -> RenderableType:
+    """Show one group as on its node, or as far as it is known without the node's status."""
+    if group.updated_at is not None:
+        notes = [*map(str, problems), *_outdated([group])]
+        return Group(tables.detail([group]), *map(tables.text, ["", *notes] if notes else []))
+    pods = listing((f"{each.namespace}/{each.name}" for each in group.tenants), 60)
+    return overview([group], [*problems, *([f"Its pods are {pods}."] if pods else [])])
+
+
+def _row(group: GroupStatus) -> Sequence[str]:
+    """Return a group's cells. What is not known just now is `?`, never an old figure."""
+    tenants = group.tenants
+    supervised = bool(group.live) and group.state is not State.UNSUPERVISED
+    listed = bool(group.reservation or (supervised and group.tenants_known))
+    processes = [*group.clients, *group.other_processes]
+    measured = supervised and group.usage_known
+    shares = _total(tenant.share.memory_mib or 0 for tenant in tenants) if listed else "?"
+    used = _total(each.memory_mib for each in processes) if measured else "?"
+    sm = _total(each.sm_percent for each in processes) if measured else "?"
+    return (
+        group.node or "-",
+        group.name or "*",
+        group.state,
+        group.gpu.name or "?",
+        str(sum(tenant.mps for tenant in tenants)) if listed else "?",
+        str(len(tenants)) if listed else "?",
+        f"{shares}/{group.gpu.memory_mib}M" if group.gpu.memory_mib else "?",
+        used if used == "?" else f"{used}M",
+        sm if sm == "?" else f"{sm}%",
+        (group.agent_version or "-") + (f" (old {group.outdated})" if group.outdated else ""),
+    )
+
+
+def _total(parts: Iterable[int | None]) -> str:
+    found = list(parts)
+    known = [part for part in found if part is not None]
+    return str(sum(known)) if known or not found else "?"
+
+
+def _notes(groups: Sequence[GroupStatus], problems: Sequence[object]) -> Iterator[str]:
+    said = [str(problem) for problem in problems]
+    yield from said
+    # A node's problem is said once, and not again for each of its groups.
+    reasons = {group.reason for group in groups if group.state is State.UNKNOWN}
+    repeats = {reason for reason in reasons if any(line.endswith(reason) for line in said)}
+    yield from tables.notes([replace(g, reason="") if g.reason in repeats else g for g in groups])
+    yield from _outdated(groups)
+
+
+def _outdated(groups: Sequence[GroupStatus]) -> Iterator[str]:
+    if pods := sorted({f"{g.agent_pod} (old {g.outdated})" for g in groups if g.outdated}):
+        yield f"An agent follows the chart only once its pod is replaced: {listing(pods, 3)}."

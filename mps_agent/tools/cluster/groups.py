@@ -1,0 +1,94 @@
+"""This module joins what the nodes say with what the pods say. It does no I/O.
+
+A node service reads the agent's heartbeat, and an annotation stays as it is when its agent hangs.
+So only a node service can make a group `ready`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.node import NodeStatus
+from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.tools.cluster.install import Install, component_of
+from mps_agent.tools.cluster.nodes import NodeReply
+
+Replies = Mapping[str, NodeReply[NodeStatus]]
+_NOT_LISTED = Reason(Code.NOT_REPORTED, "the node service does not list it. Check the agent's log.")
+
+
+def join(
+    reserved: Sequence[tuple[Pod, GroupStatus]], replies: Replies, install: Install
+) -> list[GroupStatus]:
+    """Return the groups of the nodes that were asked. `reserved` has what each reservation says."""
+    live = {
+        (node, group.name): replace(group, node=node, live=True)
+        for node, reply in replies.items()
+        for group in (reply.content.groups if reply.content else ())
+    }
+    groups = []
+    for pod, said in reserved:
+        node = pod.spec.node_name
+        status = _reserved(said, live.pop((node, said.name), None), replies.get(node))
+        groups.append(_with_agent(status, pod, install) if said.source else status)
+    groups += _of_daemon_sets(list(live.values()), replies, install)
+    # The length comes first so that gpu2 is before gpu10.
+    return sorted(groups, key=lambda group: (group.node or "", len(group.name), group.name))
+
+
+def knows_tenants(reply: NodeReply[NodeStatus] | None, name: str) -> bool:
+    """Say whether a node has listed a group's tenants, so that the API server need not."""
+    groups = reply.content.groups if reply and reply.content else ()
+    return any(group.name == name and _has_tenants(group) for group in groups)
+
+
+def _has_tenants(group: GroupStatus) -> bool:
+    return bool(group.tenants_known) and group.state is not State.UNSUPERVISED
+
+
+def _reserved(
+    said: GroupStatus, live: GroupStatus | None, reply: NodeReply[NodeStatus] | None
+) -> GroupStatus:
+    problem = reply.problem if reply else None
+    if live is None or said.reason_code == Code.RESERVATION_WITHOUT_MPS:
+        said = replace(said, live=False)
+        return _unknown(said, problem) if said.state is State.READY else said
+    if problem:  # an old node service gives the state, but no reason
+        agreed = said if said.state is live.state else said.because(live.state, "", "")
+        return replace(agreed, gpu=replace(said.gpu, name=live.gpu.name), live=True)
+    tenants = live.tenants if _has_tenants(live) else said.tenants
+    gpu = live.gpu if live.gpu.uuid else said.gpu
+    return replace(live, reservation=said.reservation, tenants=tenants, gpu=gpu)
+
+
+def _of_daemon_sets(
+    live: Sequence[GroupStatus], replies: Replies, install: Install
+) -> Iterator[GroupStatus]:
+    """Yield the groups without a reservation, and one with no name for an agent not heard of."""
+    agents = {key: pod for key, pod in install.agents().items() if key[0] in replies}
+    unheard = dict(agents)
+    for group in live:
+        node = group.node or ""
+        # An old node service does not name the source.
+        source = group.source or next((s for at, s in agents if at == node), "")
+        if pod := agents.get((node, source)):
+            unheard.pop((node, source), None)
+            yield _with_agent(replace(group, source=source), pod, install)
+        elif group.state is not State.UNSUPERVISED or group.source not in (None, "reserve"):
+            yield group  # otherwise its reservation is gone, and it is about to be swept up
+    for (node, _), pod in unheard.items():
+        group = GroupStatus(
+            name="", state=State.UNKNOWN, source=component_of(pod), node=node, live=False
+        )
+        yield _with_agent(_unknown(group, replies[node].problem), pod, install)
+
+
+def _unknown(group: GroupStatus, problem: Reason | None) -> GroupStatus:
+    reason = problem or _NOT_LISTED
+    return group.because(State.UNKNOWN, reason.code, reason.message)
+
+
+def _with_agent(group: GroupStatus, pod: Pod, install: Install) -> GroupStatus:
+    return replace(group, agent_pod=str(pod), outdated=install.outdated(pod))

@@ -1,0 +1,111 @@
+"""This module finds the chart's pods, and what a new agent pod would be like."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.model.errors import UsageError
+from mps_agent.model.text import listing
+
+USUAL_NAMESPACE = "mps-agent"
+REVISION = "controller-revision-hash"  # Kubernetes puts this label on a DaemonSet's pods
+
+
+class _Template(Struct):
+    template: Pod = field(default_factory=Pod)
+
+
+class _Data(Struct):
+    spec: _Template = field(default_factory=_Template)
+
+
+class Revision(Struct):
+    """This is the API's ControllerRevision: one version of a DaemonSet's pod template."""
+
+    metadata: Metadata
+    revision: int = 0
+    data: _Data = field(default_factory=_Data)
+
+
+class _Revisions(Struct):
+    items: list[Revision] = []
+
+
+class Install(Struct, frozen=True):
+    """An install is the chart's pods, oldest first, and the revisions of its DaemonSets."""
+
+    pods: Sequence[Pod] = ()
+    revisions: Sequence[Revision] = ()
+
+    def of(self, component: str) -> list[Pod]:
+        return [pod for pod in self.pods if component_of(pod) == component]
+
+    def node_services(self) -> dict[str, Pod]:
+        """Return the newest node service of each node."""
+        return {pod.spec.node_name: pod for pod in self.of("node") if pod.spec.node_name}
+
+    def agents(self) -> dict[tuple[str, str], Pod]:
+        """Return the agents that DaemonSets run, by node and source: a component is its command."""
+        return {
+            (pod.spec.node_name, component_of(pod)): pod
+            for pod in self.pods
+            if REVISION in pod.metadata.labels and pod.spec.node_name
+            if component_of(pod) != "node"
+        }
+
+    def outdated(self, agent: Pod) -> str | None:
+        """Say whether a new pod in this one's place would have another version or settings."""
+        labels = agent.metadata.labels
+        if REVISION in labels:
+            own = (r for r in self.revisions if component_of(r) == component_of(agent))
+            if not (newest := max(own, key=lambda each: each.revision, default=None)):
+                return None
+            model = newest.data.spec.template
+            same = newest.metadata.labels.get(REVISION) == labels[REVISION]
+        elif webhooks := self.of("webhook"):
+            model = webhooks[-1]  # it gives reservations its own image
+            wanted, own_checksum = (
+                p.metadata.annotations.get(names.SETTINGS) for p in (model, agent)
+            )
+            same = wanted in (None, own_checksum) or names.STATE not in agent.metadata.annotations
+        else:
+            return None
+        if _image_name(model) != _image_name(agent):
+            return "version"
+        return None if same else "settings"
+
+
+def component_of(owner: Pod | Revision) -> str:
+    return owner.metadata.labels.get(names.COMPONENT, "")
+
+
+def _image_name(pod: Pod) -> list[str]:
+    """Return the image without its registry, which an admission webhook may turn to a mirror."""
+    return [container.image.rpartition("/")[2] for container in pod.spec.containers[:1]]
+
+
+async def find_install(api: Api, namespace: str | None) -> Install:
+    """Find the chart's pods. Anyone can copy their labels, so only one namespace counts."""
+    path = pod_path(namespace) if namespace else "/api/v1/pods"
+    found = await api.list_pods(path, labelSelector=names.CHART_SELECTOR, resourceVersion="0")
+    pods = [pod for pod in found.items if not pod.finished]
+    namespaces = sorted({pod.metadata.namespace for pod in pods})
+    if USUAL_NAMESPACE in namespaces:
+        pods = [pod for pod in pods if pod.metadata.namespace == USUAL_NAMESPACE]
+    elif len(namespaces) > 1:
+        raise UsageError(
+            f"pods with the label {names.CHART_SELECTOR} are in {listing(namespaces)}. "
+            "Name the chart's namespace with --agent-namespace."
+        )
+    return Install(sorted(pods, key=lambda pod: pod.metadata.creation_timestamp))
+
+
+async def read_revisions(api: Api, install: Install) -> list[Revision]:
+    if not install.agents():
+        return []
+    path = f"/apis/apps/v1/namespaces/{install.pods[0].metadata.namespace}/controllerrevisions"
+    query = {"labelSelector": names.CHART_SELECTOR}
+    return (await api.call("GET", path, _Revisions, query)).items

@@ -1,0 +1,131 @@
+"""This module asks node services through the API server's pod proxy, all at once."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from mps_agent.k8s.api import MAX_CALLS, TIMEOUT, Api, ApiError, pod_path
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.node import NodeStatus
+from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.status import GpuStatus, GroupStatus, State
+from mps_agent.model.text import listing, plain
+from mps_agent.settings import NodeSettings
+
+T = TypeVar("T")
+DEADLINE = TIMEOUT[1]  # for each node; its thread gives up at the same time
+
+_MISSING = Reason(
+    Code.NO_NODE_SERVICE,
+    "no node service runs there. Check the chart's node.enabled and node.nodeSelector.",
+)
+_FORBIDDEN = Reason(
+    Code.FORBIDDEN,
+    "you may not ask the node service (get pods/proxy). Ask for the chart's viewer role.",
+)
+_OLD = Reason(
+    Code.OLD_NODE_SERVICE,
+    "the node service is too old to tell use, reasons or events. Upgrade the chart.",
+)
+
+
+class NodeReply(Struct, Generic[T], frozen=True):
+    """This is what one node said, or why it said nothing, or both if it could say only a part."""
+
+    content: T | None = None
+    problem: Reason | None = None
+
+
+class Problem(Struct, frozen=True):
+    """A problem is something that could not be found out, with the nodes that it concerns."""
+
+    code: str
+    message: str
+    nodes: list[str] = []
+
+    def __str__(self) -> str:
+        return f"{listing(self.nodes)}: {self.message}" if self.nodes else self.message
+
+
+def problems_of(replies: Mapping[str, NodeReply[T]]) -> list[Problem]:
+    """Gather the nodes that have the same problem, so that 200 of them take one line."""
+    nodes = defaultdict(list)
+    for node, reply in sorted(replies.items()):
+        if reply.problem:
+            nodes[reply.problem].append(node)
+    return [Problem(reason.code, reason.message, found) for reason, found in nodes.items()]
+
+
+async def ask_nodes(
+    api: Api,
+    services: Mapping[str, Pod],
+    route: str,
+    shape: type[T],
+    queries: Mapping[str, Mapping[str, str]],
+) -> dict[str, NodeReply[T]]:
+    """Send each node in `queries` its query. No node's failure is raised."""
+    turn = asyncio.Semaphore(MAX_CALLS - 2)  # so that a deadline starts only with its request
+
+    async def ask(node: str) -> NodeReply[T]:
+        if (pod := services.get(node)) is None:
+            return NodeReply(problem=_MISSING)
+        try:
+            async with turn, asyncio.timeout(DEADLINE):
+                body = await api.call("GET", _proxy_path(pod) + route, bytes, queries[node])
+        except TimeoutError:
+            return _silent(f"no answer in {DEADLINE:g} s")
+        except ApiError as error:
+            return NodeReply(problem=_FORBIDDEN) if error.status == 403 else _silent(str(error))
+        try:
+            if body.startswith(b"# HELP mps_agent_"):  # it gives metrics at every path
+                content = _status_from_metrics(body.decode())
+                return NodeReply(content if isinstance(content, shape) else None, _OLD)
+            return NodeReply(msgspec.json.decode(body, type=shape))
+        except (ValueError, KeyError, RecursionError) as error:
+            message = f"the node service's answer cannot be read ({error}). Use a newer mps-agent."
+            return NodeReply(problem=Reason(Code.STATUS_UNREADABLE, plain(message)))
+
+    return dict(zip(queries, await asyncio.gather(*map(ask, queries)), strict=True))
+
+
+def _proxy_path(pod: Pod) -> str:
+    ports: Iterable[int] = (p.container_port for c in pod.spec.containers for p in c.ports)
+    port = next(iter(ports), NodeSettings.port.default)
+    return f"{pod_path(pod.metadata.namespace, pod.metadata.name)}:{port}/proxy"
+
+
+def _silent(cause: str) -> NodeReply[T]:
+    message = (
+        f"the node service is silent ({plain(cause, 200)}). Check the node, its mps-agent-node "
+        "pod, and that the API server can reach that pod's port."
+    )
+    return NodeReply(problem=Reason(Code.NODE_SILENT, message))
+
+
+def _status_from_metrics(text: str) -> NodeStatus:
+    """Take each group's state and GPU from an older node service, whose metrics are live too."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    wanted = ("mps_agent_state{", "mps_agent_group_info{")
+    lines = "\n".join(line for line in text.splitlines() if line.startswith(wanted))
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for family in text_string_to_metric_families(lines):
+        for sample in family.samples:
+            if sample.value:
+                groups[sample.labels["group"]] |= sample.labels
+    return NodeStatus(
+        [
+            GroupStatus(
+                name=name,
+                state=State(labels["state"]),
+                agent_version=labels["version"] or None,
+                simulated=labels["simulated"] == "true",
+                gpu=GpuStatus(labels["gpu_uuid"] or None, labels["gpu_name"] or None),
+            )
+            for name, labels in groups.items()
+        ]
+    )

@@ -1,0 +1,152 @@
+"""This module sends `restart --cluster`. `k8s/requests.py` is the agent's side, and explains it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+
+import msgspec
+from msgspec.structs import replace
+
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.requests import LEASE, PodAnswer, PodRequest, read_annotation, write_annotation
+from mps_agent.linux.waiting import clock
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.status import GroupStatus
+from mps_agent.rundir.admin import Progress, Restart
+from mps_agent.settings import ClusterSettings
+from mps_agent.tools.cluster.view import Cluster
+
+RENEW_EVERY = LEASE / 4
+POLL_INTERVAL = 0.25
+
+
+def restart_in_cluster(
+    settings: ClusterSettings, name: str, request: Restart, progress: Progress
+) -> str:
+    """Have a group's agent replace its daemon, and return the answer. A refusal is raised."""
+
+    async def run() -> str:
+        cluster = Cluster(settings)
+        (group,) = (await cluster.look(name)).groups
+        pod = await _agent_pod(cluster.api, group)
+        return await Exchange(cluster.api, pod, group, request).run(progress)
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    return asyncio.run(run())
+
+
+async def _agent_pod(api: Api, group: GroupStatus) -> Pod:
+    pod = await api.get_pod(*group.agent_pod.split("/")) if group.agent_pod else None
+    if pod is None:
+        why = group.reason or "run `mps-agent restart` on the node"
+        raise AgentError(f"no pod of mps-agent supervises {group.full_name}: {why.rstrip('.')}.")
+    if names.TAKES_REQUESTS not in pod.metadata.annotations:
+        raise AgentError(
+            f"the agent in {pod} is too old to take requests, or has not started yet. Use "
+            f"`kubectl exec -n {pod.metadata.namespace} {pod.metadata.name} -- mps-agent restart "
+            f"{group.name}`."
+        )
+    return pod
+
+
+class Exchange:
+    """An exchange writes one request on an agent's pod, and follows it until it is answered."""
+
+    def __init__(self, api: Api, pod: Pod, group: GroupStatus, request: Restart) -> None:
+        self._api = api
+        self._pod = pod
+        self._group = group
+        self._key = names.REQUEST_PREFIX + group.name
+        self._request = PodRequest(os.urandom(8).hex(), msgspec.to_builtins(request))
+
+    async def run(self, progress: Progress) -> str:
+        try:
+            await write_annotation(self._api, self._pod, self._key, self._request)
+            return await self._follow(progress)
+        except ApiError as error:
+            if error.status == 403:
+                raise AgentError(f"{error}. Ask for the chart's operator role.") from error
+            raise AgentError(
+                f"{error}. The agent calls the request off within {LEASE:g} s, unless it has been "
+                "carried out. See `kubectl mps status`."
+            ) from error
+        finally:
+            with contextlib.suppress(AgentError):  # then the request lapses by itself
+                await self._write(None, reread=True)
+
+    async def _follow(self, progress: Progress) -> str:
+        began = renewed = clock()
+        said = ""
+        while True:
+            try:
+                answer = await self._answer()
+                if answer and answer.exit_status == 0:
+                    return answer.message
+                if answer and answer.exit_status is not None:
+                    raise (UsageError if answer.exit_status == 2 else AgentError)(answer.message)
+                if answer is None and clock() - began > LEASE:
+                    raise self._unanswered()
+                if answer and answer.message != said:
+                    progress(said := answer.message)
+                if answer and (not self._request.token or clock() - renewed > RENEW_EVERY):
+                    await self._renew(answer.token)
+                    renewed = clock()
+            except ApiError as error:
+                if error.status == 403 or clock() - renewed > LEASE:
+                    raise
+            await asyncio.sleep(POLL_INTERVAL if clock() - began < LEASE else 1)
+
+    async def _answer(self) -> PodAnswer | None:
+        """Read the pod again, and return its answer to this request."""
+        meta = self._pod.metadata
+        pod = await self._api.get_pod(meta.namespace, meta.name)
+        if pod is None or pod.metadata.uid != meta.uid or pod.finished:
+            raise AgentError(f"pod {self._pod} went away before it answered.")
+        self._pod = pod
+        answer = read_annotation(pod, names.ANSWER_PREFIX + self._group.name, PodAnswer)
+        answer = answer if answer and answer.id == self._request.id else None
+        if not self._is_current() and not (answer and answer.exit_status is not None):
+            raise AgentError(
+                f"someone else has replaced or removed this request for {self._group.full_name}."
+            )
+        return answer
+
+    def _is_current(self) -> bool:
+        current = read_annotation(self._pod, self._key, PodRequest)
+        return current is not None and current.id == self._request.id
+
+    async def _renew(self, token: str) -> None:
+        old = self._request
+        # The first token stays, or a second agent process could carry the request out again.
+        new = replace(old, token=old.token or token, renewals=old.renewals + 1)
+        self._request = new  # a write that times out may still have landed
+        await self._write(new)
+
+    async def _write(self, request: PodRequest | None, reread: bool = False) -> None:
+        """Change the annotation, unless another sender's request has taken its place."""
+        while True:
+            if reread:
+                await self._answer()
+            if not self._is_current():
+                return
+            version = self._pod.metadata.resource_version
+            try:
+                await write_annotation(
+                    self._api, self._pod, self._key, request, resourceVersion=version
+                )
+                return
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+                reread = True
+
+    def _unanswered(self) -> AgentError:
+        meta = self._pod.metadata
+        return AgentError(
+            f"the agent of {self._group.full_name} did not answer in {LEASE:g} s, so nothing was "
+            "done. It may be hung, too old, or cut off from the API server. Read "
+            f"`kubectl logs -n {meta.namespace} {meta.name}`."
+        )

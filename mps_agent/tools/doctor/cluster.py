@@ -1,0 +1,157 @@
+"""`doctor --cluster` examines the cluster's groups, one of them, or one pod."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, ApiError, pod_path
+from mps_agent.k8s.pod import Pod
+from mps_agent.model.errors import AgentError
+from mps_agent.model.reasons import Code
+from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.text import count, listing
+from mps_agent.settings import ClusterSettings
+from mps_agent.tools.cluster.names import NoSuchGroup, split_name
+from mps_agent.tools.cluster.nodes import Problem
+from mps_agent.tools.cluster.view import Cluster, Forbidden, View
+from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
+from mps_agent.tools.doctor.groups import check_status
+from mps_agent.tools.doctor.pod import Evidence, PodEvent, explain
+
+_READ_LOG = "Read `kubectl logs -n {} {}`."
+# Where the cure on a host does not apply. `{}` are the namespace and name of the agent's pod.
+_CURES: dict[str, str] = {
+    Code.NO_AGENT: "Read `kubectl describe pod -n {} {}`, and its log.",
+    Code.AGENT_HUNG: _READ_LOG,
+    Code.SERVER_FAILED: _READ_LOG,
+}
+_PROBLEM_IDS: dict[str, str] = {
+    Code.NODE_SILENT: "node-silent",
+    Code.NO_NODE_SERVICE: "no-node-service",
+    Code.OLD_NODE_SERVICE: "old-node-service",
+    Code.FORBIDDEN: "forbidden",
+}
+
+
+class _PodEvents(Struct):
+    items: list[PodEvent] = []
+
+
+def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:
+    return asyncio.run(_examine(Cluster(settings), name))
+
+
+async def _examine(cluster: Cluster, name: str | None) -> Report:
+    namespace, last = split_name(name) if name is not None else ("", "")
+    try:
+        pod = await cluster.api.get_pod(namespace, last) if namespace else None
+    except ApiError as failure:
+        if failure.status != 403:
+            raise
+        raise AgentError(f"{failure}. Ask for that right, or the chart's viewer role.") from None
+    if pod and names.GPU_UUID not in pod.metadata.annotations:  # a reservation means its group
+        return explain(await _evidence(cluster, pod))
+    try:
+        view = await cluster.look(name)
+    except NoSuchGroup:
+        if not namespace:
+            raise
+        raise NoSuchGroup(f"there is no pod or group {name}. Check the spelling.") from None
+    findings = sorted(_check(view, whole=name is None), key=lambda each: each.severity)
+    errors = sum(each.severity == "error" for each in findings)
+    summary = (
+        f"Checked {count(len(view.groups), 'group')} on "
+        f"{count(len({group.node for group in view.groups}), 'node')}: "
+        f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}."
+    )
+    return Report(place="cluster", ok=not errors, summary=summary, findings=findings)
+
+
+def _check(view: View, whole: bool) -> Iterator[Finding]:
+    yield from map(_of_problem, view.problems)
+    explained = {problem.message for problem in view.problems}
+    for group in view.groups:
+        if group.reason not in explained:
+            yield from _of_group(group)
+    for what in ("version", "settings"):
+        if old := [group.full_name for group in view.groups if group.outdated == what]:
+            cure = "Replace an agent's pod once its GPUs are idle: that ends their clients."
+            message = f"the chart has moved on from the {what} of {listing(old)}"
+            yield warning(f"old-{what}", message, cure)
+    webhooks = view.install.of("webhook")
+    conditions = {(c.type, c.status) for pod in webhooks for c in pod.status.conditions}
+    if whole and webhooks and ("Ready", "True") not in conditions:
+        cure = f"Read `kubectl describe pods -n {webhooks[0].metadata.namespace}`."
+        yield error("webhook-down", "no webhook is ready, so new MPS pods are refused", cure)
+    if whole and not view.install.pods:
+        cure = "Install the chart, or check --context and --agent-namespace."
+        yield error("not-installed", "the cluster has no pod of the chart", cure)
+
+
+def _of_problem(problem: Problem) -> Finding:
+    # Without a node's word, nobody can say that its groups are well.
+    make = error if problem.nodes and problem.code != Code.OLD_NODE_SERVICE else warning
+    return make(_PROBLEM_IDS.get(problem.code, "unknown"), *cause_and_cure(problem))
+
+
+def _of_group(group: GroupStatus) -> Iterator[Finding]:
+    # A cluster's limits follow tenants, also where only an annotation or a metric speaks of them.
+    known = group.tenants_known is not False
+    for finding in check_status(replace(group, tenants_known=known)):
+        cure = finding.cure.replace("`mps-agent restart", "`kubectl mps restart")
+        about_state = finding.message.startswith(f"{group.state}: ")
+        if group.agent_pod and about_state and group.reason_code in _CURES:
+            cure = _CURES[group.reason_code].format(*group.agent_pod.split("/"))
+        elif group.state is State.STOPPED:
+            cure = f"Run `mps-agent start {group.name}` in the node's mps-agent-node pod."
+        yield replace(finding, group=group.full_name, cure=cure)
+
+
+async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
+    """Gather what the user may read about a pod. Its owner seldom has rights beyond it."""
+    unread = []
+    events = []
+    group = None
+    try:
+        events = await _warnings(cluster.api, pod)
+    except ApiError as failure:
+        unread.append(f"its Events cannot be read ({failure})")
+    try:
+        if pod.spec.node_name and not pod.finished:
+            view = await cluster.look(str(pod))
+            (group,) = view.groups
+            unread += [str(problem) for problem in view.problems if problem.nodes]
+    except NoSuchGroup:
+        pass
+    except Forbidden:
+        unread.append("you may not see its group, which takes the chart's viewer role")
+    except AgentError as failure:
+        unread.append(str(failure))
+    # The pod's own violations are explained apart, and its neighbours' are not its concern.
+    about_group = _of_group(replace(group, violations=[])) if group and group.live else ()
+    return Evidence(
+        pod, events, await _gate_says(cluster.api, pod), group, list(about_group), unread
+    )
+
+
+async def _warnings(api: Api, pod: Pod) -> list[PodEvent]:
+    path = f"/api/v1/namespaces/{quote(pod.metadata.namespace, safe='')}/events"
+    query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},type=Warning"}
+    found = await api.call("GET", path, _PodEvents, query)
+    return sorted(found.items, key=lambda event: event.last_timestamp)
+
+
+async def _gate_says(api: Api, pod: Pod) -> str:
+    """Return the last line of a gate that is still waiting, if the user may read it."""
+    gates = (each for each in pod.status.init_container_statuses if each.name == names.GATE)
+    if any("running" in gate.state for gate in gates):
+        path = f"{pod_path(pod.metadata.namespace, pod.metadata.name)}/log"
+        query = {"container": names.GATE, "tailLines": "1", "limitBytes": "2000"}
+        with contextlib.suppress(ApiError):
+            return (await api.call("GET", path, bytes, query)).decode(errors="replace").strip()
+    return ""
