@@ -1,4 +1,4 @@
-"""The webhook, the gate, the image and `status --cluster`, with 1,000 reservations in the API."""
+"""The webhook, the gate and the image, with 1,000 reservations in the API."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from benchmarks.measure import Figure, medians, p99, python, stopwatch, timed
 from mps_agent.k8s.watch import watch_seconds
 from mps_agent.settings import ReserveSettings
 from mps_agent.webhook.request import MAX_TOKENS, count_tokens, read_request
-from testbed.cluster import KAI, Cluster, reservation_pod, tenant_pod
+from testbed.cluster import Cluster, reservation_pod, tenant_pod
 from testbed.node import BASE, build_image
 from testbed.rig import MPS_AGENT, Rig
 from testbed.sandbox import Sandbox
@@ -68,17 +68,6 @@ def bench_webhook():
                 stamp = at_50_a_second(connection, "POST", "/mutate", bodies)
                 name = f"Admission p99, stamp, {total} reservations"
                 yield Figure(name, stamp, "ms", floor, "`/healthz`", at_most=25)
-
-        env = rig.env | {"KUBECONFIG": str(cluster.admin)}
-        ours, theirs = medians(
-            5,
-            lambda: timed([MPS_AGENT, "status", "--cluster"], env=env),
-            lambda: timed(
-                [cluster.tools / "kubectl", "get", "pods", "-n", KAI, "-o", "json"],
-                env=env | {"HOME": str(rig.dir)},
-            ),
-        )
-        yield Figure("`status --cluster`, 1000 groups", ours, "ms", theirs, "`kubectl get`")
 
 
 def peak_mib(webhook):

@@ -182,10 +182,10 @@ class Kube:
     def namespace(self, name, **labels):
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
 
-    def account(self, namespace):
+    def account(self, namespace, name="default"):
         """Pods need it, and here no controller makes it."""
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts"
-        self.call("POST", path, {"metadata": {"name": "default"}})
+        self.call("POST", path, {"metadata": {"name": name}})
 
     def bind(self, pod, node="node1"):
         binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}}

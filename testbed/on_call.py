@@ -1,10 +1,11 @@
 """The chart's roles and pods on the loopback cluster, and `kubectl mps` as each kind of user."""
 
+import copy
 import json
 from pathlib import Path
 from uuid import uuid4
 
-from testbed.cluster import KAI, free_port
+from testbed.cluster import KAI, Refused, free_port
 from testbed.pod_network import POD_IP
 from testbed.rig import MPS_AGENT, PROGRAM
 from testbed.waiting import eventually
@@ -52,20 +53,31 @@ class OnCall:
         cluster.kubectl(
             "create", "rolebinding", "tenant", "--role=tenant", "--serviceaccount=default:tenant"
         )
-        self.configs = {}
+        self._tokens = {"plugin": cluster.token("mps-agent-device-plugin", NAMESPACE)}
         for user in ("viewer", "operator", "tenant"):
-            cluster.call(
-                "POST", "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": user}}
-            )
-            self.configs[user] = cluster.kubeconfig(
-                cluster.dir / user, cluster.token(user, "default")
-            )
-        token = cluster.token("mps-agent-device-plugin", NAMESPACE)
-        self.configs["plugin"] = cluster.kubeconfig(cluster.dir / "plugin", token)
+            cluster.account("default", user)
+            self._tokens[user] = cluster.token(user, "default")
+        self.configs = {u: cluster.kubeconfig(cluster.dir / u, t) for u, t in self._tokens.items()}
+        probe = chart_pod(cluster, "node", "node1")
+        eventually(lambda: self._policy_guards(probe))  # the API server takes a moment to load it
+        cluster.delete(probe)
+
+    def _policy_guards(self, pod):
+        try:
+            self.api("operator").patch(pod, labels={"a": uuid4().hex})
+        except Refused as error:
+            return "denied request" in str(error)
+        return False
 
     def clear(self):
         for namespace in ("default", KAI, NAMESPACE):
             self.cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+
+    def api(self, user):
+        """The cluster, for calls with a user's rights."""
+        api = copy.copy(self.cluster)
+        api.headers = {"Authorization": f"Bearer {self._tokens[user]}"}
+        return api
 
     def run(self, rig, *words, user="viewer"):
         return rig.cli(f"--kubeconfig={self.configs[user]}", *words, program=[KUBECTL_MPS])

@@ -31,8 +31,9 @@ class PodNetwork:
     def _relay(self, near):
         with contextlib.suppress(OSError), near, near.makefile("rb") as lines:
             head = b"".join(iter(lambda: lines.readline().removeprefix(b"\r\n"), b""))
-            if target := re.match(rb"GET http://[\d.]+:(\d+)", head):
+            # The request's own URL still names the API server, so the port is in this header only.
+            if target := re.search(rb"X-Forwarded-Uri: \S+:(\d+)/proxy/", head):
                 with socket.create_connection(("127.0.0.1", int(target[1]))) as far:
-                    far.sendall(b"GET " + head[target.end() :] + b"\r\n")
+                    far.sendall(re.sub(rb"http://[^/]+", b"", head, count=1) + b"\r\n")
                     while data := far.recv(65536):
                         near.sendall(data)

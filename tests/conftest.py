@@ -78,5 +78,7 @@ def link(cluster):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:  # all that share a cluster run in one worker, which starts it once
-        for shared in {"cluster", "installed", "node"}.intersection(item.fixturenames):
+        for shared in {"chart_roles", "cluster", "installed", "node"}.intersection(
+            item.fixturenames
+        ):
             item.add_marker(pytest.mark.xdist_group(shared))

@@ -6,6 +6,7 @@ from signal import SIGKILL
 import pytest
 
 from testbed import parts, release
+from testbed.on_call import node_service
 from testbed.rig import PROGRAM, uuid
 from testbed.shared_gpu import Shared
 from testbed.waiting import alive
@@ -92,6 +93,8 @@ def test_one_version_reads_the_others_reservation(rig, cluster, token, versions)
     group.join(1000, 10)
     cluster.annotated(group.pod, "ready")
     words, env = ("status", "--cluster", "--json", group.name), {"KUBECONFIG": str(cluster.admin)}
+    service = node_service(cluster, rig, program=versions[0], namespace="default")
     (found,) = json.loads(rig.cli(*words, env=env, program=versions[1]).stdout)["groups"]
+    cluster.delete(service.pod)
     assert (found["state"], found["gpu"]["uuid"]) == ("ready", uuid(0))
     assert found["tenants"][0]["share"] == {"memory_mib": 1000, "thread_percentage": 10}

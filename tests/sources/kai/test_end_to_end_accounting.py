@@ -57,8 +57,8 @@ def test_the_node_service_can_restart_and_list(node, gpu):
     pod, group = node.ours("node"), group_of(gpu.reservation)
     assert "add --force" in node.sh(pod, f"mps-agent restart {group} 2>&1 || true")
     assert "gives each client" in node.sh(pod, f"mps-agent restart {group} --force")
-    row = node.sh(pod, "mps-agent status --cluster || true").splitlines()[1]
-    assert (group in row, "Tesla T4" in row, "(old" in row) == (True, True, False)
+    row = node.sh(pod, f"mps-agent status --cluster | grep '^node1 .*{group}'")
+    assert ("Tesla T4" in row, "(old" in row) == (True, False)
     assert "add --force" in node.mps("restart", f"default/{name(gpu.greedy)}").stderr
 
 
@@ -103,7 +103,7 @@ def test_with_eviction_on_offenders_go_and_the_neighbour_stays(node, gpu):
     node.helm("webhook.replicas=1", "enforcement.onViolation=evict", "enforcement.graceSeconds=2")
     second = crowd(node, node.reserve())
     groups = json.loads(node.mps("status", "--json").stdout)["groups"]
-    assert {group["name"]: group["outdated"] for group in groups} == {
+    assert {group["name"]: group["outdated"] for group in groups if group["reservation"]} == {
         group_of(gpu.reservation): "settings",
         group_of(second.reservation): None,
     }

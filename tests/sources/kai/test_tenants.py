@@ -10,6 +10,7 @@ import pytest
 
 from mps_agent.linux.cgroups import Placement, parse_placement
 from testbed.cluster import KAI, reservation_pod, tenant_pod
+from testbed.on_call import node_service
 from testbed.parts import need, need_root
 from testbed.shared_gpu import ACCOUNT, LABEL, Shared
 from testbed.waiting import eventually
@@ -171,7 +172,9 @@ def test_cluster_status_names_old_reservations_and_who_holds_them(rig, cluster, 
     result = rig.cli("status", "--cluster", env=env)
     assert result.returncode == 1
     assert f"it goes when these pods do: default/{holder['metadata']['name']}" in result.stdout
+    service = node_service(cluster, rig, namespace="default")
     result = rig.cli("status", "--cluster", "--json", group.name, env=env)
+    cluster.delete(service.pod)
     (found,) = json.loads(result.stdout)["groups"]
     assert (result.returncode, found["node"], len(found["tenants"])) == (0, "node1", 1)
 

@@ -1,0 +1,104 @@
+"""`kubectl mps doctor`, as an operator and as a pod's owner with no rights beyond its namespace."""
+
+from signal import SIGKILL
+
+import pytest
+
+from testbed.cluster import tenant_pod
+from testbed.on_call import node_service
+from testbed.waiting import eventually
+
+GATE = {"initContainers": [{"name": "mps-agent-gate", "image": "x"}]}
+MPS = {"mps": "true", "gpu_fraction": "0.5"}
+ON_NODE = {"nodeName": "node1"}
+UNITS = [{"name": "main", "image": "x", "resources": {"limits": {"mps-agent.io/vgpu": 3}}}]
+
+
+def container(name, **state):
+    return [{"name": name, "image": "x", "imageID": "x", "state": state}]
+
+
+def examine(on_call, rig, pod, user="viewer"):
+    report = on_call.json(rig, "doctor", f"default/{pod['metadata']['name']}", user=user)
+    return report, {finding["id"]: finding["message"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "annotations", "status", "id", "said"),
+    [
+        (ON_NODE, {}, {"phase": "Running"}, "no-share", "asks for no share"),
+        (ON_NODE, {"gpu_fraction": "0.5"}, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
+        (ON_NODE, MPS, {"phase": "Running"}, "not-wired", "webhook"),
+        (
+            GATE,
+            MPS,
+            {"conditions": [{"type": "PodScheduled", "status": "False", "message": "no room"}]},
+            "unscheduled",
+            "no room",
+        ),
+        (
+            GATE | ON_NODE,
+            MPS,
+            {"initContainerStatuses": container("mps-agent-gate", running={})},
+            "gate",
+            "the gate holds it",
+        ),
+        (
+            ON_NODE | {"containers": UNITS},
+            {},
+            {"containerStatuses": container("main", waiting={"reason": "X", "message": "2 GPUs"})},
+            "container-waits",
+            "2 GPUs",
+        ),
+    ],
+)
+def test_an_owner_learns_why_a_pod_waits_or_has_no_limit(
+    on_call, sim, spec, annotations, status, id, said
+):
+    cluster = on_call.cluster
+    pod = cluster.create(tenant_pod(spec=spec, **annotations))
+    cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": status})
+    report, found = examine(on_call, sim, pod, "tenant")
+    assert (report["ok"], found.keys() - {"not-checked"}) == (False, {id})
+    assert said in found[id]
+
+
+def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cgroups):
+    group = reserve(rig)
+    node_service(on_call.cluster, rig)
+    pod, neighbour = (group.join(1000, 10, spec=GATE) for _ in range(2))
+    worker = rig.spawn(*pod_cgroups.enter(pod), "sleep", 600)
+    rig.gpu_processes(f"0 compute {worker.pid} 700 25")
+    group.violation("outside_mps")
+    eventually(lambda: on_call.cluster.events(pod, "MpsOutsideMps"))
+    for user in ("viewer", "tenant"):  # one from the node, and one from the Event
+        assert "outside MPS" in examine(on_call, rig, pod, user)[1]["outside-mps"]
+    report, found = examine(on_call, rig, neighbour)
+    assert (report["ok"], report["limits"]["memory_mib"]) == (True, 1000), found
+
+    group.agent.stop(SIGKILL)
+    assert "no-agent" in examine(on_call, rig, neighbour)[1]
+    (finding,) = on_call.json(rig, "doctor")["findings"]
+    assert (finding["group"], "kubectl describe" in finding["cure"]) == (
+        f"node1/{group.name}",
+        True,
+    )
+
+
+def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
+    group = reserve(sim, env={"MPS_AGENT_NO_MULTI_USER": "true"})
+    node_service(on_call.cluster, sim)
+    first, second = (
+        group.join(1000, 10, spec=GATE | {"securityContext": {"runAsUser": uid}})
+        for uid in (1000, 1001)
+    )
+    group.ceiling(1000, 10)
+    sim.client("--uid=1000", group=group.name)
+    group.wait(lambda status: status["clients"] and len(status["tenants"]) == 2)
+    assert "uid 1001, and its CUDA calls wait" in examine(on_call, sim, second)[1]["uid-must-wait"]
+    assert examine(on_call, sim, first)[0]["ok"]
+    # The Event goes to whichever is the younger, by the second and then by name.
+    (told,) = eventually(
+        lambda: [p for p in (first, second) if on_call.cluster.events(p, "MpsUidMustWait")]
+    )
+    assert "uid-must-wait" in examine(on_call, sim, told, "tenant")[1]

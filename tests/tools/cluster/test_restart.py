@@ -1,0 +1,141 @@
+"""`kubectl mps restart`, with the chart's roles and policy on a real API server."""
+
+import json
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
+
+import pytest
+
+from testbed import release
+from testbed.cluster import Refused, reservation_pod
+from testbed.on_call import chart_pod
+from testbed.shared_gpu import ACCOUNT
+from testbed.waiting import eventually
+
+
+def annotation(on_call, group, kind):
+    text = on_call.cluster.annotations(group.pod).get(f"{kind}.mps-agent.io/{group.name}")
+    return json.loads(text or "{}")
+
+
+def draining(on_call, sim, group):
+    sender = on_call.start(sim, "restart", group.name, "--drain")
+    sender.says("waiting for 1 client")
+    group.wait(lambda status: status["draining"])
+    return sender
+
+
+def test_it_refuses_drains_and_forces_as_on_the_node(on_call, sim, reserve):
+    group = reserve(sim)
+    client = sim.client(group=group.name)
+
+    def restart(*words, user="operator"):
+        result = on_call.run(sim, "restart", group.name, *words, user=user)
+        return result.returncode, result.stdout + result.stderr
+
+    for words, user, said in (
+        ([], "operator", "add --force; to wait, --drain"),
+        (["--drain", "--timeout=0"], "operator", "is still serving"),
+        (["--force"], "viewer", "Ask for the chart's operator role"),
+    ):
+        status, text = restart(*words, user=user)
+        assert (status, said in text) == (1, True), text
+
+    assert draining(on_call, sim, group).stop(SIGINT) == 130
+    assert annotation(on_call, group, "request") == {}
+    assert group.wait(lambda status: not status["draining"])["restarts"] == 0
+
+    sender = draining(on_call, sim, group)
+    client.stop()
+    assert (sender.wait(30), "gives each client" in sender.output) == (0, True)
+
+    sim.client(group=group.name)
+    sender = draining(on_call, sim, group)
+    status, text = restart("--force")
+    assert (status, f"daemon {sim.status(group.name)['daemon_pid']} gives" in text) == (0, True)
+    assert (sender.wait(30), "someone else has replaced" in sender.output) == (1, True)
+    assert sim.status(group.name)["restarts"] == 2
+
+
+def test_a_killed_senders_drain_lapses_and_a_living_ones_does_not(on_call, make_rig, reserve):
+    rigs = make_rig("simulated"), make_rig("simulated")
+    groups = [reserve(rig) for rig in rigs]
+    clients = [rig.client(group=group.name) for rig, group in zip(rigs, groups, strict=True)]
+    living, killed = (draining(on_call, *pair) for pair in zip(rigs, groups, strict=True))
+    killed.stop(SIGKILL)
+    eventually(lambda: "sender was silent" in annotation(on_call, groups[1], "answer")["message"])
+    for client in clients:
+        client.stop()
+    assert living.wait(30) == 0
+    assert groups[1].wait(lambda status: not status["clients"])["restarts"] == 0
+
+
+def test_a_later_agent_process_does_not_take_a_request_up(on_call, sim, reserve):
+    cluster = on_call.cluster
+    group = reserve(sim)
+    client = sim.client(group=group.name)
+    sender = draining(on_call, sim, group)
+    daemon = sim.status(group.name)["daemon_pid"]
+    group.agent.stop(SIGKILL)
+    client.stop()
+    cluster.reserve(sim, group.pod, token=cluster.token(ACCOUNT))
+    assert (sender.wait(60), "does not repeat it" in sender.output) == (1, True), sender.output
+    assert sim.wait("ready", group.name)["daemon_pid"] == daemon
+
+
+def test_a_frozen_agent_does_not_act_after_its_sender_has_left(on_call, sim, reserve):
+    group = reserve(sim)
+    group.agent.send_signal(SIGSTOP)
+    result = on_call.run(sim, "restart", group.name, "--force", user="operator")
+    assert (result.returncode, "nothing was done" in result.stderr) == (1, True)
+    group.agent.send_signal(SIGCONT)
+    # This one comes later in the same watch, and only it is carried out.
+    assert on_call.run(sim, "restart", group.name, user="operator").returncode == 0
+    assert sim.status(group.name)["restarts"] == 1
+
+
+def test_the_last_releases_agent_gets_no_request(on_call, rig, reserve):
+    group = reserve(rig, program=release.program())
+    result = on_call.run(rig, "restart", group.name, user="operator")
+    assert (result.returncode, "too old to take requests" in result.stderr) == (1, True)
+
+
+def test_a_device_plugin_takes_requests_without_a_node_service(on_call, sim, plugin):
+    plugin(sim, "node2")
+    old = sim.status()
+    result = on_call.run(sim, "restart", "node2/gpu0", user="operator")
+    assert result.returncode == 0, result.stderr
+    assert sim.status()["daemon_pid"] != old["daemon_pid"]
+    result = on_call.run(sim, "restart", "node2/gpu7", user="operator")
+    assert (result.returncode, "The groups are gpu0" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("user", "own"), [("operator", "request"), ("plugin", "answer")])
+def test_the_right_to_patch_covers_one_kind_of_annotation(on_call, user, own):
+    cluster = on_call.cluster
+    pods = [chart_pod(cluster, "device-plugin", "node1", annotations={"kept": "x"})]
+    if user == "operator":
+        pods.append(cluster.create(reservation_pod("g")))
+    other = "answer" if own == "request" else "request"
+    user_api = on_call.api(user)
+
+    def refusal(pod, change):
+        try:
+            user_api.call("PATCH", cluster.path(pod), change, "strategic-merge-patch+json")
+        except Refused as error:
+            return str(error)
+        return ""
+
+    for pod in pods:
+        image = {"name": pod["spec"]["containers"][0]["name"], "image": "other"}
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": "x", "uid": "1"}
+        for change in (
+            {"spec": {"activeDeadlineSeconds": 1}},
+            {"spec": {"containers": [image]}},
+            {"metadata": {"labels": {"a": "b"}}},
+            {"metadata": {"finalizers": ["a.io/b"]}},
+            {"metadata": {"ownerReferences": [owner]}},
+            {"metadata": {"annotations": {f"{other}.mps-agent.io/g": "{}"}}},
+        ):
+            assert "denied request" in refusal(pod, change), change
+        assert not refusal(pod, {"metadata": {"annotations": {f"{own}.mps-agent.io/g": "{}"}}})
+    assert "denied request" in refusal(pods[0], {"metadata": {"annotations": {"kept": None}}})
