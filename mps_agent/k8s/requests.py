@@ -8,6 +8,7 @@ agent process does not know the token, so it never repeats the request.
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
@@ -49,6 +50,7 @@ class PodAnswer(Struct, frozen=True):
     token: str = ""
     message: str = ""
     exit_status: int | None = None
+    sequence: int = 0  # so that the same message again is a sign of life
 
 
 def read_annotation(pod: Pod | None, key: str, shape: type[T]) -> T | None:
@@ -111,9 +113,10 @@ class RequestServer:
         if pod is None or (last and last.id == first.id and last.exit_status is not None):
             return
         token = os.urandom(8).hex()
+        numbers = itertools.count()
 
         async def say(message: str, exit_status: int | None = None) -> None:
-            answer = PodAnswer(first.id, token, plain(message, 4000), exit_status)
+            answer = PodAnswer(first.id, token, plain(message, 4000), exit_status, next(numbers))
             with contextlib.suppress(TimeoutError):  # by then the sender has given up
                 async with asyncio.timeout(LEASE):
                     failure_log = FailureLog(log, "answering a request")
@@ -164,10 +167,13 @@ class RequestServer:
         async def follow_sender(last: PodRequest) -> None:
             while True:
                 last = await self._renewal(name, request.token, last, clock() + LEASE)
+                progress.put_nowait("")
 
         async def report() -> None:
+            message = ""
             while True:
-                await say(await progress.get())
+                message = await progress.get() or message
+                await say(message)
 
         # Progress has its own task, so that a slow API server cannot delay calling the work off.
         work = asyncio.ensure_future(groups[name].request(restart, progress.put_nowait))

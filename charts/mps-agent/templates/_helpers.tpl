@@ -80,7 +80,7 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 
 {{/* Of the values that shape a reservation, so that `status --cluster` can flag an older one. */}}
 {{- define "mps-agent.settingsChecksum" -}}
-{{- $values := list (omit .Values.reservation "failurePolicy") .Values.enforcement .Values.selinux .Values.root -}}
+{{- $values := list (omit .Values.reservation "failurePolicy" "disruptionBudget") .Values.enforcement .Values.selinux .Values.root -}}
 {{ toJson $values | sha256sum | trunc 12 }}
 {{- end }}
 

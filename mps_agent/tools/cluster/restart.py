@@ -78,8 +78,8 @@ class Exchange:
                 await self._write(None, reread=True)
 
     async def _follow(self, progress: Progress) -> str:
-        began = renewed = clock()
-        said = ""
+        began = renewed = heard = clock()
+        last = PodAnswer(self._request.id)
         while True:
             try:
                 answer = await self._answer()
@@ -89,8 +89,15 @@ class Exchange:
                     raise (UsageError if answer.exit_status == 2 else AgentError)(answer.message)
                 if answer is None and clock() - began > LEASE:
                     raise self._unanswered()
-                if answer and answer.message != said:
-                    progress(said := answer.message)
+                if answer and answer != last:
+                    if answer.message and answer.message != last.message:
+                        progress(answer.message)
+                    last, heard = answer, clock()
+                if clock() - heard > 3 * LEASE:  # time enough for a hung agent to be replaced
+                    raise AgentError(
+                        f"the agent of {self._group.full_name} has fallen silent, so the request "
+                        "is withdrawn. `kubectl mps events` shows whether it was carried out."
+                    )
                 if answer and (not self._request.token or clock() - renewed > RENEW_EVERY):
                     await self._renew(answer.token)
                     renewed = clock()

@@ -81,7 +81,7 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
     for what in ("version", "settings"):
         if old := [group.full_name for group in view.groups if group.outdated == what]:
             cure = "Replace an agent's pod once its GPUs are idle: that ends their clients."
-            message = f"the chart has moved on from the {what} of {listing(old)}"
+            message = f"the agent of {listing(old)} is older than the chart's {what}"
             yield warning(f"old-{what}", message, cure)
     webhooks = view.install.of("webhook")
     conditions = {(c.type, c.status) for pod in webhooks for c in pod.status.conditions}

@@ -1,5 +1,6 @@
 """`kubectl mps doctor`, as an operator and as a pod's owner with no rights beyond its namespace."""
 
+import os
 from signal import SIGKILL
 
 import pytest
@@ -90,12 +91,13 @@ def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
     node_service(on_call.cluster, sim)
     first, second = (
         group.join(1000, 10, spec=GATE | {"securityContext": {"runAsUser": uid}})
-        for uid in (1000, 1001)
+        for uid in (os.geteuid(), 1001234)
     )
     group.ceiling(1000, 10)
-    sim.client("--uid=1000", group=group.name)
+    sim.client(group=group.name)
     group.wait(lambda status: status["clients"] and len(status["tenants"]) == 2)
-    assert "uid 1001, and its CUDA calls wait" in examine(on_call, sim, second)[1]["uid-must-wait"]
+    group.wait(lambda status: any(server["uid"] is not None for server in status["servers"]))
+    assert "uid 1001234, and its CUDA" in examine(on_call, sim, second)[1]["uid-must-wait"]
     assert examine(on_call, sim, first)[0]["ok"]
     # The Event goes to whichever is the younger, by the second and then by name.
     (told,) = eventually(
