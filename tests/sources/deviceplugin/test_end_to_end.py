@@ -126,6 +126,18 @@ def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
     assert (group["live"], group["outdated"], group["daemon_pid"] != old) == (True, None, True)
 
 
+def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node, plugin):
+    old = wait(node, "gpu0", dict)
+    node.box.inside("kill", "-STOP", old["agent_pid"])
+    main = {"name": "main", "image": IMAGE, "command": ["sleep", "infinity"]}
+    metadata = {"name": "cpu-only", "namespace": "default"}
+    node.running(pod := node.create({"metadata": metadata, "spec": {"containers": [main]}}))
+    new = wait(node, "gpu0", lambda s: s["agent_pid"] != old["agent_pid"] and s["tenants"] and s)
+    assert (new["daemon_pid"], node.sh(plugin.five, "cuinit")) == (old["daemon_pid"], "805")
+    assert node.ours("device-plugin")["status"]["containerStatuses"][0]["restartCount"] == 0
+    node.delete(pod)
+
+
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
