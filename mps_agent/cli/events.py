@@ -14,7 +14,7 @@ from mps_agent.cli.requests import remark
 from mps_agent.model import parsing
 from mps_agent.model.events import Event
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.text import listing, plain
+from mps_agent.model.text import plain
 from mps_agent.rundir.history import groups_with_history, read_events
 from mps_agent.settings import ClusterSettings
 
@@ -77,10 +77,8 @@ def events(
 def event_line(event: Event) -> str:
     """Put an event in one line for people. Its time is in UTC, as the log's."""
     where = "/".join(filter(None, [event.node, event.group]))
-    unnamed = [pod for pod in event.pods if pod not in event.message]
-    pods = f" (pods: {listing(unnamed)})" if unnamed else ""
     when = event.time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return plain(f"{when}  {where}  {event.code}  {event.message}{pods}", 4000)
+    return plain(f"{when}  {where}  {event.code}  {event.text}", 4000)
 
 
 def _local_reader(root: Path, group: str | None) -> Reader:

@@ -1,6 +1,7 @@
 """This module tells pods, through Kubernetes Events, what concerns them in their group."""
 
 from collections import deque
+from collections.abc import Callable
 
 from mps_agent.k8s.advice import event_reason, notices
 from mps_agent.k8s.events import Events
@@ -20,14 +21,16 @@ _ONCE_FOR_EACH_POD = {violation_code(k) for k in ViolationKind if k is not Viola
 class Notifier:
     """The notifier posts one group's events, and advice for its tenants."""
 
-    def __init__(self, group: Group, events: Events, own_pod: Metadata | None) -> None:
+    def __init__(
+        self, group: Group, events: Events, own_pod: Callable[[], Metadata | None]
+    ) -> None:
         self._group = group
         self._events = events
         self._own_pod = own_pod
         self._told: set[tuple[str, str]] = set()  # pods' UIDs, each with a reason
         # By name, with when it was last seen: an evicted pod may be gone before its Event is due.
         self._pods: dict[str, tuple[Metadata, float]] = {}
-        self._due: deque[tuple[Event, str, float]] = deque(maxlen=MAX_DUE)
+        self._due: deque[tuple[Event, str | None, float]] = deque(maxlen=MAX_DUE)
 
     def notify(self) -> None:
         """Post what has become due since the last call."""
@@ -61,19 +64,19 @@ class Notifier:
                 self._pods[str(tenant)] = Metadata(tenant.name, tenant.namespace, tenant.uid), now
         while self._group.events.unposted:
             event = self._group.events.unposted.popleft()
-            if self._own_pod and not event.pods:
-                reason = event_reason(event.code)
-                self._events.post(self._own_pod, reason, event.message, event.code not in ROUTINE)
-            self._due.extend((event, name, now) for name in event.pods)
+            self._due.extend((event, name, now) for name in event.pods or [None])
         for _ in range(len(self._due)):
             event, name, since = self._due.popleft()
             # A new agent may not have seen the pod yet, and a burst of Events is held back.
-            posted = name in self._pods and self._post(self._pods[name][0], event)
-            if not posted and now < since + POST_WITHIN:
+            pod = self._own_pod() if name is None else self._pods.get(name, (None,))[0]
+            if not (pod and self._post(pod, event)) and now < since + POST_WITHIN:
                 self._due.append((event, name, since))
 
     def _post(self, pod: Metadata, event: Event) -> bool:
         reason = event_reason(event.code)
         if event.code in _ONCE_FOR_EACH_POD:
             return self._post_once(pod, reason, event.message)
-        return self._events.post(pod, reason, event.message)
+        posted = self._events.post(pod, reason, event.message, event.code not in ROUTINE)
+        return (
+            posted or not event.pods
+        )  # a tenant must hear of it, but the agent's pod can do without

@@ -1,5 +1,7 @@
 """This module takes tenants' shares down to their group, and its findings out to them."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api
@@ -34,7 +36,7 @@ class TenantFollower:
         settings: TenantSettings,
         gpus: Gpus,
         events: Events | None,
-        own_pod: Metadata | None = None,
+        own_pod: Callable[[], Metadata | None],
     ) -> None:
         self._group = group
         self._source = source

@@ -8,6 +8,7 @@ from pathlib import Path
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
 from mps_agent.k8s.kubelet import Kubelet
+from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.requests import RequestServer
 from mps_agent.k8s.tenancy import TenantFollower, with_tenants
 from mps_agent.k8s.watch import PodWatch
@@ -52,6 +53,7 @@ class Plugin:
             watch.start(self._tasks)
             if uid := os.getenv("POD_UID"):
                 RequestServer(self._api, watch, uid, self._manager.groups.values).start(self._tasks)
+        self._watch = watch
         self._tenants = KubeletTenants(self._kubelet, watch, settings.shared_shm)
         self._allocator = Allocator(self._layout, self._manager, self._tenants, shm)
         self._endpoints: dict[str, Endpoint] = {}
@@ -79,6 +81,10 @@ class Plugin:
         self._offer(self._manager.start(plan.desired()))
         late_gpus.keep("adding GPUs", lambda: self._add_late_gpus(plan))
 
+    def _own_pod(self) -> Metadata | None:
+        pod = self._watch.pods.get(os.getenv("POD_UID", "")) if self._watch else None
+        return pod.metadata if pod else None
+
     async def _limit_shm(self) -> None:
         while True:
             await asyncio.sleep(2)
@@ -97,9 +103,9 @@ class Plugin:
         for group in groups:
             gpu = group.desired.gpu
             gpus = self._backend.gpus
-            TenantFollower(group, self._tenants, self._settings, gpus, self._events).start(
-                self._api
-            )
+            TenantFollower(
+                group, self._tenants, self._settings, gpus, self._events, self._own_pod
+            ).start(self._api)
             if not self._layout.units(group.desired):
                 log.warning("%s is smaller than one chunk, so it offers none", gpu)
             resource = self._layout.resource_for(gpu)

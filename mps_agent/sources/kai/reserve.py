@@ -92,7 +92,7 @@ class Reservation:
         RequestServer(api, watch, pod.metadata.uid, lambda: [group]).start(self._tasks)
         tenants = KaiTenants(watch, pod)
         gpus = self._backend.gpus
-        TenantFollower(group, tenants, settings, gpus, events, pod.metadata).start(api)
+        TenantFollower(group, tenants, settings, gpus, events, lambda: pod.metadata).start(api)
         if settings.metrics_port:
             self._serve_metrics(desired.name, settings.metrics_port)
 

@@ -10,7 +10,7 @@ from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import GroupStatus, TenantStatus
+from mps_agent.model.status import GroupStatus, TenantStatus, ViolationKind
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container
 from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
 
@@ -136,10 +136,11 @@ def _of_tenant(evidence: Evidence) -> Iterator[Finding]:
     group = evidence.group
     if group is None:
         return
-    for violation in group.violations:
-        if f"{violation.namespace}/{violation.pod}" == str(evidence.pod):
-            yield error(violation.kind.replace("_", "-"), *cause_and_cure(violation.message))
-    if any(each.must_restart for each in evidence.tenants):
+    own = [v for v in group.violations if f"{v.namespace}/{v.pod}" == str(evidence.pod)]
+    for violation in own:
+        yield error(violation.kind.replace("_", "-"), *cause_and_cure(violation.message))
+    said = any(violation.kind == ViolationKind.CUT_OFF for violation in own)  # not by older agents
+    if not said and any(each.must_restart for each in evidence.tenants):
         yield error("fault", "a fatal GPU error hit it", "Restart the pod.")
     uid = _uid(evidence.pod)
     served = group.servers[0].uid if group.servers and group.clients else None

@@ -135,6 +135,7 @@ def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node,
     new = wait(node, "gpu0", lambda s: s["agent_pid"] != old["agent_pid"] and s["tenants"] and s)
     assert (new["daemon_pid"], node.sh(plugin.five, "cuinit")) == (old["daemon_pid"], "805")
     assert node.ours("device-plugin")["status"]["containerStatuses"][0]["restartCount"] == 0
+    eventually(lambda: node.events(node.ours("device-plugin"), "MpsAgentRestarted"))
     node.delete(pod)
 
 
