@@ -77,7 +77,7 @@ def bench_recovery():
         rig.replaced(old)
         yield Figure("Hung daemon replaced", elapsed() / 1000, "s", at_most=5)
 
-        with socket.socket(socket.AF_UNIX) as silent:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:
             old, elapsed = rig.status(), stopwatch()
             silent.connect(str(rig.pipe() / "control"))
             rig.replaced(old)

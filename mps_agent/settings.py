@@ -192,9 +192,7 @@ class PluginSettings(MachineSettings, TenantSettings):
     by_model = flag("Name the resource after each GPU's model.")
     resource_name = text(None, "NAME", "Default: mps-agent.io/vgpu or vgpu-memory.")
     shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
-    kubelet_dir = Setting(
-        Path("/var/lib/kubelet"), Path, "DIR", "It has device-plugins/ and pod-resources/."
-    )
+    kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
 
 
 class NodeSettings(ServiceSettings):
@@ -202,6 +200,8 @@ class NodeSettings(ServiceSettings):
 
     port = Setting(9450, _port, "N", "Metrics port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
+    csi = flag("Be the CSI driver of tenants' volumes.")
+    kubelet_dir = PluginSettings.kubelet_dir
     group_label = KaiSettings.group_label
 
 
@@ -219,6 +219,9 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     )
     node_selector: Setting[dict[str, str]] = Setting(
         {}, parsing.pairs, "KEY=VALUE", "Confine MPS to nodes. Repeatable.", None, "node_selector"
+    )
+    delivery = Setting(
+        "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
     )
     thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
     shared_shm = flag("Give tenants the group's /dev/shm by default.")

@@ -5,7 +5,7 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They must exist here, in KAI's reservation namespace, and in each namespace
-  # with MPS pods, whose gate runs this image.
+  # with MPS pods under hostPath, whose gate runs this image.
   pullSecrets: []
 
 # Confines mps-agent to a pool: only reservations on these nodes run MPS, and MPS pods go only there.
@@ -24,6 +24,9 @@ kai:
   groupLabel: runai-gpu-group
 
 tenants:
+  # How a KAI pod gets its group's pipe. csi: an inline CSI volume, which a `restricted` namespace
+  # allows. hostPath: a hostPath and an init container, which need Pod Security level `privileged`.
+  delivery: hostPath
   # Under KAI, false limits memory only, and lets each pod use all of an idle GPU's threads.
   threadLimit: true
   # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
@@ -101,6 +104,11 @@ devicePlugin:
 node:
   enabled: true
   port: 9450
+  # Serve CSI volumes even with tenants.delivery=hostPath, for pods that still have one. Helm does
+  # so by itself once the driver is installed; an offline render cannot tell.
+  csi: false
+  # The kubelet's --root-dir, for CSI.
+  kubeletDir: /var/lib/kubelet
   # In addition to the one above; for example {nvidia.com/gpu.present: "true"}.
   nodeSelector: {}
   tolerations: [{operator: Exists}]

@@ -1,7 +1,5 @@
 """`mps-agent device-plugin` supervises a node's GPUs for the kubelet."""
 
-import os
-
 from mps_agent.cli.options import with_settings
 from mps_agent.settings import PluginSettings
 
@@ -12,7 +10,6 @@ def device_plugin(settings: PluginSettings) -> None:
 
     The chart runs this. With NODE_NAME and credentials it also accounts by pod.
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log bypasses ours, and can block
     from mps_agent.cli.backend import backend
     from mps_agent.linux.service import serve
     from mps_agent.sources.deviceplugin.service import Plugin

@@ -6,7 +6,7 @@ from mps_agent.settings import NodeSettings
 
 @with_settings
 def node(settings: NodeSettings) -> None:
-    """Serve a node's metrics, and sweep up after reservations."""
+    """Serve a node's metrics, sweep up after reservations, and publish CSI volumes."""
     from mps_agent.linux.service import serve
     from mps_agent.node.service import serve_node
 

@@ -14,6 +14,7 @@ from mps_agent.supervisor.group import Group
 
 POST_WITHIN = 150.0  # long enough for two bursts to pass
 MAX_DUE = 1000
+_OWN_POD = ""  # in place of a tenant's name
 # These can come and go for as long as the pod lives.
 _ONCE_FOR_EACH_POD = {violation_code(k) for k in ViolationKind if k is not ViolationKind.CUT_OFF}
 
@@ -30,7 +31,7 @@ class Notifier:
         self._told: set[tuple[str, str]] = set()  # pods' UIDs, each with a reason
         # By name, with when it was last seen: an evicted pod may be gone before its Event is due.
         self._pods: dict[str, tuple[Metadata, float]] = {}
-        self._due: deque[tuple[Event, str | None, float]] = deque(maxlen=MAX_DUE)
+        self._due: deque[tuple[Event, str, float]] = deque(maxlen=MAX_DUE)
 
     def notify(self) -> None:
         """Post what has become due since the last call."""
@@ -64,11 +65,11 @@ class Notifier:
                 self._pods[str(tenant)] = Metadata(tenant.name, tenant.namespace, tenant.uid), now
         while self._group.events.unposted:
             event = self._group.events.unposted.popleft()
-            self._due.extend((event, name, now) for name in event.pods or [None])
+            self._due.extend((event, name, now) for name in event.pods or [_OWN_POD])
         for _ in range(len(self._due)):
             event, name, since = self._due.popleft()
             # A new agent may not have seen the pod yet, and a burst of Events is held back.
-            pod = self._own_pod() if name is None else self._pods.get(name, (None,))[0]
+            pod = self._own_pod() if name == _OWN_POD else self._pods.get(name, (None,))[0]
             if not (pod and self._post(pod, event)) and now < since + POST_WITHIN:
                 self._due.append((event, name, since))
 

@@ -1,5 +1,6 @@
 """This module declares the few fields of a pod that the agent reads, under the API's names."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 from msgspec import Struct, field
@@ -19,6 +20,11 @@ def drop_nulls(document: T, depth: int = 0) -> T:
         for item in document.values() if isinstance(document, dict) else document:
             drop_nulls(item, depth + 1)
     return document
+
+
+def groups_of(labels: Mapping[str, str], key: str) -> list[str]:
+    """List the groups in labels. KAI writes `KEY: group`, or `KEY/group: group` for several."""
+    return sorted({v for k, v in labels.items() if v and (k == key or k.startswith(f"{key}/"))})
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
@@ -48,10 +54,23 @@ class Security(Struct, frozen=True, rename="camel"):
     run_as_user: int | None = None
 
 
-class Variable(Struct, frozen=True):
+class FieldReference(Struct, frozen=True, rename="camel"):
+    """This is the API's ObjectFieldSelector."""
+
+    field_path: str = ""
+
+
+class VariableSource(Struct, frozen=True, rename="camel"):
+    """This is the API's EnvVarSource."""
+
+    field_ref: FieldReference = FieldReference()
+
+
+class Variable(Struct, frozen=True, rename="camel"):
     """This is the API's EnvVar, without its value."""
 
     name: str = ""
+    value_from: VariableSource = VariableSource()
 
 
 class Port(Struct, frozen=True, rename="camel"):
@@ -82,6 +101,7 @@ class Spec(Struct, frozen=True, rename="camel"):
     """This is the API's PodSpec."""
 
     node_name: str = ""
+    scheduler_name: str = ""
     service_account_name: str = ""
     containers: list[Container] = []
     init_containers: list[Container] = []

@@ -46,7 +46,8 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
         run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
         shares_shm=any(
-            (m.name, m.mount_path) == (names.VOLUME, SHM_MOUNT) for m in container.volume_mounts
+            m.name in (names.VOLUME, names.SHM_VOLUME) and m.mount_path == SHM_MOUNT
+            for m in container.volume_mounts
         ),
         leaving=pod.deleted,
     )

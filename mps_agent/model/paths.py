@@ -78,5 +78,9 @@ def histories(root: Path) -> Path:
     return root / ".events"
 
 
+def published_volumes(root: Path) -> Path:
+    return root.absolute() / ".volumes"
+
+
 def node_shm(root: Path) -> Path:
     return root.absolute() / ".shm"

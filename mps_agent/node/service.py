@@ -17,8 +17,24 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     tasks = Tasks()
     serve_group_metrics(settings, settings.port, tasks, routes=routes(settings.root))
     log.info("serving metrics for %s on port %d", settings.root, settings.port)
+    node = os.getenv("NODE_NAME")
     try:
-        tasks.keep("sweeping", Sweeper(Api(), settings, os.getenv("NODE_NAME")).run)
+        api = Api()
     except UsageError as error:
+        if settings.csi:
+            raise
         log.warning("not sweeping: %s", error)
+    else:
+        tasks.keep("sweeping", Sweeper(api, settings, node).run)
+    if not settings.csi:
+        await signals.until_stopped()
+        return
+    if not node:
+        raise UsageError("--csi needs NODE_NAME. Give it the node's name.")
+    from mps_agent.node.csi import CsiDriver  # gRPC takes 15 MiB
+
+    registration = CsiDriver(api, settings, node).registration
+    tasks.keep("serving the kubelet", registration.run)
     await signals.until_stopped()
+    tasks.cancel()
+    await registration.close()

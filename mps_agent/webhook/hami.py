@@ -7,10 +7,10 @@ picked the GPU, so its variables refer to a stamp, which allows 1 MiB until then
 from collections.abc import Sequence
 
 from mps_agent.k8s import names
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, groups_of
 from mps_agent.model.errors import UsageError
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import gpu_container, groups_of, parse_request
+from mps_agent.sources.kai.sharing import gpu_container, parse_request
 from mps_agent.webhook.patch import PodPatch, from_annotation, value
 
 VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "GPU_MEMORY_LIMIT")

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from mps_agent.inject.edits import Mount
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod, drop_nulls
 from mps_agent.settings import WebhookSettings
@@ -29,15 +28,6 @@ def from_field(name: str, path: str) -> Json:
 
 def from_annotation(name: str, key: str) -> Json:
     return from_field(name, f"metadata.annotations['{key}']")
-
-
-def group_mount(mount: Mount) -> Json:
-    """Mount a directory of the pod's own group, which the kubelet resolves at each start."""
-    source = f"$({names.GROUP_VARIABLE})/{mount.source}"
-    rendered: Json = {"name": names.VOLUME, "mountPath": mount.destination, "subPathExpr": source}
-    if mount.read_only:
-        rendered["readOnly"] = True
-    return rendered
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -87,6 +77,11 @@ class PodPatch:
         # Variables go first, so that the pod's own can refer to them.
         parent[key] = [item, *others] if key == "env" else [*others, item]
 
+    def drop(self, parent: Json, key: str, name: str) -> None:
+        """Leave no item of this name."""
+        if any(each.get("name") == name for each in parent.get(key, [])):
+            parent[key] = [each for each in parent[key] if each.get("name") != name]
+
     def mount(self, container: Json, mounts: list[Json]) -> None:
         """Make these the container's only mounts of our volume, and alone at their paths."""
         kept = []
@@ -97,7 +92,7 @@ class PodPatch:
             if found in missing:
                 missing.remove(found)
                 kept.append(found)
-            elif in_the_way or found.get("name") == names.VOLUME:
+            elif in_the_way or found.get("name") in (names.VOLUME, names.SHM_VOLUME):
                 self.warnings.append(f"mps-agent removed the pod's own mount at {path}")
             else:
                 kept.append(found)

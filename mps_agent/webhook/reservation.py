@@ -8,7 +8,8 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import SHM_MOUNT
 from mps_agent.settings import WebhookSettings
-from mps_agent.webhook.patch import Json, PodPatch, from_annotation, from_field, group_mount, value
+from mps_agent.webhook.delivery import group_mount
+from mps_agent.webhook.patch import Json, PodPatch, from_annotation, from_field, value
 
 # tests/sources/kai/test_capabilities.py shows what fails without each.
 CAPABILITIES = (

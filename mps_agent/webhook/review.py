@@ -9,17 +9,22 @@ from prometheus_client import Counter
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, groups_of
 from mps_agent.linux.logs import log
 from mps_agent.model.errors import UsageError
 from mps_agent.model.text import plain
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import asked_for_mps, groups_of
+from mps_agent.sources.kai.sharing import asked_for_mps, is_wired
 from mps_agent.webhook import hami, reservation, stamp, tenant
+from mps_agent.webhook.delivery import POD_SECURITY_CURE
 from mps_agent.webhook.lookup import Lookup
 from mps_agent.webhook.patch import Json, PodPatch
 from mps_agent.webhook.request import Request, read_pods
 
+# The API server chooses among these by the namespace's labels.
+REQUIRED_PATH = "/mutate/required"
+POD_SECURITY_PATH = "/warn/pod-security"
+PATHS = ("/mutate", REQUIRED_PATH, POD_SECURITY_PATH)
 OUTCOMES = ("admitted", "refused", "unavailable", "error")
 MAX_WARNINGS = 16  # the API server shows 4096 characters of them
 
@@ -41,13 +46,15 @@ class Reviewer:
         operation = "create" if request.operation == "CREATE" else "update"
         self.admissions.labels(operation, outcome).inc()
 
-    async def answer(self, request: Request, required: bool) -> Json:
+    async def answer(self, request: Request, path: str) -> Json:
         """Answer a request, or raise, which leaves the decision to the failure policy."""
         response: Json = {"uid": request.uid, "allowed": True}
         patch, old = read_pods(request)
         try:
-            if request.operation == "CREATE":
-                await self._create(patch, required)
+            if path == POD_SECURITY_PATH:
+                patch.warnings.append(POD_SECURITY_CURE)
+            elif request.operation == "CREATE":
+                await self._create(patch, path == REQUIRED_PATH)
             elif request.operation == "UPDATE":
                 await self._update(patch, old, request.dry_run)
         except UsageError as error:
@@ -60,7 +67,8 @@ class Reviewer:
             if patch.warnings:
                 warnings = itertools.islice(dict.fromkeys(patch.warnings), MAX_WARNINGS)
                 response["warnings"] = [plain(text, 250) for text in warnings]
-        self.count(request, "admitted" if response["allowed"] else "refused")
+        if path != POD_SECURITY_PATH:  # it is the same pod's second review
+            self.count(request, "admitted" if response["allowed"] else "refused")
         return {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
@@ -95,7 +103,7 @@ class Reviewer:
                 self._events.post(pod.metadata, reason, message)
 
         try:
-            if asked_for_mps(pod) or stamp.is_wired(patch):
+            if asked_for_mps(pod) or is_wired(pod):
                 group = stamp.only_group(groups)
                 stamp.stamp(patch, group, found := await self._lookup.reservation(group))
                 if found and found.metadata.annotations.get(names.STATE) == "down":

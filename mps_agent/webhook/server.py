@@ -21,7 +21,7 @@ from mps_agent.supervisor.scraping import serve_metrics
 from mps_agent.webhook.connections import Peer, Peers
 from mps_agent.webhook.request import MAX_TOKENS, BadReview, Request, count_tokens, read_request
 from mps_agent.webhook.reservation import resource_limits
-from mps_agent.webhook.review import Reviewer
+from mps_agent.webhook.review import PATHS, Reviewer
 from mps_agent.webhook.tls import Certificate
 
 MAX_REVIEW_BYTES = 4 << 20  # two copies of the largest pod that etcd stores
@@ -57,7 +57,7 @@ class Endpoint:
             async with asyncio.timeout(DEADLINE):
                 request = read_request(await _read_body(http))
                 peer.connection.busy = True  # only now, or slow senders could lock others out
-                answer = await self._answer(request, http.path.endswith("/required"))
+                answer = await self._answer(request, http.path)
             return web.Response(body=answer, content_type="application/json")
         except BadReview as error:
             return _error(error.status, str(error))
@@ -71,9 +71,9 @@ class Endpoint:
                 self._reviewer.count(request, "error")
             return _error(500, "mps-agent has a bug. Report it, with the webhook's log.")
 
-    async def _answer(self, request: Request, required: bool) -> bytes:
+    async def _answer(self, request: Request, path: str) -> bytes:
         async with self._room_for(count_tokens(request)):
-            return msgspec.json.encode(await self._reviewer.answer(request, required))
+            return msgspec.json.encode(await self._reviewer.answer(request, path))
 
     @contextlib.asynccontextmanager
     async def _room_for(self, tokens: int) -> AsyncIterator[None]:
@@ -114,7 +114,7 @@ def application(endpoint: Endpoint) -> web.Application:
         return web.Response(text="ok\n")
 
     app = web.Application()
-    app.add_routes([web.post(path, endpoint.mutate) for path in ("/mutate", "/mutate/required")])
+    app.add_routes([web.post(path, endpoint.mutate) for path in PATHS])
     app.add_routes([web.get(path, healthy) for path in ("/healthz", "/readyz")])
     return app
 

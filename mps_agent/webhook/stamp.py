@@ -13,12 +13,9 @@ from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import check_group_name
 from mps_agent.model.text import listing
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, gpu_memory, is_ours
+from mps_agent.webhook.delivery import has_csi_volume
 from mps_agent.webhook.patch import PodPatch
 from mps_agent.webhook.tenant import mps_request, wiring
-
-
-def is_wired(patch: PodPatch) -> bool:
-    return any(each.name == names.GATE for each in patch.pod.spec.init_containers)
 
 
 def only_group(groups: Sequence[str]) -> str:
@@ -35,12 +32,14 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
     container = patch.container(gpu_container(patch.pod).name)
     variables = container.get("env", [])
     mounts = container.get("volumeMounts", [])
+    csi = has_csi_volume(patch)
+    gated = csi or any(each.name == names.GATE for each in patch.pod.spec.init_containers)
 
     def has_wiring(thread_limit: bool) -> bool:
-        wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False)
+        wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False, csi=csi)
         return all(variable in variables for variable in wanted) and pipe in mounts
 
-    if not (asked_for_mps(patch.pod) and is_wired(patch) and has_wiring(thread_limit=False)):
+    if not (asked_for_mps(patch.pod) and gated and has_wiring(thread_limit=False)):
         raise UsageError(
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."

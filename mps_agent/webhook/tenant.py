@@ -6,6 +6,7 @@ stamps that `stamp.py` adds once KAI has picked the GPU. Without them no contain
 
 from mps_agent.inject.edits import ContainerEdits
 from mps_agent.k8s import names
+from mps_agent.k8s.pod import groups_of
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import SHM_MOUNT
@@ -14,15 +15,14 @@ from mps_agent.sources.kai.sharing import (
     ShareRequest,
     flag,
     gpu_container,
-    groups_of,
     parse_request,
 )
-from mps_agent.webhook.patch import Json, PodPatch, from_annotation, group_mount, is_within, value
+from mps_agent.webhook.delivery import add_csi_volumes, group_mount
+from mps_agent.webhook.gate import add_gate
+from mps_agent.webhook.patch import Json, PodPatch, from_annotation, is_within, value
 
-_GATE_RESOURCES = {"cpu": "200m", "memory": "64Mi"}  # as request and limit: Guaranteed stays so
 
-
-def wiring(thread_limit: bool, shared_shm: bool) -> tuple[list[Json], list[Json]]:
+def wiring(thread_limit: bool, shared_shm: bool, csi: bool) -> tuple[list[Json], list[Json]]:
     """Render a client's edits as a container's variables and mounts, which refer to the stamps."""
     stamps = {names.GROUP_VARIABLE: names.GROUP_STAMP, MEMORY_VARIABLE: names.MEMORY_STAMP}
     if thread_limit:
@@ -32,7 +32,7 @@ def wiring(thread_limit: bool, shared_shm: bool) -> tuple[list[Json], list[Json]
         from_annotation(name, text) if name in stamps else value(name, text)
         for name, text in edits.env.items()
     ]
-    return variables, [group_mount(mount) for mount in edits.mounts]
+    return variables, [group_mount(mount, csi) for mount in edits.mounts]
 
 
 def wants_mps(patch: PodPatch, required: bool) -> bool:
@@ -73,16 +73,24 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     _confine(patch, settings.node_selector)
 
     container = patch.container(gpu_container(pod).name)
-    gate = _place_gate(patch, container)
-    patch.add_image_and_volume(gate, "wait", settings)
-    variables, mounts = wiring(settings.thread_limit, _shares_shm(patch, container, settings))
-    for each in (container, gate):
+    csi = settings.delivery == "csi"
+    shared_shm = _shares_shm(patch, container, settings)
+    if not (csi and shared_shm):
+        patch.drop(patch.spec, "volumes", names.SHM_VOLUME)
+    if csi:
+        gate = None
+        patch.drop(patch.spec, "initContainers", names.GATE)  # as in a copy of an older pod
+        add_csi_volumes(patch, shared_shm)
+    else:
+        gate = add_gate(patch, container, settings)
+    variables, mounts = wiring(settings.thread_limit, shared_shm, csi)
+    for each in [container, gate] if gate else [container]:
         for variable in variables:
             patch.put(each, "env", variable, "variable")
     for each in patch.containers():
         if each is container:
             patch.mount(each, mounts)
-        else:  # the volume holds every group, so no other use of it stays
+        else:  # a hostPath holds every group, so no other use of the volume stays
             patch.mount(each, mounts[:1] if each is gate else [])
 
 
@@ -107,7 +115,11 @@ def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> 
     asked = flag(patch.pod.metadata.annotations, names.SHARED_SHM)
     if asked is not None or not settings.shared_shm:
         return bool(asked)
-    own = [m for m in container.get("volumeMounts", []) if m.get("name") != names.VOLUME]
+    own = [
+        m
+        for m in container.get("volumeMounts", [])
+        if m.get("name") not in (names.VOLUME, names.SHM_VOLUME)
+    ]
     if any(is_within(mount.get("mountPath", ""), SHM_MOUNT) for mount in own):
         patch.warnings.append(
             "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
@@ -115,44 +127,3 @@ def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> 
         )
         return False
     return True
-
-
-def _place_gate(patch: PodPatch, container: Json) -> Json:
-    """Put the gate as late as possible, but before the container that gets the GPU."""
-    if any(each.get("name") == names.GATE for each in patch.spec["containers"]):
-        raise UsageError(f"the container name {names.GATE} is taken by mps-agent. Choose another.")
-    inits = patch.spec.setdefault("initContainers", [])
-    position = inits.index(container) if container in inits else len(inits)
-    gate: Json | None = next((c for c in inits[:position] if c.get("name") == names.GATE), None)
-    if gate is None:
-        if container in inits and _has_kais_config_map(container):
-            raise UsageError(
-                "KAI has already named a ConfigMap after the GPU init container's position, so "
-                "the gate cannot go before it. Create the pod without KAI's injected variables, "
-                "and let the name of mps-agent's webhook configuration sort before KAI's."
-            )
-        inits[:] = [each for each in inits if each.get("name") != names.GATE]
-        gate = {
-            "name": names.GATE,
-            "resources": {"requests": dict(_GATE_RESOURCES), "limits": dict(_GATE_RESOURCES)},
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        }
-        inits.insert(position, gate)
-    gate.pop("restartPolicy", None)  # a sidecar would hold nothing up
-    gate.setdefault("securityContext", {}).update(
-        runAsUser=65532,
-        runAsNonRoot=True,
-        allowPrivilegeEscalation=False,
-        readOnlyRootFilesystem=True,
-        capabilities={"drop": ["ALL"]},
-        seccompProfile={"type": "RuntimeDefault"},
-    )
-    return gate
-
-
-def _has_kais_config_map(container: Json) -> bool:
-    return any(
-        variable.get("name") in ("NVIDIA_VISIBLE_DEVICES", "GPU_PORTION")
-        and "configMapKeyRef" in variable.get("valueFrom", {})
-        for variable in container.get("env", [])
-    )

@@ -69,6 +69,21 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 {{- end }}
 {{- end }}
 
+{{/* A pod with a CSI volume cannot finish terminating without the driver, so once there, it stays. */}}
+{{- define "mps-agent.servesCsi" -}}
+{{- $asked := or .Values.node.csi (eq (toString .Values.tenants.delivery) "csi") -}}
+{{ if and .Values.node.enabled (or $asked (lookup "storage.k8s.io/v1" "CSIDriver" "" "mps-agent.io")) }}true{{ end }}
+{{- end }}
+
+{{/* For the metadata of each object that the driver needs: it also outlasts an uninstall. */}}
+{{- define "mps-agent.keptForCsi" -}}
+{{ if include "mps-agent.servesCsi" . }}annotations: {helm.sh/resource-policy: keep}{{ end }}
+{{- end }}
+
+{{- define "mps-agent.refusesHostPath" -}}
+{matchExpressions: [{key: pod-security.kubernetes.io/enforce, operator: In, values: [baseline, restricted]}]}
+{{- end }}
+
 {{- define "mps-agent.needsSysAdmin" -}}
 {{ if or .Values.enforcement.driverTotals (eq .Values.enforcement.computeMode "exclusive") }}true{{ end }}
 {{- end }}
@@ -108,6 +123,7 @@ kind: ClusterRole
 metadata:
   name: mps-agent-{{ index . 1 }}
   labels: {{- include "mps-agent.labels" $ | nindent 4 }}
+  {{- if eq (index . 1) "node" }}{{ include "mps-agent.keptForCsi" $ | nindent 2 }}{{ end }}
 rules:
   {{- range $resource, $verbs := last . }}
   - {apiGroups: [""], resources: [{{ $resource }}], verbs: {{ toJson $verbs }}}
@@ -118,6 +134,7 @@ kind: ClusterRoleBinding
 metadata:
   name: mps-agent-{{ index . 1 }}
   labels: {{- include "mps-agent.labels" $ | nindent 4 }}
+  {{- if eq (index . 1) "node" }}{{ include "mps-agent.keptForCsi" $ | nindent 2 }}{{ end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mps-agent-{{ index . 1 }}}
 subjects:
   - {kind: ServiceAccount, namespace: {{ index . 2 | quote }}, name: {{ index . 3 | quote }}}

@@ -59,10 +59,9 @@ spec:
 ---
 {{- $common := dict "root" . "ca" $ca }}
 {{- $label := .Values.kai.groupLabel }}
-{{- $asks := `object.metadata.?annotations.mps.orValue("false").lowerAscii() != "false"` }}
-{{- $shares := `object.metadata.?annotations.orValue({}).exists(k, k in ["gpu-fraction", "gpu-memory"])` }}
+{{- $asks := include "mps-agent.asksForMps" . }}
+{{- $shares := include "mps-agent.sharesAGpu" "object" }}
 {{- $stamps := include "mps-agent.stamps" . }}
-{{- $stamped := printf "%s.exists(k, object.metadata.?annotations[k].hasValue())" $stamps }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -92,15 +91,21 @@ webhooks:
 {{- include "mps-agent.hook" (merge (dict "name" "tenants") $common) }}
   matchConditions:
     - name: asks-for-a-limit
-      expression: >-
-        {{ $asks }} || {{ $stamped }}{{ if .Values.hami.enabled }} || {{ $shares }}{{ end }}
+      expression: {{ include "mps-agent.needsReview" . | quote }}
+{{- if ne (toString .Values.tenants.delivery) "csi" }}
+{{- include "mps-agent.hook" (merge (dict "name" "pod-security" "path" "/warn/pod-security" "failurePolicy" "Ignore") $common) }}
+  namespaceSelector: {{ include "mps-agent.refusesHostPath" . }}
+  matchConditions:
+    - name: has-our-host-path
+      expression: object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent" && has(v.hostPath))
+{{- end }}
 {{- include "mps-agent.hook" (merge (dict "name" "stamps" "operation" "UPDATE") $common) }}
   matchConditions:
     - name: is-unbound-and-ours
       expression: >-
         !has(oldObject.spec.nodeName) && ({{ $asks }} ||
         [object, oldObject].exists(p, {{ $stamps }}.exists(k, p.metadata.?annotations[k].hasValue())) ||
-        object.spec.?initContainers.orValue([]).exists(c, c.name == "mps-agent-gate"))
+        object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent"))
     # The policy lets stamps change in just these writes, since the webhook then overwrites them.
     - name: gets-a-new-group
       expression: {{ include "mps-agent.hasOtherGroup" (list . "object" "oldObject") | quote }}

@@ -1,9 +1,12 @@
 {{- if .Values.node.enabled }}
+{{- $csi := include "mps-agent.servesCsi" . }}
+{{- $kubelet := .Values.node.kubeletDir | default "/var/lib/kubelet" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+  {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace "mps-agent-node" (dict "pods" (list "list"))) }}
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace "mps-agent-node" (dict "pods" (list "get" "list"))) }}
 ---
 apiVersion: v1
 kind: Service
@@ -18,6 +21,7 @@ spec:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+  {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 spec:
   updateStrategy:
     rollingUpdate: {maxUnavailable: 25%}
@@ -35,6 +39,9 @@ spec:
         - name: node
           {{- include "mps-agent.container" . | nindent 10 }}
           command: [mps-agent, node, --port={{ .Values.node.port }}]
+          {{- if $csi }}
+          args: [--csi, {{ printf "--kubelet-dir=%s" $kubelet | quote }}]
+          {{- end }}
           # As variables, so that commands under `kubectl exec` get them too.
           env:
             - {name: MPS_AGENT_ROOT, value: {{ .Values.root | quote }}}
@@ -58,7 +65,17 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: root, mountPath: {{ .Values.root | quote }}}
+            {{- if $csi }}
+            - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}}
+            - {name: plugins-registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
+            {{- end }}
       volumes:
+        {{- if $csi }}
+        - name: pods
+          hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}
+        {{- end }}
         - name: root
           hostPath: {path: {{ .Values.root | quote }}, type: DirectoryOrCreate}
 {{- end }}

@@ -113,6 +113,9 @@ spec:
             {{- if .Values.enforcement.driverTotals }}
             - --mount-cgroups
             {{- end }}
+            {{- if eq (toString .Values.tenants.delivery) "csi" }}
+            - --delivery=csi
+            {{- end }}
             {{- if not .Values.tenants.threadLimit }}
             - --no-thread-limit
             {{- end }}

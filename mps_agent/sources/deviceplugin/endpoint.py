@@ -2,14 +2,13 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator
 
 import grpc
 
 from mps_agent.k8s.kubelet import DEADLINE, OPTIONS, Kubelet
+from mps_agent.k8s.plugin_socket import Context, PluginSocket, constant, encode, service, unary
 from mps_agent.k8s.protos import deviceplugin_pb2 as api
-from mps_agent.linux.files import remove, socket_inode
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.waiting import Changes
 from mps_agent.model.errors import AgentError
@@ -17,12 +16,6 @@ from mps_agent.sources.deviceplugin.allocator import Allocator
 from mps_agent.sources.deviceplugin.units import preferred
 
 INTERVAL = 0.5
-_CAPS = (
-    ("grpc.max_allowed_incoming_connections", 16),
-    ("grpc.server_handshake_timeout_ms", 5000),
-    ("grpc.max_receive_message_length", 4 << 20),
-)
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Endpoint:
@@ -33,9 +26,8 @@ class Endpoint:
         self._allocator = allocator
         self._kubelet = kubelet
         # A resource's own name could be too long for a socket.
-        self._path = kubelet.plugins / f"mps-agent-{zlib.crc32(resource.encode()):08x}.sock"
-        self._server: grpc.aio.Server | None = None
-        self._inode: int | None = None
+        path = kubelet.plugins / f"mps-agent-{zlib.crc32(resource.encode()):08x}.sock"
+        self._socket = PluginSocket(path, [self._service()])
         self._watchers = 0
         self._changes = Changes()
 
@@ -44,10 +36,9 @@ class Endpoint:
         failure_log = FailureLog(log, f"offering {self._resource}")
         while True:
             try:
-                if self._inode is None or socket_inode(self._path) != self._inode:
-                    await self._listen()
+                await self._socket.listen()
                 if not self._watchers:
-                    await self._kubelet.register(self._resource, self._path)
+                    await self._kubelet.register(self._resource, self._socket.path)
                     await self._changes.until(lambda: self._watchers, DEADLINE)
                 failure_log.worked()
             except (AgentError, OSError) as error:
@@ -55,39 +46,17 @@ class Endpoint:
             await asyncio.sleep(INTERVAL)
 
     async def close(self) -> None:
-        if server := self._server:
-            self._server = self._inode = None
-            await server.stop(None)
+        await self._socket.close()
 
-    async def _listen(self) -> None:
-        await self.close()
-        remove(self._path)
-        server = grpc.aio.server(
-            handlers=[self._handlers()], options=_CAPS, maximum_concurrent_rpcs=256
-        )
-        try:
-            server.add_insecure_port(f"unix:{self._path}")
-        except RuntimeError:
-            raise AgentError(f"cannot listen on {self._path}. Check --kubelet-dir.") from None
-        await server.start()
-        self._server = server
-        self._inode = socket_inode(self._path)
-
-    def _handlers(self) -> grpc.GenericRpcHandler:
-        def unary(method: Callable[..., Any], request: Any) -> Any:
-            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _encode)
-
+    def _service(self) -> grpc.GenericRpcHandler:
         methods = {
-            "GetDevicePluginOptions": unary(self._options, api.Empty),
+            "GetDevicePluginOptions": constant(OPTIONS),
             "GetPreferredAllocation": unary(self._prefer, api.PreferredAllocationRequest),
             "Allocate": unary(self._allocate, api.AllocateRequest),
             "PreStartContainer": unary(self._pre_start, api.PreStartContainerRequest),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, _encode),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, encode),
         }
-        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
-
-    async def _options(self, _: api.Empty, context: Context) -> api.DevicePluginOptions:
-        return OPTIONS
+        return service("v1beta1.DevicePlugin", methods)
 
     async def _watch(self, _: bytes, context: Context) -> AsyncIterator[api.ListAndWatchResponse]:
         self._watchers += 1
@@ -129,7 +98,3 @@ class Endpoint:
             log.warning("holding a container: %s", error)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"mps-agent: {error}")
         return api.PreStartContainerResponse()
-
-
-def _encode(message: Any) -> bytes:
-    return bytes(message.SerializeToString())

@@ -10,7 +10,7 @@ import os
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.events import Events
-from mps_agent.k8s.pod import Metadata, Pod, Spec
+from mps_agent.k8s.pod import Metadata, Pod, Spec, groups_of
 from mps_agent.k8s.requests import RequestServer
 from mps_agent.k8s.retry import persist
 from mps_agent.k8s.tenancy import TenantFollower, with_tenants
@@ -28,7 +28,6 @@ from mps_agent.model.status import GroupStatus, State
 from mps_agent.nvml.discovery import discover
 from mps_agent.settings import ReserveSettings
 from mps_agent.sources.kai.annotator import Annotator
-from mps_agent.sources.kai.sharing import groups_of
 from mps_agent.sources.kai.shutdown import ReservationShutdown
 from mps_agent.sources.kai.tenants import KaiTenants
 from mps_agent.supervisor.desired import Desired

@@ -9,7 +9,8 @@ from msgspec import Struct
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import THREADS_VARIABLE, Limits, lowest, share
+from mps_agent.model.limits import Limits, lowest, share
+from mps_agent.model.paths import PIPE_MOUNTS
 from mps_agent.model.text import listing, plain
 
 _FLOAT = re.compile(r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
@@ -88,11 +89,6 @@ def gpu_container(pod: Pod) -> Container:
     )
 
 
-def groups_of(labels: Mapping[str, str], key: str) -> list[str]:
-    """List the groups in labels. KAI writes `KEY: group`, or `KEY/group: group` for several."""
-    return sorted({v for k, v in labels.items() if v and (k == key or k.startswith(f"{key}/"))})
-
-
 def asked_for_mps(pod: Pod) -> bool:
     return pod.metadata.annotations.get(names.MPS) == "true"
 
@@ -128,8 +124,17 @@ def _within_stamps(pod: Pod, granted: Limits) -> Limits:
 
 def _has_thread_limit(pod: Pod) -> bool:
     """Say whether the webhook limited the pod's threads. Unlike a stamp, its spec cannot change."""
-    gates = (each for each in pod.spec.init_containers if each.name == names.GATE)
-    return any(variable.name == THREADS_VARIABLE for gate in gates for variable in gate.env)
+    stamp = f"metadata.annotations['{names.THREADS_STAMP}']"
+    variables = (v for each in (*pod.spec.containers, *pod.spec.init_containers) for v in each.env)
+    return any(variable.value_from.field_ref.field_path == stamp for variable in variables)
+
+
+def is_wired(pod: Pod) -> bool:
+    """Say whether the webhook has given the pod a group's pipe directory."""
+    mounts = (
+        m for each in (*pod.spec.containers, *pod.spec.init_containers) for m in each.volume_mounts
+    )
+    return any((m.name, m.mount_path) == (names.VOLUME, PIPE_MOUNTS[0]) for m in mounts)
 
 
 def is_ours(reservation: Pod) -> bool:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s import names
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, groups_of
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
-from mps_agent.sources.kai.sharing import asked_for_mps, entitlement, gpu_memory, groups_of, is_ours
+from mps_agent.sources.kai.sharing import asked_for_mps, entitlement, gpu_memory, is_ours
 
 
 def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> list[GroupStatus]:

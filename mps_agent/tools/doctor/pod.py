@@ -11,11 +11,12 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, ViolationKind
-from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container
+from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, is_wired
 from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
 
 # These Events tell of something that a group's status does not show.
 _LASTING_EVENTS = ("MpsNeedsSharedShm", "MpsUidMustWait")
+_GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
 _NOT_YET = ("PodInitializing", "ContainerCreating")
 
 
@@ -93,7 +94,7 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
     if any(each.mps for each in evidence.tenants) and not asked_for_mps(pod):
         return  # another source than KAI gave it its share
     if asked_for_mps(pod):
-        if not any(each.name == names.GATE for each in containers):
+        if not is_wired(pod):
             message = "it asks for MPS, but was created while mps-agent's webhook was not installed"
             yield error("not-wired", message, "Delete it, and create it again.")
     elif not pod.metadata.annotations.keys().isdisjoint([names.FRACTION, names.MEMORY]):
@@ -121,13 +122,16 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
         waiting = container.state.get("waiting")
         if container.name == names.GATE and "running" in container.state:
             why = evidence.gate_says.removeprefix("waiting: ") or "MPS does not cover its share yet"
-            cure = "It starts by itself once its group is ready. If that lasts, tell an operator."
-            yield error("gate", f"the gate holds it: {why}", cure)
+            yield error("gate", f"the gate holds it: {why}", _GATE_CURE)
             return
         if isinstance(waiting, dict) and waiting.get("reason") not in _NOT_YET:
             why = ": ".join(str(waiting[key]) for key in ("reason", "message") if key in waiting)
             yield error("container-waits", f"container {container.name} waits: {why}", describe)
             return
+    refusals = [e.message for e in evidence.events if e.reason == "FailedMount"]
+    if why := next((m.partition("mps-agent: ")[2] for m in reversed(refusals)), ""):
+        yield error("gate", f"the gate holds it: {why}", _GATE_CURE)
+        return
     last = f"; its last warning is: {evidence.events[-1].message}" if evidence.events else ""
     yield error("starting", f"its node has not started it yet{last}", describe)
 

@@ -44,7 +44,8 @@ def test_a_group_that_stays_down_is_unhealthy_and_its_containers_wait(rig, kubel
     rig.gpus(2)
     kubelet.start_plugin("--vgpu=2")
     units = kubelet.healthy()
-    rig.wait("ready", "gpu1")
+    for group in ("gpu0", "gpu1"):
+        rig.wait("ready", group)
     server = (rig.bin / "nvidia-cuda-mps-server").rename(rig.dir / "away")
     rig.signal_daemon(SIGKILL)
     assert (len(units), kubelet.healthy()) == (4, units[2:])
@@ -94,5 +95,5 @@ def test_the_generated_code_matches_the_protos(tmp_path):
     protoc = sys.executable, "-m", "grpc_tools.protoc", "-I."
     subprocess.run([*protoc, *outputs, *protos], cwd=parts.REPO, check=True)
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*_pb2.py*")}
-    assert len(made) == 4
+    assert len(made) == 2 * len(protos) > 0
     assert made == {path: (parts.REPO / path).read_text() for path in made}, "run `make protos`"
