@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 from pathlib import Path
 from uuid import uuid4
 
@@ -57,6 +58,11 @@ class Shared:
         ready = [{"type": "Ready", "status": "True"}]
         status = {"phase": "Running", "conditions": ready, "containerStatuses": [container]}
         return self.cluster.call("PATCH", f"{self.cluster.path(pod)}/status", {"status": status})
+
+    def kill(self):
+        """Kill the keeper, whose agent dies with it, so that no other agent follows."""
+        self.agent.stop(signal.SIGKILL)
+        self.rig.wait("unsupervised", self.name)
 
     def wait(self, condition):
         return self.rig.wait(group=self.name, until=condition)

@@ -1,7 +1,6 @@
 """`kubectl mps doctor`, as an operator and as a pod's owner with no rights beyond its namespace."""
 
 import os
-from signal import SIGKILL
 
 import pytest
 
@@ -30,6 +29,8 @@ def examine(on_call, rig, pod, user="viewer"):
         (ON_NODE, {}, {"phase": "Running"}, "no-share", "asks for no share"),
         (ON_NODE, {"gpu_fraction": "0.5"}, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
         (ON_NODE, MPS, {"phase": "Running"}, "not-wired", "webhook"),
+        (GATE | ON_NODE, MPS, {"phase": "Pending"}, "starting", "has not started it"),
+        (GATE | ON_NODE, MPS, {"phase": "Failed", "message": "evicted"}, "ended", "evicted"),
         (
             GATE,
             MPS,
@@ -60,8 +61,12 @@ def test_an_owner_learns_why_a_pod_waits_or_has_no_limit(
     pod = cluster.create(tenant_pod(spec=spec, **annotations))
     cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": status})
     report, found = examine(on_call, sim, pod, "tenant")
-    assert (report["ok"], found.keys() - {"not-checked"}) == (False, {id})
+    assert (report["ok"], found.keys() - {"not-checked"}) == (id == "ended", {id})
     assert said in found[id]
+
+
+def test_a_cluster_without_the_chart(on_call, sim):
+    assert [each["id"] for each in on_call.json(sim, "doctor")["findings"]] == ["not-installed"]
 
 
 def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cgroups):
@@ -77,7 +82,7 @@ def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cg
     report, found = examine(on_call, rig, neighbour)
     assert (report["ok"], report["limits"]["memory_mib"]) == (True, 1000), found
 
-    group.agent.stop(SIGKILL)
+    group.kill()
     assert "no-agent" in examine(on_call, rig, neighbour)[1]
     (finding,) = on_call.json(rig, "doctor")["findings"]
     assert (finding["group"], "kubectl describe" in finding["cure"]) == (

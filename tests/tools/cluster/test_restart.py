@@ -1,6 +1,7 @@
 """`kubectl mps restart`, with the chart's roles and policy on a real API server."""
 
 import json
+import os
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 
 import pytest
@@ -8,7 +9,6 @@ import pytest
 from testbed import release
 from testbed.cluster import Refused, reservation_pod
 from testbed.on_call import chart_pod
-from testbed.shared_gpu import ACCOUNT
 from testbed.waiting import eventually
 
 
@@ -70,24 +70,25 @@ def test_a_killed_senders_drain_lapses_and_a_living_ones_does_not(on_call, make_
 
 
 def test_a_later_agent_process_does_not_take_a_request_up(on_call, sim, reserve):
-    cluster = on_call.cluster
     group = reserve(sim)
-    client = sim.client(group=group.name)
+    sim.client(group=group.name)
     sender = draining(on_call, sim, group)
     daemon = sim.status(group.name)["daemon_pid"]
-    group.agent.stop(SIGKILL)
-    client.stop()
-    cluster.reserve(sim, group.pod, token=cluster.token(ACCOUNT))
+    os.kill(group.agent.agent_pid, SIGKILL)  # its keeper starts another
     assert (sender.wait(60), "does not repeat it" in sender.output) == (1, True), sender.output
-    assert sim.wait("ready", group.name)["daemon_pid"] == daemon
+    status = sim.wait("ready", group.name)
+    assert (status["daemon_pid"], status["draining"]) == (daemon, False)
 
 
 def test_a_frozen_agent_does_not_act_after_its_sender_has_left(on_call, sim, reserve):
     group = reserve(sim)
-    group.agent.send_signal(SIGSTOP)
+    both = group.agent.pid, group.agent.agent_pid  # with the keeper, which would replace it
+    for pid in both:
+        os.kill(pid, SIGSTOP)
     result = on_call.run(sim, "restart", group.name, "--force", user="operator")
     assert (result.returncode, "nothing was done" in result.stderr) == (1, True)
-    group.agent.send_signal(SIGCONT)
+    for pid in reversed(both):
+        os.kill(pid, SIGCONT)
     # This one comes later in the same watch, and only it is carried out.
     assert on_call.run(sim, "restart", group.name, user="operator").returncode == 0
     assert sim.status(group.name)["restarts"] == 1

@@ -4,7 +4,7 @@ import json
 import urllib.error
 import urllib.request
 from datetime import UTC, datetime, timedelta
-from signal import SIGKILL, SIGSTOP
+from signal import SIGSTOP
 
 import pytest
 
@@ -88,7 +88,7 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
     cluster.kubectl("delete", "clusterrolebinding", "x")
     assert summary(found) == [("node1", "unknown", "Forbidden", False)]
 
-    group.agent.stop(SIGKILL)
+    group.kill()
     assert summary(on_call.json(rig, "status")) == [("node1", "unsupervised", "NoAgent", True)]
     assert "viewer role" in on_call.run(rig, "status", user="tenant").stderr
 
@@ -110,7 +110,7 @@ def test_the_last_releases_node_service_gives_a_live_state_and_no_more(on_call, 
     assert [problem["code"] for problem in found["problems"]] == ["OldNodeService"]
     result = on_call.run(rig, "events")
     assert (result.returncode, "too old" in result.stderr) == (1, True)
-    group.agent.stop(SIGKILL)
+    group.kill()
     assert on_call.json(rig, "status")["groups"][0]["state"] == "unsupervised"
 
 
