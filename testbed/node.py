@@ -4,6 +4,8 @@ Only KAI is played, by making its binder's API calls in its binder's order, and 
 NVML stand-in. NVIDIA's real daemon and libcuda are mounted where GKE has them.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import http.client
 import json
@@ -14,7 +16,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from testbed import parts
-from testbed.cluster import KAI, Kube, kai_objects, reservation_pod, tenant_pod
+from testbed.cluster import KAI, Kube, Refused, kai_objects, reservation_pod, tenant_pod
 from testbed.rig import MPS_AGENT, uuid
 from testbed.sandbox import TESTBED, Sandbox
 from testbed.waiting import eventually
@@ -26,8 +28,27 @@ SHARE = 'echo "$CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENT
 BASE = parts.PARTS / "base.tar"
 
 
+RESTRICTED = "restricted"
+
+
+def restrict(pod):
+    """Make a pod one that Pod Security's `restricted` level admits."""
+    user = {"runAsUser": 1000, "runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    pod["spec"]["securityContext"] = user
+    for container in pod["spec"]["containers"]:
+        confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        container["securityContext"] = confined
+    return pod
+
+
 def build_image(box, checkout=parts.REPO, name=IMAGE):
     """From the Dockerfile, on a Debian base since no registry need be reachable."""
+    with (parts.PARTS / "image.lock").open("w") as lock:  # two test workers may get here at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _build_image(box, checkout, name)
+
+
+def _build_image(box, checkout, name):
     names = ["Dockerfile.ubuntu", "pyproject.toml", "constraints.txt"]
     sources = [*map(checkout.joinpath, names), *sorted(checkout.glob("mps_agent/**/*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -108,7 +129,13 @@ class Node(Kube):
         self.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent", "--ignore-not-found")
         for namespace in ("default", KAI, "mps-agent"):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+        self.remove_csi_driver()
         self.gpu_processes()
+
+    def remove_csi_driver(self):
+        """As the manual says."""
+        kinds = "csidriver,daemonset,serviceaccount,clusterrole,clusterrolebinding"
+        self.kubectl("delete", kinds, "-n", "mps-agent", "-l", "app.kubernetes.io/name=mps-agent")
 
     def gpu_processes(self, *lines):
         (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))
@@ -145,6 +172,36 @@ class Node(Kube):
         for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
             container["volumeMounts"] = [{"name": "driver", "mountPath": DRIVER, "readOnly": True}]
         return pod
+
+    def add_restricted_namespace(self):
+        """With a claim on the driver's directory, which stands in for the container toolkit."""
+        if RESTRICTED in self.kubectl("get", "namespaces", "-o", "name"):
+            return
+        self.namespace(RESTRICTED, **{"pod-security.kubernetes.io/enforce": "restricted"})
+        size = {"storage": "1Gi"}
+        both = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        volume = both | {"capacity": size, "hostPath": {"path": str(self.driver)}}
+        claim = both | {"resources": {"requests": size}}
+        named = {"metadata": {"name": "driver"}}
+        self.call("POST", "/api/v1/persistentvolumes", named | {"spec": volume})
+        claims = f"/api/v1/namespaces/{RESTRICTED}/persistentvolumeclaims"
+        self.call("POST", claims, named | {"spec": claim})
+        eventually(lambda: self.kubectl("get", "serviceaccounts", "-n", RESTRICTED), pause=0.2)
+
+    def restricted(self, pod):
+        """Fit a pod to that namespace."""
+        claim = {"name": "driver", "persistentVolumeClaim": {"claimName": "driver"}}
+        restrict(self.with_driver(pod))["spec"]["volumes"] = [claim]
+        return pod
+
+    def until_answered(self, condition):
+        """Wait for a condition that cannot be asked while the kubelet is away."""
+
+        def answered():
+            with contextlib.suppress(Refused):
+                return condition()
+
+        return eventually(answered, timeout=120, pause=0.2)
 
     def reserve(self, group=None):
         """The binder's first two steps."""

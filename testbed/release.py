@@ -8,6 +8,7 @@ import sys
 from testbed import parts
 
 COMMIT = "4caba4b"
+IMAGE = "localhost/mps-agent:release"
 HOME = parts.PARTS / f"release-{COMMIT}"
 
 

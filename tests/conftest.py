@@ -81,4 +81,6 @@ def pytest_collection_modifyitems(items):
         for shared in {"chart_roles", "cluster", "installed", "node"}.intersection(
             item.fixturenames
         ):
-            item.add_marker(pytest.mark.xdist_group(shared))
+            # Tests on a real kubelet mostly wait, so two workers each run one.
+            second = shared == "node" and getattr(item.module, "SECOND_NODE", False)
+            item.add_marker(pytest.mark.xdist_group("second-node" if second else shared))

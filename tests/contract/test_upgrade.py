@@ -3,23 +3,21 @@
 from testbed import release
 from testbed.node import SHARE, build_image, group_of
 
-OLD_IMAGE = "localhost/mps-agent:release"
-
 
 def test_old_reservations_and_tenants_work_under_the_new_chart(node, request):
     request.addfinalizer(node.uninstall)
-    node.import_image(build_image(node.box, release.source(), OLD_IMAGE))
+    node.import_image(build_image(node.box, release.source(), release.IMAGE))
     node.helm("image.tag=release", "webhook.replicas=1", chart=release.chart())
     reservation = node.reserve()
     early = node.place(node.workload(gpu_fraction="0.25", mps="true"), reservation)
     node.running(early)
     daemon = node.status(reservation)["daemon_pid"]
-    assert reservation["spec"]["containers"][0]["image"] == OLD_IMAGE
+    assert reservation["spec"]["containers"][0]["image"] == release.IMAGE
 
     node.helm("webhook.replicas=1")
     late = node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation)
     node.running(late)
-    assert node.get(late)["spec"]["initContainers"][0]["image"] != OLD_IMAGE
+    assert node.get(late)["spec"]["initContainers"][0]["image"] != release.IMAGE
     assert node.sh(early, f"{SHARE}; cuinit").split() == ["0=3840M", "25", "805"]
     assert node.sh(late, f"{SHARE}; cuinit").split() == ["0=7680M", "50", "805"]
     assert node.status(reservation)["daemon_pid"] == daemon

@@ -6,12 +6,13 @@ import types
 import pytest
 
 from testbed.metrics import values
-from testbed.node import DRIVER, IMAGE, SHARE
+from testbed.node import IMAGE, RESTRICTED, SHARE
 from testbed.rig import uuid
 from testbed.sandbox import TESTBED
 from testbed.waiting import eventually
 
-NAMESPACE, VGPU = "restricted", "mps-agent.io/vgpu"
+SECOND_NODE = True
+VGPU = "mps-agent.io/vgpu"
 T4 = "15360 7 0 Tesla T4"
 
 
@@ -30,39 +31,29 @@ def offered(node, **wanted):
     eventually(lambda: ours() == wanted, ours, 120, 0.2)
 
 
-def restricted_spec(units, resource=VGPU):
-    """No variable, annotation or host path. The claim stands in for the container toolkit."""
-    main = {
-        "name": "main",
-        "image": IMAGE,
-        "command": ["sh", "-c", "sleep infinity & sleep infinity & wait"],
-        "resources": {"limits": {resource: units}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "volumeMounts": [{"name": "driver", "mountPath": DRIVER, "readOnly": True}],
-    }
-    user = {"runAsUser": 1000, "runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-    return {
-        "containers": [main],
-        "securityContext": user,
-        "terminationGracePeriodSeconds": 1,
-        "volumes": [{"name": "driver", "persistentVolumeClaim": {"claimName": "driver"}}],
-    }
+def restricted_spec(node, units, resource=VGPU):
+    """No variable, annotation or host path."""
+    command = ["sh", "-c", "sleep infinity & sleep infinity & wait"]
+    main = {"name": "main", "image": IMAGE, "command": command}
+    main["resources"] = {"limits": {resource: units}}
+    pod = {"spec": {"containers": [main], "terminationGracePeriodSeconds": 1}}
+    return node.restricted(pod)["spec"]
 
 
 def start(node, units, resource=VGPU):
-    metadata = {"generateName": "tenant-", "namespace": NAMESPACE}
+    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
     node.running(
-        pod := node.create({"metadata": metadata, "spec": restricted_spec(units, resource)})
+        pod := node.create({"metadata": metadata, "spec": restricted_spec(node, units, resource)})
     )
     return pod
 
 
 def pods(node):
-    return node.call("GET", f"/api/v1/namespaces/{NAMESPACE}/pods")["items"]
+    return node.call("GET", f"/api/v1/namespaces/{RESTRICTED}/pods")["items"]
 
 
 def clear(node):
-    node.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods")
+    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods")
     eventually(lambda: not pods(node), timeout=120, pause=0.2)
 
 
@@ -79,18 +70,10 @@ def wait(node, group, condition):
 @pytest.fixture(scope="module")
 def plugin(node):
     install(node, [T4, T4])
-    node.namespace(NAMESPACE, **{"pod-security.kubernetes.io/enforce": "restricted"})
-    size = {"storage": "1Gi"}
-    both = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-    volume = both | {"capacity": size, "hostPath": {"path": str(node.driver)}}
-    claim = both | {"resources": {"requests": size}}
-    node.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": "driver"}, "spec": volume})
-    claims = f"/api/v1/namespaces/{NAMESPACE}/persistentvolumeclaims"
-    node.call("POST", claims, {"metadata": {"name": "driver"}, "spec": claim})
+    node.add_restricted_namespace()
     offered(node, vgpu=20)
-    eventually(lambda: node.kubectl("get", "serviceaccounts", "-n", NAMESPACE), pause=0.2)
     yield types.SimpleNamespace(three=start(node, 3), five=start(node, 5))
-    node.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods")
+    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods")
     node.uninstall()
     (node.driver / "nvml/gpus").write_text(f"{uuid(0)} {T4}\n")
 
@@ -112,12 +95,12 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     text = node.box.inside("curl", "-sf", f"{address}:9450/metrics").stdout
     assert values(text, "container_memory_used_bytes", pod=name, container="main") == [6000 << 20]
     table = node.sh(node.ours("node"), "mps-agent status gpu0 || true")
-    assert (f"{NAMESPACE}/{name}/main" in table, "6000/4608M" in table) == (True, True)
+    assert (f"{RESTRICTED}/{name}/main" in table, "6000/4608M" in table) == (True, True)
     node.gpu_processes()
 
 
 def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
-    name = f"{NAMESPACE}/{plugin.five['metadata']['name']}"
+    name = f"{RESTRICTED}/{plugin.five['metadata']['name']}"
     assert "gets 7680 MiB and 50% of threads" in node.mps("doctor", name).stdout
     old = wait(node, "gpu0", dict)["daemon_pid"]
     result = node.mps("restart", name, "--force")
@@ -158,9 +141,9 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
 
 def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
     """The node has 8 units free: 2 on one GPU, and 6 on the other."""
-    template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(7)}
+    template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(node, 7)}
     spec = {"selector": {"matchLabels": {"app": "wide"}}, "template": template}
-    sets = f"/apis/apps/v1/namespaces/{NAMESPACE}/replicasets"
+    sets = f"/apis/apps/v1/namespaces/{RESTRICTED}/replicasets"
     node.call("POST", sets, {"metadata": {"name": "wide"}, "spec": spec})
     wide = eventually(lambda: [pod for pod in pods(node) if "wide" in pod["metadata"]["name"]])[0]
     node.until(wide, lambda pod: "span 2 GPUs" in str(pod["status"]))
