@@ -44,7 +44,7 @@ def after(script):
 def test_every_finding_has_a_test():
     source = "".join(path.read_text() for path in parts.REPO.glob("mps_agent/tools/doctor/*.py"))
     ids = re.findall(r'(?:error\(|warning\(|: \()\s*"([-a-z]+)"', source)
-    tests = (parts.REPO / __file__).read_text()
+    tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
     assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
 
 
