@@ -69,7 +69,8 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     info["simulated"] = str(group.simulated).lower()
     yield Point("group_info", {key: plain(text or "") for key, text in info.items()}, 1)
     for state in State:
-        yield Point("state", {"state": state.value}, group.state is state)
+        if state is not State.UNKNOWN:  # only `--cluster` can lack a group's status
+            yield Point("state", {"state": state.value}, group.state is state)
     if group.updated_at:
         age = heartbeat_age(group.updated_at, group.updated_monotonic)
         yield Point("heartbeat_age_seconds", {}, age)
