@@ -8,7 +8,7 @@ import sys
 
 from benchmarks.measure import HEADING
 
-MODULES = ("supervision", "admission", "accounting", "plugin", "cluster", "delivery")
+MODULES = ("supervision", "admission", "accounting", "plugin", "cluster", "delivery", "dra")
 
 
 def main(words):

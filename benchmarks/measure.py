@@ -37,7 +37,7 @@ class Figure:
         floor = f"{amount(self.floor)}, {self.floor_name}" if self.floor else ""
         ratio = f"{self.value / self.floor:.2f}" if self.floor else ""
         target = f"{self.ratio_at_most:g}x" if self.ratio_at_most else ""
-        target = f"{self.at_most:g} {self.unit}" if self.at_most else target
+        target = f"{self.at_most:g} {self.unit}" if self.at_most is not None else target
         target += "" if self.met else " MISSED"
         return f"| {self.name} | {amount(self.value)} | {floor} | {ratio} | {target} |"
 

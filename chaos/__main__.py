@@ -6,8 +6,11 @@ from contextlib import closing
 
 from chaos.campaign import Campaign
 from chaos.checks import Breach, require
+from chaos.claims import churn
 from chaos.starvation import starve, starve_under_a_keeper
+from testbed import dra
 from testbed.cluster import Cluster
+from testbed.node import Node
 from testbed.rig import SIMULATED
 from testbed.shared_gpu import ACCOUNT, grant_reservations
 
@@ -43,6 +46,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m chaos")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=5000, help="0 runs only the starvation")
+    parser.add_argument("--claims", type=int, default=200, help="DRA claims on the real kubelet")
     arguments = parser.parse_args()
     try:
         if arguments.faults:
@@ -52,6 +56,12 @@ def main():
         with closing(Cluster()) as cluster:
             starve_under_a_keeper(cluster, 30)
         print("starved from its start, under a keeper: no restart")
+        if arguments.claims:
+            with closing(Node()) as node:
+                node.start()
+                dra.install(node)
+                churn(node, arguments.claims, arguments.seed)
+            print(f"{arguments.claims} claims came and went, and nothing is left")
     except Breach as breach:
         sys.exit(f"BREACH: {breach}")
     print("No breach.")

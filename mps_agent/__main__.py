@@ -3,7 +3,7 @@
 import signal
 import sys
 
-KEPT = ("reserve", "device-plugin")  # these supervise GPUs in a container
+KEPT = ("reserve", "device-plugin", "dra")  # these supervise GPUs in a container
 SERVICES = (*KEPT, "run", "webhook", "node")
 
 

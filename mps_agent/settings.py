@@ -182,7 +182,31 @@ class ReserveSettings(TenantSettings):
     group_label = KaiSettings.group_label
 
 
-class PluginSettings(MachineSettings, TenantSettings):
+class NodeAgentSettings(MachineSettings, TenantSettings):
+    """A command that hands a node's GPUs to the kubelet takes these settings."""
+
+    device_list_strategy = Setting(
+        "auto",
+        one_of("auto", "envvar", "cdi", "runtime-cdi", "volume-mounts", "device-nodes"),
+        "NAME",
+        "How a container gets its GPU: envvar, cdi, runtime-cdi, volume-mounts or device-nodes.",
+    )
+    cdi_kind = Setting("nvidia.com/gpu", parsing.cdi_kind, "KIND", "Of the GPUs' CDI devices.")
+    cdi_dirs: Setting[list[Path]] = Setting(
+        [Path("/etc/cdi"), Path("/var/run/cdi")],
+        lambda words: [Path(word) for word in words],
+        "DIR",
+        "Has CDI specs; `dra` writes to the last. Repeatable.",
+        repeatable="cdi_dir",
+    )
+    driver_dir = Setting(
+        Path("/home/kubernetes/bin/nvidia"), Path, "DIR", "The node's driver, for device-nodes."
+    )
+    shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
+    kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
+
+
+class PluginSettings(NodeAgentSettings):
     """These are the settings of `device-plugin`."""
 
     # MPS takes 48 clients.
@@ -191,8 +215,10 @@ class PluginSettings(MachineSettings, TenantSettings):
     chunk = Setting(None, parse_memory, "SIZE", "A unit of --vgpu-memory, from 128M. Default: 1G.")
     by_model = flag("Name the resource after each GPU's model.")
     resource_name = text(None, "NAME", "Default: mps-agent.io/vgpu or vgpu-memory.")
-    shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
-    kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
+
+
+class DraSettings(NodeAgentSettings):
+    """These are the settings of `dra`."""
 
 
 class NodeSettings(ServiceSettings):
@@ -201,7 +227,7 @@ class NodeSettings(ServiceSettings):
     port = Setting(9450, _port, "N", "Metrics port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
     csi = flag("Be the CSI driver of tenants' volumes.")
-    kubelet_dir = PluginSettings.kubelet_dir
+    kubelet_dir = NodeAgentSettings.kubelet_dir
     group_label = KaiSettings.group_label
 
 

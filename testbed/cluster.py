@@ -199,7 +199,7 @@ class Kube:
 
 
 class Cluster(Kube):
-    def __init__(self):
+    def __init__(self, gates=""):
         self.tools = parts.kubernetes()
         self.dir = Path(tempfile.mkdtemp(prefix="mps-k8s-", dir="/tmp"))
         self.port, self.processes = free_port(), []
@@ -221,6 +221,7 @@ class Cluster(Kube):
             f"--token-auth-file {self.dir}/tokens --authorization-mode RBAC "
             f"--service-account-issuer https://test --service-account-key-file {self.cert} "
             f"--service-account-signing-key-file {key} --allow-privileged "
+            f"--feature-gates={gates} "
         )
         self._tls = ssl.create_default_context(cafile=self.cert)
         self.admin = self.kubeconfig(self.dir / "admin", self.admin_token)

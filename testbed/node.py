@@ -70,7 +70,8 @@ def _build_image(box, checkout, name):
 class Node(Kube):
     def __init__(self):
         parts.kubernetes()
-        self.box = Sandbox("buildah", "containerd", "curl", "iptables", "jq", "mmdebstrap", "runc")
+        self.box = Sandbox("buildah", "curl", "iptables", "jq", "mmdebstrap", "runc")
+        self.box.env["PATH"] = f"{parts.containerd()}:{self.box.env['PATH']}"
 
     def start(self):
         box, self.driver = self.box, self.box.work / "driver"
@@ -81,7 +82,7 @@ class Node(Kube):
         shutil.copy(parts.nvml_stand_in(), self.driver / "lib64")
         shutil.copy(parts.cuinit(), self.driver / "bin")
         (self.driver / "nvml").mkdir()
-        (self.driver / "nvml/gpus").write_text(f"{uuid(0)} 15360 7 0 Tesla T4\n")
+        self.set_gpus(1)
 
         box.up()
         self.root = box.files / "run/mps-agent"
@@ -136,6 +137,10 @@ class Node(Kube):
         """As the manual says."""
         kinds = "csidriver,daemonset,serviceaccount,clusterrole,clusterrolebinding"
         self.kubectl("delete", kinds, "-n", "mps-agent", "-l", "app.kubernetes.io/name=mps-agent")
+
+    def set_gpus(self, number):
+        lines = (f"{uuid(index)} 15360 7 0 Tesla T4\n" for index in range(number))
+        (self.driver / "nvml/gpus").write_text("".join(lines))
 
     def gpu_processes(self, *lines):
         (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))
@@ -236,6 +241,13 @@ class Node(Kube):
     def running(self, *pods):
         for pod in pods:
             self.until(pod, lambda found: found["status"]["phase"] == "Running")
+
+    def until_restarted(self, pod):
+        def restarted():
+            container = self.get(pod)["status"]["containerStatuses"][0]
+            return container["restartCount"] and container["ready"]
+
+        eventually(restarted, lambda: self.kubectl("get", "events", "-A")[-3000:], 300, 0.2)
 
     def sh(self, pod, script):
         meta = pod["metadata"]

@@ -93,6 +93,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) {
 }
 
 int nvmlDeviceGetIndex(void *d, unsigned *index) { *index = INDEX(d); return OK; }
+int nvmlDeviceGetMinorNumber(void *d, unsigned *minor) { *minor = INDEX(d); return OK; }
 int nvmlDeviceGetUUID(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.uuid); return OK; }
 int nvmlDeviceGetName(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.name); return OK; }
 

@@ -26,6 +26,12 @@ def nvidia(version):
     return path
 
 
+def containerd():
+    path = PARTS / "containerd"
+    need(path.is_dir(), "a containerd with CDI: run scripts/fetch-parts on Debian")
+    return path
+
+
 def kubernetes():
     path = PARTS / "kubernetes/bin"
     need(

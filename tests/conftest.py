@@ -78,7 +78,7 @@ def link(cluster):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:  # all that share a cluster run in one worker, which starts it once
-        for shared in {"chart_roles", "cluster", "installed", "node"}.intersection(
+        for shared in {"chart_roles", "cluster", "installed", "gated", "node"}.intersection(
             item.fixturenames
         ):
             # Tests on a real kubelet mostly wait, so two workers each run one.

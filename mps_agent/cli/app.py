@@ -17,7 +17,7 @@ from mps_agent.model.text import plain
 COMMANDS = (
     *("run", "reserve", "status", "events", "logs", "restart", "limits", "stop", "start", "ctl"),
     *("exec", "doctor", "reap", "verify", "template", "wait", "webhook", "node", "device-plugin"),
-    *("hand-over", "simulate-client"),
+    *("dra", "hand-over", "simulate-client"),
 )
 
 

@@ -22,6 +22,8 @@ def option(setting: Setting[Any], *spellings: str, from_variable: bool = True) -
     help = setting.help
     default = setting.default
     if setting.metavar and not setting.required and default not in (None, [], {}):
+        if isinstance(default, list):
+            default = listing(default)
         help += f" Default: {default:g}." if isinstance(default, float) else f" Default: {default}."
     return Option(
         *spellings,

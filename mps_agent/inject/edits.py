@@ -1,11 +1,12 @@
 """This module defines the variables and mounts that make a container a group's client.
 
-Each target renders the same value: a pod patch, an Allocate reply, Docker options, shell exports.
+Each target renders the same value: a pod patch, an Allocate reply, a CDI spec, Docker options, or
+shell exports.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
@@ -25,6 +26,15 @@ class Mount(Struct, frozen=True):
     read_only: bool
 
 
+class GpuAccess(Struct, frozen=True):
+    """This is what gives a container the GPU itself, on one platform."""
+
+    env: Mapping[str, str] = {}
+    mounts: Sequence[Mount] = ()
+    nodes: Sequence[str] = ()  # device files
+    cdi_devices: Sequence[str] = ()
+
+
 class ContainerEdits(Struct, frozen=True):
     """This is all that one client needs. Directories are named as its runtime finds them."""
 
@@ -32,14 +42,15 @@ class ContainerEdits(Struct, frozen=True):
     pipe: str
     shm: str | None = None  # the servers' /dev/shm, where the client must have it
     gpu_uuid: str | None = None  # None where the scheduler hands out the GPU
+    access: GpuAccess = field(default_factory=GpuAccess)  # where the kubelet does
 
     @property
     def env(self) -> dict[str, str]:
-        return {PIPE_VARIABLE: PIPE_MOUNTS[0], **self.share}
+        return {**self.access.env, PIPE_VARIABLE: PIPE_MOUNTS[0], **self.share}
 
     @property
     def mounts(self) -> list[Mount]:
         mounts = [Mount(self.pipe, destination, read_only=True) for destination in PIPE_MOUNTS]
         if self.shm:
             mounts.append(Mount(self.shm, SHM_MOUNT, read_only=False))
-        return mounts
+        return [*mounts, *self.access.mounts]

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import msgspec
 
 from mps_agent import __version__
-from mps_agent.k8s.pod import Pod, PodList, drop_nulls
+from mps_agent.k8s.pod import Page, Pod, drop_nulls
 from mps_agent.linux.waiting import in_thread
 from mps_agent.model.errors import AgentError, UsageError
 
@@ -75,31 +75,34 @@ class Api:
                 return None
             raise
 
-    async def list_pods(self, path: str = "/api/v1/pods", **query: str) -> PodList:
-        pods: list[Pod] = []
+    async def list_pods(self, path: str = "/api/v1/pods", **query: str) -> Page[Pod]:
+        return await self.list_all(path, Pod, **query)
+
+    async def list_all(self, path: str, kind: type[T], **query: str) -> Page[T]:
+        items: list[T] = []
         while True:
-            page = await self.call("GET", path, PodList, query=query)
-            pods += page.items
+            page = await self.call("GET", path, Page[kind], query=query)  # type: ignore[valid-type]
+            items += page.items
             if not page.metadata.next_page:
-                return PodList(page.metadata, pods)
+                return Page(page.metadata, items)
             query["continue"] = page.metadata.next_page
 
-    def watch_pods(
-        self, seconds: int, on_open: Callable[[], None], **query: str
-    ) -> Iterator[tuple[str, Pod]]:
-        """Yield pod events and bookmarks for `seconds`."""
+    def watch(
+        self, path: str, kind: type[T], seconds: int, on_open: Callable[[], None], **query: str
+    ) -> Iterator[tuple[str, T]]:
+        """Yield events and bookmarks for `seconds`."""
         from urllib3.exceptions import ReadTimeoutError
 
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         silence = min(seconds + 3, MAX_SILENCE)
-        with self._open("GET", "/api/v1/pods", query, None, (TIMEOUT[0], silence)) as response:
+        with self._open("GET", path, query, None, (TIMEOUT[0], silence)) as response:
             on_open()
             try:
                 for line in response:
                     event = _decode(line, _WatchEvent)
                     if event.type == "ERROR":
                         raise _refusal(_decode(event.object, _Status).code, bytes(event.object))
-                    yield event.type, _decode(event.object, Pod)
+                    yield event.type, _decode(event.object, kind)
             except ReadTimeoutError:
                 self._drop_idle_connections()
                 raise SilentWatch(f"the watch has been silent for {silence} s") from None

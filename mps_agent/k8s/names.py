@@ -46,7 +46,7 @@ STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, HAMI_STAMP)
 # What the webhook adds to a pod's spec.
 VOLUME = "mps-agent"
 SHM_VOLUME = "mps-agent-shm"  # with CSI, where each directory is a volume
-DRIVER = "mps-agent.io"  # our name in CSI
+DRIVER = "mps-agent.io"  # our name in CSI and in DRA
 DIRECTORY_ATTRIBUTE = "directory"
 GATE = "mps-agent-gate"
 GROUP_VARIABLE = "MPS_AGENT_GROUP"

@@ -1,7 +1,7 @@
 """This module declares the few fields of a pod that the agent reads, under the API's names."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 
@@ -79,9 +79,18 @@ class Port(Struct, frozen=True, rename="camel"):
     container_port: int = 0
 
 
+class ClaimReference(Struct, frozen=True, rename="camel"):
+    """This names one of a pod's claims: in a container, in the pod's spec, or in its status."""
+
+    name: str = ""
+    request: str = ""
+    resource_claim_name: str = ""
+
+
 class Resources(Struct, frozen=True):
     """This is the API's ResourceRequirements."""
 
+    claims: tuple[ClaimReference, ...] = ()
     limits: dict[str, object] = {}
 
 
@@ -107,6 +116,7 @@ class Spec(Struct, frozen=True, rename="camel"):
     init_containers: list[Container] = []
     security_context: Security = Security()
     termination_grace_period_seconds: int = 30
+    resource_claims: tuple[ClaimReference, ...] = ()
 
 
 class ContainerStatus(Struct, frozen=True):
@@ -132,6 +142,7 @@ class Status(Struct, frozen=True, rename="camel"):
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
     conditions: tuple[Condition, ...] = ()
+    resource_claim_statuses: tuple[ClaimReference, ...] = ()
     message: str = ""
 
 
@@ -159,8 +170,8 @@ class Pod(Struct, frozen=True):
         return self.spec.termination_grace_period_seconds if deletion is None else deletion
 
 
-class PodList(Struct, frozen=True):
-    """This is one page of pods, or all of them."""
+class Page(Struct, Generic[T], frozen=True):
+    """This is one page of a list, or all of it."""
 
     metadata: Metadata = field(default_factory=Metadata)
-    items: list[Pod] = []
+    items: list[T] = []

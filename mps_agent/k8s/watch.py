@@ -1,13 +1,14 @@
-"""This module keeps the pods of one node current, by list and watch."""
+"""This module keeps objects of one kind current, by list and watch."""
 
 import asyncio
 import contextlib
 import random
 import time
 from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
 from mps_agent.k8s.api import Api, ApiError, SilentWatch, in_api_thread
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.retry import pause_after
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.tasks import Tasks
@@ -23,20 +24,36 @@ def watch_seconds(resync: int) -> range:
     return range(max(1, resync * 2 // 3), resync + 1)
 
 
-class PodWatch:
-    """This cache holds the node's pods that `keep` accepts, and knows how current it is."""
+class _Object(Protocol):
+    @property
+    def metadata(self) -> Metadata: ...
+
+
+T = TypeVar("T", bound=_Object)
+
+
+class Watch(Generic[T]):
+    """This cache holds the objects that `keep` accepts, and knows how current it is."""
 
     def __init__(
-        self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
+        self,
+        api: Api,
+        path: str,
+        kind: type[T],
+        what: str,
+        query: dict[str, str],
+        resync: int,
+        keep: Callable[[T], bool] = lambda each: True,
     ) -> None:
         self._api = api
+        self._path = path
+        self._kind = kind
+        self._what = what  # for the log
+        self._query = query
         self._resync = resync
         self._keep = keep
-        # Only a watch by node is indexed; any other costs the server work for every pod event.
-        # And no label selector matches both of the ways in which KAI names a pod's group.
-        self._query = {"fieldSelector": f"spec.nodeName={node}"}
         self.forbidden = False
-        self.pods: dict[str, Pod] = {}
+        self.objects: dict[str, T] = {}  # by UID
         self.changes = Changes()
         self._version = ""
         self._lost_at: float | None = float("-inf")
@@ -50,14 +67,14 @@ class PodWatch:
         return self._lost_at is None
 
     def start(self, tasks: Tasks) -> None:
-        tasks.keep("watching the node's pods", self._run, self._lose_connection)
+        tasks.keep(f"watching {self._what}", self._run, self._lose_connection)
 
     def _lose_connection(self) -> None:
         if self._lost_at is None:
             self._lost_at = time.monotonic()
 
     async def _run(self) -> None:
-        failure_log = FailureLog(log, "watching the node's pods")
+        failure_log = FailureLog(log, f"watching {self._what}")
         failures = 0
         must_list = True
         while True:
@@ -78,9 +95,9 @@ class PodWatch:
                 # An overloaded server still knows our version, and a list is what costs it most.
                 must_list |= error.status != 429
                 # A healthy server sends no bookmark until its version has moved on, which in a
-                # cluster without pod events can take minutes. So the list decides if it has failed.
+                # cluster without such events can take minutes. So the list decides if it has failed.
                 if isinstance(error, SilentWatch):
-                    log.info("%s; listing the node's pods again", error)
+                    log.info("%s; listing %s again", error, self._what)
                 elif error.status != 410:  # routine: the server has forgotten our version
                     failure_log.failed(error)
                 least = FORBIDDEN_PAUSE if self.forbidden else 0
@@ -89,12 +106,14 @@ class PodWatch:
     async def _list(self) -> None:
         # From the server's cache, but never older than what we have seen.
         try:
-            found = await self._api.list_pods(resourceVersion=self._version or "0", **self._query)
+            found = await self._api.list_all(
+                self._path, self._kind, resourceVersion=self._version or "0", **self._query
+            )
         except ApiError as error:
             if error.status in (410, 504):  # etcd was restored to before that version
                 self._version = ""
             raise
-        self.pods = {pod.metadata.uid: pod for pod in found.items if self._keep(pod)}
+        self.objects = {each.metadata.uid: each for each in found.items if self._keep(each)}
         self.forbidden = False
         self._version = found.metadata.resource_version
         self._connect()
@@ -115,8 +134,13 @@ class PodWatch:
                 loop.call_soon_threadsafe(callback, *args)
 
         def follow() -> None:
-            for event in self._api.watch_pods(
-                seconds, lambda: tell(self._connect), resourceVersion=version, **self._query
+            for event in self._api.watch(
+                self._path,
+                self._kind,
+                seconds,
+                lambda: tell(self._connect),
+                resourceVersion=version,
+                **self._query,
             ):
                 tell(self._apply, *event)
 
@@ -132,10 +156,26 @@ class PodWatch:
         if time.monotonic() - began < too_short:
             raise ApiError("the watch ended at once. Check any proxy before the API server.", 502)
 
-    def _apply(self, kind: str, pod: Pod) -> None:
-        self._version = pod.metadata.resource_version
-        if kind in ("ADDED", "MODIFIED") and self._keep(pod):
-            self.pods[pod.metadata.uid] = pod
-        elif not self.pods.pop(pod.metadata.uid, None):
+    def _apply(self, kind: str, changed: T) -> None:
+        self._version = changed.metadata.resource_version
+        if kind in ("ADDED", "MODIFIED") and self._keep(changed):
+            self.objects[changed.metadata.uid] = changed
+        elif not self.objects.pop(changed.metadata.uid, None):
             return
         self.changes.announce()
+
+
+class PodWatch(Watch[Pod]):
+    """This watch is on the pods of one node."""
+
+    def __init__(
+        self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
+    ) -> None:
+        # Only a watch by node is indexed; any other costs the server work for every pod event.
+        # And no label selector matches both of the ways in which KAI names a pod's group.
+        query = {"fieldSelector": f"spec.nodeName={node}"}
+        super().__init__(api, "/api/v1/pods", Pod, "the node's pods", query, resync, keep)
+
+    @property
+    def pods(self) -> dict[str, Pod]:
+        return self.objects

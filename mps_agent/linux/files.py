@@ -86,12 +86,17 @@ def remove(path: Path) -> None:
         remove_tree(path)
 
 
+def draft_of(path: Path) -> Path:
+    """Return where a file's next content is written first."""
+    return path.with_name(f".{path.name}.new")
+
+
 class LiveFile:
     """The writer keeps this file locked, so that readers can tell a live report from an old one."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._draft = path.with_name(f".{path.name}.new")
+        self._draft = draft_of(path)
         self._fd: int | None = None
 
     def write(self, data: bytes) -> None:

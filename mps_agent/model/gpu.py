@@ -18,6 +18,7 @@ class Gpu(Struct, frozen=True):
     compute_capability: tuple[int, int]
     mig: bool = False
     simulated: bool = False
+    minor: int | None = None  # the N of /dev/nvidiaN
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"

@@ -82,6 +82,12 @@ def gpus(words: list[str]) -> list[int | str]:
     return [] if text.strip().lower() == "all" else [gpu(word) for word in text.split(",")]
 
 
+def cdi_kind(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][-.\w]*/[A-Za-z][-.\w]*", text.strip(), re.ASCII):
+        raise UsageError(f"{text!r} is not a CDI kind. Write one such as nvidia.com/gpu.")
+    return text.strip()
+
+
 def pairs(words: list[str]) -> dict[str, str]:
     for word in words:
         if "=" not in word[1:]:

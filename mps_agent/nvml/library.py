@@ -4,8 +4,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import pynvml
 
@@ -14,6 +14,7 @@ from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.model.limits import MIB
 from mps_agent.nvml.api import Unsupported
 
+T = TypeVar("T")
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "NVML (libnvidia-ml.so.1) was not found. Install the NVIDIA driver; in a container, "
@@ -56,6 +57,7 @@ class Nvml:
                 driver_version=_driver_version(),
                 compute_capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(device)),
                 mig=_in_mig_mode(device),
+                minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, device),
             )
         self._indexes[gpu.uuid] = gpu.index
         return gpu
@@ -152,6 +154,14 @@ def _sm_percent(device: Any) -> dict[int, int]:
     except pynvml.NVMLError:  # also how it says that no kernel has run
         return {}
     return {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda s: s.timeStamp)}
+
+
+def _if_known(call: Callable[[Any], T], device: Any) -> T | None:
+    """Make a call whose answer a GPU can be supervised without."""
+    try:
+        return call(device)
+    except pynvml.NVMLError:
+        return None
 
 
 def _driver_version() -> str | None:

@@ -22,6 +22,7 @@ class Tenant(Struct, frozen=True):
     run_as_user: int | None = None
     shares_shm: bool = False
     leaving: bool = False
+    claim: str | None = None  # under DRA: tenants that have the same one have one share together
     # What enforcement has done about it, for status to show:
     driver_limit_mib: int | None = None
     action: str | None = None

@@ -41,12 +41,12 @@ bg apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
   --service-account-issuer https://kubernetes.default.svc \
   --service-account-key-file "$P/sa.key" --service-account-signing-key-file "$P/sa.key" \
   --kubelet-client-certificate "$P/admin.crt" --kubelet-client-key "$P/admin.key" \
-  --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
+  --kubelet-preferred-address-types InternalIP --enable-aggregator-routing $GATES
 await apiserver 120 curl -sf --cacert "$P/ca.crt" https://127.0.0.1/readyz
 
 bg controllers kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
-  --service-account-private-key-file "$P/sa.key" --root-ca-file "$P/ca.crt"
-bg scheduler kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0
+  --service-account-private-key-file "$P/sa.key" --root-ca-file "$P/ca.crt" $GATES
+bg scheduler kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 $GATES
 bg proxy kubectl proxy --unix-socket "$WORK/api.sock"
 await controllers 120 kubectl get configmap/kube-root-ca.crt serviceaccount/default
 await proxy 30 test -S "$WORK/api.sock"

@@ -7,6 +7,7 @@ export HELM_CACHE_HOME="$WORK/helm" HELM_CONFIG_HOME="$WORK/helm" HELM_DATA_HOME
 NODE=${NODE:-node1}
 NODE_IP=10.200.0.1   # address of the sandbox's own bridge; exists only in its network namespace
 SVC_IP=10.96.0.1     # ClusterIP of the "kubernetes" Service; put on the sandbox's loopback
+GATES=--feature-gates=DRAConsumableCapacity=true
 mkdir -p "$WORK/log" "$WORK/pid"
 
 # bg NAME CMD...: run detached, with a log and a pid file.

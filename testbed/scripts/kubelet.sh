@@ -7,4 +7,4 @@ if [ -e "$WORK/pid/kubelet" ]; then
   await "kubelet gone" 30 test ! -e "/proc/$old"
 fi
 bg kubelet kubelet --config "$WORK/kubelet.yaml" --kubeconfig "$WORK/kubelet.kubeconfig" \
-  --hostname-override "$NODE" --node-ip "$NODE_IP"
+  --hostname-override "$NODE" --node-ip "$NODE_IP" $GATES

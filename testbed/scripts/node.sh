@@ -1,6 +1,6 @@
 #!/bin/bash
 # containerd + runc + kubelet with bridge networking. Run inside `sandbox.sh exec`, after
-# control-plane.sh. Debian packages: containerd runc containernetworking-plugins iptables.
+# control-plane.sh. Debian packages: runc containernetworking-plugins iptables.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 P=$WORK/pki; mkdir -p "$WORK/cni" "$WORK/pause"
@@ -11,6 +11,7 @@ root = "$WORK/containerd"        # must not be on an overlay
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "localhost/pause:test"
   restrict_oom_score_adj = true  # without CAP_SYS_RESOURCE, oom_score_adj cannot be lowered
+  enable_cdi = true
   disable_apparmor = true
   [plugins."io.containerd.grpc.v1.cri".cni]
     bin_dir = "/usr/lib/cni"

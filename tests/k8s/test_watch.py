@@ -29,9 +29,9 @@ class CountingApi(api.Api):
         self.lists += 1
         return await super().list_pods(*arguments, **query)
 
-    def watch_pods(self, *arguments, **query):
+    def watch(self, *arguments, **query):
         self.watches.append(kinds := [])
-        for kind, pod in super().watch_pods(*arguments, **query):
+        for kind, pod in super().watch(*arguments, **query):
             kinds.append(kind)
             yield kind, pod
 

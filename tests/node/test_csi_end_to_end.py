@@ -141,13 +141,8 @@ def test_it_holds_across_restarts_of_kubelet_and_node_service(node, gpu):
 
 def test_it_holds_across_a_reboot(node, gpu):
     node.box.inside(TESTBED / "reboot.sh")
-
-    def restarted(pod):
-        container = pod["status"]["containerStatuses"][0]
-        return container["restartCount"] and container["ready"]
-
     for pod in (gpu.half, gpu.small):
-        node.until(pod, restarted)
+        node.until_restarted(pod)
     assert gets(node, gpu.half) == ["0=7680M", "50", "805", "805"]
     node.sh(gpu.half, "echo again >/dev/shm/file")
     assert node.sh(gpu.new, "cat /dev/shm/file") == "again"

@@ -87,9 +87,10 @@ def test_the_api_server_and_the_chart_take_the_examples(cluster):
     )
     cluster.account("examples")
     for path in REPO.glob("examples/*.yaml"):
-        document = yaml.safe_load(path.read_text())
+        *_, document = yaml.safe_load_all(path.read_text())
         if "kind" in document:
-            document["metadata"]["namespace"] = "examples" if "plugin" in path.name else "default"
+            restricted = path.name.endswith("-pod.yaml")
+            document["metadata"]["namespace"] = "examples" if restricted else "default"
             words = "create", "--dry-run=server", "-f", "-"
             assert "created" in cluster.kubectl(*words, stdin=yaml.dump(document))
         else:

@@ -104,9 +104,10 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
         # The device plugin's resource can have any name, so only its node can rule one out.
         resources = {name for each in containers for name in each.resources.limits if "/" in name}
         ours = any(name.startswith("mps-agent.io/") for name in resources)
+        resources |= {claim.name for claim in pod.spec.resource_claims}  # and so can a claim
         ruled_out = pod.status.phase == "Running" and not evidence.unread
         if not ours and (ruled_out or not resources - {"nvidia.com/gpu"}):
-            cure = 'Give it gpu-fraction and mps: "true", or a resource of the device plugin.'
+            cure = 'Give it gpu-fraction and mps: "true", a claim of the class mps-agent.io, or a resource of the device plugin.'
             yield error("no-share", "it asks for no share of a GPU that mps-agent serves", cure)
 
 

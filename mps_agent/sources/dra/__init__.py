@@ -1,0 +1,1 @@
+"""This source offers GPUs through Dynamic Resource Allocation, and takes its shares from claims."""

@@ -1,0 +1,176 @@
+"""This module publishes each healthy GPU as a ResourceSlice, and writes nothing while idle."""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct, field
+
+from mps_agent.k8s import names
+from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.pod import Metadata
+from mps_agent.k8s.retry import pause_after
+from mps_agent.k8s.watch import Watch
+from mps_agent.linux.logs import FailureLog, log
+from mps_agent.linux.tasks import Tasks
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.gpu import Gpu
+from mps_agent.settings import ReserveSettings
+from mps_agent.sources.dra.claims import GATE_CURE, MEMORY, THREADS, device_name
+from mps_agent.sources.dra.tenants import API
+
+Json = dict[str, Any]
+SLICES = f"{API}/resourceslices"
+INTERVAL = 0.5
+# Any GPU would do to learn whether the API server keeps a device's capacity.
+_SAMPLE = Gpu(0, "GPU-sample", "Sample", 1024, None, (7, 0))
+
+
+class _Device(Struct, frozen=True, rename="camel"):
+    allow_multiple_allocations: bool = False
+
+
+class _Spec(Struct, frozen=True):
+    devices: list[_Device] = []
+
+
+class _Object(Struct, frozen=True):
+    """This is a ResourceSlice or a Node, as far as the publisher reads one."""
+
+    metadata: Metadata = field(default_factory=Metadata)
+    spec: _Spec = field(default_factory=_Spec)
+
+
+def device(gpu: Gpu) -> Json:
+    """Describe a GPU. A claim that leaves out memory gets all of it, and threads then follow."""
+    major, minor = gpu.compute_capability
+    attributes: Json = {
+        "uuid": {"string": gpu.uuid},
+        "model": {"string": gpu.name[:64]},
+        "computeCapability": {"version": f"{major}.{minor}.0"},
+    }
+    if gpu.driver_version and gpu.driver_major:
+        # NVIDIA's versions, such as 550.163.01, are not the semantic versions that CEL compares.
+        attributes["driver"] = {"string": gpu.driver_version[:64]}
+        attributes["driverMajor"] = {"int": gpu.driver_major}
+    total = f"{gpu.memory_mib}Mi"
+    memory = {"default": total, "validRange": {"min": "1Mi", "step": "1Mi"}}
+    threads = {"default": "0", "validRange": {"min": "0", "step": "1"}}
+    return {
+        "name": device_name(gpu),
+        "allowMultipleAllocations": True,
+        "attributes": attributes,
+        "capacity": {
+            MEMORY: {"value": total, "requestPolicy": memory},
+            THREADS: {"value": "100", "requestPolicy": threads},
+        },
+    }
+
+
+def slice_name(node: str, gpu: Gpu) -> str:
+    """Name a slice after its content, so that one of this name needs no comparing."""
+    checksum = zlib.crc32(msgspec.json.encode([node, device(gpu)]))
+    return f"{_shortened(node)}-mps-{device_name(gpu)}-{checksum:08x}"
+
+
+def _shortened(node: str) -> str:
+    return node[:160].rstrip(".-")
+
+
+class SlicePublisher:
+    """The publisher keeps the node's slices as `healthy` says. The kubelet deletes them at times."""
+
+    def __init__(self, api: Api, node: str, healthy: Callable[[], Sequence[Gpu]]) -> None:
+        self._api = api
+        self._node = node
+        self._healthy = healthy
+        self._own = {"fieldSelector": f"spec.nodeName={node},spec.driver={names.DRIVER}"}
+        resync = ReserveSettings.resync.default
+        self._watch = Watch(api, SLICES, _Object, "the node's ResourceSlices", self._own, resync)
+
+    def start(self, tasks: Tasks) -> None:
+        self._watch.start(tasks)
+        tasks.keep("publishing the GPUs", self._run)
+
+    async def check_cluster(self) -> None:
+        """Raise UsageError if the cluster cannot share a device. Raises ApiError too."""
+        try:
+            tried = await self._create(_SAMPLE, [], {"dryRun": "All"})
+        except ApiError as error:
+            if error.status == 404:
+                raise UsageError(
+                    "this cluster does not serve resource.k8s.io/v1. Use Kubernetes 1.34 or later."
+                ) from None
+            raise
+        if not all(each.allow_multiple_allocations for each in tried.spec.devices):
+            raise UsageError(
+                "the API server drops a device's capacity, so each claim would take a whole GPU. "
+                f"{GATE_CURE}"
+            )
+
+    async def withdraw(self) -> None:
+        """Delete the node's slices. The kubelet would, but only after half a minute."""
+        for each in list(self._watch.objects.values()):
+            await self._delete(each.metadata.name)
+
+    async def _run(self) -> None:
+        failure_log = FailureLog(log, "publishing the GPUs")
+        failures = 0
+        not_before = 0.0
+        while True:
+            wanted = {slice_name(self._node, gpu): gpu for gpu in self._healthy()}
+            if self._watch.connected and time.monotonic() >= not_before:
+                try:
+                    await self._converge(wanted)
+                    failure_log.worked()
+                    failures = 0
+                except AgentError as error:
+                    failure_log.failed(error)
+                    failures += 1
+                    cause = error if isinstance(error, ApiError) else ApiError("", 400)
+                    not_before = time.monotonic() + pause_after(cause, failures)
+            await self._watch.changes.next(INTERVAL)
+
+    async def _converge(self, wanted: dict[str, Gpu]) -> None:
+        def published() -> set[str]:
+            return {each.metadata.name for each in self._watch.objects.values()}
+
+        if published() == wanted.keys():
+            return
+        for name in published() - wanted.keys():
+            await self._delete(name)
+        if missing := wanted.keys() - published():
+            await self.check_cluster()
+            path = f"/api/v1/nodes/{quote(self._node, safe='')}"
+            node = (await self._api.call("GET", path, _Object)).metadata
+            owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+            for name in sorted(missing):
+                try:
+                    await self._create(wanted[name], [owner], {})
+                except ApiError as error:
+                    if error.status != 409:  # otherwise the watch is behind
+                        raise
+        log.info("offering %d of the node's GPUs", len(wanted))
+        await self._watch.changes.until(lambda: published() == wanted.keys(), 2)
+
+    async def _create(self, gpu: Gpu, owners: list[Json], query: dict[str, str]) -> _Object:
+        # With a pool of its own, each GPU comes and goes without touching the others.
+        pool = {
+            "name": f"{_shortened(self._node)}/{device_name(gpu)}",
+            "generation": int(time.time()),
+            "resourceSliceCount": 1,
+        }
+        spec = {"driver": names.DRIVER, "nodeName": self._node, "pool": pool}
+        metadata = {"name": slice_name(self._node, gpu), "ownerReferences": owners}
+        body = {"metadata": metadata, "spec": spec | {"devices": [device(gpu)]}}
+        return await self._api.call("POST", SLICES, _Object, query, body)
+
+    async def _delete(self, name: str) -> None:
+        try:
+            await self._api.call("DELETE", f"{SLICES}/{quote(name, safe='')}", bytes)
+        except ApiError as error:
+            if error.status != 404:
+                raise

@@ -1,0 +1,176 @@
+"""The DRA driver on NVIDIA's daemon and a real API server. The tests play scheduler and kubelet."""
+
+import contextlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from signal import SIGKILL
+
+import pytest
+
+from testbed.cluster import Cluster, Link, Refused
+from testbed.dra import API, GATE, DraNode, claim_spec, grant_driver, make_claim
+from testbed.rig import uuid
+from testbed.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def gated():
+    """A cluster with consumable capacity."""
+    with contextlib.closing(Cluster(GATE)) as cluster:
+        grant_driver(cluster)
+        yield cluster
+
+
+@pytest.fixture
+def driver(rig, gated):
+    rig.gpus(2)
+    with DraNode(rig, gated) as driver:
+        driver.offers(0, 1)
+        yield driver
+
+
+def edits(driver, claim):
+    (path,) = driver.specs.glob(f"*{claim['metadata']['uid']}.json")
+    return json.loads(path.read_text())["devices"][0]["containerEdits"]
+
+
+def running(cluster, pod):
+    container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}
+    container |= {"image": "x", "imageID": "x", "state": {"running": {}}}
+    status = {"phase": "Running", "containerStatuses": [container]}
+    return cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": status})
+
+
+@pytest.mark.parametrize(
+    ("capacity", "share"),
+    [
+        ({"memory": "4000Mi", "threads": "25"}, ("0=4000M", "25")),
+        ({"memory": "6Gi", "threads": "0"}, ("0=6144M", "40")),
+        ({"memory": "15Gi", "threads": "0"}, ("0=15360M", "100")),
+    ],
+)
+def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacity, share):
+    claim, (pod,) = driver.allocate((1, capacity))
+    (device,) = driver.prepare(claim).devices
+    assert list(device.cdi_device_ids) == [f"mps-agent.io/claim={claim['metadata']['uid']}-0"]
+    assert rig.status("gpu1")["limits"]["memory_mib"] == int(share[0][2:-1])
+    assert set(edits(driver, claim)["env"]) == {
+        f"NVIDIA_VISIBLE_DEVICES={uuid(1)}",
+        "CUDA_MPS_PIPE_DIRECTORY=/run/nvidia-mps",
+        f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={share[0]}",
+        f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share[1]}",
+    }
+    mounts = edits(driver, claim)["mounts"]
+    assert {(m["hostPath"], m["options"][-1]) for m in mounts} == {(str(rig.pipe("gpu1")), "ro")}
+    (tenant,) = rig.wait(group="gpu1", until=lambda status: status["tenants"])["tenants"]
+    assert tenant["name"] == pod["metadata"]["name"]
+    assert [driver.unprepare(claim).error for _ in range(2)] == ["", ""]
+    assert list(driver.specs.iterdir()) == []
+
+
+def test_what_cannot_work_is_named(driver):
+    some = {"memory": "1Gi", "threads": "0"}
+    for shares, cause in (
+        ([(0, some), (1, some)], "container main of pod default/tenant-"),
+        ([(0, some), (0, some)], "2 shares of a GPU (requests r0, r1)"),
+        ([(0, None)], "DRAConsumableCapacity"),
+        ([(0, {"memory": "16Gi"})], "which has 15360"),
+    ):
+        assert cause in driver.prepare(driver.allocate(*shares)[0]).error
+    assert "is gone" in driver.prepare({"metadata": dict(namespace="a", name="b", uid="c")}).error
+    assert not driver.specs.exists()
+
+
+def test_a_cluster_without_the_feature_gate_is_bad_usage(rig, cluster):
+    (rig.dir / "plugins_registry").mkdir()
+    env = {"KUBECONFIG": str(cluster.admin), "NODE_NAME": "node1"}
+    agent = rig.start("dra", "--no-start-server", f"--kubelet-dir={rig.dir}", env=env)
+    agent.says("DRAConsumableCapacity")
+    assert cluster.call("GET", f"{API}/resourceslices")["items"] == []
+
+
+def test_the_count_that_crashes_the_scheduler_is_refused(gated):
+    def refusal(function, *arguments):
+        try:
+            function(*arguments)
+        except Refused as error:
+            return str(error)
+        return ""
+
+    eventually(lambda: "one device" in refusal(make_claim, gated, "default", {"count": 2}))
+    assert "one device" in refusal(make_claim, gated, "default", {"allocationMode": "All"})
+    choices = [{"name": "a", "deviceClassName": "mps-agent.io", "count": 2}]
+    spec = {"devices": {"requests": [{"name": "r", "firstAvailable": choices}]}}
+    path = f"{API}/namespaces/default/resourceclaimtemplates"
+    for each in (spec, claim_spec({"count": 3})):
+        template = {"metadata": {"name": "t"}, "spec": {"spec": each}}
+        assert "one device" in refusal(gated.call, "POST", path, template)
+    assert not refusal(make_claim, gated, "default", {"count": 2, "deviceClassName": "other"})
+
+
+def test_a_gpu_that_is_stopped_is_withdrawn_and_its_claims_wait(rig, gated, driver):
+    claim, _ = driver.allocate((0, {"memory": "1Gi"}))
+    assert rig.cli("stop", "gpu0").returncode == 0
+    with ThreadPoolExecutor(1) as pool:
+        preparing = pool.submit(driver.prepare, claim)
+        driver.offers(1)
+        assert not preparing.done()
+        assert rig.cli("start", "gpu0").returncode == 0
+        assert preparing.result().error == ""
+    driver.offers(0, 1)
+
+    def version():
+        return gated.call("GET", f"{API}/resourceslices")["items"]
+
+    gated.call("DELETE", f"{API}/resourceslices")  # as a kubelet does when it starts
+    driver.offers(0, 1)
+    before = version()
+    os.kill(agent := rig.status()["agent_pid"], SIGKILL)
+    rig.wait("ready", until=lambda status: status["agent_pid"] != agent and status["tenants"])
+    rig.heartbeats(2)
+    assert version() == before
+    assert driver.agent.stop() == 0
+    driver.offers()
+
+
+def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
+    with (
+        contextlib.closing(Link(gated.port)) as link,
+        DraNode(rig, gated, port=link.port) as driver,
+    ):
+        driver.offers(0)
+        (lost, (runs,)), (leaked, (gone,)) = (driver.allocate((0, {"memory": "1Gi"})) for _ in "ab")
+        assert [driver.prepare(claim).error for claim in (lost, leaked)] == ["", ""]
+        running(gated, runs)
+        before = edits(driver, lost)
+        driver.agent.stop(SIGKILL)
+        gated.delete(gone)
+        next(driver.specs.glob(f"*{lost['metadata']['uid']}*")).unlink()
+        (driver.specs / ".mps-agent.io-claim_draft.json.new").touch()
+        (other := driver.specs / "nvidia.yaml").write_text("kind: [")
+
+        link.cut()
+        driver.start()
+        rig.wait("ready")
+        assert rig.heartbeats(3)["tenants_known"] is False
+        assert edits(driver, leaked)
+        link.up = True
+        eventually(
+            lambda: (
+                len(list(driver.specs.iterdir())) == 2
+                and lost["metadata"]["uid"] in str(list(driver.specs.iterdir()))
+            )
+        )
+        assert (edits(driver, lost), other.exists()) == (before, True)
+
+
+def test_pods_that_share_a_claim_share_one_share(rig, gated, driver, pod_cgroups):
+    _, pods = driver.allocate((0, {"memory": "9000Mi"}), pods=2)
+    pids = [rig.spawn(*pod_cgroups.enter(running(gated, p)), "sleep", 600).pid for p in pods]
+    rig.gpu_processes(*(f"0 mps {pid} 4000 0" for pid in pids))
+    rig.wait(until=lambda s: [t["memory_mib"] for t in s["tenants"]] == [4000, 4000])
+    assert {v["kind"] for v in rig.status()["violations"]} <= {"short_share"}
+    rig.gpu_processes(*(f"0 mps {pid} 5000 0" for pid in pids))
+    for pod in pods:
+        assert "10000 MiB" in eventually(lambda pod=pod: gated.events(pod, "MpsOverShare"))[0]

@@ -1,0 +1,115 @@
+"""DRA under the real scheduler, kubelet and containerd, with NVIDIA's daemon. In order."""
+
+import json
+
+import pytest
+import yaml
+
+from chaos.claims import churn
+from testbed.dra import API, install, make_claim, offered, with_claim
+from testbed.node import IMAGE, RESTRICTED, SHARE
+from testbed.parts import REPO
+from testbed.rig import uuid
+from testbed.sandbox import TESTBED
+from testbed.waiting import eventually
+
+SECOND_NODE = True
+
+
+def start(node, *wishes):
+    name = make_claim(node, RESTRICTED, *wishes)["metadata"]["name"]
+    pod = node.restricted(node.workload(namespace=RESTRICTED))
+    return node.create(with_claim(pod, resourceClaimName=name))
+
+
+def reaches(node, pod):
+    """The pod's share, and the group whose daemon it reaches. That must be its GPU's."""
+    script = f"{SHARE}; cuinit; echo $NVIDIA_VISIBLE_DEVICES"
+    script += "; grep -o 'gpu./pipe /run/nvidia-mps ro' /proc/self/mountinfo"
+    memory, threads, code, gpu, group, *_ = node.sh(pod, script).replace("/", " ").split()
+    assert (code, gpu) == ("805", uuid(int(group[3])))
+    return memory, threads, group
+
+
+def clear(node):
+    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods")
+    node.call("DELETE", f"{API}/namespaces/{RESTRICTED}/resourceclaims")
+    claims = f"{API}/resourceclaims"
+    eventually(lambda: not node.call("GET", claims)["items"], timeout=120, pause=0.2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def driver(node):
+    install(node)
+    yield
+    clear(node)
+    node.uninstall()
+    node.set_gpus(1)
+
+
+def test_the_scheduler_counts_by_gpu(node):
+    first, second = (start(node, {"memory": "9000Mi"}) for _ in range(2))
+    node.running(first, second)
+    third, small = start(node, {"memory": "9000Mi"}), start(node, {"memory": "6000Mi"})
+    node.running(small)
+    node.until(third, lambda pod: "cannot allocate all claims" in str(pod["status"]))
+    found = [reaches(node, pod) for pod in (first, second, small)]
+    assert [each[:2] for each in found] == [("0=9000M", "58")] * 2 + [("0=6000M", "39")]
+    assert found[0][2] != found[1][2]
+
+    name = f"{RESTRICTED}/{small['metadata']['name']}"
+    eventually(lambda: name in node.mps("status", name).stdout, pause=0.5)
+    assert "gets 6000 MiB and 39% of threads" in node.mps("doctor", name).stdout
+    waits = node.mps("doctor", f"{RESTRICTED}/{third['metadata']['name']}").stdout
+    assert ("[unscheduled]" in waits, "[no-share]" in waits) == (True, False)
+    assert "gives each client" in node.mps("restart", name).stdout
+
+    node.delete(first, grace=1)
+    node.running(third)
+    assert reaches(node, third) == found[0]
+    clear(node)
+
+
+def test_the_example_a_selector_the_whole_gpu_and_two_gpus(node):
+    template, pod = yaml.safe_load_all((REPO / "examples/dra-pod.yaml").read_text())
+    node.call("POST", f"{API}/namespaces/{RESTRICTED}/resourceclaimtemplates", template)
+    pod["metadata"]["namespace"] = RESTRICTED
+    pod["spec"]["containers"][0] |= {"image": IMAGE, "command": ["sleep", "infinity"]}
+    pod["spec"]["terminationGracePeriodSeconds"] = 1
+    node.running(node.create(node.restricted(pod)))
+    *share, group = reaches(node, pod)
+    assert share == ["0=4000M", "25"]
+
+    other = uuid(1 - int(group[3]))
+    facts = f'uuid == "{other}"', 'model == "Tesla T4"', "driverMajor >= 550"
+    facts += ('computeCapability.isGreaterThan(semver("6.0.0"))',)
+    selectors = [{"cel": {"expression": f'device.attributes["mps-agent.io"].{f}'}} for f in facts]
+    node.running(whole := start(node, {"selectors": selectors}))
+    assert reaches(node, whole)[:2] == ("0=15360M", "100")
+    clear(node)
+
+    wide = start(node, {"memory": "9000Mi"}, {"memory": "9000Mi"})
+    said = eventually(lambda: node.events(wide, "FailedPrepareDynamicResources"), timeout=60)
+    assert "would get 2 GPUs" in said[0]
+    clear(node)
+
+
+def test_claims_come_and_go_with_kills_between(node):
+    churn(node, 10)
+
+
+def test_a_claim_outlasts_a_restart_of_the_kubelet_and_a_reboot(node):
+    node.running(pod := start(node, {"memory": "3000Mi", "threads": "10"}))
+    before = reaches(node, pod)
+    slices = {s["metadata"]["uid"] for s in node.call("GET", f"{API}/resourceslices")["items"]}
+    node.box.inside(TESTBED / "kubelet.sh")
+    eventually(
+        lambda: not any(uid in str(node.call("GET", f"{API}/resourceslices")) for uid in slices)
+    )
+    eventually(lambda: len(offered(node)) == 2)
+
+    node.box.inside(TESTBED / "reboot.sh")
+    node.until_restarted(pod)
+    assert reaches(node, pod) == before
+    (spec,) = node.box.files.glob("run/cdi/*mps-agent*")
+    assert "0=3000M" in json.dumps(spec.read_text())
