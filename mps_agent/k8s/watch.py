@@ -95,7 +95,7 @@ class Watch(Generic[T]):
                 # An overloaded server still knows our version, and a list is what costs it most.
                 must_list |= error.status != 429
                 # A healthy server sends no bookmark until its version has moved on, which in a
-                # cluster without such events can take minutes. So the list decides if it has failed.
+                # quiet cluster can take minutes. So the list decides if it has failed.
                 if isinstance(error, SilentWatch):
                     log.info("%s; listing %s again", error, self._what)
                 elif error.status != 410:  # routine: the server has forgotten our version

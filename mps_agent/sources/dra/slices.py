@@ -81,7 +81,7 @@ def _shortened(node: str) -> str:
 
 
 class SlicePublisher:
-    """The publisher keeps the node's slices as `healthy` says. The kubelet deletes them at times."""
+    """The publisher keeps a slice for each healthy GPU, also when the kubelet deletes them."""
 
     def __init__(self, api: Api, node: str, healthy: Callable[[], Sequence[Gpu]]) -> None:
         self._api = api

@@ -107,7 +107,10 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
         resources |= {claim.name for claim in pod.spec.resource_claims}  # and so can a claim
         ruled_out = pod.status.phase == "Running" and not evidence.unread
         if not ours and (ruled_out or not resources - {"nvidia.com/gpu"}):
-            cure = 'Give it gpu-fraction and mps: "true", a claim of the class mps-agent.io, or a resource of the device plugin.'
+            cure = (
+                'Give it gpu-fraction and mps: "true", a claim of the class mps-agent.io, or a '
+                "resource of the device plugin."
+            )
             yield error("no-share", "it asks for no share of a GPU that mps-agent serves", cure)
 
 

@@ -78,7 +78,9 @@ def test_what_cannot_work_is_named(driver):
         ([(0, {"memory": "16Gi"})], "which has 15360"),
     ):
         assert cause in driver.prepare(driver.allocate(*shares)[0]).error
-    assert "is gone" in driver.prepare({"metadata": dict(namespace="a", name="b", uid="c")}).error
+    assert (
+        "is gone" in driver.prepare({"metadata": {"namespace": "a", "name": "b", "uid": "c"}}).error
+    )
     assert not driver.specs.exists()
 
 
