@@ -152,6 +152,9 @@ class TenantSettings(AgentSettings):
     """A command whose groups have tenants takes these settings."""
 
     hold_down = Setting(10.0, seconds(), "SECONDS", "How long the ceiling waits before it falls.")
+    thread_factor = Setting(
+        1.0, parsing.factor, "F", "Give each tenant this multiple of its share of threads."
+    )
     on_violation = Setting(
         "report",
         one_of("report", "evict"),
@@ -224,6 +227,7 @@ class WebhookSettings(ServiceSettings, KaiSettings):
         "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
     )
     thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    thread_factor = TenantSettings.thread_factor
     shared_shm = flag("Give tenants the group's /dev/shm by default.")
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")
     grace_period = Setting(

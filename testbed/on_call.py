@@ -46,7 +46,9 @@ class OnCall:
         for user in ("viewer", "operator"):
             subject = {"kind": "ServiceAccount", "name": user, "namespace": "default"}
             settings += [f"access.{user}s[0].{key}={text}" for key, text in subject.items()]
-        grant(cluster, render(*settings))
+        # No webhook runs here, so the tests create their pods with the stamps already on them.
+        objects = [o for o in render(*settings) if not o["metadata"]["name"].endswith("-new-pods")]
+        grant(cluster, objects)
         cluster.account(NAMESPACE)
         rights = "--verb=get,list", "--resource=pods,events"
         cluster.kubectl("create", "role", "tenant", *rights)

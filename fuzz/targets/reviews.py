@@ -11,7 +11,7 @@ from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod, PodList
 from mps_agent.settings import WebhookSettings
 from mps_agent.webhook.request import BadReview, count_tokens, read_request
-from mps_agent.webhook.review import Reviewer
+from mps_agent.webhook.review import REQUIRED_PATH, Reviewer
 from testbed.cluster import reservation_pod, tenant_pod
 
 TOTAL = 15360
@@ -39,10 +39,12 @@ class Api:
 
 
 def answer(body, api, required=False):
-    reviewer = Reviewer(WebhookSettings(image="agent:1", hami=True, shared_shm=True), api)
+    reviewer = Reviewer(
+        WebhookSettings(image="agent:1", hami=True, shared_shm=True, thread_factor=1.5), api
+    )
     request = read_request(body)
     count_tokens(request)
-    answered = asyncio.run(reviewer.answer(request, required))
+    answered = asyncio.run(reviewer.answer(request, REQUIRED_PATH if required else "/mutate"))
     response = msgspec.json.decode(msgspec.json.encode(answered))["response"]
     assert response["uid"] == request.uid
     return request, response
@@ -106,6 +108,9 @@ _BUSY = {
     "resources": {"limits": {"cpu": "100m"}},
 }
 _GATE = {"name": names.GATE, "restartPolicy": "Always", "securityContext": {"runAsUser": 0}}
+_REQUEST = names.CONTAINER_REQUEST.format("main")
+_LIMIT = names.CONTAINER_LIMIT.format("main")
+_PORTION = names.CONTAINER_FRACTION_LIMIT.format("main")
 _TENANTS = [
     _tenant(mps="true", gpu_fraction="0.5"),
     _tenant({"containers": [_BUSY], "initContainers": [_GATE]}, mps="true", gpu_memory="2000"),
@@ -116,6 +121,9 @@ _TENANTS = [
         gpu_fraction="1e-2",
         gpu_fraction_container_name="first",
     ),
+    _tenant(mps="true", **{_REQUEST: "3Gi", _LIMIT: "7.5e9"}),
+    _tenant(gpu_memory="4096", **{_REQUEST: "4Gi", names.MEMORY_LIMIT: "6G", _LIMIT: "6G"}),
+    _tenant(mps="true", gpu_fraction=".25", **{names.FRACTION_LIMIT: "0.75", _PORTION: "0.75"}),
 ]
 API = Api()
 SEEDS = [

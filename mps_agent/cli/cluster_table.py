@@ -45,7 +45,7 @@ def _row(group: GroupStatus) -> Sequence[str]:
     listed = bool(group.reservation or (supervised and group.tenants_known))
     processes = [*group.clients, *group.other_processes]
     measured = supervised and group.usage_known
-    shares = _total(tenant.share.memory_mib or 0 for tenant in tenants) if listed else "?"
+    shares = _total(tenant.booked_mib or 0 for tenant in tenants) if listed else "?"
     used = _total(each.memory_mib for each in processes) if measured else "?"
     sm = _total(each.sm_percent for each in processes) if measured else "?"
     return (

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mps_agent.model.status import ClientStatus, GroupStatus, State
+from mps_agent.model.status import ClientStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import duration, plain
 
 if TYPE_CHECKING:
@@ -110,6 +110,26 @@ def _percent(value: int | None) -> str | None:
     return None if value is None else f"{value}%"
 
 
+def _tenants(tenants: Sequence[TenantStatus]) -> Table:
+    """List each tenant's use against its limit, and the requests if any tenant may burst."""
+    headings = ["TENANT", "MPS", "MEMORY", "SM", "THREADS"]
+    rows: list[list[object]] = [
+        [
+            "/".join(filter(None, [t.namespace, t.name, t.container])),
+            "yes" if t.mps else "no",
+            _bar(t.memory_mib, t.share.memory_mib),
+            _percent(t.sm_percent),
+            _percent(t.share.thread_percentage if t.mps else None),
+        ]
+        for t in tenants
+    ]
+    if any(tenant.booked_mib != tenant.share.memory_mib for tenant in tenants):
+        headings.insert(3, "REQUEST")
+        for row, tenant in zip(rows, tenants, strict=True):
+            row.insert(3, size(tenant.booked_mib))
+    return table(headings, rows)
+
+
 def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     (group,) = groups
     daemon = f"daemon {group.daemon_pid or '-'}"
@@ -120,17 +140,7 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
         text(f"{group.gpu.uuid or 'GPU unknown'}: {daemon}{servers}"),
     ]
     if group.tenants:
-        rows = [
-            (
-                "/".join(filter(None, [t.namespace, t.name, t.container])),
-                "yes" if t.mps else "no",
-                _bar(t.memory_mib, t.share.memory_mib),
-                _percent(t.sm_percent),
-                _percent(t.share.thread_percentage if t.mps else None),
-            )
-            for t in group.tenants
-        ]
-        parts += [Text(), table(("TENANT", "MPS", "MEMORY", "SM", "THREADS"), rows)]
+        parts += [Text(), _tenants(group.tenants)]
 
     def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
         ceiling = group.limits.memory_mib if through_mps else None

@@ -8,7 +8,16 @@ FRACTION = "gpu-fraction"
 MEMORY = "gpu-memory"
 DEVICES = "gpu-fraction-num-devices"
 CONTAINER = "gpu-fraction-container-name"
+FRACTION_LIMIT = "gpu-fraction.limit"
+MEMORY_LIMIT = "gpu-memory.limit"
+# A container's name takes the place of the braces.
+CONTAINER_REQUEST = "nvidia.com/container.{}.gpu-memory.request"
+CONTAINER_LIMIT = "nvidia.com/container.{}.gpu-memory.limit"
+CONTAINER_FRACTION_LIMIT = "kai.scheduler/container.{}.gpu-memory.portion.limit"
 SHARED_SHM = "mps-agent.io/shared-shm"
+
+# Only in its NvFractions mode does KAI's binder write a container's key with this ending.
+BOUND_DEVICES_SUFFIX = ".gpus.devices"
 
 # The label of a reservation that the webhook has made run MPS.
 RESERVATION_LABEL = "mps-agent.io/reservation"
@@ -19,6 +28,7 @@ REASON = "mps-agent.io/reason"
 REASON_CODE = "mps-agent.io/reason-code"
 GPU_MEMORY = "mps-agent.io/gpu-memory-mib"
 VERSION = "mps-agent.io/version"
+THREAD_FACTOR = "mps-agent.io/thread-factor"
 SIMULATED = "mps-agent.io/simulated"
 SETTINGS = "mps-agent.io/settings"  # the chart's checksum; the webhook's pods have the present one
 

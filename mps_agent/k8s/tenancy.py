@@ -23,7 +23,8 @@ from mps_agent.supervisor.group import Group
 def with_tenants(desired: Desired, settings: TenantSettings) -> Desired:
     """Make a group one that containers mount, and whose tenants are not known yet."""
     tenancy = Tenancy(hold_down=settings.hold_down)
-    return replace(desired, tenancy=tenancy, mounts=ContainerMounts(settings.selinux_label))
+    mounts = ContainerMounts(settings.selinux_label)
+    return replace(desired, tenancy=tenancy, mounts=mounts, thread_factor=settings.thread_factor)
 
 
 class TenantFollower:

@@ -84,9 +84,13 @@ def lowest(limits: Sequence[Limits]) -> Limits:
     )
 
 
-def share(numerator: int, denominator: int, total_mib: int) -> Limits:
-    """Return a part of a GPU, rounded down so that shares that fit never exceed it."""
-    return Limits(total_mib * numerator // denominator, max(1, 100 * numerator // denominator))
+def share(numerator: int, denominator: int, total_mib: int, thread_factor: float = 1) -> Limits:
+    """Return a part of a GPU, rounded down so that shares that fit never exceed it.
+
+    The threads are multiplied by the factor, which counts to two decimals.
+    """
+    threads = round(100 * thread_factor) * numerator // denominator
+    return Limits(total_mib * numerator // denominator, min(100, max(1, threads)))
 
 
 class MemoryLimit(Struct, frozen=True):

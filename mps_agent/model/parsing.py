@@ -48,6 +48,13 @@ def seconds(least: float = 0) -> Callable[[str], float]:
     return parse
 
 
+def factor(text: str) -> float:
+    """Read a thread factor. At 100 even a share of 1% has every thread, so more is the same."""
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text.strip()) or float(text) < 1:
+        raise UsageError(f"{text!r} is not a factor. Give a number from 1 up, such as 1.5.")
+    return min(round(float(text), 2), 100.0)
+
+
 def age(text: str) -> float:
     """Read a span such as `2h` or `1h30m`, as kubectl takes it, into seconds."""
     units = {"s": 1, "m": 60, "h": 3600, "d": 86400}

@@ -109,6 +109,12 @@ class TenantStatus(Struct, frozen=True):
     containers: list[ContainerUse] = []
     driver_limit_mib: Whole | None = None  # read back from the driver
     must_restart: bool = False  # it was hit by a FAULT, or has lost its server
+    request_mib: Whole | None = None  # what the scheduler booked; `share` is the limit
+
+    @property
+    def booked_mib(self) -> int | None:
+        """The request. An older agent gives none, and then the share stands for it."""
+        return self.request_mib or self.share.memory_mib
 
 
 class Violation(Struct, frozen=True):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import Limits
+from mps_agent.model.limits import Limits, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Reason
 from mps_agent.settings import AgentSettings
@@ -22,12 +22,17 @@ class Tenant(Struct, frozen=True):
     run_as_user: int | None = None
     shares_shm: bool = False
     leaving: bool = False
+    request_mib: int | None = None  # where the scheduler may have booked less than the share
     # What enforcement has done about it, for status to show:
     driver_limit_mib: int | None = None
     action: str | None = None
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def booked_mib(self) -> int | None:
+        return self.request_mib or self.share.memory_mib
 
 
 class Tenancy(Struct, frozen=True):
@@ -51,6 +56,11 @@ class Desired(Struct, frozen=True):
     mounts: ContainerMounts | None = None
     blocker: Reason | None = None  # why no daemon may run
     pending: str | None = None  # a change that waits for the clients to leave
+    thread_factor: float = 1
+
+    def share_of(self, numerator: int, denominator: int) -> Limits:
+        """Return what a tenant gets for a part of this GPU."""
+        return share(numerator, denominator, self.gpu.memory_mib, self.thread_factor)
 
     @property
     def paths(self) -> GroupPaths:

@@ -38,7 +38,8 @@ METRICS = {
     "usage_known": "0 while NVML does not answer, and so use and violations are unknown.",
     "violations": "Present violations, by kind.",
     "pod_violation": "1 for each kind of violation that a pod has.",
-    "pod_memory_share_bytes": "A pod's share of memory.",
+    "pod_memory_share_bytes": "A pod's share of memory, which is its limit.",
+    "pod_memory_request_bytes": "The part of that share which the scheduler has booked.",
     "pod_thread_share_ratio": "A pod's share of threads.",
     "pod_memory_used_bytes": "GPU memory that a pod's processes hold.",
     "pod_sm_utilization_ratio": "A pod's use of the GPU's SMs.",
@@ -109,6 +110,7 @@ def _of_tenants(group: GroupStatus) -> Iterator[Point]:
         share = tenant.share
         labelled = pod | {"mps": str(tenant.mps).lower()}
         yield Point("pod_memory_share_bytes", labelled, _bytes(share.memory_mib))
+        yield Point("pod_memory_request_bytes", labelled, _bytes(tenant.booked_mib))
         yield Point("pod_thread_share_ratio", labelled, _ratio(share.thread_percentage))
         yield Point("pod_memory_used_bytes", labelled, _bytes(tenant.memory_mib))
         yield Point("pod_sm_utilization_ratio", labelled, _ratio(tenant.sm_percent))

@@ -149,11 +149,11 @@ def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violat
 
 def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
     staying = [use.tenant for use in account.tenants if not use.tenant.leaving]
-    promised = sum(tenant.share.memory_mib or 0 for tenant in staying)
+    promised = sum(tenant.booked_mib or 0 for tenant in staying)
     if promised > gpu.memory_mib:
         message = (
-            f"the shares of {count(len(staying), 'pod')} add up to {promised} MiB, and the GPU has "
-            f"{gpu.memory_mib}. Check that the node's nvidia.com/gpu.memory label is right."
+            f"the requests of {count(len(staying), 'pod')} add up to {promised} MiB, and the GPU "
+            f"has {gpu.memory_mib}. Check that the node's nvidia.com/gpu.memory label is right."
         )
         newest = next((tenant for tenant in reversed(staying) if tenant.mps), None)
         yield _violation(ViolationKind.OVERSUBSCRIBED, message, newest, [])

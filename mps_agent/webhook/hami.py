@@ -10,8 +10,10 @@ from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod, groups_of
 from mps_agent.model.errors import UsageError
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import gpu_container, parse_request
+from mps_agent.sources.kai.request import parse_request
+from mps_agent.sources.kai.sharing import gpu_container
 from mps_agent.webhook.patch import PodPatch, from_annotation, value
+from mps_agent.webhook.tenant import warn_of_unknown_keys
 
 VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "GPU_MEMORY_LIMIT")
 UNTIL_KNOWN = "1m"
@@ -27,17 +29,18 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     request = parse_request(pod.metadata.annotations)
     if request is None:
         return
+    warn_of_unknown_keys(patch)
     container = patch.container(gpu_container(pod).name)
     needs_stamp = False
     for name in VARIABLES:
         ours = from_annotation(name, names.HAMI_STAMP)
-        ours = value(name, f"{request.memory_mib}m") if request.memory_mib else ours
+        ours = value(name, f"{request.limit_mib}m") if request.limit_mib else ours
         own = [v for v in container.get("env", []) if v.get("name") == name and v.get("value")]
         if own and own[-1] != ours:
             patch.warnings.append(f"the container keeps its own {name}, whatever its share")
         # KAI's own reference to a ConfigMap is optional, and so can leave the variable unset.
         patch.put(container, "env", own[-1] if own else ours)
-        needs_stamp |= not own and not request.memory_mib
+        needs_stamp |= not own and not request.limit_mib
     if needs_stamp and (pod.spec.node_name or groups_of(pod.metadata.labels, settings.group_label)):
         raise UsageError(
             f"the limit for {names.FRACTION} is known only when KAI picks the GPU. Remove nodeName "

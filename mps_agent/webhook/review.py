@@ -82,8 +82,7 @@ class Reviewer:
                 reservation.host_mps(patch, settings)
         elif tenant.wants_mps(patch, required):
             tenant.inject(patch, settings)
-            if settings.hami:
-                hami.opt_out(patch)
+            hami.opt_out(patch)  # the isolator may be there without our limits for it
         else:
             tenant.remove_stamps(patch)
             if settings.hami:
@@ -105,7 +104,12 @@ class Reviewer:
         try:
             if asked_for_mps(pod) or is_wired(pod):
                 group = stamp.only_group(groups)
-                stamp.stamp(patch, group, found := await self._lookup.reservation(group))
+                found = await self._lookup.reservation(group)
+                factor = stamp.usable_factor(self._settings.thread_factor, found)
+                stamp.stamp(patch, group, found, factor)
+                if factor < self._settings.thread_factor:
+                    why = "its GPU's reservation is from before the factor was raised"
+                    tell("MpsOldThreadFactor", f"The pod's thread factor is {factor:g}: {why}.")
                 if found and found.metadata.annotations.get(names.STATE) == "down":
                     why = found.metadata.annotations.get(names.REASON, "")
                     tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")

@@ -12,7 +12,13 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import check_group_name
 from mps_agent.model.text import listing
-from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, gpu_memory, is_ours
+from mps_agent.sources.kai.sharing import (
+    asked_for_mps,
+    gpu_container,
+    gpu_memory,
+    is_ours,
+    thread_factor,
+)
 from mps_agent.webhook.delivery import has_csi_volume
 from mps_agent.webhook.patch import PodPatch
 from mps_agent.webhook.tenant import mps_request, wiring
@@ -27,7 +33,17 @@ def only_group(groups: Sequence[str]) -> str:
     return groups[0]
 
 
-def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
+def usable_factor(wanted: float, reservation: Pod | None) -> float:
+    """Return the thread factor for a new tenant of this reservation.
+
+    A reservation keeps the factor that it started with. Its ceiling would never cover a stamp
+    with a larger one, and the pod would wait at its gate for ever.
+    """
+    granted = thread_factor(reservation) if reservation else None
+    return min(wanted, granted or wanted)
+
+
+def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 1) -> None:
     request = mps_request(patch)
     container = patch.container(gpu_container(patch.pod).name)
     variables = container.get("env", [])
@@ -44,7 +60,7 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None) -> None:
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."
         )
-    limits = request.on(total_memory(group, reservation)).variables()
+    limits = request.on(total_memory(group, reservation), factor).variables()
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
     patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.

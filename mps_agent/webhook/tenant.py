@@ -11,12 +11,14 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
 from mps_agent.model.paths import SHM_MOUNT
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import (
+from mps_agent.sources.kai.request import (
+    SHARE_CURE,
     ShareRequest,
-    flag,
-    gpu_container,
     parse_request,
+    sharing_keys,
+    unknown_keys,
 )
+from mps_agent.sources.kai.sharing import flag, gpu_container
 from mps_agent.webhook.delivery import add_csi_volumes, group_mount
 from mps_agent.webhook.gate import add_gate
 from mps_agent.webhook.patch import Json, PodPatch, from_annotation, is_within, value
@@ -38,7 +40,7 @@ def wiring(thread_limit: bool, shared_shm: bool, csi: bool) -> tuple[list[Json],
 def wants_mps(patch: PodPatch, required: bool) -> bool:
     annotations = patch.pod.metadata.annotations
     asked = flag(annotations, names.MPS)
-    if asked or not required or annotations.keys().isdisjoint([names.FRACTION, names.MEMORY]):
+    if asked or not required or not sharing_keys(annotations):
         return bool(asked)
     if asked is False:
         patch.warnings.append('this namespace requires MPS for sharing pods, so mps is now "true"')
@@ -49,9 +51,7 @@ def wants_mps(patch: PodPatch, required: bool) -> bool:
 def mps_request(patch: PodPatch) -> ShareRequest:
     request = parse_request(patch.pod.metadata.annotations)
     if request is None:
-        raise UsageError(
-            f'mps: "true" needs a share. Add the annotation {names.FRACTION} or {names.MEMORY}.'
-        )
+        raise UsageError(f'mps: "true" needs a share. {SHARE_CURE}')
     if request.devices > 1:
         raise UsageError(
             f"MPS cannot serve one process on {request.devices} GPUs. Remove {names.DEVICES}, or "
@@ -63,6 +63,7 @@ def mps_request(patch: PodPatch) -> ShareRequest:
 def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     pod = patch.pod
     mps_request(patch)
+    warn_of_unknown_keys(patch)
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it. Use a nodeSelector.")
     if groups_of(pod.metadata.labels, settings.group_label):
@@ -92,6 +93,12 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
             patch.mount(each, mounts)
         else:  # a hostPath holds every group, so no other use of the volume stays
             patch.mount(each, mounts[:1] if each is gate else [])
+
+
+def warn_of_unknown_keys(patch: PodPatch) -> None:
+    """Beside a share that we can read, a newer KAI's annotation leaves the pod limited."""
+    for key in unknown_keys(patch.pod.metadata.annotations):
+        patch.warnings.append(f"mps-agent does not know {key}, and limits the pod without it")
 
 
 def remove_stamps(patch: PodPatch) -> None:

@@ -13,7 +13,8 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import entitlement, parse_request
+from mps_agent.sources.kai.request import parse_request
+from mps_agent.sources.kai.sharing import Entitlement, entitlement
 from mps_agent.webhook import hami, reservation, stamp, tenant
 from mps_agent.webhook.patch import PodPatch
 from testbed.cluster import reservation_pod, tenant_pod
@@ -67,13 +68,11 @@ def test_shares_that_fit_never_add_up_to_more_than_the_gpu(thousandths, total):
     ("pod", "cure"),
     [
         (tenant_pod(mps="true"), "needs a share"),
+        (mps_pod(gpu_fraction="", gpu_memory=""), "needs a share"),
         (mps_pod(gpu_fraction_num_devices="2"), "Remove gpu-fraction-num-devices"),
         (mps_pod(gpu_memory="5"), "Keep one"),
-        *[
-            (mps_pod(gpu_fraction=f), "between 0 and 1")
-            for f in ("1", "0", "NaN", "50%", "1/2", "")
-        ],
-        *[(tenant_pod(mps="true", gpu_memory=m), "whole number") for m in ("4Gi", "0", "1.5", "")],
+        *[(mps_pod(gpu_fraction=f), "between 0 and 1") for f in ("1", "0", "NaN", "50%", "1/2")],
+        *[(tenant_pod(mps="true", gpu_memory=m), "whole number") for m in ("4Gi", "0", "1.5")],
         (mps_pod(gpu_fraction_container_name="other"), "Name one of: main"),
         (mps_pod({"nodeName": "n"}), "cannot set nodeName"),
         (mps_pod(labels={"runai-gpu-group": "g"}), "Remove the label"),
@@ -149,7 +148,9 @@ def test_the_thread_stamp_follows_the_pod():
         assert annotations.get("mps-agent.io/thread-percentage") == ("50" if thread_limit else None)
         for _ in ("as stamped", "without the thread stamp"):
             share = Limits(7680, 50 if thread_limit else None)
-            assert entitlement(msgspec.convert(pod, Pod), "g", 15360) == (True, share)
+            assert entitlement(msgspec.convert(pod, Pod), "g", 15360) == Entitlement(
+                True, share, 7680
+            )
             annotations.pop("mps-agent.io/thread-percentage", None)
 
 

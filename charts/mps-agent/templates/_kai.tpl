@@ -1,6 +1,19 @@
-{{/* CEL: whether a pod asks KAI for a share of a GPU. Takes the expression for the pod. */}}
+{{/* CEL: whether a pod asks KAI for a share of a GPU, even by an annotation that we do not know.
+Takes the expression for the pod. The webhook's own list is in sources/kai/request.py. */}}
 {{- define "mps-agent.sharesAGpu" -}}
-{{ . }}.?metadata.?annotations.orValue({}).exists(k, k in ["gpu-fraction", "gpu-memory"])
+{{ . }}.?metadata.?annotations.orValue({}).exists(k, k in ["gpu-fraction", "gpu-memory"] ||
+{{- "" }} (k.startsWith("nvidia.com/container.") || k.startsWith("kai.scheduler/container.") ||
+{{- "" }} k.startsWith("gpu-fraction.") || k.startsWith("gpu-memory.")) &&
+{{- "" }} !k.endsWith(".gpu-compute.mode") && !k.endsWith(".gpus.devices"))
+{{- end }}
+
+{{/* CEL: whether a pod's limits follow from the annotation whose key is `k`. */}}
+{{- define "mps-agent.isRequestKey" -}}
+(k in ["mps", "gpu-fraction", "gpu-memory", "gpu-fraction.limit", "gpu-memory.limit",
+{{- "" }} "gpu-fraction-num-devices", "gpu-fraction-container-name"] ||
+{{- "" }} k.startsWith("nvidia.com/container.") &&
+{{- "" }} (k.endsWith(".gpu-memory.request") || k.endsWith(".gpu-memory.limit")) ||
+{{- "" }} k.startsWith("kai.scheduler/container.") && k.endsWith(".gpu-memory.portion.limit"))
 {{- end }}
 
 {{/* CEL: whether `object` has the annotation mps, with any value but false. */}}

@@ -20,7 +20,7 @@ spec:
         object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent") ||
         [object, oldObject].exists(p, p.metadata.?annotations.mps.orValue("") == "true" ||
         {{- if .Values.hami.enabled }}
-        ["gpu-fraction", "gpu-memory"].exists(k, p.metadata.?annotations[k].hasValue()) ||
+        {{ include "mps-agent.sharesAGpu" "p" }} ||
         {{- end }}
         {{ $stamps }}.exists(k, p.metadata.?annotations[k].hasValue()))
   variables:
@@ -34,11 +34,36 @@ spec:
       expression: >-
         request.namespace == {{ .Values.kai.namespace | quote }} &&
         oldObject.spec.?serviceAccountName.orValue("") == {{ .Values.kai.serviceAccount | quote }}
+    - name: before
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: after
+      expression: object.metadata.?annotations.orValue({})
+    - name: container
+      expression: >-
+        "/container." + variables.before[?"gpu-fraction-container-name"].orValue(object.spec.containers[0].name)
+    # KAI's admission repeats each short annotation under the container's own key.
+    - name: repeated
+      expression: >-
+        [["nvidia.com", ".gpu-memory.request", "gpu-memory", "Mi"],
+        ["nvidia.com", ".gpu-memory.limit", "gpu-memory.limit", ""],
+        ["kai.scheduler", ".gpu-memory.portion.limit", "gpu-fraction.limit", ""]]
+        .map(form, [form[0] + variables.container + form[1], variables.before[?form[2]].orValue("none") + form[3]])
+        .filter(pair, !(pair[0] in variables.before) && pair[0] in variables.after &&
+        isQuantity(pair[1]) && isQuantity(variables.after[pair[0]]) &&
+        quantity(pair[1]).compareTo(quantity(variables.after[pair[0]])) == 0)
+        .map(pair, pair[0])
+    # KAI's binder may restate a fraction in MiB of the node's GPU. It is known by its right to bind.
+    - name: binderRestates
+      expression: >-
+        !variables.bound && variables.before[?"gpu-fraction"].orValue("") != "" &&
+        authorizer.group("").resource("pods").subresource("binding").namespace(request.namespace)
+        .name(request.name).check("create").allowed()
     - name: changedRequest
       expression: >-
-        ["mps", "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices",
-        "gpu-fraction-container-name"].filter(k,
-        object.metadata.?annotations[k] != oldObject.metadata.?annotations[k])
+        (variables.before.filter(k, !(k in variables.after)) +
+        variables.after.filter(k, variables.before[?k] != variables.after[?k]))
+        .filter(k, {{ include "mps-agent.isRequestKey" . }} && !(k in variables.repeated) &&
+        !(k.startsWith("nvidia.com/") && variables.binderRestates))
     - name: changedStamps
       expression: >-
         {{ $stamps }}.filter(k,
@@ -74,5 +99,38 @@ metadata:
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   policyName: mps-agent
+  validationActions: [Deny]
+---
+# The CSI driver and the agents trust a pod's stamps. The webhook takes them off each new pod, but
+# a namespace can be excluded from it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: mps-agent-new-pods
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  variables:
+    # The webhook itself gives a new pod the stamp for HAMi-core.
+    - name: stamps
+      expression: >-
+        {{ $stamps }}.filter(k,
+        k != "mps-agent.io/hami-memory" && object.metadata.?annotations[k].hasValue())
+  validations:
+    - expression: variables.stamps.size() == 0
+      messageExpression: >-
+        "a new pod cannot have the annotation " + variables.stamps[0] +
+        ", because only mps-agent writes it. Remove it."
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: mps-agent-new-pods
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+spec:
+  policyName: mps-agent-new-pods
   validationActions: [Deny]
 {{- end }}

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import Limits, parse_memory, share
+from mps_agent.model.limits import Limits, parse_memory
 from mps_agent.model.text import count, listing
 from mps_agent.settings import PluginSettings
 from mps_agent.supervisor.desired import Desired
@@ -99,7 +99,7 @@ def share_of(ids: Collection[str], group: Desired) -> Limits | None:
     slices, chunk = size
     total = group.gpu.memory_mib
     part, whole = (len(units), int(slices)) if slices else (len(units) * int(chunk), total)
-    return share(part, whole, total) if part <= whole else None
+    return group.share_of(part, whole) if part <= whole else None
 
 
 def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Limits]:

@@ -20,7 +20,9 @@ FIRST_WITHIN = 5.0  # KAI's binder gives up after 40 s, and those include the im
 SETTLE = 0.5  # a daemon that is back within this time is no news
 
 
-def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str]:
+def annotations(
+    status: GroupStatus, reserved_uuid: str | None, thread_factor: float
+) -> dict[str, str]:
     """Return the pod's annotations. A UUID that KAI has seen stays: its pods are bound to it."""
     if status.state is State.STARTING and status.daemon_pid is None:
         reason = status.reason or "the daemon has not started yet"
@@ -30,6 +32,7 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
         names.REASON: plain(status.reason),
         names.REASON_CODE: str(status.reason_code),
         names.VERSION: __version__,
+        names.THREAD_FACTOR: f"{thread_factor:g}",
         names.TAKES_REQUESTS: "true",
     }
     if checksum := os.getenv(names.SETTINGS_VARIABLE):
@@ -45,7 +48,8 @@ def annotations(status: GroupStatus, reserved_uuid: str | None) -> dict[str, str
 class Annotator:
     """The annotator writes a group's status on its reservation pod, with an Event per change."""
 
-    def __init__(self, api: Api, events: Events, pod: Metadata) -> None:
+    def __init__(self, api: Api, events: Events, pod: Metadata, thread_factor: float) -> None:
+        self._thread_factor = thread_factor
         self._api = api
         self._events = events
         self._meta = pod
@@ -65,7 +69,8 @@ class Annotator:
         return await persist(lambda: self._patch(status()), self._failure_log)
 
     def _news(self, status: GroupStatus) -> dict[str, str] | None:
-        wanted = annotations(status, self._meta.annotations.get(names.GPU_UUID) or None)
+        reserved_uuid = self._meta.annotations.get(names.GPU_UUID) or None
+        wanted = annotations(status, reserved_uuid, self._thread_factor)
         return None if wanted.items() <= self._written.items() else wanted
 
     async def _patch(self, status: GroupStatus) -> bool:

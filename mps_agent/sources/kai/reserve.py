@@ -70,7 +70,7 @@ class Reservation:
             api = Api()
         pod = await self._own_pod(api)
         events = Events(api)
-        annotator = Annotator(api, events, pod.metadata)
+        annotator = Annotator(api, events, pod.metadata, settings.thread_factor)
         try:
             desired = self._desired(pod, gpu)
         except AgentError as error:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.tenants import as_tenant
 from mps_agent.k8s.watch import PodWatch
@@ -31,11 +33,16 @@ class KaiTenants:
         # By name, which also leaves out a predecessor or successor of this reservation.
         pods = [p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)]
         pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
-        total = group.gpu.memory_mib
-        return [as_tenant(p, *entitlement(p, group.name, total), _container(p), True) for p in pods]
+        return [_tenant(pod, group) for pod in pods]
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         return ()
+
+
+def _tenant(pod: Pod, group: Desired) -> Tenant:
+    granted = entitlement(pod, group.name, group.gpu.memory_mib, group.thread_factor)
+    tenant = as_tenant(pod, granted.mps, granted.share, _container(pod), whole_pod=True)
+    return replace(tenant, request_mib=granted.request_mib)
 
 
 def _container(pod: Pod) -> Container:

@@ -5,11 +5,17 @@ from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod, groups_of
-from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
-from mps_agent.sources.kai.sharing import asked_for_mps, entitlement, gpu_memory, is_ours
+from mps_agent.sources.kai.sharing import (
+    Entitlement,
+    asked_for_mps,
+    entitlement,
+    gpu_memory,
+    is_ours,
+    thread_factor,
+)
 
 
 def describe(reservations: Sequence[Pod], pods: Iterable[Pod], label: str) -> list[GroupStatus]:
@@ -36,18 +42,29 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
         agent_version=annotations.get(names.VERSION),
         simulated=names.SIMULATED in annotations,
         gpu=GpuStatus(annotations.get(names.GPU_UUID), memory_mib=total),
-        tenants=[
-            TenantStatus(
-                pod.metadata.namespace,
-                pod.metadata.name,
-                pod.metadata.uid,
-                *(entitlement(pod, name, total) if total else (asked_for_mps(pod), Limits())),
-            )
-            for pod in holders
-        ],
+        tenants=[_tenant(pod, name, reservation) for pod in holders],
         node=reservation.spec.node_name,
         reservation=str(reservation),
         source="reserve" if is_ours(reservation) else None,
+    )
+
+
+def _tenant(pod: Pod, group: str, reservation: Pod) -> TenantStatus:
+    meta = pod.metadata
+    granted = Entitlement(asked_for_mps(pod))
+    if total := gpu_memory(reservation):
+        # A reservation that names no factor goes by the stamp alone.
+        factor = thread_factor(reservation) or (
+            100 if names.THREADS_STAMP in meta.annotations else 1
+        )
+        granted = entitlement(pod, group, total, factor)
+    return TenantStatus(
+        meta.namespace,
+        meta.name,
+        meta.uid,
+        granted.mps,
+        granted.share,
+        request_mib=granted.request_mib,
     )
 
 

@@ -21,6 +21,7 @@ from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
 from mps_agent.tools.doctor.groups import check_status
+from mps_agent.tools.doctor.kai import check_sharing_mode
 from mps_agent.tools.doctor.pod import Evidence, PodEvent, explain
 
 _READ_LOG = "Read `kubectl logs -n {} {}`."
@@ -62,7 +63,10 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
         if not namespace:
             raise
         raise NoSuchGroup(f"there is no pod or group {name}. Check the spelling.") from None
-    findings = sorted(_check(view, whole=name is None), key=lambda each: each.severity)
+    findings = list(_check(view, whole=name is None))
+    if name is None and view.install.of("webhook"):
+        findings += await check_sharing_mode(cluster.api)
+    findings.sort(key=lambda each: each.severity)
     errors = sum(each.severity == "error" for each in findings)
     summary = (
         f"Checked {count(len(view.groups), 'group')} on "

@@ -11,8 +11,10 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, ViolationKind
+from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, is_wired
 from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
+from mps_agent.tools.doctor.kai import check_pod
 
 # These Events tell of something that a group's status does not show.
 _LASTING_EVENTS = ("MpsNeedsSharedShm", "MpsUidMustWait")
@@ -48,7 +50,7 @@ def explain(evidence: Evidence) -> Report:
     pod = evidence.pod
     unlimited = list(_why_no_limit(evidence))
     waits = list(_why_it_waits(evidence)) if pod.status.phase == "Pending" else []
-    findings = [*unlimited, *waits]
+    findings = [*unlimited, *waits, *check_pod(pod)]
     if pod.finished:
         message = f"it has ended ({pod.status.phase}) {pod.status.message}".strip()
         findings.append(warning("ended", message, f"`kubectl mps events {pod}` has its past."))
@@ -68,6 +70,7 @@ def explain(evidence: Evidence) -> Report:
     else:
         doubt = "" if ok and not evidence.unread else ", as far as its settings go"
         outcome = f"gets {limits or 'its share'} for each process{where}{doubt}"
+        outcome += _burst(evidence.tenants)
     return Report(
         place="pod",
         ok=ok,
@@ -75,6 +78,12 @@ def explain(evidence: Evidence) -> Report:
         limits=limits,
         findings=sorted(findings, key=lambda each: each.severity),
     )
+
+
+def _burst(tenants: Sequence[TenantStatus]) -> str:
+    if tenants and tenants[0].booked_mib != tenants[0].share.memory_mib:
+        return f"; only its request of {tenants[0].booked_mib} MiB is set aside for it"
+    return ""
 
 
 def _share(evidence: Evidence) -> Limits | None:
@@ -97,7 +106,7 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
         if not is_wired(pod):
             message = "it asks for MPS, but was created while mps-agent's webhook was not installed"
             yield error("not-wired", message, "Delete it, and create it again.")
-    elif not pod.metadata.annotations.keys().isdisjoint([names.FRACTION, names.MEMORY]):
+    elif sharing_keys(pod.metadata.annotations):
         cure = 'Create it again with the annotation mps: "true".'
         yield error("no-mps", "it shares a GPU, but does not ask for MPS", cure)
     else:

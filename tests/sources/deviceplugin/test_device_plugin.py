@@ -58,6 +58,16 @@ def test_a_group_that_stays_down_is_unhealthy_and_its_containers_wait(rig, kubel
     assert kubelet.healthy() == units
 
 
+def test_the_thread_factor_reaches_the_container_and_the_ceiling(rig, kubelet):
+    kubelet.start_plugin("--thread-factor=2.5", "--hold-down=0")
+    units = kubelet.healthy()
+    for number, threads in ((2, "50"), (5, "100")):
+        assert kubelet.allocate(units[:number]).envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == threads
+    kubelet.pods["small"] = units[:2]
+    assert kubelet.pre_start(units[:2]) is None
+    assert ceiling(rig, 3072)["limits"]["thread_percentage"] == 50
+
+
 def test_units_on_two_gpus_get_no_gpu(rig, kubelet):
     rig.gpus(2)
     kubelet.start_plugin()
@@ -71,6 +81,7 @@ def test_units_on_two_gpus_get_no_gpu(rig, kubelet):
     ("words", "said"),
     [
         ("--vgpu=49", "48"),
+        ("--thread-factor=0.5", "from 1 up"),
         ("--vgpu=4 --vgpu-memory", "slices or in memory"),
         ("--chunk=1G", "Add that"),
         ("--vgpu-memory --chunk=64M", "too small"),

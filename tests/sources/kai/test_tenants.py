@@ -69,6 +69,35 @@ def test_no_pod_lifts_the_ceiling_above_what_it_asked_for(rig, cluster, token):
     assert sorted(t["share"]["memory_mib"] for t in tenants if t["mps"]) == [768, 1536]
 
 
+def test_burst_is_limited_by_the_limit_and_booked_by_the_request(rig, cluster, token, pod_cgroups):
+    def join(request):
+        key = "nvidia.com/container.main.gpu-memory"
+        return group.join(mps="true", **{f"{key}.request": request, f"{key}.limit": "10Gi"})
+
+    group = Shared(rig, cluster, token, "--thread-factor=1.5")
+    worker = rig.spawn(*pod_cgroups.enter(join("3Gi")), "sleep", 600)
+    join("6Gi")
+    rig.gpu_processes(f"0 mps {worker.pid} 9000 5")
+    group.ceiling(10240, 60)
+    status = group.wait(lambda s: {t["memory_mib"] for t in s["tenants"]} == {0, 9000})
+    assert sorted(tenant["request_mib"] for tenant in status["tenants"]) == [3072, 6144]
+    assert not {"over_share", "oversubscribed"} & {v["kind"] for v in status["violations"]}
+    table = rig.cli("status", group.name).stdout
+    assert ("9000/10240M" in table, "REQUEST" in table, "3072M" in table) == (True, True, True)
+
+    cluster.annotated(group.pod, "ready")
+    env = {"KUBECONFIG": str(cluster.admin)}
+    assert "9216/15360M" in rig.cli("status", "--cluster", group.name, env=env).stdout
+    result = rig.cli("status", "--cluster", "--json", group.name, env=env)
+    tenants = json.loads(result.stdout)["groups"][0]["tenants"]
+    assert sorted(tenant["share"]["thread_percentage"] for tenant in tenants) == [30, 60]
+
+    rig.gpu_processes(f"0 mps {worker.pid} 10241 5")
+    assert "share of 10240 MiB" in group.violation("over_share")["message"]
+    join("7Gi")
+    assert "add up to 16384 MiB" in group.violation("oversubscribed")["message"]
+
+
 def test_a_live_server_follows_the_ceiling_both_ways(sim, cluster, token):
     group = Shared(sim, cluster, token)
     pod = group.join(900, 13)

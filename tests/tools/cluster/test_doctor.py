@@ -1,15 +1,19 @@
 """`kubectl mps doctor`, as an operator and as a pod's owner with no rights beyond its namespace."""
 
 import os
+import subprocess
 
 import pytest
 
+from testbed import parts
 from testbed.cluster import tenant_pod
-from testbed.on_call import node_service
+from testbed.node import CHART
+from testbed.on_call import chart_pod, node_service
 from testbed.waiting import eventually
 
 GATE = {"initContainers": [{"name": "mps-agent-gate", "image": "x"}]}
 MPS = {"mps": "true", "gpu_fraction": "0.5"}
+NEW_FORM = {"nvidia.com/container.main.gpu-memory.limit": "2G"}
 ON_NODE = {"nodeName": "node1"}
 UNITS = [{"name": "main", "image": "x", "resources": {"limits": {"mps-agent.io/vgpu": 3}}}]
 
@@ -28,6 +32,7 @@ def examine(on_call, rig, pod, user="viewer"):
     [
         (ON_NODE, {}, {"phase": "Running"}, "no-share", "asks for no share"),
         (ON_NODE, {"gpu_fraction": "0.5"}, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
+        (ON_NODE, NEW_FORM, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
         (ON_NODE, MPS, {"phase": "Running"}, "not-wired", "webhook"),
         (GATE | ON_NODE, MPS, {"phase": "Pending"}, "starting", "has not started it"),
         (GATE | ON_NODE, MPS, {"phase": "Failed", "message": "evicted"}, "ended", "evicted"),
@@ -67,6 +72,59 @@ def test_an_owner_learns_why_a_pod_waits_or_has_no_limit(
 
 def test_a_cluster_without_the_chart(on_call, sim):
     assert [each["id"] for each in on_call.json(sim, "doctor")["findings"]] == ["not-installed"]
+
+
+def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim):
+    devices = {"nvidia.com/container.main.gpus.devices": "GPU-1"}
+    pod = tenant_pod(spec={"schedulerName": "volcano"}, **MPS, **devices)
+    _, found = examine(on_call, sim, on_call.cluster.create(pod), "tenant")
+    assert ("volcano" in found["not-kai"], "own MPS daemon" in found["nv-fractions"]) == (
+        True,
+        True,
+    )
+
+
+def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
+    def ids():
+        return {each["id"] for each in on_call.json(sim, "doctor")["findings"]}
+
+    def helm(*words):
+        argv = [parts.kubernetes() / "helm", "template", CHART, "--dry-run=server", "--validate"]
+        argv += ["--kubeconfig", cluster.admin, "-n", "mps-agent", "--take-ownership", *words]
+        env = {"HOME": str(sim.dir)}
+        return subprocess.run(argv, capture_output=True, text=True, env=env)
+
+    def set_mode(mode):
+        config = {
+            "apiVersion": "kai.scheduler/v1",
+            "kind": "Config",
+            "metadata": {"name": "kai-config"},
+        }
+        cluster.apply(config | {"spec": {"global": {"gpuSharingMode": mode}}})
+
+    cluster = on_call.cluster
+    chart_pod(cluster, "webhook", "")
+    usual = ids()
+    assert not usual & {"nv-fractions", "not-checked"}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": "kai.scheduler",
+        "scope": "Cluster",
+        "names": {"plural": "configs", "kind": "Config"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+    }
+    name = "configs.kai.scheduler"
+    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    cluster.apply(kind | {"metadata": {"name": name}, "spec": spec})
+    eventually(lambda: name in cluster.kubectl("api-resources", "-o", "name"))
+    try:
+        set_mode("NvFractions")
+        assert ids() - usual == {"nv-fractions"}
+        assert "runs its own MPS daemon" in helm().stderr
+        assert (result := helm("--set=preflight=false")).returncode == 0, result.stderr
+    finally:
+        set_mode("HamiCore")
+    assert (ids(), helm().returncode) == (usual, 0)
 
 
 def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cgroups):
