@@ -50,9 +50,10 @@ def seconds(least: float = 0) -> Callable[[str], float]:
 
 def factor(text: str) -> float:
     """Read a thread factor. At 100 even a share of 1% has every thread, so more is the same."""
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text.strip()) or float(text) < 1:
+    digits = text.strip()
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", digits) or float(digits) < 1:
         raise UsageError(f"{text!r} is not a factor. Give a number from 1 up, such as 1.5.")
-    return min(round(float(text), 2), 100.0)
+    return min(round(float(digits), 2), 100.0)
 
 
 def age(text: str) -> float:

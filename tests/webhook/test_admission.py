@@ -123,6 +123,8 @@ def installed():
             )
 
         point_at(webhook.port)
+        # The API server takes a moment to load policies.
+        eventually(lambda: dry_run(api, tenant_pod(MPS="true")) and api.warnings)
         yield types.SimpleNamespace(
             api=api, rig=rig, webhook=webhook, point_at=point_at, early=early, objects=objects
         )

@@ -52,18 +52,18 @@ spec:
         isQuantity(pair[1]) && isQuantity(variables.after[pair[0]]) &&
         quantity(pair[1]).compareTo(quantity(variables.after[pair[0]])) == 0)
         .map(pair, pair[0])
-    # KAI's binder may restate a fraction in MiB of the node's GPU. It is known by its right to bind.
-    - name: binderRestates
-      expression: >-
-        !variables.bound && variables.before[?"gpu-fraction"].orValue("") != "" &&
-        authorizer.group("").resource("pods").subresource("binding").namespace(request.namespace)
-        .name(request.name).check("create").allowed()
-    - name: changedRequest
+    - name: changedKeys
       expression: >-
         (variables.before.filter(k, !(k in variables.after)) +
         variables.after.filter(k, variables.before[?k] != variables.after[?k]))
-        .filter(k, {{ include "mps-agent.isRequestKey" . }} && !(k in variables.repeated) &&
-        !(k.startsWith("nvidia.com/") && variables.binderRestates))
+        .filter(k, {{ include "mps-agent.isRequestKey" . }} && !(k in variables.repeated))
+    # KAI's binder may restate a fraction in MiB of the node's GPU.
+    - name: changedSizes
+      expression: >-
+        variables.changedKeys.filter(k, k.startsWith("nvidia.com/") &&
+        !variables.bound && variables.before[?"gpu-fraction"].orValue("") != "")
+    - name: changedRequest
+      expression: variables.changedKeys.filter(k, !(k in variables.changedSizes))
     - name: changedStamps
       expression: >-
         {{ $stamps }}.filter(k,
@@ -74,6 +74,14 @@ spec:
       messageExpression: >-
         "the annotation " + variables.changedRequest[0] +
         " cannot change, because the pod's GPU limits follow from it. Create a new pod."
+    # The binder is known by its right to bind, since the name of its account is a setting of KAI's.
+    - expression: >-
+        variables.changedSizes.size() == 0 ||
+        authorizer.group("").resource("pods").subresource("binding").namespace(request.namespace)
+        .name(request.name).check("create").allowed()
+      messageExpression: >-
+        "only KAI's binder may write the annotation " + variables.changedSizes[0] +
+        ", because the pod's GPU limits follow from it. Create a new pod."
     # A write that gives an unbound pod a group goes through the webhook, which overwrites them.
     - expression: variables.changedStamps.size() == 0 || !variables.bound && variables.gainsGroup
       messageExpression: >-

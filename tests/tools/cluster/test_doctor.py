@@ -89,7 +89,7 @@ def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
         return {each["id"] for each in on_call.json(sim, "doctor")["findings"]}
 
     def helm(*words):
-        argv = [parts.kubernetes() / "helm", "template", CHART, "--dry-run=server", "--validate"]
+        argv = [parts.kubernetes() / "helm", "install", "mps-agent", CHART, "--dry-run=server"]
         argv += ["--kubeconfig", cluster.admin, "-n", "mps-agent", "--take-ownership", *words]
         env = {"HOME": str(sim.dir)}
         return subprocess.run(argv, capture_output=True, text=True, env=env)
