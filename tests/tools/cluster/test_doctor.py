@@ -11,7 +11,11 @@ from testbed.node import CHART
 from testbed.on_call import chart_pod, node_service
 from testbed.waiting import eventually
 
-GATE = {"initContainers": [{"name": "mps-agent-gate", "image": "x"}]}
+PIPE = {"name": "mps-agent", "mountPath": "/run/nvidia-mps"}
+GATE = {
+    "initContainers": [{"name": "mps-agent-gate", "image": "x", "volumeMounts": [PIPE]}],
+    "volumes": [{"name": "mps-agent", "emptyDir": {}}],
+}
 MPS = {"mps": "true", "gpu_fraction": "0.5"}
 NEW_FORM = {"nvidia.com/container.main.gpu-memory.limit": "2G"}
 ON_NODE = {"nodeName": "node1"}
