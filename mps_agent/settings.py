@@ -49,6 +49,10 @@ def flag(help: str) -> Setting[bool]:
     return Setting(False, switch, "", help)
 
 
+def repeated_pairs(flag: str, metavar: str, help: str) -> Setting[dict[str, str]]:
+    return Setting({}, parsing.pairs, metavar, f"{help} Repeatable.", repeatable=flag)
+
+
 class Settings:
     """A command's settings hold the parsed values that were given, as attributes."""
 
@@ -232,6 +236,20 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     priority_class = text(None, "NAME", "Of reservations.")
     reservation_cpu = text("2", "CPU", "A reservation's limit.")
     reservation_memory = text("2Gi", "SIZE", "A reservation's limit.")
+    reservation_requests = repeated_pairs(
+        "reservation_request", "NAME=QUANTITY", "A request of reservations, in place of KAI's."
+    )
+    reservation_labels = repeated_pairs("reservation_label", "KEY=VALUE", "Set on reservations.")
+    reservation_annotations = repeated_pairs(
+        "reservation_annotation", "KEY=VALUE", "Set on reservations."
+    )
+    gate_requests = repeated_pairs(
+        "gate_request", "NAME=QUANTITY", "A request of gates. Default: the GPU container's."
+    )
+    gate_limits = repeated_pairs(
+        "gate_limit", "NAME=QUANTITY", "A limit of gates. Default: the GPU container's."
+    )
+    review_timeout = Setting(5.0, seconds(1), "SECONDS", "How long the API server waits for us.")
     reservation_env: Setting[dict[str, str]] = Setting(
         {}, parsing.pairs, "NAME=VALUE", "Set in reservations. Repeatable.", None, "reservation_env"
     )

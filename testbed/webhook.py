@@ -23,6 +23,11 @@ def render(*settings, check=True, values=os.devnull, chart=CHART):
     return [each for each in yaml.safe_load_all(result.stdout) if each] if check else result.stderr
 
 
+def pod_template(objects, component):
+    kind = "Deployment" if component == "webhook" else "DaemonSet"
+    return one(objects, kind, component)["spec"]["template"]
+
+
 def one(objects, kind, name=""):
     (found,) = (o for o in objects if o["kind"] == kind and o["metadata"]["name"].endswith(name))
     return found
@@ -48,17 +53,19 @@ class Webhook:
 
     def __init__(self, rig, cluster, objects, **options):
         self.port, (self.cert, self.key) = free_port(), certificate(rig.dir, "webhook")
-        arguments = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"]
-        arguments = [*arguments, f"--port={self.port}", "--address=127.0.0.1"]
+        spec = pod_template(objects, "webhook")["spec"]
+        (container,) = spec["containers"]
+        arguments = [*container["args"], f"--port={self.port}", "--address=127.0.0.1"]
         self.metrics_port = free_port()
         arguments += [f"--metrics-port={self.metrics_port}"]
         arguments += [f"--tls-cert={self.cert}", f"--tls-key={self.key}"]
         config = rig.dir / "webhook-kubeconfig"
         if cluster:
-            cluster.kubeconfig(config, cluster.token("mps-agent-webhook", "mps-agent"))
+            cluster.kubeconfig(config, cluster.token(spec["serviceAccountName"], "mps-agent"))
         else:
             plain_kubeconfig(config, free_port())
-        env = {"KUBECONFIG": str(config)}
+        env = {each["name"]: each["value"] for each in container.get("env", [])}
+        env["KUBECONFIG"] = str(config)
         self.process = rig.start("webhook", *arguments, env=env, **options)
         self.process.says("serving admission reviews")
 

@@ -1,8 +1,24 @@
+# false installs nothing. A parent chart can name it as the dependency's condition.
+enabled: true
+
+# Replaces mps-agent at the start of objects' names. Choose it before the first install. A cluster
+# still takes only one release.
+fullnameOverride: ""
+
+# Labels for every object and pod of the chart.
+commonLabels: {}
+
+global:
+  # Replaces the registry in image.repository.
+  imageRegistry: ""
+
 image:
   # Build Dockerfile.ubuntu, and push it where your nodes can pull from.
   repository: localhost/mps-agent
   # Default: the chart's appVersion.
   tag: ""
+  # sha256:..., which pins the image whatever its tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They must exist here, in KAI's reservation namespace, and in each namespace
   # with MPS pods under hostPath, whose gate runs this image.
@@ -29,12 +45,23 @@ tenants:
   delivery: hostPath
   # Under KAI, false limits memory only, and lets each pod use all of an idle GPU's threads.
   threadLimit: true
+  # Lets each pod use this multiple of its share of the threads. At least 1.
+  threadFactor: 1
   # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
   # A pod overrides it with the annotation mps-agent.io/shared-shm.
   sharedShm: false
 
+# The init container that holds a pod until MPS is ready, under tenants.delivery=hostPath.
+gate:
+  # Default: those of the pod's GPU container, which fits every LimitRange and quota and keeps the
+  # pod's QoS class. Your own {requests: ..., limits: ...} may not. The gate needs 32Mi.
+  resources: {}
+
 reservation:
-  # Room for the agent and an MPS server. Requests stay as KAI sets them.
+  # cpu and memory, in place of KAI's. No scheduler makes room for a reservation: on a full node the
+  # kubelet evicts other pods for these requests (with nodeCritical), or rejects the reservation.
+  requests: {}
+  # Room for the agent and an MPS server.
   limits:
     cpu: "2"
     memory: 2Gi
@@ -50,6 +77,9 @@ reservation:
     # Without nodeCritical. Evicting a reservation kills every pod on its GPU, so it should go last.
     create: true
     name: mps-agent-reservation
+  # Added to those that KAI sets. There is no affinity, since KAI names the node.
+  podLabels: {}
+  podAnnotations: {}
   # Options of `mps-agent reserve`, as variables: {MPS_AGENT_NO_MULTI_USER: "true"}.
   env: {}
   # While the webhook is down. Ignore: new reservations run without MPS, so that pods without MPS
@@ -88,6 +118,10 @@ devicePlugin:
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   priorityClassName: system-node-critical
+  # As in a pod's metadata and spec.
+  podLabels: {}
+  podAnnotations: {}
+  affinity: {}
   # Where NVIDIA's runtime is not the default one. Tenants then need it too.
   runtimeClassName: ""
   # The kubelet's --root-dir.
@@ -112,6 +146,13 @@ node:
   # In addition to the one above; for example {nvidia.com/gpu.present: "true"}.
   nodeSelector: {}
   tolerations: [{operator: Exists}]
+  # As in a pod's metadata and spec. With CSI, it must run on every node that has MPS pods.
+  podLabels: {}
+  podAnnotations: {}
+  affinity: {}
+  priorityClassName: ""
+  # Options of `mps-agent node`, as variables: {MPS_AGENT_LOG_FORMAT: json}.
+  env: {}
   resources:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {memory: 256Mi}
@@ -140,7 +181,38 @@ webhook:
     limits: {memory: 256Mi}
   nodeSelector: {}
   tolerations: []
+  # As in a pod's metadata and spec.
+  podLabels: {}
+  podAnnotations: {}
+  affinity: {}
   priorityClassName: ""
+  # Options of `mps-agent webhook`, as variables: {MPS_AGENT_LOG_FORMAT: json}.
+  env: {}
+  # For an API server that cannot reach pods' addresses. Each replica then needs a node of its own,
+  # with both ports free. On OpenShift, give its account an SCC that allows this.
+  hostNetwork: false
+  # Where it takes reviews, and where it serves metrics.
+  port: 8443
+  metricsPort: 9450
+  # How long the API server waits for a review.
+  timeoutSeconds: 5
+  # A label selector for the namespaces whose pods may use MPS or get HAMi-core limits. Default: all.
+  # Elsewhere a pod with `mps` is never bound. The label mps-agent.io/mps=required counts anyway.
+  namespaceSelector: {}
+  # Keeps a drain from taking all replicas at once.
+  disruptionBudget:
+    enabled: true
+    # A number, or a percentage.
+    maxUnavailable: 1
+
+networkPolicy:
+  # Lets the chart's pods be reached only on their own ports, and reach only the API server and DNS.
+  enabled: false
+  # Who may connect, as NetworkPolicy peers. Default: anyone, since no selector names the API server
+  # on every cluster. A list must cover the API server and Prometheus.
+  from: []
+  # The port of the Service `kubernetes`, and those in `kubectl get endpointslice kubernetes`.
+  apiServerPorts: [443, 6443]
 
 certificate:
   # self: made by Helm, and kept over upgrades. certManager or secret: every render is the same,
@@ -149,6 +221,7 @@ certificate:
   # For certManager. Default: a self-signed Issuer.
   issuerRef: {}
   # For secret: a kubernetes.io/tls Secret for mps-agent-webhook.<namespace>.svc, and its CA as PEM.
+  # fullnameOverride changes that name too.
   secretName: ""
   caBundle: ""
 

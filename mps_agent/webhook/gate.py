@@ -4,13 +4,15 @@ from mps_agent.k8s import names
 from mps_agent.model.errors import UsageError
 from mps_agent.settings import WebhookSettings
 from mps_agent.webhook.patch import Json, PodPatch
-
-_GATE_RESOURCES = {"cpu": "200m", "memory": "64Mi"}  # as request and limit: Guaranteed stays so
+from mps_agent.webhook.resources import size_gate
 
 
 def add_gate(patch: PodPatch, container: Json, settings: WebhookSettings) -> Json:
     """Add the gate for the container that gets the GPU, with the hostPath, and return it."""
     gate = _place_gate(patch, container)
+    inits = patch.spec["initContainers"]
+    later = [container, *inits[inits.index(gate) + 1 :], *patch.spec["containers"]]
+    size_gate(patch, gate, later, settings)
     patch.add_image_and_volume(gate, "wait", settings)
     return gate
 
@@ -30,11 +32,7 @@ def _place_gate(patch: PodPatch, container: Json) -> Json:
                 "and let the name of mps-agent's webhook configuration sort before KAI's."
             )
         inits[:] = [each for each in inits if each.get("name") != names.GATE]
-        gate = {
-            "name": names.GATE,
-            "resources": {"requests": dict(_GATE_RESOURCES), "limits": dict(_GATE_RESOURCES)},
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        }
+        gate = {"name": names.GATE, "terminationMessagePolicy": "FallbackToLogsOnError"}
         inits.insert(position, gate)
     gate.pop("restartPolicy", None)  # a sidecar would hold nothing up
     gate.setdefault("securityContext", {}).update(

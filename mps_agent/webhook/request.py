@@ -65,6 +65,7 @@ class _Spec(Struct, rename="camel"):
     volumes: tuple[_Named, ...] = ()
     image_pull_secrets: tuple[_Named, ...] = ()
     node_selector: dict[str, str] = {}
+    resources: _Resources | None = None
 
 
 class _EditedFields(Struct):

@@ -5,7 +5,6 @@ from kubernetes.utils import parse_quantity
 from mps_agent.inject.edits import Mount
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import SHM_MOUNT
 from mps_agent.settings import WebhookSettings
 from mps_agent.webhook.delivery import group_mount
@@ -36,6 +35,7 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
     container = patch.spec["containers"][0]
     patch.add_image_and_volume(container, "reserve", settings)
     patch.label(names.RESERVATION_LABEL, "true")
+    _add_metadata(patch, settings)
     for variable in _variables(settings):
         patch.put(container, "env", variable)
     # shm/ is always there, since any one tenant may ask for it.
@@ -60,6 +60,15 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
             spec.pop(derived, None)
 
 
+def _add_metadata(patch: PodPatch, settings: WebhookSettings) -> None:
+    """Add the configured labels and annotations. KAI's own stay, since it finds the pod by them."""
+    metadata = patch.pod.metadata
+    for key, text in settings.reservation_labels.items():
+        patch.label(key, metadata.labels.get(key, text))
+    for key, text in settings.reservation_annotations.items():
+        patch.annotate(key, metadata.annotations.get(key, text))
+
+
 def _variables(settings: WebhookSettings) -> list[Json]:
     literal = {
         "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
@@ -78,21 +87,14 @@ def _variables(settings: WebhookSettings) -> list[Json]:
     ]
 
 
-def resource_limits(settings: WebhookSettings) -> dict[str, str]:
-    """Return a reservation's limits, or refuse those that are no quantities."""
-    limits = {"cpu": settings.reservation_cpu, "memory": settings.reservation_memory}
-    for name, quantity in limits.items():
-        try:
-            parse_quantity(quantity)
-        except ValueError:
-            raise UsageError(f"--reservation-{name} is {quantity!r}, not a quantity.") from None
-    return limits
-
-
 def _make_room(resources: Json, settings: WebhookSettings) -> None:
     limits = resources.setdefault("limits", {})
     requests = resources.setdefault("requests", {})
-    for name, wanted in resource_limits(settings).items():
+    requests.update(settings.reservation_requests)
+    for name, wanted in (
+        ("cpu", settings.reservation_cpu),
+        ("memory", settings.reservation_memory),
+    ):
         # A missing request would default to the new limit.
         requests.setdefault(name, SMALL_REQUESTS[name])
         limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)

@@ -20,19 +20,20 @@ from mps_agent.settings import WebhookSettings
 from mps_agent.supervisor.scraping import serve_metrics
 from mps_agent.webhook.connections import Peer, Peers
 from mps_agent.webhook.request import MAX_TOKENS, BadReview, Request, count_tokens, read_request
-from mps_agent.webhook.reservation import resource_limits
+from mps_agent.webhook.resources import check_resources
 from mps_agent.webhook.review import PATHS, Reviewer
 from mps_agent.webhook.tls import Certificate
 
 MAX_REVIEW_BYTES = 4 << 20  # two copies of the largest pod that etcd stores
 MAX_PARSED_TOKENS = MAX_TOKENS + 50_000  # so that ordinary pods fit beside the largest
-DEADLINE = 4.0  # within the chart's timeoutSeconds
+DEADLINE_SHARE = 0.8  # of the API server's timeout, so that our answer reaches it in time
 
 
 class Endpoint:
     """The endpoint turns HTTP requests into reviews, and parses only so much at a time."""
 
-    def __init__(self, reviewer: Reviewer) -> None:
+    def __init__(self, reviewer: Reviewer, deadline: float) -> None:
+        self.deadline = deadline
         self._reviewer = reviewer
         self._parsed_tokens = 0
         self.in_flight = 0
@@ -54,7 +55,7 @@ class Endpoint:
     async def _respond(self, http: web.Request, peer: Peer) -> web.Response:
         request = None
         try:
-            async with asyncio.timeout(DEADLINE):
+            async with asyncio.timeout(self.deadline):
                 request = read_request(await _read_body(http))
                 peer.connection.busy = True  # only now, or slow senders could lock others out
                 answer = await self._answer(request, http.path)
@@ -120,7 +121,7 @@ def application(endpoint: Endpoint) -> web.Application:
 
 
 async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
-    resource_limits(settings)
+    check_resources(settings)
     address = settings.address
     port = settings.port
     tasks = Tasks()
@@ -132,7 +133,7 @@ async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
         listener = listen_on_port(address, port)
     except OSError as error:
         raise AgentError(f"cannot listen on port {port}: {error.strerror}.") from error
-    endpoint = Endpoint(reviewer)
+    endpoint = Endpoint(reviewer, settings.review_timeout * DEADLINE_SHARE)
     # A review whose connection is cut must end at once, or its bytes would be held uncounted.
     runner = web.AppRunner(application(endpoint), shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()
@@ -144,6 +145,6 @@ async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
         await signals.race(peers.serve(listener))
     log.info("stopping, after %s in flight", count(endpoint.in_flight, "review"))
     # aiohttp's own shutdown would stop reading their bodies.
-    await endpoint.changes.until(lambda: not endpoint.in_flight, DEADLINE)
+    await endpoint.changes.until(lambda: not endpoint.in_flight, endpoint.deadline)
     await runner.cleanup()
     log.info("stopped")

@@ -1,15 +1,51 @@
+{{/* `helm upgrade --reuse-values` drops the defaults of values that an older chart lacked, so
+templates give such values their default again. */}}
+
+{{- define "mps-agent.enabled" -}}
+{{ if ne (toString .Values.enabled) "false" }}true{{ end }}
+{{- end }}
+
+{{- define "mps-agent.fullname" -}}
+{{ .Values.fullnameOverride | default "mps-agent" }}
+{{- end }}
+
+{{/* An object's name. Takes (list $ SUFFIX). */}}
+{{- define "mps-agent.name" -}}
+{{ include "mps-agent.fullname" (first .) }}-{{ last . }}
+{{- end }}
+
 {{- define "mps-agent.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $image := .Values.image -}}
+{{- $repository := $image.repository -}}
+{{- with (.Values.global).imageRegistry -}}
+{{- /* As for Docker, the first part is a registry if it is localhost, or has a dot or a port. */ -}}
+{{- $repository = printf "%s/%s" (trimSuffix "/" .) (regexReplaceAll "^(localhost|[^/]*[.:][^/]*)/" $repository "") -}}
+{{- end -}}
+{{- if $image.digest -}}
+{{ $repository }}{{ with $image.tag }}:{{ . }}{{ end }}@{{ $image.digest }}
+{{- else -}}
+{{ $repository }}:{{ $image.tag | default .Chart.AppVersion }}
+{{- end }}
+{{- end }}
+
+{{/* The user's labels or annotations beside ours, as JSON. Takes (list VALUE-NAME THEIRS OURS). */}}
+{{- define "mps-agent.beside" -}}
+{{- $theirs := index . 1 | default dict -}}
+{{- range $key, $_ := last . -}}
+{{- if hasKey $theirs $key }}{{ fail (printf "%s cannot set %s, which mps-agent relies on. Remove that key." (first $) $key) }}{{ end -}}
+{{- end -}}
+{{ merge (dict) (last .) $theirs | toJson }}
 {{- end }}
 
 {{- define "mps-agent.labels" -}}
-app.kubernetes.io/name: mps-agent
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $_ := include "mps-agent.beside" (list "commonLabels" .Values.commonLabels (include "mps-agent.selector" "any" | fromYaml)) -}}
+{{- $labels := dict "app.kubernetes.io/name" "mps-agent" "app.kubernetes.io/instance" .Release.Name -}}
+{{- $_ = set $labels "app.kubernetes.io/version" .Chart.AppVersion -}}
+{{- $_ = set $labels "app.kubernetes.io/managed-by" .Release.Service -}}
+{{ mergeOverwrite $labels (.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
-{{/* Takes a component's name. */}}
+{{/* Takes a component's name. `kubectl mps` finds pods by these, whatever the objects' names. */}}
 {{- define "mps-agent.selector" -}}
 app.kubernetes.io/name: mps-agent
 app.kubernetes.io/component: {{ . }}
@@ -18,28 +54,11 @@ app.kubernetes.io/component: {{ . }}
 {{/* Takes (list $ NAME), for an object in the release's namespace. */}}
 {{- define "mps-agent.metadata" -}}
 {{- $ := first . -}}
-name: mps-agent-{{ last . }}
+name: {{ include "mps-agent.name" . }}
 namespace: {{ $.Release.Namespace | quote }}
 labels:
   {{- include "mps-agent.labels" $ | nindent 2 }}
   app.kubernetes.io/component: {{ last . }}
-{{- end }}
-
-{{- define "mps-agent.pod" -}}
-{{/* Service links would set variables that read as options, such as MPS_AGENT_WEBHOOK_PORT. */ -}}
-enableServiceLinks: false
-{{- with .Values.image.pullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ . | quote }}
-  {{- end }}
-{{- end }}
-{{- end }}
-
-{{- define "mps-agent.container" -}}
-image: {{ include "mps-agent.image" . | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
 {{/* CEL: the annotations that only the webhook writes. Its own list is in k8s/names.py. */}}
@@ -98,11 +117,24 @@ MPS_AGENT_TERMINATE_CLIENTS: "{{ .terminateClients }}"
 MPS_AGENT_DRIVER_TOTALS: "{{ .driverTotals }}"
 MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- end }}
+{{ include "mps-agent.threadFactor" . }}
+{{- end }}
+
+{{/* The webhook and every agent must agree on this variable. It is a map, empty by default. */}}
+{{- define "mps-agent.threadFactor" -}}
+{{- $factor := .Values.tenants.threadFactor | default 1 | float64 -}}
+{{ if ne $factor 1.0 }}MPS_AGENT_THREAD_FACTOR: {{ toJson $factor | quote }}{{ end }}
 {{- end }}
 
 {{/* Of the values that shape a reservation, so that `status --cluster` can flag an older one. */}}
 {{- define "mps-agent.settingsChecksum" -}}
-{{- $values := list (omit .Values.reservation "failurePolicy" "disruptionBudget") .Values.enforcement .Values.selinux .Values.root -}}
+{{- $reservation := omit .Values.reservation "failurePolicy" "disruptionBudget" -}}
+{{- /* These count only when set, so that their mere arrival makes no reservation look outdated. */ -}}
+{{- range list "requests" "podLabels" "podAnnotations" -}}
+{{- if not (get $reservation .) }}{{ $_ := unset $reservation . }}{{ end -}}
+{{- end -}}
+{{- $values := list $reservation .Values.enforcement .Values.selinux .Values.root -}}
+{{- with include "mps-agent.threadFactor" . }}{{ $values = append $values . }}{{ end -}}
 {{ toJson $values | sha256sum | trunc 12 }}
 {{- end }}
 
@@ -118,10 +150,11 @@ pods/eviction: [create]
 {{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). */}}
 {{- define "mps-agent.clusterRole" -}}
 {{- $ := first . -}}
+{{- $name := include "mps-agent.name" (list $ (index . 1)) -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: mps-agent-{{ index . 1 }}
+  name: {{ $name }}
   labels: {{- include "mps-agent.labels" $ | nindent 4 }}
   {{- if eq (index . 1) "node" }}{{ include "mps-agent.keptForCsi" $ | nindent 2 }}{{ end }}
 rules:
@@ -132,10 +165,10 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: mps-agent-{{ index . 1 }}
+  name: {{ $name }}
   labels: {{- include "mps-agent.labels" $ | nindent 4 }}
   {{- if eq (index . 1) "node" }}{{ include "mps-agent.keptForCsi" $ | nindent 2 }}{{ end }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mps-agent-{{ index . 1 }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, namespace: {{ index . 2 | quote }}, name: {{ index . 3 | quote }}}
 {{- end }}

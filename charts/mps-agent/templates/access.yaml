@@ -1,8 +1,8 @@
-{{- /* Takes (list $ KIND NAMESPACE NAME SUBJECTS RULES). Without subjects there is no binding. */}}
+{{- /* Takes (list $ KIND NAMESPACE SUFFIX SUBJECTS RULES). Without subjects there is no binding. */}}
 {{- define "mps-agent.access" }}
 {{- $ := first . }}
 {{- $kind := index . 1 }}
-{{- $metadata := dict "name" (index . 3) "labels" (include "mps-agent.labels" $ | fromYaml) }}
+{{- $metadata := dict "name" (include "mps-agent.name" (list $ (index . 3))) "labels" (include "mps-agent.labels" $ | fromYaml) }}
 {{- with index . 2 }}{{ $_ := set $metadata "namespace" . }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -37,6 +37,7 @@ answer:
   - {apiGroups: [mps-agent.io], resources: [answers], verbs: [create]}
 {{- end }}
 
+{{- if include "mps-agent.enabled" . }}
 {{- $rules := include "mps-agent.accessRules" . | fromYaml }}
 {{- $here := .Release.Namespace }}
 {{- $access := .Values.access | default dict }}
@@ -44,25 +45,25 @@ answer:
 {{- $viewers := concat ($access.viewers | default list) $operators }}
 {{- $namespaces := list $here }}
 {{- if .Values.kai.enabled }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
-{{- include "mps-agent.access" (list . "ClusterRole" "" "mps-agent-viewer" $viewers $rules.cluster) }}
+{{- include "mps-agent.access" (list . "ClusterRole" "" "viewer" $viewers $rules.cluster) }}
 {{- if .Values.node.enabled }}
 {{- /* `status --cluster` also works under `kubectl exec` in a node service. */}}
-{{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" $here "name" "mps-agent-node") }}
+{{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list . "node"))) }}
 {{- end }}
-{{- include "mps-agent.access" (list . "Role" $here "mps-agent-viewer" $viewers $rules.nodes) }}
+{{- include "mps-agent.access" (list . "Role" $here "viewer" $viewers $rules.nodes) }}
 {{- range $namespaces }}
-{{- include "mps-agent.access" (list $ "Role" . "mps-agent-operator" $operators $rules.request) }}
+{{- include "mps-agent.access" (list $ "Role" . "operator" $operators $rules.request) }}
 {{- end }}
 {{- if .Values.devicePlugin.enabled }}
-{{- $plugin := dict "kind" "ServiceAccount" "namespace" $here "name" "mps-agent-device-plugin" }}
-{{- include "mps-agent.access" (list . "Role" $here "mps-agent-answers" (list $plugin) $rules.answer) }}
+{{- $plugin := dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list . "device-plugin")) }}
+{{- include "mps-agent.access" (list . "Role" $here "answers" (list $plugin) $rules.answer) }}
 {{- end }}
 ---
 # RBAC cannot grant one annotation, and the right to patch a root pod's image is root on its node.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: mps-agent-requests
+  name: {{ include "mps-agent.name" (list . "requests") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
@@ -106,8 +107,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: mps-agent-requests
+  name: {{ include "mps-agent.name" (list . "requests") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
-  policyName: mps-agent-requests
+  policyName: {{ include "mps-agent.name" (list . "requests") }}
   validationActions: [Deny]
+{{- end }}

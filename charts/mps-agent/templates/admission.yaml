@@ -4,28 +4,22 @@
   admissionReviewVersions: [v1]
   sideEffects: NoneOnDryRun
   reinvocationPolicy: IfNeeded
-  timeoutSeconds: 5
+  timeoutSeconds: {{ (include "mps-agent.webhook" $ | fromJson).timeoutSeconds }}
   failurePolicy: {{ .failurePolicy | default "Fail" }}
   clientConfig:
-    service: {namespace: {{ $.Release.Namespace | quote }}, name: mps-agent-webhook, path: {{ .path | default "/mutate" }}}
+    service: {namespace: {{ $.Release.Namespace | quote }}, name: {{ include "mps-agent.name" (list $ "webhook") }}, path: {{ .path | default "/mutate" }}}
     {{- with .ca }}
     caBundle: {{ . }}
     {{- end }}
   rules:
     - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [{{ .operation | default "CREATE" }}]}
 {{- end }}
-{{- if .Values.kai.enabled }}
-{{- /* The certificate is made here because the Secret and the caBundle need the same one. */}}
-{{- $host := printf "mps-agent-webhook.%s.svc" .Release.Namespace }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
+{{- $name := include "mps-agent.name" (list . "webhook") }}
 {{- $certificate := .Values.certificate }}
 {{- $ca := "" }}
 {{- if eq $certificate.source "self" }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace "mps-agent-webhook").data | default dict }}
-{{- if not (hasKey $data "ca.crt") }}
-{{- $authority := genCA "mps-agent" 3650 }}
-{{- $pair := genSignedCert "mps-agent-webhook" nil (list $host) 3650 $authority }}
-{{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
-{{- end }}
+{{- $data := include "mps-agent.selfCertificate" . | fromJson }}
 {{- $ca = get $data "ca.crt" }}
 apiVersion: v1
 kind: Secret
@@ -45,9 +39,9 @@ apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 spec:
-  secretName: mps-agent-webhook
-  dnsNames: [{{ $host }}]
-  issuerRef: {{ $certificate.issuerRef | default (dict "name" "mps-agent-webhook") | toJson }}
+  secretName: {{ $name }}
+  dnsNames: [{{ $name }}.{{ .Release.Namespace }}.svc]
+  issuerRef: {{ $certificate.issuerRef | default (dict "name" $name) | toJson }}
   {{- if not $certificate.issuerRef }}
   # Its own CA: a renewal changes the caBundle before the pods have the new files.
   duration: 87600h
@@ -67,11 +61,11 @@ kind: MutatingWebhookConfiguration
 metadata:
   # Configurations run in name order. This one must precede KAI's, which names a ConfigMap after a
   # container's position, and HAMi's kai-resource-isolator, which must see our opt-out.
-  name: 0-mps-agent
+  name: 0-{{ include "mps-agent.fullname" . }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
   {{- if eq $certificate.source "certManager" }}
   annotations:
-    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/mps-agent-webhook
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
   {{- end }}
 webhooks:
 {{- include "mps-agent.hook" (merge (dict "name" "reservations" "failurePolicy" .Values.reservation.failurePolicy) $common) }}
@@ -89,9 +83,20 @@ webhooks:
     - name: shares-a-gpu
       expression: {{ $shares | quote }}
 {{- include "mps-agent.hook" (merge (dict "name" "tenants") $common) }}
+  {{- with .Values.webhook.namespaceSelector }}
+  namespaceSelector: {{ toJson . }}
+  {{- end }}
   matchConditions:
     - name: asks-for-a-limit
       expression: {{ include "mps-agent.needsReview" . | quote }}
+{{- if .Values.webhook.namespaceSelector }}
+{{- /* The CSI driver trusts the stamps, so no namespace may create a pod that brings its own. */}}
+{{- include "mps-agent.hook" (merge (dict "name" "own-stamps") $common) }}
+  matchConditions:
+    - name: brings-a-stamp
+      expression: >-
+        {{ $stamps }}.exists(k, object.metadata.?annotations[k].hasValue())
+{{- end }}
 {{- if ne (toString .Values.tenants.delivery) "csi" }}
 {{- include "mps-agent.hook" (merge (dict "name" "pod-security" "path" "/warn/pod-security" "failurePolicy" "Ignore") $common) }}
   namespaceSelector: {{ include "mps-agent.refusesHostPath" . }}

@@ -1,3 +1,4 @@
+{{- if include "mps-agent.enabled" . }}
 {{- if eq (toString .Values.tenants.delivery) "csi" }}
 {{- if not .Values.node.enabled }}{{ fail "tenants.delivery=csi needs node.enabled, since the node service is its driver" }}{{ end }}
 {{- if .Values.selinux.enabled }}{{ fail "tenants.delivery=csi cannot be used with selinux.enabled: the runtime would label a group's directory for one pod alone" }}{{ end }}
@@ -24,7 +25,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: mps-agent-pod-security
+  name: {{ include "mps-agent.name" (list . "pod-security") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   failurePolicy: Ignore
@@ -49,9 +50,10 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: mps-agent-pod-security
+  name: {{ include "mps-agent.name" (list . "pod-security") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
-  policyName: mps-agent-pod-security
+  policyName: {{ include "mps-agent.name" (list . "pod-security") }}
   validationActions: [Warn]
+{{- end }}
 {{- end }}

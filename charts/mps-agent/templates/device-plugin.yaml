@@ -1,11 +1,11 @@
-{{- if .Values.devicePlugin.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.devicePlugin.enabled }}
 {{- $plugin := .Values.devicePlugin }}
 {{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "device-plugin") | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "device-plugin" .Release.Namespace "mps-agent-device-plugin" $rules) }}
+{{ include "mps-agent.clusterRole" (list . "device-plugin" .Release.Namespace (include "mps-agent.name" (list . "device-plugin")) $rules) }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -15,18 +15,13 @@ spec:
   selector:
     matchLabels: {{- include "mps-agent.selector" "device-plugin" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "mps-agent.selector" "device-plugin" | nindent 8 }}
-      annotations: {mps-agent.io/takes-requests: "true"}
-    spec:
-      {{- include "mps-agent.pod" . | nindent 6 }}
-      serviceAccountName: mps-agent-device-plugin
-      priorityClassName: {{ $plugin.priorityClassName | quote }}
+    {{- $pod := dict "root" . "component" "device-plugin" "values" $plugin }}
+    {{- $_ := set $pod "nodeSelector" (merge (dict) $plugin.nodeSelector .Values.nodeSelector) }}
+    {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
+    {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
       {{- with $plugin.runtimeClassName }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
-      nodeSelector: {{ merge (dict) $plugin.nodeSelector .Values.nodeSelector | toJson }}
-      tolerations: {{ toJson $plugin.tolerations }}
       # The daemon and NVML name clients by their host pids.
       hostPID: true
       containers:
@@ -58,9 +53,7 @@ spec:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             {{- $defaults := dict "MPS_AGENT_ROOT" .Values.root "NVIDIA_VISIBLE_DEVICES" "all" }}
-            {{- range $name, $value := merge (deepCopy $plugin.env) (include "mps-agent.enforcement" . | fromYaml) $defaults }}
-            - {name: {{ $name | quote }}, value: {{ $value | toString | quote }}}
-            {{- end }}
+            {{- include "mps-agent.env" (list $defaults (include "mps-agent.enforcement" . | fromYaml) $plugin.env) | trim | nindent 12 }}
           resources: {{ toJson $plugin.resources }}
           securityContext:
             runAsUser: 0

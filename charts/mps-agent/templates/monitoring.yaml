@@ -1,9 +1,9 @@
 {{- define "mps-agent.monitoring" -}}
-name: mps-agent
+name: {{ include "mps-agent.fullname" . }}
 namespace: {{ .Release.Namespace | quote }}
-labels: {{- merge (include "mps-agent.labels" . | fromYaml) .Values.monitoring.labels | toYaml | nindent 2 }}
+labels: {{- mergeOverwrite (include "mps-agent.labels" . | fromYaml) (.Values.monitoring.labels | default dict) | toYaml | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.serviceMonitor }}
+{{- if and (include "mps-agent.enabled" .) .Values.monitoring.serviceMonitor }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
@@ -21,7 +21,7 @@ spec:
           replacement: mps-agent-$1
           targetLabel: job
 {{- end }}
-{{- if .Values.monitoring.rules }}
+{{- if and (include "mps-agent.enabled" .) .Values.monitoring.rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -36,7 +36,7 @@ spec:
     {{- end }}
     {{- end }}
 {{- end }}
-{{- if .Values.monitoring.dashboard }}
+{{- if and (include "mps-agent.enabled" .) .Values.monitoring.dashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap

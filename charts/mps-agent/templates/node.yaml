@@ -1,4 +1,4 @@
-{{- if .Values.node.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.node.enabled }}
 {{- $csi := include "mps-agent.servesCsi" . }}
 {{- $kubelet := .Values.node.kubeletDir | default "/var/lib/kubelet" }}
 apiVersion: v1
@@ -6,7 +6,7 @@ kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
   {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace "mps-agent-node" (dict "pods" (list "get" "list"))) }}
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list"))) }}
 ---
 apiVersion: v1
 kind: Service
@@ -28,13 +28,9 @@ spec:
   selector:
     matchLabels: {{- include "mps-agent.selector" "node" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "mps-agent.selector" "node" | nindent 8 }}
-    spec:
-      {{- include "mps-agent.pod" . | nindent 6 }}
-      serviceAccountName: mps-agent-node
-      nodeSelector: {{ merge (dict) .Values.nodeSelector .Values.node.nodeSelector | toJson }}
-      tolerations: {{ toJson .Values.node.tolerations }}
+    {{- $pod := dict "root" . "component" "node" "values" .Values.node }}
+    {{- $_ := set $pod "nodeSelector" (merge (dict) .Values.nodeSelector .Values.node.nodeSelector) }}
+    {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
       containers:
         - name: node
           {{- include "mps-agent.container" . | nindent 10 }}
@@ -44,9 +40,8 @@ spec:
           {{- end }}
           # As variables, so that commands under `kubectl exec` get them too.
           env:
-            - {name: MPS_AGENT_ROOT, value: {{ .Values.root | quote }}}
-            - {name: MPS_AGENT_GROUP_LABEL, value: {{ .Values.kai.groupLabel | quote }}}
-            - {name: MPS_AGENT_KAI_NAMESPACE, value: {{ .Values.kai.namespace | quote }}}
+            {{- $defaults := dict "MPS_AGENT_ROOT" .Values.root "MPS_AGENT_GROUP_LABEL" .Values.kai.groupLabel "MPS_AGENT_KAI_NAMESPACE" .Values.kai.namespace }}
+            {{- include "mps-agent.env" (list $defaults .Values.node.env) | trim | nindent 12 }}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           ports:
             - {name: metrics, containerPort: {{ .Values.node.port }}}

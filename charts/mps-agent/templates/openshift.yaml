@@ -1,8 +1,8 @@
-{{- if .Values.openshift.scc }}
+{{- if and (include "mps-agent.enabled" .) .Values.openshift.scc }}
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:
-  name: mps-agent
+  name: {{ include "mps-agent.fullname" . }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 allowHostDirVolumePlugin: true
 allowHostPID: true
@@ -21,6 +21,6 @@ seccompProfiles: ["*"]
 volumes: [configMap, downwardAPI, emptyDir, hostPath, projected, secret]
 users:
   - system:serviceaccount:{{ .Values.kai.namespace }}:{{ .Values.kai.serviceAccount }}
-  - system:serviceaccount:{{ .Release.Namespace }}:mps-agent-node
-  - system:serviceaccount:{{ .Release.Namespace }}:mps-agent-device-plugin
+  - system:serviceaccount:{{ .Release.Namespace }}:{{ include "mps-agent.name" (list . "node") }}
+  - system:serviceaccount:{{ .Release.Namespace }}:{{ include "mps-agent.name" (list . "device-plugin") }}
 {{- end }}

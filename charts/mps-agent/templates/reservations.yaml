@@ -1,4 +1,4 @@
-{{- if .Values.kai.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
 # What KAI's reservation account needs beyond KAI's own grants.
 {{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
 {{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
@@ -20,7 +20,7 @@ description: Reservation pods that host an MPS server. Evicting one kills every 
 apiVersion: v1
 kind: ResourceQuota
 metadata:
-  name: mps-agent-reservation
+  name: {{ include "mps-agent.name" (list . "reservation") }}
   namespace: {{ .Values.kai.namespace | quote }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
@@ -34,7 +34,7 @@ spec:
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: mps-agent-reservation
+  name: {{ include "mps-agent.name" (list . "reservation") }}
   namespace: {{ .Values.kai.namespace | quote }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:

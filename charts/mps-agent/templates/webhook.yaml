@@ -1,16 +1,19 @@
-{{- if .Values.kai.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
+{{- $name := include "mps-agent.name" (list . "webhook") }}
+{{- $webhook := include "mps-agent.webhook" . | fromJson }}
+{{- $reservation := .Values.reservation }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 ---
 {{- $rules := dict "events" (list "create") }}
 {{- if or .Values.nodeSelector .Values.hami.enabled }}{{ $_ := set $rules "nodes" (list "get") }}{{ end }}
-{{ include "mps-agent.clusterRole" (list . "webhook" .Release.Namespace "mps-agent-webhook" $rules) }}
+{{ include "mps-agent.clusterRole" (list . "webhook" .Release.Namespace $name $rules) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: mps-agent-webhook
+  name: {{ $name }}
   namespace: {{ .Values.kai.namespace | quote }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 rules:
@@ -19,12 +22,12 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: mps-agent-webhook
+  name: {{ $name }}
   namespace: {{ .Values.kai.namespace | quote }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mps-agent-webhook}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, namespace: {{ .Release.Namespace | quote }}, name: mps-agent-webhook}
+  - {kind: ServiceAccount, namespace: {{ .Release.Namespace | quote }}, name: {{ $name }}}
 ---
 apiVersion: v1
 kind: Service
@@ -34,15 +37,18 @@ spec:
   ports:
     - {name: https, port: 443, targetPort: https}
     - {name: metrics, port: 9450, targetPort: metrics}
+{{- $budget := $webhook.disruptionBudget | default dict }}
+{{- if dig "enabled" true $budget }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 spec:
-  maxUnavailable: 1
+  maxUnavailable: {{ dig "maxUnavailable" 1 $budget | toJson }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "mps-agent.selector" "webhook" | nindent 6 }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -50,19 +56,21 @@ metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 spec:
   replicas: {{ .Values.webhook.replicas }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0}
+    {{- /* On the host's network, a new pod may find no node whose ports are free until one has left. */}}
+    rollingUpdate: {maxUnavailable: {{ if $webhook.hostNetwork }}1{{ else }}0{{ end }}}
   selector:
     matchLabels: {{- include "mps-agent.selector" "webhook" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "mps-agent.selector" "webhook" | nindent 8 }}
-      annotations: {mps-agent.io/settings: {{ include "mps-agent.settingsChecksum" . | quote }}}
-    spec:
-      {{- include "mps-agent.pod" . | nindent 6 }}
-      serviceAccountName: mps-agent-webhook
-      priorityClassName: {{ .Values.webhook.priorityClassName | quote }}
-      nodeSelector: {{ toJson .Values.webhook.nodeSelector }}
-      tolerations: {{ toJson .Values.webhook.tolerations }}
+    {{- $annotations := dict "mps-agent.io/settings" (include "mps-agent.settingsChecksum" .) }}
+    {{- if eq .Values.certificate.source "self" }}
+    {{- /* A new pod has a new certificate at once. A running one waits a minute for the kubelet. */}}
+    {{- $_ := set $annotations "checksum/ca" (get (include "mps-agent.selfCertificate" . | fromJson) "ca.crt" | sha256sum) }}
+    {{- end }}
+    {{- include "mps-agent.podTemplate" (dict "root" . "component" "webhook" "values" $webhook "annotations" $annotations) | nindent 4 }}
+      {{- if $webhook.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -80,8 +88,8 @@ spec:
           {{- include "mps-agent.container" . | nindent 10 }}
           command: [mps-agent, webhook]
           args:
-            - --port=8443
-            - --metrics-port=9450
+            - --port={{ $webhook.port }}
+            - --metrics-port={{ $webhook.metricsPort }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             - {{ printf "--image=%s" (include "mps-agent.image" .) | quote }}
@@ -100,11 +108,22 @@ spec:
             {{- range .Values.image.pullSecrets }}
             - {{ printf "--pull-secret=%s" . | quote }}
             {{- end }}
-            {{- range $key, $value := .Values.nodeSelector }}
-            - {{ printf "--node-selector=%s=%v" $key $value | quote }}
+            {{- if ne (int $webhook.timeoutSeconds) 5 }}
+            - --review-timeout={{ $webhook.timeoutSeconds }}
             {{- end }}
-            {{- range $name, $value := merge (deepCopy .Values.reservation.env) (include "mps-agent.enforcement" . | fromYaml) }}
-            - {{ printf "--reservation-env=%s=%v" $name $value | quote }}
+            {{- $kais := dict "app" "" .Values.kai.groupLabel "" "mps-agent.io/reservation" "" }}
+            {{- $_ := include "mps-agent.beside" (list "reservation.podLabels" $reservation.podLabels $kais) }}
+            {{- $gate := (.Values.gate).resources | default dict }}
+            {{- range list
+              (list "node-selector" .Values.nodeSelector)
+              (list "gate-request" $gate.requests)
+              (list "gate-limit" $gate.limits)
+              (list "reservation-request" $reservation.requests)
+              (list "reservation-label" $reservation.podLabels)
+              (list "reservation-annotation" $reservation.podAnnotations)
+              (list "reservation-env" (include "mps-agent.enforcement" . | fromYaml) $reservation.env)
+            }}
+            {{- with include "mps-agent.pairs" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- end }}
             - --reservation-env=MPS_AGENT_SETTINGS_CHECKSUM={{ include "mps-agent.settingsChecksum" . }}
             {{- if include "mps-agent.needsSysAdmin" . }}
@@ -128,9 +147,12 @@ spec:
             {{- if .Values.selinux.enabled }}
             - {{ printf "--selinux-label=%s" .Values.selinux.label | quote }}
             {{- end }}
+          {{- with include "mps-agent.env" (list (include "mps-agent.threadFactor" . | fromYaml) $webhook.env) }}
+          env: {{- trim . | nindent 12 }}
+          {{- end }}
           ports:
-            - {name: https, containerPort: 8443}
-            - {name: metrics, containerPort: 9450}
+            - {name: https, containerPort: {{ $webhook.port }}}
+            - {name: metrics, containerPort: {{ $webhook.metricsPort }}}
           startupProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
             periodSeconds: 1
@@ -156,5 +178,5 @@ spec:
       volumes:
         - name: tls
           secret:
-            secretName: {{ eq .Values.certificate.source "secret" | ternary .Values.certificate.secretName "mps-agent-webhook" | quote }}
+            secretName: {{ eq .Values.certificate.source "secret" | ternary .Values.certificate.secretName $name | quote }}
 {{- end }}

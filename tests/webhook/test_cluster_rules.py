@@ -1,0 +1,290 @@
+"""The chart and its webhook on a real API server, under the rules that clusters have."""
+
+import base64
+import contextlib
+import random
+import socket
+import ssl
+import types
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+import yaml
+from kubernetes.utils import parse_quantity
+
+from mps_agent.k8s import names
+from mps_agent.model.errors import UsageError
+from mps_agent.settings import WebhookSettings
+from mps_agent.webhook.resources import GATE_MEMORY, check_resources
+from testbed.cluster import KAI, Cluster, Refused, reservation_pod, tenant_pod
+from testbed.rig import SIMULATED, Rig
+from testbed.waiting import eventually
+from testbed.webhook import Webhook, by_url, grant, one, pod_template, render
+from tests.webhook.test_admission import FORGED, LABEL, dry_run, mps_pod, refusal
+
+
+@pytest.fixture(scope="module")
+def installed():
+    with contextlib.closing(Cluster()) as api, contextlib.closing(Rig(SIMULATED)) as rig:
+        grant(api, render())
+        served = {}
+
+        def serve(*settings):
+            """Let a webhook with these values answer, and wait until the API server calls it."""
+            if settings not in served:
+                tag = f"v{len(served)}"
+                objects = render(f"image.tag={tag}", *settings)
+                webhook = Webhook(rig, api, objects)
+                hooks = one(objects, "MutatingWebhookConfiguration")
+                served[settings] = tag, by_url(hooks, webhook.port, webhook.cert)
+            tag, hooks = served[settings]
+            api.apply(hooks)
+            eventually(lambda: f"mps-agent:{tag}'" in str(attempt(api, mps_pod())))
+            return api
+
+        yield types.SimpleNamespace(api=api, rig=rig, serve=serve)
+
+
+def attempt(api, pod):
+    """Return the pod as it would be admitted, or why it would not be."""
+
+    def verdict():
+        try:
+            return dry_run(api, pod)
+        except Refused as error:  # the API server may not have seen a new quota's status yet
+            return "status unknown for quota" not in str(error) and str(error)
+
+    return eventually(verdict)
+
+
+def namespace_with(api, limits=None, quota=None):
+    api.namespace(name := f"rules-{uuid4().hex[:8]}")
+    api.account(name)
+    path, metadata = f"/api/v1/namespaces/{name}", {"name": "rule"}
+    if limits:
+        api.call("POST", f"{path}/limitranges", {"metadata": metadata, "spec": {"limits": limits}})
+    if quota:  # no controller runs here to write its status
+        api.call("POST", f"{path}/resourcequotas", {"metadata": metadata, "spec": quota})
+        status = {"hard": quota["hard"], "used": dict.fromkeys(quota["hard"], "0")}
+        api.call("PATCH", f"{path}/resourcequotas/rule/status", {"status": status})
+    return name
+
+
+def gate_of(pod):
+    return next(each for each in pod["spec"]["initContainers"] if each["name"] == names.GATE)
+
+
+def test_a_pod_is_admitted_above_a_limit_ranges_floor(installed):
+    api = installed.serve()
+    rule, pod = yaml.safe_load_all((Path(__file__).parent / "inputs/limit-range.yaml").read_text())
+    pod["metadata"]["namespace"] = namespace_with(api, rule["spec"]["limits"])
+    assert gate_of(api.create(pod))["resources"]["limits"] == {"memory": "256Mi"}
+
+
+SIZES = {
+    "cpu": ["10m", "100m", "500m", "1", "4"],
+    "memory": ["32Mi", "48Mi", "128Mi", "1Gi", "4Gi"],
+    "ephemeral-storage": ["1Mi", "10Mi", "100Mi", "1Gi", "4Gi"],
+}
+TRACKED = [f"{kind}.{name}" for kind in ("requests", "limits") for name in SIZES]
+
+
+def ascending(rng, keys, chance, resources=SIZES):
+    """Give some of the keys some resources, so that no key has more than a later one."""
+    found = {}
+    for name in resources:
+        steps = sorted(rng.choices(range(5), k=len(keys)))
+        for key, step in zip(keys, steps, strict=True):
+            if rng.random() < chance:
+                found.setdefault(key, {})[name] = SIZES[name][step]
+    return found
+
+
+def random_rules(rng):
+    container = ascending(rng, ["min", "defaultRequest", "default", "max"], 0.3)
+    pod = ascending(rng, ["min", "max"], 0.15)
+    for rule in (container, pod):
+        if rng.random() < 0.3 and "min" not in rule:
+            rule["maxLimitRequestRatio"] = {rng.choice(["cpu", "memory"]): rng.choice("148")}
+    hard = {key: rng.choice(SIZES[key.partition(".")[2]][3:]) for key in rng.sample(TRACKED, 2)}
+    quota = rng.choice(
+        [
+            None,
+            {"hard": hard},
+            {"hard": {"limits.memory": "4Gi"}, "scopes": ["NotTerminating"]},
+            {"hard": {"pods": "0"}, "scopes": [rng.choice(["BestEffort", "NotBestEffort"])]},
+        ]
+    )
+    return [{"type": "Container", **container}, {"type": "Pod", **pod}], quota
+
+
+def random_pod(rng):
+    """Return a spec, and the name of the container that gets the GPU."""
+    kinds, chance = rng.choice(
+        [(["limits"], 1), *((["requests", "limits"], p) for p in (0, 0.5, 1))]
+    )
+
+    def container(name):
+        return {"name": name, "image": "x", "resources": ascending(rng, kinds, chance)}
+
+    containers = [container(f"main{n}") for n in range(rng.randint(1, 2))]
+    inits = [container(f"init{n}") for n in range(rng.randint(0, 3))]
+    for each in inits:
+        if rng.random() < 0.5:
+            each["restartPolicy"] = "Always"
+    spec = {"containers": containers, "initContainers": inits}
+    if rng.random() < 0.3:
+        spec["resources"] = ascending(rng, ["requests", "limits"], 0.7, ["cpu", "memory"])
+    return spec, rng.choice([*containers, *inits])["name"]
+
+
+def both_ways(api, namespace, spec, target):
+    options = {"spec": spec, "gpu_fraction": "0.5", "gpu_fraction_container_name": target}
+    pod = tenant_pod(namespace, **options)
+    without = attempt(api, pod)
+    pod["metadata"]["annotations"]["mps"] = "true"
+    return without, lambda: attempt(api, pod)
+
+
+def test_whatever_is_admitted_without_mps_is_admitted_with_it_in_the_same_class(installed):
+    api, rng, admitted = installed.serve(), random.Random(1), []
+    for _ in range(30):
+        rules = random_rules(rng)
+        namespace = namespace_with(api, *rules)
+        for _ in range(12):
+            without, with_mps = both_ways(api, namespace, *random_pod(rng))
+            if isinstance(without, str):
+                continue
+            pod = with_mps()
+            assert not isinstance(pod, str), (pod, rules, without["spec"])
+            assert pod["status"]["qosClass"] == without["status"]["qosClass"], (rules, pod["spec"])
+            limit = gate_of(pod)["resources"].get("limits", {}).get("memory", GATE_MEMORY)
+            assert parse_quantity(limit) >= parse_quantity(GATE_MEMORY)
+            admitted.append((pod["status"]["qosClass"], "resources" in pod["spec"]))
+    assert len(admitted) > 60
+    assert {qos for qos, _ in admitted} == {"BestEffort", "Burstable", "Guaranteed"}
+    assert any(pod_level for _, pod_level in admitted)
+
+
+def test_the_gate_adds_nothing_to_what_a_quota_counts(installed):
+    api, rng, compared = installed.serve(), random.Random(2), 0
+    defaults = {"type": "Container", "default": {name: SIZES[name][4] for name in SIZES}}
+    namespace = namespace_with(api, [defaults], {"hard": dict.fromkeys(TRACKED, "0")})
+    for _ in range(50):
+        without, with_mps = both_ways(api, namespace, *random_pod(rng))
+        if "exceeded quota" in without:  # the refusal says how much the pod asks for
+            assert with_mps() == without
+            compared += 1
+    assert compared > 25
+
+
+def limited(name, request, limit):
+    resources = {
+        "requests": {"cpu": "1", "memory": request},
+        "limits": {"cpu": "1", "memory": limit},
+    }
+    return {"name": name, "image": "x", "resources": resources}
+
+
+@pytest.mark.parametrize(
+    ("containers", "pod_limit", "memory", "warning"),
+    [
+        ([("8Mi", "8Mi"), ("1Gi", "1Gi")], None, ("1Gi", "1Gi"), None),
+        ([("8Mi", "8Mi")], None, ("32Mi", "32Mi"), "gets 32Mi"),
+        ([("4Mi", "8Mi")], None, ("16Mi", "32Mi"), "gets 32Mi"),
+        ([("8Mi", "8Mi")], "1Gi", ("8Mi", "32Mi"), "gets 32Mi"),
+        ([("8Mi", "8Mi")], "16Mi", ("8Mi", "8Mi"), "Raise that limit"),
+    ],
+)
+def test_the_gate_has_room_beside_a_tiny_container(
+    installed, containers, pod_limit, memory, warning
+):
+    api = installed.serve()
+    spec = {"containers": [limited(f"c{n}", *sizes) for n, sizes in enumerate(containers)]}
+    if pod_limit:
+        spec["resources"] = {"limits": {"memory": pod_limit}}
+    without, with_mps = both_ways(api, "default", spec, "c0")
+    pod = with_mps()
+    assert gate_of(pod)["resources"] == limited("", *memory)["resources"]
+    assert pod["status"]["qosClass"] == without["status"]["qosClass"]
+    assert {warning in text for text in api.warnings} == ({True} if warning else set())
+
+
+CUSTOM = (
+    "gate.resources.limits.memory=64Mi",
+    "reservation.requests.memory=3Gi,reservation.podLabels.a=b,reservation.podAnnotations.c=d",
+    r"webhook.namespaceSelector.matchLabels.kubernetes\.io/metadata\.name=default",
+    "webhook.timeoutSeconds=20",
+)
+
+
+def test_values_shape_gates_and_reservations(installed):
+    api = installed.serve(*CUSTOM)
+    memory = {"memory": "64Mi"}
+    assert gate_of(api.create(mps_pod()))["resources"] == {"requests": memory, "limits": memory}
+    pod = api.create(reservation_pod("g"))
+    assert (pod["metadata"]["labels"]["a"], pod["metadata"]["annotations"]["c"]) == ("b", "d")
+    resources = pod["spec"]["containers"][0]["resources"]
+    assert (resources["requests"]["memory"], resources["limits"]["memory"]) == ("3Gi", "3Gi")
+
+
+def test_outside_the_selector_no_pod_has_stamps_or_is_bound_without_its_limit(installed):
+    api = installed.serve(*CUSTOM)
+    outside = namespace_with(api)
+    forged = tenant_pod(outside, {"nodeName": "node1"}, {LABEL: "g"}, **FORGED)
+    assert "annotations" not in api.create(forged)["metadata"]
+    pod = api.create(mps_pod(namespace=outside))
+    assert "initContainers" not in pod["spec"]
+    api.create(reservation_pod("outside"))
+    assert "not wired" in refusal(api.patch, pod, labels={LABEL: "outside"})
+    assert eventually(lambda: api.events(pod, "MpsRefused"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"reservation_cpu": "many"}, "--reservation-cpu is 'many'"),
+        ({"reservation_requests": {"cpu": "-1"}}, "--reservation-request cpu is '-1'"),
+        ({"gate_limits": {"memory": "16Mi"}}, "Give it 32Mi"),
+        ({"gate_requests": {"cpu": "2"}, "gate_limits": {"cpu": "1"}}, "above its limit"),
+    ],
+)
+def test_resources_that_could_never_work_are_refused(settings, said):
+    with pytest.raises(UsageError, match=said):
+        check_resources(WebhookSettings(**settings))
+
+
+def test_offline_renders_can_be_applied_one_over_the_other(installed):
+    api, webhook, checksums = installed.api, None, set()
+    changed = (
+        "image.tag=2,reservation.limits.memory=3Gi,image.pullSecrets[0]=pull,commonLabels.a=b",
+        "enforcement.driverTotals=true,networkPolicy.enabled=true,devicePlugin.enabled=true",
+        "webhook.hostNetwork=true,webhook.port=10260,tenants.delivery=csi",
+    )
+
+    def live(kind, name):
+        return yaml.safe_load(api.kubectl("get", kind, name, "-n", "mps-agent", "-o", "json"))
+
+    for settings in ((), changed, ("image.tag=3",)):
+        api.apply(*(objects := render(*settings)))
+        webhook = webhook or Webhook(installed.rig, api, objects)
+        secret = live("secret", "mps-agent-webhook")["data"]
+        for key, file in (("tls.crt", webhook.cert), ("tls.key", webhook.key)):
+            file.write_bytes(base64.b64decode(secret[key]))  # as the kubelet would
+        hooks = live("mutatingwebhookconfiguration", "0-mps-agent")["webhooks"]
+        (bundle,) = {hook["clientConfig"]["caBundle"] for hook in hooks}
+        eventually(lambda port=webhook.port, bundle=bundle: trusts(bundle, port))
+        checksums.add(pod_template(objects, "webhook")["metadata"]["annotations"]["checksum/ca"])
+    assert len(checksums) == 3  # so each new certificate brings new pods
+    pods = api.call("GET", f"/api/v1/namespaces/{KAI}/pods?labelSelector={names.CHART_SELECTOR}")
+    assert len(pods["items"]) == 2
+
+
+def trusts(bundle, port):
+    context = ssl.create_default_context(cadata=base64.b64decode(bundle).decode())
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the API server is not strict either
+    with contextlib.suppress(ssl.SSLError), socket.create_connection(("127.0.0.1", port)) as raw:
+        context.wrap_socket(raw, server_hostname="mps-agent-webhook.mps-agent.svc").close()
+        return True
+    return False
