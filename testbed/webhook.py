@@ -15,12 +15,17 @@ from testbed.cluster import certificate, free_port, plain_kubeconfig, tenant_pod
 from testbed.node import CHART
 
 
-def render(*settings, check=True, values=os.devnull, chart=CHART):
+def render_text(*settings, check=True, values=os.devnull, chart=CHART):
     argv = [parts.kubernetes() / "helm", "template", "mps-agent", chart, "-n", "mps-agent"]
     argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.returncode == 0) is check, result.stderr
-    return [each for each in yaml.safe_load_all(result.stdout) if each] if check else result.stderr
+    return result.stdout if check else result.stderr
+
+
+def render(*settings, check=True, **options):
+    text = render_text(*settings, check=check, **options)
+    return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each] if check else text
 
 
 def pod_template(objects, component):

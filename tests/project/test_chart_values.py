@@ -1,7 +1,9 @@
 """The values by which a platform team fits the chart to its cluster."""
 
 import json
+import re
 import shutil
+from collections import defaultdict
 
 import pytest
 import yaml
@@ -9,7 +11,7 @@ import yaml
 from mps_agent.k8s import names
 from testbed import release
 from testbed.node import CHART
-from testbed.webhook import one, pod_template, render
+from testbed.webhook import one, pod_template, render, render_text
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 COMPONENTS = {"webhook": "webhook", "node": "node", "devicePlugin": "device-plugin"}
@@ -25,20 +27,45 @@ ALL_PARTS = {
 DIGEST = "sha256:" + "a" * 64
 
 
+def nested(values):
+    document = {}
+    for path, value in (ALL_PARTS | values).items():
+        *parents, key = path.split(".")
+        parent = document
+        for name in parents:
+            parent = parent.setdefault(name, {})
+        parent[key] = value
+    return document
+
+
 @pytest.fixture
 def render_with(tmp_path):
     def rendered(values, **options):
-        nested = {}
-        for path, value in (ALL_PARTS | values).items():
-            *parents, key = path.split(".")
-            parent = nested
-            for name in parents:
-                parent = parent.setdefault(name, {})
-            parent[key] = value
-        (file := tmp_path / "given.json").write_text(json.dumps(nested))
+        (file := tmp_path / "given.json").write_text(json.dumps(nested(values)))
         return render(values=file, **options)
 
     return rendered
+
+
+def make_parent(directory, *dependencies):
+    shutil.copytree(CHART, directory / "charts/mps-agent")
+    listed = [{"name": "mps-agent", "version": "*", **each} for each in dependencies]
+    parent = {"apiVersion": "v2", "name": "p", "version": "1.0.0", "dependencies": listed}
+    (directory / "Chart.yaml").write_text(json.dumps(parent))
+
+
+def render_all(directory, variants):
+    """Render each variant as a subchart, since starting Helm takes longer than a render."""
+    aliases = {f"v{n}": nested(values) for n, values in enumerate(variants)}
+    make_parent(directory, *({"alias": alias} for alias in aliases))
+    (directory / "values.yaml").write_text(json.dumps(aliases))
+    _, *parts = re.split(
+        r"^---\n# Source: p/charts/(\w+)/.*", render_text(chart=directory), flags=re.M
+    )
+    documents = defaultdict(set)
+    for alias, text in zip(parts[::2], parts[1::2], strict=True):
+        documents[alias].add(text.strip())
+    return [documents[alias] for alias in aliases]
 
 
 def accepted(schema=SCHEMA, path=()):
@@ -97,21 +124,23 @@ def other_than(present, schema):
     return "/sample" if "/" in schema.get("pattern", "")[:3] else "sample"
 
 
-def test_every_value_that_the_schema_accepts_changes_the_render(render_with):
+def test_every_value_that_the_schema_accepts_changes_the_render(tmp_path):
     defaults = yaml.safe_load((CHART / "values.yaml").read_text())
-    usual, without_effect = render_with({}), []
-    values = dict(accepted())
-    assert len(values) > 100
-    for path, schema in values.items():
+    # A value that repeats its default shows that this test can tell when nothing changes.
+    changes = {"control": {"node.port": defaults["node"]["port"]}}
+    for path, schema in accepted():
         present = defaults
         for key in path.split("."):
             assert key in present or not present, f"values.yaml lacks {path}"
             present = present.get(key, {})
-        needs = NEEDS.get(path, {})
         sample = SAMPLES.get(path) or other_than(ALL_PARTS.get(path, present), schema)
-        if render_with(needs | {path: sample}) == (render_with(needs) if needs else usual):
-            without_effect.append(path)
-    assert without_effect == []
+        changes[path] = NEEDS.get(path, {}) | {path: sample}
+    assert len(changes) > 100
+
+    usual, *renders = render_all(tmp_path, [{}, *NEEDS.values(), *changes.values()])
+    before = dict(zip(NEEDS, renders[: len(NEEDS)], strict=True))
+    after = dict(zip(changes, renders[len(NEEDS) :], strict=True))
+    assert [path for path in changes if after[path] == before.get(path, usual)] == ["control"]
 
 
 def test_reusing_the_releases_values_gives_the_new_ones_their_defaults(tmp_path, render_with):
@@ -138,10 +167,7 @@ def test_a_disabled_chart_has_no_objects(render_with):
 
 
 def test_it_works_as_a_subchart(tmp_path):
-    shutil.copytree(CHART, tmp_path / "charts/mps-agent")
-    dependency = {"name": "mps-agent", "version": "*", "condition": "mps-agent.enabled"}
-    parent = {"apiVersion": "v2", "name": "p", "version": "1.0.0", "dependencies": [dependency]}
-    (tmp_path / "Chart.yaml").write_text(json.dumps(parent))
+    make_parent(tmp_path, {"condition": "mps-agent.enabled"})
     objects = render("global.imageRegistry=mirror.test,global.other=1", chart=tmp_path)
     assert "--image=mirror.test/mps-agent:" in str(pod_template(objects, "webhook"))
     assert render("mps-agent.enabled=false", chart=tmp_path) == []

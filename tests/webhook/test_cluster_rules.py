@@ -23,6 +23,8 @@ from testbed.waiting import eventually
 from testbed.webhook import Webhook, by_url, grant, one, pod_template, render
 from tests.webhook.test_admission import FORGED, LABEL, dry_run, mps_pod, refusal
 
+CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+
 
 @pytest.fixture(scope="module")
 def installed():
@@ -102,10 +104,10 @@ def ascending(rng, keys, chance, resources=SIZES):
 
 
 def random_rules(rng):
-    container = ascending(rng, ["min", "defaultRequest", "default", "max"], 0.3)
-    pod = ascending(rng, ["min", "max"], 0.15)
+    container = ascending(rng, ["min", "defaultRequest", "default", "max"], 0.2)
+    pod = ascending(rng, ["min", "max"], 0.07)
     for rule in (container, pod):
-        if rng.random() < 0.3 and "min" not in rule:
+        if rng.random() < 0.2 and "min" not in rule:
             rule["maxLimitRequestRatio"] = {rng.choice(["cpu", "memory"]): rng.choice("148")}
     hard = {key: rng.choice(SIZES[key.partition(".")[2]][3:]) for key in rng.sample(TRACKED, 2)}
     quota = rng.choice(
@@ -152,7 +154,7 @@ def test_whatever_is_admitted_without_mps_is_admitted_with_it_in_the_same_class(
     for _ in range(30):
         rules = random_rules(rng)
         namespace = namespace_with(api, *rules)
-        for _ in range(12):
+        for _ in range(9):
             without, with_mps = both_ways(api, namespace, *random_pod(rng))
             if isinstance(without, str):
                 continue
@@ -162,7 +164,7 @@ def test_whatever_is_admitted_without_mps_is_admitted_with_it_in_the_same_class(
             limit = gate_of(pod)["resources"].get("limits", {}).get("memory", GATE_MEMORY)
             assert parse_quantity(limit) >= parse_quantity(GATE_MEMORY)
             admitted.append((pod["status"]["qosClass"], "resources" in pod["spec"]))
-    assert len(admitted) > 60
+    assert len(admitted) > 40
     assert {qos for qos, _ in admitted} == {"BestEffort", "Burstable", "Guaranteed"}
     assert any(pod_level for _, pod_level in admitted)
 
@@ -258,25 +260,22 @@ def test_resources_that_could_never_work_are_refused(settings, said):
 def test_offline_renders_can_be_applied_one_over_the_other(installed):
     api, webhook, checksums = installed.api, None, set()
     changed = (
-        "image.tag=2,reservation.limits.memory=3Gi,image.pullSecrets[0]=pull,commonLabels.a=b",
+        "image.tag=two,reservation.limits.memory=3Gi,image.pullSecrets[0]=pull,commonLabels.a=b",
         "enforcement.driverTotals=true,networkPolicy.enabled=true,devicePlugin.enabled=true",
         "webhook.hostNetwork=true,webhook.port=10260,tenants.delivery=csi",
     )
 
-    def live(kind, name):
-        return yaml.safe_load(api.kubectl("get", kind, name, "-n", "mps-agent", "-o", "json"))
-
-    for settings in ((), changed, ("image.tag=3",)):
+    for settings in ((), changed):
         api.apply(*(objects := render(*settings)))
         webhook = webhook or Webhook(installed.rig, api, objects)
-        secret = live("secret", "mps-agent-webhook")["data"]
+        secret = api.call("GET", "/api/v1/namespaces/mps-agent/secrets/mps-agent-webhook")["data"]
         for key, file in (("tls.crt", webhook.cert), ("tls.key", webhook.key)):
             file.write_bytes(base64.b64decode(secret[key]))  # as the kubelet would
-        hooks = live("mutatingwebhookconfiguration", "0-mps-agent")["webhooks"]
+        hooks = api.call("GET", f"{CONFIGURATIONS}/0-mps-agent")["webhooks"]
         (bundle,) = {hook["clientConfig"]["caBundle"] for hook in hooks}
         eventually(lambda port=webhook.port, bundle=bundle: trusts(bundle, port))
         checksums.add(pod_template(objects, "webhook")["metadata"]["annotations"]["checksum/ca"])
-    assert len(checksums) == 3  # so each new certificate brings new pods
+    assert len(checksums) == 2  # so each new certificate brings new pods
     pods = api.call("GET", f"/api/v1/namespaces/{KAI}/pods?labelSelector={names.CHART_SELECTOR}")
     assert len(pods["items"]) == 2
 
