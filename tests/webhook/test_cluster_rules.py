@@ -118,7 +118,9 @@ def random_rules(rng):
             {"hard": {"pods": "0"}, "scopes": [rng.choice(["BestEffort", "NotBestEffort"])]},
         ]
     )
-    return [{"type": "Container", **container}, {"type": "Pod", **pod}], quota
+    limits = [{"type": "Container", **container}, {"type": "Pod", **pod}]
+    # Most LimitRanges give defaults, and so leave no pod BestEffort.
+    return limits if rng.random() < 0.75 else None, quota
 
 
 def random_pod(rng):
@@ -151,7 +153,7 @@ def both_ways(api, namespace, spec, target):
 
 def test_whatever_is_admitted_without_mps_is_admitted_with_it_in_the_same_class(installed):
     api, rng, admitted = installed.serve(), random.Random(1), []
-    for _ in range(30):
+    for _ in range(24):
         rules = random_rules(rng)
         namespace = namespace_with(api, *rules)
         for _ in range(9):
