@@ -89,14 +89,6 @@ webhooks:
   matchConditions:
     - name: asks-for-a-limit
       expression: {{ include "mps-agent.needsReview" . | quote }}
-{{- if .Values.webhook.namespaceSelector }}
-{{- /* The CSI driver trusts the stamps, so no namespace may create a pod that brings its own. */}}
-{{- include "mps-agent.hook" (merge (dict "name" "own-stamps") $common) }}
-  matchConditions:
-    - name: brings-a-stamp
-      expression: >-
-        {{ $stamps }}.exists(k, object.metadata.?annotations[k].hasValue())
-{{- end }}
 {{- if ne (toString .Values.tenants.delivery) "csi" }}
 {{- include "mps-agent.hook" (merge (dict "name" "pod-security" "path" "/warn/pod-security" "failurePolicy" "Ignore") $common) }}
   namespaceSelector: {{ include "mps-agent.refusesHostPath" . }}

@@ -1,4 +1,4 @@
-{{- if .Values.kai.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
 {{- if and .Values.preflight (.Capabilities.APIVersions.Has "kai.scheduler/v1/Config") }}
 {{- range (lookup "kai.scheduler/v1" "Config" "" "").items }}
 {{- if eq (dig "spec" "global" "gpuSharingMode" "" . | toString) "NvFractions" }}
@@ -9,9 +9,9 @@
 {{- $access := .Values.access | default dict }}
 {{- $viewers := concat ($access.viewers | default list) ($access.operators | default list) }}
 {{- if .Values.node.enabled }}
-{{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" .Release.Namespace "name" "mps-agent-node") }}
+{{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" .Release.Namespace "name" (include "mps-agent.name" (list . "node"))) }}
 {{- end }}
 {{- /* `doctor` makes the same check. */}}
 {{- $rule := dict "apiGroups" (list "kai.scheduler") "resources" (list "configs") "verbs" (list "list") }}
-{{- include "mps-agent.access" (list . "ClusterRole" "" "mps-agent-kai-mode" $viewers (list $rule)) }}
+{{- include "mps-agent.access" (list . "ClusterRole" "" "kai-mode" $viewers (list $rule)) }}
 {{- end }}

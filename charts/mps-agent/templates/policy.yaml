@@ -1,10 +1,10 @@
-{{- if .Values.kai.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
 {{- $stamps := include "mps-agent.stamps" . }}
 # Runs inside the API server, so it holds while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: mps-agent
+  name: {{ include "mps-agent.fullname" . }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
@@ -103,10 +103,10 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: mps-agent
+  name: {{ include "mps-agent.fullname" . }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
-  policyName: mps-agent
+  policyName: {{ include "mps-agent.fullname" . }}
   validationActions: [Deny]
 ---
 # The CSI driver and the agents trust a pod's stamps. The webhook takes them off each new pod, but
@@ -114,7 +114,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: mps-agent-new-pods
+  name: {{ include "mps-agent.name" (list . "new-pods") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
@@ -136,9 +136,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: mps-agent-new-pods
+  name: {{ include "mps-agent.name" (list . "new-pods") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
-  policyName: mps-agent-new-pods
+  policyName: {{ include "mps-agent.name" (list . "new-pods") }}
   validationActions: [Deny]
 {{- end }}

@@ -1,10 +1,10 @@
-{{- if .Values.kai.enabled }}
+{{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
 # These pods may not have asked for MPS, so they must not depend on the webhook. Workloads are
 # checked too, because a warning about their pods would reach only a controller.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: mps-agent-warnings
+  name: {{ include "mps-agent.name" (list . "warnings") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
   failurePolicy: Ignore
@@ -46,9 +46,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: mps-agent-warnings
+  name: {{ include "mps-agent.name" (list . "warnings") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
 spec:
-  policyName: mps-agent-warnings
+  policyName: {{ include "mps-agent.name" (list . "warnings") }}
   validationActions: [Warn]
 {{- end }}
