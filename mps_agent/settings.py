@@ -49,6 +49,10 @@ def flag(help: str) -> Setting[bool]:
     return Setting(False, switch, "", help)
 
 
+def repeated_pairs(flag: str, metavar: str, help: str) -> Setting[dict[str, str]]:
+    return Setting({}, parsing.pairs, metavar, f"{help} Repeatable.", repeatable=flag)
+
+
 class Settings:
     """A command's settings hold the parsed values that were given, as attributes."""
 
@@ -152,6 +156,9 @@ class TenantSettings(AgentSettings):
     """A command whose groups have tenants takes these settings."""
 
     hold_down = Setting(10.0, seconds(), "SECONDS", "How long the ceiling waits before it falls.")
+    thread_factor = Setting(
+        1.0, parsing.factor, "F", "Give each tenant this multiple of its share of threads."
+    )
     on_violation = Setting(
         "report",
         one_of("report", "evict"),
@@ -250,6 +257,7 @@ class WebhookSettings(ServiceSettings, KaiSettings):
         "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
     )
     thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    thread_factor = TenantSettings.thread_factor
     shared_shm = flag("Give tenants the group's /dev/shm by default.")
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")
     grace_period = Setting(
@@ -258,6 +266,20 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     priority_class = text(None, "NAME", "Of reservations.")
     reservation_cpu = text("2", "CPU", "A reservation's limit.")
     reservation_memory = text("2Gi", "SIZE", "A reservation's limit.")
+    reservation_requests = repeated_pairs(
+        "reservation_request", "NAME=QUANTITY", "A request of reservations, in place of KAI's."
+    )
+    reservation_labels = repeated_pairs("reservation_label", "KEY=VALUE", "Set on reservations.")
+    reservation_annotations = repeated_pairs(
+        "reservation_annotation", "KEY=VALUE", "Set on reservations."
+    )
+    gate_requests = repeated_pairs(
+        "gate_request", "NAME=QUANTITY", "A request of gates. Default: the GPU container's."
+    )
+    gate_limits = repeated_pairs(
+        "gate_limit", "NAME=QUANTITY", "A limit of gates. Default: the GPU container's."
+    )
+    review_timeout = Setting(5.0, seconds(1), "SECONDS", "How long the API server waits for us.")
     reservation_env: Setting[dict[str, str]] = Setting(
         {}, parsing.pairs, "NAME=VALUE", "Set in reservations. Repeatable.", None, "reservation_env"
     )

@@ -15,12 +15,22 @@ from testbed.cluster import certificate, free_port, plain_kubeconfig, tenant_pod
 from testbed.node import CHART
 
 
-def render(*settings, check=True, values=os.devnull, chart=CHART):
+def render_text(*settings, check=True, values=os.devnull, chart=CHART):
     argv = [parts.kubernetes() / "helm", "template", "mps-agent", chart, "-n", "mps-agent"]
     argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.returncode == 0) is check, result.stderr
-    return [each for each in yaml.safe_load_all(result.stdout) if each] if check else result.stderr
+    return result.stdout if check else result.stderr
+
+
+def render(*settings, check=True, **options):
+    text = render_text(*settings, check=check, **options)
+    return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each] if check else text
+
+
+def pod_template(objects, component):
+    kind = "Deployment" if component == "webhook" else "DaemonSet"
+    return one(objects, kind, component)["spec"]["template"]
 
 
 def one(objects, kind, name=""):
@@ -48,17 +58,19 @@ class Webhook:
 
     def __init__(self, rig, cluster, objects, **options):
         self.port, (self.cert, self.key) = free_port(), certificate(rig.dir, "webhook")
-        arguments = one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"]
-        arguments = [*arguments, f"--port={self.port}", "--address=127.0.0.1"]
+        spec = pod_template(objects, "webhook")["spec"]
+        (container,) = spec["containers"]
+        arguments = [*container["args"], f"--port={self.port}", "--address=127.0.0.1"]
         self.metrics_port = free_port()
         arguments += [f"--metrics-port={self.metrics_port}"]
         arguments += [f"--tls-cert={self.cert}", f"--tls-key={self.key}"]
         config = rig.dir / "webhook-kubeconfig"
         if cluster:
-            cluster.kubeconfig(config, cluster.token("mps-agent-webhook", "mps-agent"))
+            cluster.kubeconfig(config, cluster.token(spec["serviceAccountName"], "mps-agent"))
         else:
             plain_kubeconfig(config, free_port())
-        env = {"KUBECONFIG": str(config)}
+        env = {each["name"]: each["value"] for each in container.get("env", [])}
+        env["KUBECONFIG"] = str(config)
         self.process = rig.start("webhook", *arguments, env=env, **options)
         self.process.says("serving admission reviews")
 
