@@ -152,18 +152,9 @@ def test_reusing_the_releases_values_gives_the_new_ones_their_defaults(tmp_path,
     assert render_with(given, chart=chart) == render_with(given)
 
 
-def without_the_policy(objects):  # TODO(merge): delete once policy.yaml uses the name helpers
-    policy = "ValidatingAdmissionPolicy"
-    return [
-        each
-        for each in objects
-        if not (each["kind"].startswith(policy) and each["metadata"]["name"] == "mps-agent")
-    ]
-
-
 def test_a_disabled_chart_has_no_objects(render_with):
     values = {"enabled": False, "node.csi": True, "openshift.scc": True}
-    assert without_the_policy(render_with(values)) == []
+    assert render_with(values) == []
 
 
 def test_it_works_as_a_subchart(tmp_path):
@@ -177,7 +168,7 @@ def test_it_works_as_a_subchart(tmp_path):
 def test_names_and_labels_reach_every_object(render_with, more):
     values = {"fullnameOverride": "zoo", "commonLabels": {"team": "gpu"}}
     values |= {"access.operators": [{"kind": "Group", "name": "sre"}], **more}
-    objects = without_the_policy(render_with(values))
+    objects = render_with(values)
     assert {each["metadata"]["labels"]["team"] for each in objects} == {"gpu"}
     others = {o["kind"]: name for o in objects if (name := o["metadata"]["name"])[:3] != "zoo"}
     assert others.pop("CSIDriver", names.DRIVER) == names.DRIVER

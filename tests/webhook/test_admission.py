@@ -278,7 +278,9 @@ def test_a_pod_without_mps_gets_no_stamps_and_a_bound_one_no_group(api):
 
 KAI_PODS = {
     pod["metadata"]["name"]: pod
-    for pod in yaml.safe_load_all(Path(__file__).with_name("kai-pods.yaml").read_text())
+    for pod in yaml.safe_load_all(
+        Path(__file__).parent.joinpath("inputs/kai-pods.yaml").read_text()
+    )
 }
 REQUEST = "nvidia.com/container.main.gpu-memory.request"
 LIMIT = "nvidia.com/container.main.gpu-memory.limit"

@@ -237,7 +237,7 @@ def test_outside_the_selector_no_pod_has_stamps_or_is_bound_without_its_limit(in
     api = installed.serve(*CUSTOM)
     outside = namespace_with(api)
     forged = tenant_pod(outside, {"nodeName": "node1"}, {LABEL: "g"}, **FORGED)
-    assert "annotations" not in api.create(forged)["metadata"]
+    assert "only mps-agent writes it" in refusal(api.create, forged)
     pod = api.create(mps_pod(namespace=outside))
     assert "initContainers" not in pod["spec"]
     api.create(reservation_pod("outside"))

@@ -100,7 +100,7 @@ def _proxy_path(pod: Pod) -> str:
 
 def _silent(cause: str) -> NodeReply[T]:
     message = (
-        f"the node service is silent ({plain(cause, 200)}). Check the node, its mps-agent-node "
+        f"the node service is silent ({plain(cause, 200)}). Check the node, that service's "
         "pod, and that the API server can reach that pod's port."
     )
     return NodeReply(problem=Reason(Code.NODE_SILENT, message))

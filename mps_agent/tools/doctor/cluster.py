@@ -112,7 +112,7 @@ def _of_group(group: GroupStatus) -> Iterator[Finding]:
         if group.agent_pod and about_state and group.reason_code in _CURES:
             cure = _CURES[group.reason_code].format(*group.agent_pod.split("/"))
         elif group.state is State.STOPPED:
-            cure = f"Run `mps-agent start {group.name}` in the node's mps-agent-node pod."
+            cure = f"Run `mps-agent start {group.name}` in that node's node service."
         yield replace(finding, group=group.full_name, cure=cure)
 
 
