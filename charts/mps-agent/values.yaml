@@ -134,6 +134,25 @@ devicePlugin:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
+# Shares GPUs exactly under the default scheduler, as a DRA driver. It needs Kubernetes 1.34 with the
+# feature gate DRAConsumableCapacity. Keep it off nodes where a plugin or another driver offers them.
+# Its values mean the same as under devicePlugin.
+dra:
+  enabled: false
+  updateStrategy: OnDelete
+  nodeSelector: {}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+  affinity: {}
+  runtimeClassName: ""
+  kubeletDir: /var/lib/kubelet
+  driverDir: ""
+  env: {}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
 # On each node that matches nodeSelector: metrics, sweeping, and a place to run `mps-agent status`.
 node:
   enabled: true

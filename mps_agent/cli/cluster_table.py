@@ -11,7 +11,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from mps_agent.cli import tables
-from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.status import GroupStatus, State, booked_mib
 from mps_agent.model.text import listing, plain
 
 HEADINGS = ("NODE", "GROUP", "STATE", "GPU", "MPS", "PODS", "SHARES", "USED", "SM", "VERSION")
@@ -45,7 +45,7 @@ def _row(group: GroupStatus) -> Sequence[str]:
     listed = bool(group.reservation or (supervised and group.tenants_known))
     processes = [*group.clients, *group.other_processes]
     measured = supervised and group.usage_known
-    shares = _total(tenant.booked_mib or 0 for tenant in tenants) if listed else "?"
+    shares = str(booked_mib(tenants)) if listed else "?"
     used = _total(each.memory_mib for each in processes) if measured else "?"
     sm = _total(each.sm_percent for each in processes) if measured else "?"
     return (

@@ -4,9 +4,10 @@ Fields are only ever added, each with a default, so that old and new versions re
 other's files.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 from enum import Enum, StrEnum, auto
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -110,11 +111,28 @@ class TenantStatus(Struct, frozen=True):
     driver_limit_mib: Whole | None = None  # read back from the driver
     must_restart: bool = False  # it was hit by a FAULT, or has lost its server
     request_mib: Whole | None = None  # what the scheduler booked; `share` is the limit
+    claim: str | None = None  # under DRA: tenants that have the same one have one share together
 
     @property
     def booked_mib(self) -> int | None:
         """The request. An older agent gives none, and then the share stands for it."""
         return self.request_mib or self.share.memory_mib
+
+
+class Booking(Protocol):
+    """This is a tenant, as far as the scheduler's count of the GPU's memory goes."""
+
+    @property
+    def claim(self) -> str | None: ...
+
+    @property
+    def booked_mib(self) -> int | None: ...
+
+
+def booked_mib(tenants: Iterable[Booking]) -> int:
+    """Add up what the scheduler has booked for these tenants, with each claim once."""
+    by_share = {tenant.claim or n: tenant.booked_mib or 0 for n, tenant in enumerate(tenants)}
+    return sum(by_share.values())
 
 
 class Violation(Struct, frozen=True):

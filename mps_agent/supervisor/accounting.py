@@ -97,6 +97,7 @@ def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> Te
         driver_limit_mib=tenant.driver_limit_mib,
         must_restart=bool(use.cut_off) or any(client.pid in faulted for client in use.clients),
         request_mib=tenant.booked_mib,
+        claim=tenant.claim,
     )
 
 

@@ -1,10 +1,11 @@
 """This module finds what breaks a shared GPU's rules. The unknown is no violation."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest
-from mps_agent.model.status import ClientStatus, Violation, ViolationKind
+from mps_agent.model.status import ClientStatus, Violation, ViolationKind, booked_mib
 from mps_agent.model.text import count, listing
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.accounting import Account, TenantUsage, total
@@ -73,8 +74,12 @@ def violations(
     faulted: Collection[int] = (),
 ) -> Iterator[Violation]:
     servers = {pid for pid, info in sample.processes.items() if info.name.startswith(SERVER_NAME)}
+    by_claim = defaultdict(list)
+    for use in account.tenants:
+        by_claim[use.tenant.claim].append(use)
     for use in account.tenants:
         if use.tenant.mps:
+            yield from _over_share(use, by_claim[use.tenant.claim] if use.tenant.claim else [use])
             yield from _of_tenant(use, at_connect)
     for process in account.others:
         if process.pid in servers:
@@ -119,17 +124,25 @@ def _cut_off(account: Account, faulted: Collection[int]) -> Iterator[Violation]:
             yield _violation(ViolationKind.CUT_OFF, message, None, [process])
 
 
-def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:
+def _over_share(use: TenantUsage, sharers: Sequence[TenantUsage]) -> Iterator[Violation]:
+    """Judge a tenant together with all that have the same share, which under DRA can be several."""
     tenant = use.tenant
-    processes = use.clients + use.others
+    own = use.clients + use.others
+    processes = [process for each in sharers for process in each.clients + each.others]
     used = total(process.memory_mib for process in processes)
     allowed = tenant.share.memory_mib
-    if used and allowed and used > allowed:
+    if own and used and allowed and used > allowed:
+        others = f" with {count(len(sharers) - 1, 'other pod')} of its claim" if sharers[1:] else ""
         message = (
-            f"{tenant} uses {used} MiB in {len(processes)} of the GPU's processes, over its share "
-            f"of {allowed} MiB. MPS limits each process alone: divide the share, or ask for more."
+            f"{tenant}{others} uses {used} MiB in {len(processes)} of the GPU's processes, over "
+            f"its share of {allowed} MiB. MPS limits each process alone: divide the share, or ask "
+            "for more."
         )
-        yield _violation(ViolationKind.OVER_SHARE, message, tenant, processes)
+        yield _violation(ViolationKind.OVER_SHARE, message, tenant, own)
+
+
+def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:
+    tenant = use.tenant
     if use.others:
         message = (
             f"{tenant} uses the GPU outside MPS, without limits (pid {_pids(use.others)}). "
@@ -149,7 +162,7 @@ def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violat
 
 def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
     staying = [use.tenant for use in account.tenants if not use.tenant.leaving]
-    promised = sum(tenant.booked_mib or 0 for tenant in staying)
+    promised = booked_mib(staying)
     if promised > gpu.memory_mib:
         message = (
             f"the requests of {count(len(staying), 'pod')} add up to {promised} MiB, and the GPU "

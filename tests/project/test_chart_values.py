@@ -14,11 +14,12 @@ from testbed.node import CHART
 from testbed.webhook import one, pod_template, render, render_text
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-COMPONENTS = {"webhook": "webhook", "node": "node", "devicePlugin": "device-plugin"}
+COMPONENTS = {"webhook": "webhook", "node": "node", "devicePlugin": "device-plugin", "dra": "dra"}
 # Every render of these is the same, and has every part in it.
 ALL_PARTS = {
     "certificate.source": "certManager",
     "devicePlugin.enabled": True,
+    "dra.enabled": True,
     "networkPolicy.enabled": True,
     "monitoring.rules": True,
     "monitoring.serviceMonitor": True,
@@ -149,6 +150,7 @@ def test_reusing_the_releases_values_gives_the_new_ones_their_defaults(tmp_path,
     shutil.copy(release.chart() / "values.yaml", chart)
     # These two are off until the user asks for them.
     given = {"reservation.nodeCritical": True, "reservation.disruptionBudget": True}
+    given["dra.enabled"] = False
     assert render_with(given, chart=chart) == render_with(given)
 
 

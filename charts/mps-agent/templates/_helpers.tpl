@@ -147,7 +147,7 @@ pods/eviction: [create]
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). */}}
+{{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). RULES maps [GROUP:]RESOURCE to verbs. */}}
 {{- define "mps-agent.clusterRole" -}}
 {{- $ := first . -}}
 {{- $name := include "mps-agent.name" (list $ (index . 1)) -}}
@@ -159,7 +159,8 @@ metadata:
   {{- if eq (index . 1) "node" }}{{ include "mps-agent.keptForCsi" $ | nindent 2 }}{{ end }}
 rules:
   {{- range $resource, $verbs := last . }}
-  - {apiGroups: [""], resources: [{{ $resource }}], verbs: {{ toJson $verbs }}}
+  {{- $parts := splitList ":" (contains ":" $resource | ternary $resource (printf ":%s" $resource)) }}
+  - {apiGroups: [{{ first $parts | quote }}], resources: [{{ last $parts }}], verbs: {{ toJson $verbs }}}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -54,9 +54,12 @@ answer:
 {{- range $namespaces }}
 {{- include "mps-agent.access" (list $ "Role" . "operator" $operators $rules.request) }}
 {{- end }}
-{{- if .Values.devicePlugin.enabled }}
-{{- $plugin := dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list . "device-plugin")) }}
-{{- include "mps-agent.access" (list . "Role" $here "answers" (list $plugin) $rules.answer) }}
+{{- $agents := list }}
+{{- range $component, $on := dict "device-plugin" .Values.devicePlugin.enabled "dra" (.Values.dra).enabled }}
+{{- if $on }}{{ $agents = append $agents (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list $ $component))) }}{{ end }}
+{{- end }}
+{{- if $agents }}
+{{- include "mps-agent.access" (list . "Role" $here "answers" $agents $rules.answer) }}
 {{- end }}
 ---
 # RBAC cannot grant one annotation, and the right to patch a root pod's image is root on its node.

@@ -10,6 +10,9 @@
 {{- if .Values.devicePlugin.enabled }}
 {{- $_ := set $ports "device-plugin" (list (.Values.devicePlugin.env).MPS_AGENT_METRICS_PORT | compact) }}
 {{- end }}
+{{- if (.Values.dra).enabled }}
+{{- $_ := set $ports "dra" (list (.Values.dra.env).MPS_AGENT_METRICS_PORT | compact) }}
+{{- end }}
 {{- range $component, $listening := $ports }}
 ---
 apiVersion: networking.k8s.io/v1

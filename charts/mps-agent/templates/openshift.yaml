@@ -23,4 +23,5 @@ users:
   - system:serviceaccount:{{ .Values.kai.namespace }}:{{ .Values.kai.serviceAccount }}
   - system:serviceaccount:{{ .Release.Namespace }}:{{ include "mps-agent.name" (list . "node") }}
   - system:serviceaccount:{{ .Release.Namespace }}:{{ include "mps-agent.name" (list . "device-plugin") }}
+  - system:serviceaccount:{{ .Release.Namespace }}:{{ include "mps-agent.name" (list . "dra") }}
 {{- end }}

@@ -1,6 +1,6 @@
 """This module reads a ResourceClaim's allocation as shares. It does no I/O."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct, field
 
@@ -9,8 +9,9 @@ from mps_agent.k8s.pod import Container, Metadata, Pod
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import MIB, Limits, share
+from mps_agent.model.limits import MIB, Limits
 from mps_agent.model.text import listing
+from mps_agent.supervisor.desired import Desired
 
 MEMORY = "memory"
 THREADS = "threads"
@@ -72,20 +73,23 @@ def device_name(gpu: Gpu) -> str:
     return gpu.uuid.lower()
 
 
-def share_of(result: Result, gpu: Gpu) -> Limits:
+def share_of(result: Result, group: Desired) -> Limits:
     """Return what the scheduler has allocated. Without threads, they follow the memory."""
     if result.admin_access:
         raise AgentError("mps-agent gives no adminAccess. Ask for a share of the GPU instead.")
-    if MEMORY not in result.consumed_capacity:
+    consumed = result.consumed_capacity
+    if MEMORY not in consumed:
         raise AgentError(f"the scheduler has allocated no capacity. {GATE_CURE}")
-    mib = int(parse_quantity(result.consumed_capacity[MEMORY]) // MIB)
-    threads = int(parse_quantity(result.consumed_capacity.get(THREADS, "0")))
-    if not (0 < mib <= gpu.memory_mib and 0 <= threads <= 100):
+    total = group.gpu.memory_mib
+    mib = int((parse_quantity(consumed[MEMORY]) or 0) // MIB)
+    threads = int(parse_quantity(consumed.get(THREADS, "0")) or 0)
+    if not (0 < mib <= total and 0 <= threads <= 100):
         raise AgentError(
-            f"the claim has {mib} MiB and {threads} threads of {gpu}, which has "
-            f"{gpu.memory_mib} and 100. Delete the pod and its claim."
+            f"the claim has {mib} MiB and {threads} threads of {group.gpu}, which has {total} and "
+            "100. Delete the pod and its claim."
         )
-    return Limits(mib, threads or share(mib, gpu.memory_mib, gpu.memory_mib).thread_percentage)
+    part = group.share_of(threads, 100) if threads else group.share_of(mib, total)
+    return Limits(mib, part.thread_percentage)
 
 
 def claim_names(pod: Pod) -> dict[str, str]:
@@ -124,8 +128,4 @@ def refuse_several_shares(pod: Pod, claims: Mapping[str, Claim]) -> None:
 def _describe(results: Sequence[Result]) -> str:
     gpus = len({result.device for result in results})
     what = f"{gpus} GPUs" if gpus > 1 else f"{len(results)} shares of a GPU"
-    return f"{what} (requests {listing(_unique(result.request for result in results))})"
-
-
-def _unique(words: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(words))
+    return f"{what} (requests {listing(result.request for result in results)})"

@@ -113,7 +113,7 @@ class Preparer:
                     f"claim {claim} is allocated on {result.device}, which this node does not have "
                     "now. Look at `nvidia-smi -L`, or delete the pod and its claim."
                 )
-            shares[name] = group, share_of(result, group.gpu)
+            shares[name] = group, share_of(result, group)
         return shares
 
     def _write_spec(self, claim: Claim) -> dict[str, ContainerEdits]:

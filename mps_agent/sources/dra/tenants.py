@@ -64,7 +64,7 @@ class ClaimTenants:
             for result in claim.results.values():
                 with contextlib.suppress(AgentError):
                     if result.device == device_name(group.gpu):
-                        shares.append(share_of(result, group.gpu))
+                        shares.append(share_of(result, group))
         return shares
 
     def expect(self, claim: Claim) -> None:
@@ -131,5 +131,5 @@ class ClaimTenants:
         whole_pod = len({name for _, name, _ in here}) == 1
         for container, name, result in here[:1] if whole_pod else here:
             with contextlib.suppress(AgentError):  # such a claim is never prepared
-                tenant = as_tenant(pod, True, share_of(result, group.gpu), container, whole_pod)
+                tenant = as_tenant(pod, True, share_of(result, group), container, whole_pod)
                 yield replace(tenant, shares_shm=self._shared_shm, claim=name)

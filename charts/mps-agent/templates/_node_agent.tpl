@@ -1,0 +1,67 @@
+{{/*
+The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
+  root       $
+  component  its label, and its command
+  values     its section of the values
+  args       its own options
+  mounts     the node's directories that it needs: {NAME: {hostPath, mountPath, type, readOnly}}
+*/}}
+{{- define "mps-agent.nodeAgent" -}}
+{{- $ := .root -}}
+{{- $own := .values -}}
+{{- $mounts := merge (dict) .mounts -}}
+{{- $_ := set $mounts "root" (dict "hostPath" $.Values.root "type" "DirectoryOrCreate") -}}
+{{- if $.Values.enforcement.driverTotals }}{{ $_ = set $mounts "cgroups" (dict "hostPath" "/sys/fs/cgroup") }}{{ end -}}
+{{- with $own.driverDir }}{{ $_ = set $mounts "driver" (dict "hostPath" . "mountPath" "/usr/local/nvidia" "readOnly" true) }}{{ end -}}
+{{- $args := .args -}}
+{{- if $.Values.tenants.sharedShm }}{{ $args = append $args "--shared-shm" }}{{ end -}}
+{{- if $.Values.selinux.enabled }}{{ $args = append $args (printf "--selinux-label=%s" $.Values.selinux.label) }}{{ end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "mps-agent.metadata" (list $ .component) | nindent 2 }}
+spec:
+  updateStrategy: {type: {{ $own.updateStrategy }}}
+  selector:
+    matchLabels: {{- include "mps-agent.selector" .component | nindent 6 }}
+  template:
+    {{- $pod := dict "root" $ "component" .component "values" $own }}
+    {{- $_ = set $pod "nodeSelector" (merge (dict) $own.nodeSelector $.Values.nodeSelector) }}
+    {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
+    {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
+      {{- with $own.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      # The daemon and NVML name clients by their host pids.
+      hostPID: true
+      containers:
+        # No liveness probe: a restart kills every client, and the keeper replaces a hung agent.
+        - name: {{ .component }}
+          {{- include "mps-agent.container" $ | nindent 10 }}
+          command: [mps-agent, {{ .component }}]
+          args: {{ toJson $args }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root "NVIDIA_VISIBLE_DEVICES" "all" }}
+            {{- include "mps-agent.env" (list $defaults (include "mps-agent.enforcement" $ | fromYaml) $own.env) | trim | nindent 12 }}
+          resources: {{ toJson $own.resources }}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: {{ include "mps-agent.capabilities" $ }}}
+            {{- if $.Values.selinux.enabled }}
+            seLinuxOptions: {type: spc_t}
+            {{- end }}
+          volumeMounts:
+            {{- range $name, $mount := $mounts }}
+            - {name: {{ $name }}, mountPath: {{ .mountPath | default .hostPath | quote }}{{ if .readOnly }}, readOnly: true{{ end }}}
+            {{- end }}
+            {{- if $.Values.tenants.sharedShm }}
+            - {name: root, subPath: .shm, mountPath: /dev/shm}
+            {{- end }}
+      volumes:
+        {{- range $name, $mount := $mounts }}
+        - name: {{ $name }}
+          hostPath: {path: {{ quote .hostPath }}, type: {{ .type | default "Directory" }}}
+        {{- end }}
+{{- end }}
