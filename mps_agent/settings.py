@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
@@ -19,6 +20,7 @@ from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
 
 T = TypeVar("T")
 KAI_NAMESPACE = "kai-resource-reservation"
+SERVER_MIB = 64  # an MPS server takes about half of this
 _port = whole_number(1, 65535)
 
 
@@ -126,8 +128,27 @@ class AgentSettings(ServiceSettings):
         "`exclusive` shuts processes without MPS out.",
         "both",
     )
+    headroom: Setting[int | None] = Setting(
+        0, parsing.headroom, "SIZE|auto", "Memory to leave out of every share's total.", "both"
+    )
+    gpu_memory: Setting[int | None] = Setting(
+        None,
+        parsing.size_or_auto,
+        "SIZE|auto",
+        "Of a GPU that has none of its own. Default: the system's.",
+        "both",
+    )
     metrics_port = Setting(None, _port, "N", "Serve Prometheus metrics here.", "top")
     simulate = flag("Use a simulated GPU and MPS. Nothing real is limited.")
+
+    def sized(self, gpu: Gpu) -> Gpu:
+        """Return the GPU with the memory that shares are parts of."""
+        total = gpu.memory_mib if gpu.has_own_memory else self.gpu_memory or gpu.memory_mib
+        automatic = (gpu.reserved_mib or 0) + SERVER_MIB
+        headroom = automatic if self.headroom is None else self.headroom
+        if headroom >= total:
+            raise UsageError(f"a headroom of {headroom} MiB leaves nothing of {total}. Lower it.")
+        return replace(gpu, memory_mib=total - headroom, headroom_mib=headroom)
 
     def limits_on(self, gpu: Gpu) -> Limits:
         return LimitRequest(self.memory_limit, self.thread_percentage).on(gpu.memory_mib)

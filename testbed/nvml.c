@@ -5,8 +5,11 @@
  *   processes-N the same, for GPU N alone
  *   driver      its major version
  *   mode-N      GPU N's compute mode
+ *   cores       each GPU's CUDA cores; without the file, they are unknown
+ *   reserved    the MiB that the driver keeps of each GPU
+ *   xids-N      GPU N's Xid errors, one a line; append to it
  *   limits      written here, one a line: CGROUP SOFT HARD
- *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, processes, mode, limits)
+ *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, memory, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
  */
 #include <stdint.h>
@@ -15,7 +18,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
+enum { OK, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
 typedef struct { char uuid[96], name[96]; unsigned long long mib; int major, mig; } gpu;
 typedef struct { unsigned pid; unsigned long long bytes; unsigned gi, ci; } process;
 
@@ -101,7 +104,44 @@ int nvmlDeviceGetMemoryInfo(void *d, unsigned long long memory[3]) {
   GPU(d);
   memory[0] = memory[1] = g.mib << 20;
   memory[2] = 0;
+  return trouble("memory");
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *d, unsigned long long memory[5]) { /* the version comes first */
+  GPU(d);
+  memory[1] = g.mib << 20;
+  memory[2] = (unsigned long long)number("", "reserved") << 20;
+  return trouble("memory");
+}
+
+int nvmlDeviceGetNumGpuCores(void *d, unsigned *cores) { return (*cores = number("", "cores")) ? OK : NOT_SUPPORTED; }
+
+typedef struct { void *device; long read; } event_set;
+typedef struct { void *device; unsigned long long type, data; unsigned gi, ci; } event;
+
+static FILE *xids(void *device) {
+  char index[16];
+  snprintf(index, sizeof index, "%d", INDEX(device));
+  return file("xids-", index, "re");
+}
+
+int nvmlEventSetCreate(event_set **set) { return (*set = calloc(1, sizeof **set)) ? OK : NOT_SUPPORTED; }
+int nvmlEventSetFree(event_set *set) { free(set); return OK; }
+
+int nvmlDeviceRegisterEvents(void *d, unsigned long long types, event_set *set) {
+  FILE *f = xids(set->device = d);
+  if (f) fseek(f, 0, SEEK_END), set->read = ftell(f), fclose(f);
   return OK;
+}
+
+int nvmlEventSetWait_v2(event_set *set, event *out, unsigned ms) {
+  FILE *f = xids(set->device);
+  if (!f) return TIMEOUT;
+  *out = (event){set->device, 8};
+  int found = !fseek(f, set->read, SEEK_SET) && fscanf(f, "%llu", &out->data) == 1;
+  if (found) set->read = ftell(f);
+  fclose(f);
+  return found ? OK : TIMEOUT;
 }
 
 int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) {

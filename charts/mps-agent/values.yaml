@@ -47,6 +47,9 @@ tenants:
   threadLimit: true
   # Lets each pod use this multiple of its share of the threads. At least 1.
   threadFactor: 1
+  # Memory to leave out of each GPU's total, so that shares that add up to 100% fit beside what the
+  # driver reserves: a size such as 512M, or auto. A fraction then gives a little less.
+  headroom: ""
   # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
   # A pod overrides it with the annotation mps-agent.io/shared-shm.
   sharedShm: false

@@ -4,7 +4,8 @@ import itertools
 import re
 
 from mps_agent.model.limits import PRIORITIES, Limits
-from mps_agent.mps.control import is_sendable, split_replies
+from mps_agent.mps.control import is_sendable
+from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
 from mps_agent.mps.protocol import ACTIVE, FAULT, INITIALIZING
 from mps_agent.mps.text_protocol import TextProtocol
 
@@ -29,13 +30,16 @@ class Pipe:
     async def ask(self, *commands, deadline=None):
         assert all(map(is_sendable, commands))
         assert all(re.fullmatch(r"[a-z_]+( [0-9]+)*( [1-9][0-9]*M)?", each) for each in commands)
-        markers = [f"agent-mark-9d41c7-{number}" for number in range(len(commands) + 1)]
         sent = [next(self._replies) for _ in commands]
-        echoes = [f'Unknown command "{marker}"\n' for marker in markers]
-        output = "\n".join(echo + reply for echo, reply in zip(echoes, [*sent, ""], strict=True))
-        assert split_replies(output[:-2], markers) is None
-        replies = split_replies(output, markers)
-        assert replies == [each.strip() for each in sent]
+        for framing in FRAMINGS:
+            numbers = range(FIRST_NUMBER, FIRST_NUMBER + len(commands) + 1)
+            output = "\n".join(
+                f"{framing.reply.format(number)}\n{reply}"
+                for number, reply in zip(numbers, [*sent, ""], strict=True)
+            )
+            assert framing.replies(output[:-2], len(commands), FIRST_NUMBER) is None
+            replies = framing.replies(output, len(commands), FIRST_NUMBER)
+            assert replies == [each.strip() for each in sent]
         return replies
 
 

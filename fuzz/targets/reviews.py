@@ -8,7 +8,8 @@ import jsonpatch
 import msgspec
 
 from mps_agent.k8s import names
-from mps_agent.k8s.pod import Pod, PodList
+from mps_agent.k8s.api import Page
+from mps_agent.k8s.pod import Pod
 from mps_agent.settings import WebhookSettings
 from mps_agent.webhook.request import BadReview, count_tokens, read_request
 from mps_agent.webhook.review import REQUIRED_PATH, Reviewer
@@ -29,7 +30,7 @@ class Api:
 
     async def list_pods(self, path, **query):
         found = [self._reservation] if query["labelSelector"].endswith("=g") else []
-        return msgspec.convert({"metadata": {}, "items": found}, PodList)
+        return msgspec.convert({"metadata": {}, "items": found}, Page[Pod])
 
     async def get_pod(self, namespace, name):
         return self._reservation

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.k8s import names
+from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus
 from mps_agent.supervisor.desired import Tenant
@@ -48,6 +49,8 @@ def notices(
                 f"its server. {cure}, or use driver 580 or later."
             )
             yield Notice(tenant.uid, "MpsNeedsSharedShm", message)
+        if why := too_few_sms(tenant.share.thread_percentage, status.gpu.sms):
+            yield Notice(tenant.uid, "MpsTooFewThreads", why)
         if tenant.uid in waiting or (
             one_uid_at_a_time and tenant.run_as_user not in (None, first_user)
         ):

@@ -24,6 +24,7 @@ from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import SHM_MOUNT, node_shm
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import State
 from mps_agent.rundir.gate import gate_blocker
 from mps_agent.rundir.lock import make_shared
@@ -32,7 +33,7 @@ from mps_agent.settings import NodeAgentSettings, ReserveSettings
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.manager import Backend, GroupManager
-from mps_agent.supervisor.plan import Plan, as_configured, make_plan
+from mps_agent.supervisor.plan import Plan, as_configured, follow_the_bus, make_plan
 
 UNHEALTHY_AFTER = 5.0  # a pod that is admitted while its device is unhealthy can fail for good
 
@@ -92,6 +93,7 @@ class NodeAgent:
 
                 serve_group_metrics(self._settings, self._settings.metrics_port, self.tasks)
             add(self._manager.start(plan.desired()))
+            late_gpus.keep("looking for new GPUs", lambda: follow_the_bus(lambda: plan))
             late_gpus.keep("adding GPUs", lambda: add_late_gpus(plan))
 
         if self._shm:
@@ -107,6 +109,8 @@ class NodeAgent:
     def is_healthy(self, group: Group) -> bool:
         """Say whether a group should get new tenants. Ask at least once a second."""
         uuid = group.desired.gpu.uuid
+        if group.status.reason_code == Code.GPU_UNHEALTHY:
+            return False
         if group.status.state in (State.STARTING, State.READY, State.DEGRADED):
             self._up_at[uuid] = clock()
         return clock() - self._up_at.get(uuid, -math.inf) < UNHEALTHY_AFTER

@@ -43,7 +43,7 @@ def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
             leaf = Path(directory, "container")  # where crun puts the processes
             found[at.container_id] = leaf if leaf.is_dir() else Path(directory)
             children.clear()
-        elif at.pod_uid != pod_uid if at else directory != str(root) and "kube" not in directory:
+        elif at and at.pod_uid != pod_uid:
             children.clear()
     return found
 

@@ -21,6 +21,8 @@ class EventCode(StrEnum):
     AGENT_RESTARTED = "AgentRestarted"
     HAND_OVER_FAILED = "HandOverFailed"
     SERVER_LOST = "ServerLost"
+    CLIENT_REFUSED = "ClientRefused"
+    XID = "Xid"
     LIMIT_REPAIRED = "LimitRepaired"
     LIMITS_CHANGED = "LimitsChanged"
     START_REQUESTED = "StartRequested"

@@ -6,6 +6,30 @@ from msgspec import Meta, Struct
 
 from mps_agent.model.status import GpuStatus, driver_major
 
+MIN_SMS = 2  # with a share that is worth less, CUDA reports all devices as busy
+
+
+def least_threads(sms: int | None) -> int:
+    """Return the smallest thread percentage that CUDA works with."""
+    return min(100, -(-100 * MIN_SMS // sms)) if sms else 1
+
+
+def too_few_sms(threads: int | None, sms: int | None) -> str | None:
+    """Say why CUDA will fail under this thread percentage, or return None if it should work."""
+    if not (threads and sms and threads < least_threads(sms)):
+        return None
+    return (
+        f"{threads}% of this GPU's {sms} SMs is less than {MIN_SMS} SMs, so CUDA will probably "
+        f"report it as busy. Give at least {least_threads(sms)}%."
+    )
+
+
+def no_memory_limits(driver_version: str | None) -> str:
+    return (
+        f"driver {driver_version or 'of unknown version'} has no MPS memory limits, so a share of "
+        "memory would not hold. Use driver 495 or later"
+    )
+
 
 class Gpu(Struct, frozen=True):
     """This is what NVML says of a GPU when it is found."""
@@ -15,16 +39,33 @@ class Gpu(Struct, frozen=True):
     name: str
     memory_mib: int
     driver_version: str | None
-    compute_capability: tuple[int, int]
+    compute_capability: tuple[int, int] | None
     mig: bool = False
     simulated: bool = False
     minor: int | None = None  # the N of /dev/nvidiaN
+    reserved_mib: int | None = None  # what the driver and the firmware keep for themselves
+    headroom_mib: int = 0  # by which `memory_mib` is less than the GPU's total
+    has_own_memory: bool = True  # otherwise it uses the system's
+    sms: int | None = None
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
 
     def status(self) -> GpuStatus:
-        return GpuStatus(self.uuid, self.name, self.memory_mib, self.driver_version)
+        return GpuStatus(
+            uuid=self.uuid,
+            name=self.name,
+            memory_mib=self.memory_mib,
+            driver_version=self.driver_version,
+            usable_mib=self.usable_mib,
+            headroom_mib=self.headroom_mib,
+            sms=self.sms,
+        )
+
+    @property
+    def usable_mib(self) -> int | None:
+        total = self.memory_mib + self.headroom_mib
+        return None if self.reserved_mib is None else max(0, total - self.reserved_mib)
 
     @property
     def driver_major(self) -> int | None:
@@ -33,7 +74,7 @@ class Gpu(Struct, frozen=True):
     @property
     def blocker(self) -> str | None:
         """Why MPS cannot enforce limits on this GPU, or None if it can."""
-        if self.compute_capability < (7, 0):
+        if self.compute_capability and self.compute_capability < (7, 0):
             major, minor = self.compute_capability
             return (
                 f"{self} has compute capability {major}.{minor}, and MPS limits need 7.0. "

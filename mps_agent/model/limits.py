@@ -84,13 +84,24 @@ def lowest(limits: Sequence[Limits]) -> Limits:
     )
 
 
-def share(numerator: int, denominator: int, total_mib: int, thread_factor: float = 1) -> Limits:
-    """Return a part of a GPU, rounded down so that shares that fit never exceed it.
+class ThreadRule(Struct, frozen=True):
+    """This rule gives the thread percentage for a part of a GPU."""
 
-    The threads are multiplied by the factor, which counts to two decimals.
-    """
-    threads = round(100 * thread_factor) * numerator // denominator
-    return Limits(total_mib * numerator // denominator, min(100, max(1, threads)))
+    factor: float = 1  # it counts to two decimals
+    least: int = 1
+
+    def percentage(self, numerator: int, denominator: int) -> int:
+        return min(100, max(self.least, round(100 * self.factor) * numerator // denominator))
+
+
+PLAIN_THREADS = ThreadRule()
+
+
+def share(
+    numerator: int, denominator: int, total_mib: int, threads: ThreadRule = PLAIN_THREADS
+) -> Limits:
+    """Return a part of a GPU, rounded down so that shares that fit never exceed it."""
+    return Limits(total_mib * numerator // denominator, threads.percentage(numerator, denominator))
 
 
 class MemoryLimit(Struct, frozen=True):

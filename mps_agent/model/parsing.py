@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import PRIORITIES, is_none
+from mps_agent.model.limits import PRIORITIES, is_none, parse_memory
 from mps_agent.model.text import listing
 
 T = TypeVar("T")
@@ -48,6 +48,20 @@ def seconds(least: float = 0) -> Callable[[str], float]:
     return parse
 
 
+def size_or_auto(text: str) -> int | None:
+    """Read a size in MiB. None is `auto`."""
+    if text.strip().lower() == "auto":
+        return None
+    size = parse_memory(text)
+    if size.of_gpu:
+        raise UsageError(f"{text!r} is a share. Write a size, such as 512M.")
+    return size.numerator // size.denominator
+
+
+def headroom(text: str) -> int | None:
+    return 0 if text.strip().lower() in ("0", "none") else size_or_auto(text)
+
+
 def factor(text: str) -> float:
     """Read a thread factor. At 100 even a share of 1% has every thread, so more is the same."""
     digits = text.strip()
@@ -82,6 +96,13 @@ def gpu(text: str) -> int | str:
     if match := re.fullmatch(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-z]+)+)|gpu-([-\w]+)", text.lower()):
         return f"GPU-{match[1] or match[2]}"
     raise UsageError(f"{text!r} is not a GPU's index or UUID. `nvidia-smi -L` lists them.")
+
+
+def could_be_a_gpu(name: int | str) -> bool:
+    """Say whether a GPU of this index or UUID could appear, where there is none now."""
+    if isinstance(name, int):
+        return name < 256
+    return bool(re.fullmatch(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name))
 
 
 def gpus(words: list[str]) -> list[int | str]:

@@ -33,6 +33,8 @@ class Code(StrEnum):
     SERVER_FAILED = "ServerFailed"
     SERVER_ORPHANED = "ServerOrphaned"
     GPU_FAULT = "GpuFault"
+    GPU_UNHEALTHY = "GpuUnhealthy"
+    NO_MEMORY_LIMITS = "NoMemoryLimits"
     UID_WAITING = "UidWaiting"
     SETTING_COMPUTE_MODE = "SettingComputeMode"
     COMPUTE_MODE_FAILED = "ComputeModeFailed"

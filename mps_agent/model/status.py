@@ -63,6 +63,9 @@ class GpuStatus(Struct, frozen=True):
     name: str | None = None
     memory_mib: Whole | None = None
     driver_version: str | None = None
+    usable_mib: Whole | None = None  # its total, less what the driver reserves
+    headroom_mib: Whole = 0  # left out of `memory_mib`, which shares are parts of
+    sms: Whole | None = None
 
 
 class ServerStatus(Struct, frozen=True):
@@ -165,6 +168,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     source: str | None = None  # the command that supervises it
     probe_seconds: float | None = None
     multi_user: bool = False
+    has_memory_limits: bool = True
     restarts: Whole = 0
     restart_causes: dict[str, Whole] = {}
     event_counts: dict[str, Whole] = {}  # by code, over all of the group's agents
@@ -183,6 +187,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     violations: list[Violation] = []
     waiting_clients: list[Whole] = []  # held up by another uid's server
     tenants: list[TenantStatus] = []
+    shortfall_mib: Whole = 0  # by which the tenants' requests exceed the usable memory
     tenants_known: bool | None = None  # None where limits do not follow tenants
     # Only in `status --cluster`:
     node: str | None = None
@@ -213,6 +218,11 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     def because(self, state: State, code: str, reason: str) -> "GroupStatus":
         """Return this status with another state and reason."""
         return replace(self, state=state, reason_code=code, reason=reason)
+
+
+def driver_has_memory_limits(version: str | None) -> bool:
+    """Say whether a driver is from CUDA 11.5 on. An unknown one counts as new."""
+    return (driver_major(version) or 495) >= 495
 
 
 def driver_major(version: str | None) -> int | None:

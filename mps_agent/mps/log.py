@@ -16,19 +16,22 @@ from msgspec import Struct
 from mps_agent.linux import files
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.text import plain
-from mps_agent.mps.control import MARKER
+from mps_agent.mps import framing
+from mps_agent.mps.failures import cause_of
 
 MAX_BYTES = 1 << 20
 OLDER_MAX_BYTES = 1 << 18
 SPARE_BYTES = 1 << 15
 MAX_NOTES = 1000
+_IN_EVERY_PROBE = b"get_server_list"
 
-PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+ +[0-9]+\] "
+PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+(?: [A-Za-z]+)? +[0-9]+\] "  # the tag can be two words
 _NOISE = re.compile(
     rf"^{PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
-    rf"|Cmd: ?(?:{MARKER}|get_|set_\w*(?:mem_limit|thread_percentage|client_priority)).*"
-    rf'|Unknown command "(?:{MARKER}.*|get_server_status)"'
+    r"|Cmd: ?(?:get_|set_\w*(?:mem_limit|thread_percentage|client_priority)).*"
+    rf'|{framing.NOISE}|Unknown command "get_server_status"'
+    r"|Active Threads Percentage set to .*|Device pinned memory limit for device .* set to .*"
     r"|No default pinned memory limit.*|Server [0-9]+ is <busy>"
     r"|[.0-9]*[MG]?|ACTIVE|INITIALIZING|FAULT) *\n|^\n",
     re.MULTILINE,
@@ -61,7 +64,13 @@ class ClientHit(Struct, frozen=True):
     pid: int
 
 
-Note = ServerFailed | ClientQueued | GpuFault | ClientHit
+class ClientRefused(Struct, frozen=True):
+    """The log says that the server has turned a client away."""
+
+    text: str
+
+
+Note = ServerFailed | ClientQueued | GpuFault | ClientHit | ClientRefused
 
 
 def without_noise(text: str) -> str:
@@ -93,14 +102,18 @@ class NoteReader:
         elif match := re.match(r"Status of client \{([0-9]{1,9}), [0-9]+\} is (IN)?ACTIVE", line):
             self._in_fault = self._in_fault and bool(match[2])
             return ClientHit(int(match[1])) if self._in_fault else None
-        elif match := re.match(r"Failed to start ?: (.+)", line):
-            self._cause = match[1]
+        elif cause := cause_of(line):
+            self._cause = self._cause or cause  # later lines tell what followed from it
+        elif match := re.match(r"Failed to accept new client\. (.+)", line):
+            return ClientRefused(match[1])
         elif line.startswith("Failed to start server"):
             self._cause = line
             return ServerFailed(line)
         elif match := re.match(r"Server [0-9]+ (exited with status (?!0$).+)", line):
             silent = f"it {match[1]}; check that nvidia-cuda-mps-server can load libcuda.so.1"
-            return ServerFailed(self._cause or silent)
+            cause = self._cause or silent
+            self._cause = ""
+            return ServerFailed(cause)
         elif match := re.match(
             r"NEW CLIENT ([0-9]{1,9}) from user ([0-9]{1,10}): Server is not", line
         ):
@@ -157,7 +170,7 @@ class DaemonLog:
         with contextlib.suppress(OSError):
             fd = self._open(self._paths.log, os.O_NOFOLLOW)
             start = max(0, self._offset - MAX_BYTES)
-            self._offset = start + max(0, os.pread(fd, MAX_BYTES, start).rfind(MARKER.encode()))
+            self._offset = start + max(0, os.pread(fd, MAX_BYTES, start).rfind(_IN_EVERY_PROBE))
             self.read()
 
     def notes(self) -> list[Note]:

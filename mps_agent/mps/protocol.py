@@ -46,6 +46,7 @@ class Reading(Struct, frozen=True):
     servers: tuple[Server, ...] = ()
     repaired: tuple[str, ...] = ()  # who had drifted, and to what
     priority: str | None = None  # for new clients
+    has_memory_limits: bool = True  # whether the daemon knows the command
 
     @property
     def in_force(self) -> Limits:

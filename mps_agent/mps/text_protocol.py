@@ -152,4 +152,6 @@ def interpret(
             clients = known[pid].clients  # a busy server says nothing, which is not "none"
         servers.append(Server(pid, state, limits, clients, reports))
     priority = {"0": PRIORITIES[0], "1": PRIORITIES[1]}.get(replies[None].get("priority", ""))
-    return Reading(wanted, after[None] or Limits(), tuple(servers), tuple(repaired), priority)
+    has_limits = not replies[None]["memory"].startswith("Unknown command")
+    defaults = after[None] or Limits()
+    return Reading(wanted, defaults, tuple(servers), tuple(repaired), priority, has_limits)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from mps_agent.model.errors import AgentError
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu, Usage
 
 EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
@@ -10,6 +10,14 @@ EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
 
 class Unsupported(AgentError):
     """This driver lacks the call, so asking again is pointless."""
+
+
+class GpuLost(AgentError):
+    """The GPU has left the bus, or needs a reset."""
+
+
+class NoSuchGpu(UsageError):
+    """NVML knows no GPU of this index or UUID."""
 
 
 class Gpus(Protocol):
@@ -20,10 +28,15 @@ class Gpus(Protocol):
 
     def count(self) -> int: ...
 
+    def uuid(self, index: int) -> str: ...
+
     def describe(self, which: int | str) -> Gpu:
         """Read a GPU by its index or UUID."""
 
     def usage(self, uuid: str) -> Usage: ...
+
+    def xids(self, uuid: str) -> list[int]:
+        """Return the Xid errors that the driver has reported for a GPU since the last call."""
 
     def compute_mode(self, uuid: str) -> int: ...
 

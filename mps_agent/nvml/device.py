@@ -1,7 +1,8 @@
 """This module gives a group its GPU, and never waits for the driver beyond a deadline."""
 
+import contextlib
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,11 +13,13 @@ from mps_agent.linux.processinfo import ProcessInfo, process_info
 from mps_agent.linux.waiting import SingleFlight
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Usage
-from mps_agent.nvml.api import Gpus
+from mps_agent.nvml.api import GpuLost, Gpus, NoSuchGpu
 from mps_agent.nvml.compute_mode import ComputeMode
 
 DEADLINE = 2.0
 RELEASE_DEADLINE = 10.0
+REOPEN_AFTER = 30.0
+_GONE = (GpuLost, NoSuchGpu)
 
 
 class Sample(Struct, frozen=True):
@@ -25,6 +28,8 @@ class Sample(Struct, frozen=True):
     usage: Usage | None = None  # None is unknown, which never means unused
     processes: dict[int, ProcessInfo] = {}
     taken_at: float = 0.0
+    xids: Sequence[int] = ()  # since the last sample
+    lost: str | None = None  # why NVML has no GPU to ask
 
 
 class Device:
@@ -37,6 +42,7 @@ class Device:
         self._failure_log = FailureLog(log, "reading the GPU's processes")
         self._samples = SingleFlight()
         self._changes = SingleFlight()
+        self._lost_since: float | None = None
 
     async def sample(self, also: Collection[int], last: Sample) -> Sample:
         """List the GPU's processes. Those in `also` are identified even if NVML omits them."""
@@ -78,10 +84,22 @@ class Device:
     def _take(self, also: Collection[int], last: Sample) -> tuple[Sample, AgentError | None]:
         now = time.monotonic()
         usage = failure = None
+        xids: list[int] = []
+        with contextlib.suppress(AgentError):  # the next call tells what matters
+            self._start_nvml_anew_if_due(now)
+            xids = self._gpus.xids(self._uuid)
         try:
             usage = self._gpus.usage(self._uuid)
         except AgentError as error:
             failure = error
+        lost = str(failure).partition(". ")[0].rstrip(".") if isinstance(failure, _GONE) else None
+        self._lost_since = (self._lost_since or now) if lost else None
         pids = {*also, *usage.mps_clients, *usage.others} if usage else also
         found = {pid: info for pid in pids if (info := process_info(pid, last.processes.get(pid)))}
-        return Sample(usage, found, now), failure
+        return Sample(usage, found, now, xids, lost), failure
+
+    def _start_nvml_anew_if_due(self, now: float) -> None:
+        """NVML goes on calling a GPU lost until the library is started again."""
+        if self._lost_since and now - self._lost_since > REOPEN_AFTER:
+            self._lost_since = now
+            self._gpus.release(self._uuid)

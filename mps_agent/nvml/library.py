@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import psutil
 import pynvml
 
-from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.model.limits import MIB
-from mps_agent.nvml.api import Unsupported
+from mps_agent.nvml.api import GpuLost, NoSuchGpu, Unsupported
 
 T = TypeVar("T")
 _START_FAILURES = {
@@ -31,6 +32,8 @@ _START_FAILURES = {
 }
 _MISSING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _UNKNOWN = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_MAX_XIDS = 100  # in one sample
 _SM_WINDOW = 3.0
 
 
@@ -41,26 +44,52 @@ class Nvml:
         self._idle = threading.Condition()
         self._calls = 0
         self._started = False
+        self._bus: list[str] = []
         self._indexes: dict[str, int] = {}
+        self._event_sets: dict[str, Any] = {}  # by UUID; None where the GPU reports no Xids
 
     def count(self) -> int:
+        if self._started and self._bus != _gpus_on_the_bus():
+            self.release("")  # the library lists the GPUs only as it starts
         with self._session():
             return int(pynvml.nvmlDeviceGetCount())
 
+    def uuid(self, index: int) -> str:
+        with self._device(index) as device:
+            return str(pynvml.nvmlDeviceGetUUID(device))
+
     def describe(self, which: int | str) -> Gpu:
         with self._device(which) as device:
+            memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device)
+            capability = _if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, device)
             gpu = Gpu(
                 index=which if isinstance(which, int) else pynvml.nvmlDeviceGetIndex(device),
                 uuid=pynvml.nvmlDeviceGetUUID(device),
-                name=pynvml.nvmlDeviceGetName(device),
-                memory_mib=pynvml.nvmlDeviceGetMemoryInfo(device).total // MIB,
+                name=_if_supported(pynvml.nvmlDeviceGetName, device) or "unnamed",
+                memory_mib=(memory.total if memory else psutil.virtual_memory().total) // MIB,
                 driver_version=_driver_version(),
-                compute_capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(device)),
+                compute_capability=capability and tuple(capability),
                 mig=_in_mig_mode(device),
                 minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, device),
+                reserved_mib=_if_known(_reserved_mib, device),
+                has_own_memory=memory is not None,
+                sms=_sms(_if_known(pynvml.nvmlDeviceGetNumGpuCores, device), capability),
             )
         self._indexes[gpu.uuid] = gpu.index
         return gpu
+
+    def xids(self, uuid: str) -> list[int]:
+        with self._device(uuid) as device:
+            if uuid not in self._event_sets:
+                self._event_sets[uuid] = _if_supported(_listen_for_xids, device)
+            found: list[int] = []
+            while self._event_sets[uuid] and len(found) < _MAX_XIDS:
+                try:
+                    event = pynvml.nvmlEventSetWait_v2(self._event_sets[uuid], 0)
+                except pynvml.NVMLError:  # a time-out, or a loss that the next call reports
+                    break
+                found.append(int(event.eventData))
+            return found
 
     def usage(self, uuid: str) -> Usage:
         with self._device(uuid) as device:
@@ -97,6 +126,9 @@ class Nvml:
                 raise AgentError("an NVML call hangs, so the agent still has the GPU open.")
             if self._started:
                 self._started = False
+                while self._event_sets:
+                    if events := self._event_sets.popitem()[1]:
+                        _if_known(pynvml.nvmlEventSetFree, events)
                 with contextlib.suppress(pynvml.NVMLError):
                     pynvml.nvmlShutdown()
 
@@ -105,6 +137,7 @@ class Nvml:
         try:
             with self._idle:
                 if not self._started:
+                    self._bus = _gpus_on_the_bus()
                     pynvml.nvmlInit()
                     self._started = True
                 self._calls += 1
@@ -127,9 +160,11 @@ class Nvml:
                 yield device
             except pynvml.NVMLError as error:
                 if device is None and error.value in _UNKNOWN:
-                    raise UsageError(
+                    raise NoSuchGpu(
                         f"there is no GPU {which}. `nvidia-smi -L` lists them."
                     ) from error
+                if error.value in _LOST:
+                    raise GpuLost(f"NVML cannot {doing} GPU {which}: {error}.") from error
                 denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION
                 cure = "It takes root with CAP_SYS_ADMIN." if denied else "Check `nvidia-smi`."
                 kind = Unsupported if error.value in _MISSING else AgentError
@@ -171,13 +206,46 @@ def _driver_version() -> str | None:
         return None
 
 
-def _in_mig_mode(device: Any) -> bool:
+def _if_supported(call: Callable[[Any], T], device: Any) -> T | None:
+    """Make a call that some GPUs or drivers lack. Any other failure is raised."""
     try:
-        return bool(pynvml.nvmlDeviceGetMigMode(device)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+        return call(device)
     except pynvml.NVMLError as error:
         if error.value in _MISSING:
-            return False
+            return None
         raise
+
+
+def _in_mig_mode(device: Any) -> bool:
+    modes = _if_supported(pynvml.nvmlDeviceGetMigMode, device)
+    return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _reserved_mib(device: Any) -> int:
+    return -(-int(pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2).reserved) // MIB)
+
+
+def _sms(cores: int | None, capability: tuple[int, int] | None) -> int | None:
+    """Work out the SMs, which NVML does not give for a whole GPU."""
+    if not (cores and capability):
+        return None
+    return cores // (64 if tuple(capability) <= (8, 0) else 128) or None
+
+
+def _listen_for_xids(device: Any) -> Any:
+    events = pynvml.nvmlEventSetCreate()
+    try:
+        pynvml.nvmlDeviceRegisterEvents(device, pynvml.nvmlEventTypeXidCriticalError, events)
+    except pynvml.NVMLError:
+        _if_known(pynvml.nvmlEventSetFree, events)
+        raise
+    return events
+
+
+def _gpus_on_the_bus() -> list[str]:
+    with contextlib.suppress(OSError):
+        return sorted(os.listdir("/proc/driver/nvidia/gpus"))
+    return []
 
 
 def _memory(processes: list[Any]) -> dict[int, int | None]:

@@ -10,9 +10,16 @@ from msgspec import Struct
 
 from mps_agent.linux.documents import BadFile, read_document
 from mps_agent.linux.files import is_listening, socket_inode
+from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, lowest
 from mps_agent.model.paths import CEILING_FILE
-from mps_agent.model.status import STALE_AFTER, Gate, GroupStatus, Timestamp
+from mps_agent.model.status import (
+    STALE_AFTER,
+    Gate,
+    GroupStatus,
+    Timestamp,
+    driver_has_memory_limits,
+)
 from mps_agent.rundir.heartbeat import heartbeat_age
 
 
@@ -28,6 +35,7 @@ class Ceiling(Struct, frozen=True):
     reason: str = ""
     gpu_memory_mib: int | None = None
     limits: Limits = Limits()  # in force
+    has_memory_limits: bool = True
     # For `doctor` in a client's container:
     driver_version: str | None = None
     busy_uid: int | None = None  # the only one that is served just now
@@ -45,6 +53,7 @@ class Ceiling(Struct, frozen=True):
             reason=status.reason,
             gpu_memory_mib=status.gpu.memory_mib,
             limits=status.limits,
+            has_memory_limits=status.has_memory_limits,
             driver_version=status.gpu.driver_version,
             busy_uid=status.servers[0].uid if one_uid else None,
             shm=shm,
@@ -77,6 +86,10 @@ def gate_blocker(pipe: Path, share: Limits, for_tenant: bool = True) -> str | No
     ceiling = read_ceiling(pipe)
     if not ceiling.open:
         return ceiling.reason
+    # An older agent gives only the driver's version.
+    limits_memory = ceiling.has_memory_limits and driver_has_memory_limits(ceiling.driver_version)
+    if share.memory_mib and not limits_memory:
+        return no_memory_limits(ceiling.driver_version)
     if for_tenant and ceiling.awaits_tenants:
         return "the agent has not set the ceiling for this pod yet"
     if not ceiling.limits.covers(lowest([share, Limits(ceiling.gpu_memory_mib)])):

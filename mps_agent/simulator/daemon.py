@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 SERVER_OVERRIDE = "CUDA_SIMULATED_MPS_SERVER"  # lets a test supply a server that misbehaves
+UNKNOWN_WORD = "CUDA_SIMULATED_UNKNOWN_WORD"  # `silent` or `stop`, as a newer daemon might
 
 
 def log(text: str) -> None:
@@ -102,6 +103,10 @@ class Daemon:
         if peer is self.front_end:
             log(f"Cmd:{line}")
             reply = self.command(*line.split()) if line.split() else ""
+            if reply.startswith("Unknown command") and UNKNOWN_WORD in os.environ:
+                if os.environ[UNKNOWN_WORD] == "stop":
+                    return False
+                reply = ""
             for each in reply.splitlines():
                 log(each)
             peer.sendall(f"{reply}\n\0\n".lstrip("\n").encode())

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.linux.procfs import Identity
-from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.mps.programs import Programs
-from mps_agent.nvml.api import Unsupported
+from mps_agent.nvml.api import NoSuchGpu, Unsupported
 
 HERE = Path(__file__).parent
 PROGRAMS = Programs((sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE))
@@ -58,6 +58,7 @@ class SimulatedGpus:
                 None,
                 (7, 5),
                 simulated=True,
+                sms=40,
             )
             for i in range(number)
         ]
@@ -66,11 +67,17 @@ class SimulatedGpus:
     def count(self) -> int:
         return len(self._gpus)
 
+    def uuid(self, index: int) -> str:
+        return self.describe(index).uuid
+
+    def xids(self, uuid: str) -> list[int]:
+        return []
+
     def describe(self, which: int | str) -> Gpu:
         for gpu in self._gpus:
             if which in (gpu.index, gpu.uuid):
                 return gpu
-        raise UsageError(f"there is no simulated GPU {which}. Add more with --simulated-gpus.")
+        raise NoSuchGpu(f"there is no simulated GPU {which}. Add more with --simulated-gpus.")
 
     def usage(self, uuid: str) -> Usage:
         try:

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import Limits, share
+from mps_agent.model.gpu import Gpu, least_threads
+from mps_agent.model.limits import Limits, ThreadRule, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Reason
 from mps_agent.settings import AgentSettings
@@ -59,9 +59,13 @@ class Desired(Struct, frozen=True):
     pending: str | None = None  # a change that waits for the clients to leave
     thread_factor: float = 1
 
+    @property
+    def thread_rule(self) -> ThreadRule:
+        return ThreadRule(self.thread_factor, least_threads(self.gpu.sms))
+
     def share_of(self, numerator: int, denominator: int) -> Limits:
         """Return what a tenant gets for a part of this GPU."""
-        return share(numerator, denominator, self.gpu.memory_mib, self.thread_factor)
+        return share(numerator, denominator, self.gpu.memory_mib, self.thread_rule)
 
     @property
     def paths(self) -> GroupPaths:

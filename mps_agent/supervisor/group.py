@@ -15,7 +15,15 @@ from mps_agent.linux.tasks import Tasks
 from mps_agent.linux.waiting import Changes, clock, within
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import EventCode
-from mps_agent.model.status import HEARTBEAT_INTERVAL, Gate, GroupStatus, State
+from mps_agent.model.gpu import too_few_sms
+from mps_agent.model.reasons import Code
+from mps_agent.model.status import (
+    HEARTBEAT_INTERVAL,
+    Gate,
+    GroupStatus,
+    State,
+    driver_has_memory_limits,
+)
 from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device
 from mps_agent.rundir.admin import Progress, Request
@@ -76,6 +84,7 @@ class Group:
 
         simulated = "SIMULATED " if desired.gpu.simulated else ""
         log.info("supervising %s%s in %s", simulated, desired.gpu, directory.paths.directory)
+        self._warn_of_few_threads(desired, None)
         if interrupted:
             how = os.environ.get(LAST_END, "ended without stopping the group")
             message = f"the last agent {how}; version {__version__} takes over what it left running"
@@ -90,6 +99,7 @@ class Group:
     def update(self, desired: Desired) -> None:
         """Change what is wanted. The name and the GPU must stay the same."""
         if desired != self.desired:
+            self._warn_of_few_threads(desired, self.desired)
             self.desired = desired
             self._directory.overrides = self._directory.overrides.under(desired.limits)
             self._reconcile()
@@ -153,6 +163,11 @@ class Group:
         self._directory.release()
         return restored
 
+    def _warn_of_few_threads(self, desired: Desired, before: Desired | None) -> None:
+        why = too_few_sms(desired.limits.thread_percentage, desired.gpu.sms)
+        if why and (before is None or before.limits != desired.limits):
+            self._log.warning("%s", why)
+
     def _reconcile(self, heartbeat: bool = False) -> None:
         """Decide, act and publish. If that fails, the gate is closed until a later call works."""
         self._changes.announce()  # waiters run later, and then find the new status
@@ -191,6 +206,9 @@ class Group:
             pipe_holders=self._runner.pipe_holders,
             orphans=self._usage.orphans,
             faulted_pods=[f"{t.namespace}/{t.name}" for t in self._usage.tenants if t.must_restart],
+            gpu_problem=self._usage.hardware.problem,
+            has_memory_limits=driver_has_memory_limits(self.desired.gpu.driver_version)
+            and (reading is None or reading.has_memory_limits),
             exclusive=self._gpu.exclusive,
             mode_problem=self._gpu.mode_problem,
             wrong_user_mode=self._wrong_user_mode,
@@ -214,7 +232,9 @@ class Group:
         trouble = incidents.trouble_code(status, self._runner.health)
         if trouble and trouble != self._trouble:
             self._trouble = trouble
-            self.events.record(trouble, line)
+            # A sick GPU is every tenant's concern.
+            concerned = self.desired.tenants if trouble == Code.GPU_UNHEALTHY else ()
+            self.events.record(trouble, line, pods=map(str, concerned))
         elif self._trouble and status.state is State.READY:
             self._trouble = None
             self.events.record(EventCode.RECOVERED, line)

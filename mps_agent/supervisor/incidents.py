@@ -9,7 +9,7 @@ from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps.connections import Loss
-from mps_agent.mps.log import ClientHit, GpuFault, Note, ServerFailed
+from mps_agent.mps.log import ClientHit, ClientRefused, GpuFault, Note, ServerFailed
 from mps_agent.supervisor.health import Health
 
 # These reasons are a step of a daemon's replacement, or a fault. Each is an event already.
@@ -39,6 +39,9 @@ def of_servers(notes: Sequence[Note], before: Health, after: Health) -> Iterator
         if isinstance(note, ServerFailed) and note.cause not in known:
             known.add(note.cause)
             yield Incident(Code.SERVER_FAILED, f"the MPS server fails: {note.cause}")
+    for text in dict.fromkeys(note.text for note in notes if isinstance(note, ClientRefused)):
+        cure = "Its CUDA calls fail. Run fewer processes on this GPU."
+        yield Incident(EventCode.CLIENT_REFUSED, f"the server refused a client: {text} {cure}")
     logged = any(isinstance(note, GpuFault) for note in notes)
     if (logged or after.fault) and not before.fault:
         yield _fault(notes, before, after)

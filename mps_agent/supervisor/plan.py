@@ -1,11 +1,16 @@
 """This module works out which of a machine's GPUs are supervised, and how."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 
 from mps_agent.linux.logs import log
+from mps_agent.linux.waiting import SingleFlight
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
-from mps_agent.nvml.discovery import Inventory, discover
+from mps_agent.model.parsing import could_be_a_gpu
+from mps_agent.nvml.api import NoSuchGpu
+from mps_agent.nvml.discovery import DEADLINE, Inventory, discover
 from mps_agent.rundir.binding import read_bindings
 from mps_agent.rundir.lock import check_location
 from mps_agent.settings import MachineSettings
@@ -14,30 +19,54 @@ from mps_agent.supervisor.manager import Backend
 from mps_agent.supervisor.numbering import is_in_its_place, recorded_numbers, renumber
 
 Describe = Callable[[Sequence[Gpu]], list[Desired]]
+LOOK_INTERVAL = 5.0
 
 
 class Plan:
-    """A plan says what is desired of each GPU. One that answers NVML late joins when it does."""
+    """A plan says what is desired of each GPU. One that comes or answers late joins then."""
 
-    def __init__(self, inventory: Inventory, settings: MachineSettings, describe: Describe) -> None:
+    def __init__(
+        self, inventory: Inventory, settings: MachineSettings, backend: Backend, describe: Describe
+    ) -> None:
         self._inventory = inventory
         self._settings = settings
+        self._backend = backend
         self._describe = describe
+        self._counting = SingleFlight()
         self._logged: set[str] = set()
-        self.found = inventory.usable  # under NVML's own indexes
+        self.found = inventory.usable  # under NVML's indexes when each was found
         self._desired = self._work_out()
 
     def desired(self) -> list[Desired]:
+        """Return the groups. A GPU that has gone keeps its own, which says that it is lost."""
         problems = self._inventory.problems
-        if self.found != self._inventory.usable:
-            self.found = self._inventory.usable
+        known = {gpu.uuid for gpu in self.found}
+        if new := [gpu for gpu in self._inventory.usable if gpu.uuid not in known]:
+            self.found = [*self.found, *new]
             try:
                 self._desired = self._work_out()
             except AgentError as error:
                 problems.append(error)
         for problem in sorted(map(str, problems)):
-            self._warn_once(f"skipping a GPU: {problem}")
+            self._warn_once(f"skipping a GPU until it is usable: {problem}")
         return self._desired
+
+    async def look_again(self) -> None:
+        """Ask NVML about the GPUs that failed, or about all if their number has changed."""
+        gpus = self._backend.gpus
+        before = self._inventory
+        if not all(lookup.done() for lookup in before.lookups.values()):
+            return
+        with contextlib.suppress(AgentError, OSError):  # each group reports a sick driver
+            total = await self._counting.run(DEADLINE, gpus.count)
+            # With the same number, nothing has moved, and a GPU that is stopped stays closed.
+            known = before.gpus if total == before.total else []
+            failed = any(not isinstance(each, NoSuchGpu) for each in before.failures)
+            if failed or total != before.total:
+                named = await _by_number(self._settings, self._backend, known)
+                self._inventory = await discover(gpus, named, known)
+            if total != before.total:
+                await self._counting.run(DEADLINE, gpus.release, "")
 
     def _work_out(self) -> list[Desired]:
         bindings = read_bindings(self._settings.root, self._settings.simulate)
@@ -57,6 +86,13 @@ class Plan:
             log.warning("%s", message)
 
 
+async def follow_the_bus(present: Callable[[], Plan]) -> None:
+    """Keep a plan looking for new GPUs. A reload may replace it."""
+    while True:
+        await asyncio.sleep(LOOK_INTERVAL)
+        await present().look_again()
+
+
 async def make_plan(
     settings: MachineSettings, backend: Backend, describe: Describe, known: Sequence[Gpu] = ()
 ) -> Plan:
@@ -67,23 +103,25 @@ async def make_plan(
         raise AgentError(
             "NVML shows no GPU. Check `nvidia-smi -L`; in a container, NVIDIA_VISIBLE_DEVICES."
         )
-    # A GPU that has a group and is gone must not keep the others from their agent.
-    lost = [
-        lookup.exception()
-        for name, lookup in inventory.lookups.items()
-        if name not in settings.gpus and lookup.done()
-    ]
-    fatal = [problem for problem in inventory.problems if settings.gpus and problem not in lost]
-    for problem in fatal:
-        if isinstance(problem, UsageError):
-            raise problem
-    if fatal or not inventory.usable:
+    # A GPU that is missing or sick must not keep the others from their agent.
+    for name, lookup in inventory.lookups.items():
+        if lookup.done() and name in settings.gpus:
+            refuse_if_no_gpu_at_all(name, lookup.exception())
+    if settings.gpus and (unsuitable := [gpu.blocker for gpu in inventory.gpus if gpu.blocker]):
+        raise UsageError(unsuitable[0])
+    if not inventory.usable and not inventory.failures:
         raise AgentError(" ".join(sorted(map(str, inventory.problems))))
-    plan = Plan(inventory, settings, describe)
+    plan = Plan(inventory, settings, backend, describe)
     backend.find_programs()
     for desired in plan.desired():
         check_location(desired.paths)
     return plan
+
+
+def refuse_if_no_gpu_at_all(name: int | str, failure: BaseException | None) -> None:
+    """Refuse a name that no GPU has or could have. Any other GPU is waited for."""
+    if isinstance(failure, NoSuchGpu) and not could_be_a_gpu(name):
+        raise failure
 
 
 async def _by_number(
@@ -108,6 +146,7 @@ def as_configured(
 ) -> Desired:
     """Return what the settings ask of one GPU. Its group is gpuN, unless it is given a name."""
     try:
+        gpu = settings.sized(gpu)
         limits = settings.limits_on(gpu)
     except UsageError as error:
         raise UsageError(f"{gpu}: {error}") from None

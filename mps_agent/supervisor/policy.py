@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.reasons import Code, Reason
@@ -66,6 +67,8 @@ class Observed(Struct, frozen=True):
     pipe_holders: Collection[FrontEnd] = ()
     orphans: Orphans | None = None
     faulted_pods: Collection[str] = ()
+    gpu_problem: Reason | None = None
+    has_memory_limits: bool = True
     exclusive: bool | None = None  # the compute mode that was last tried
     mode_problem: str | None = None
     wrong_user_mode: bool = False  # the daemon is not in the configured multi-user mode
@@ -105,7 +108,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
     answering = machine.answered and not machine.misses
     gate = Gate.OPEN
-    if not run_daemon or not answering or observed.draining or shutdown:
+    if not run_daemon or not answering or observed.draining or shutdown or observed.gpu_problem:
         gate = Gate.CLOSED
     elif desired.tenancy and (
         now < needs.first_list_due
@@ -113,7 +116,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
         or observed.probed == configured != limits  # the daemon has not been told yet
     ):
         gate = Gate.AWAITING_TENANTS
-    state, reason = _state(desired, observed, run_daemon, exclusive, now)
+    state, reason = _state(desired, observed, run_daemon, limits, exclusive, now)
     pending = desired.pending
     if observed.wrong_user_mode and not pending:
         pending = "the daemon restarts to change multi-user mode once its clients have left"
@@ -159,7 +162,12 @@ def _wants_exclusive(desired: Desired) -> bool:
 
 
 def _state(
-    desired: Desired, observed: Observed, run_daemon: bool, exclusive: bool, now: float
+    desired: Desired,
+    observed: Observed,
+    run_daemon: bool,
+    limits: Limits,
+    exclusive: bool,
+    now: float,
 ) -> tuple[State, Reason]:
     """Choose the one state and reason that people see, worst first."""
     machine = observed.machine
@@ -170,11 +178,16 @@ def _state(
         return State.STOPPED, Reason(Code.STOPPED_BY_OPERATOR, message)
     if not run_daemon or machine.phase is Phase.REAPING:
         return State.STOPPING, Reason()
+    if observed.gpu_problem:
+        return State.DEGRADED if machine.answered else State.DOWN, observed.gpu_problem
     if machine.misses or machine.blocks > TOLERATED_BLOCKS:
         return State.DEGRADED, _naming_holders(machine.reason, desired, observed.pipe_holders)
     if not machine.answered:
         down = machine.failing or machine.phase is Phase.WAITING
         return State.DOWN if down else State.STARTING, machine.reason
+    if limits.memory_mib and not observed.has_memory_limits:
+        message = no_memory_limits(desired.gpu.driver_version)
+        return State.DEGRADED, Reason(Code.NO_MEMORY_LIMITS, message)
     if problem := health.problem(observed.health, now, observed.faulted_pods):
         return State.DEGRADED, problem
     if observed.orphans:

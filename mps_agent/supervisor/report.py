@@ -7,7 +7,7 @@ from mps_agent.linux.waiting import clock
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.status import GroupStatus, ServerStatus
+from mps_agent.model.status import GroupStatus, ServerStatus, booked_mib
 from mps_agent.mps.daemon import Daemon
 from mps_agent.supervisor import health
 from mps_agent.supervisor.desired import Desired
@@ -31,6 +31,7 @@ def report(
     servers += [(pid, "ORPHANED", None) for pid in daemon.orphans]
     memory = (usage.last.usage or Usage()).others
     overridden = overrides.limits(desired.limits) != desired.limits
+    booked = booked_mib(tenant for tenant in desired.tenants if not tenant.leaving)
     return GroupStatus(
         name=desired.name,
         state=decision.state,
@@ -44,6 +45,7 @@ def report(
         daemon_pid=daemon.pid if running else None,
         probe_seconds=daemon.probe_seconds if reading else None,
         multi_user=daemon.multi_user,
+        has_memory_limits=observed.has_memory_limits,
         restarts=sum(number for _, number in machine.restarts),
         restart_causes={cause.value: number for cause, number in machine.restarts},
         limits=reading.in_force if reading else Limits(),
@@ -64,5 +66,6 @@ def report(
         violations=usage.violations,
         waiting_clients=[queued.pid for queued in health.waiting(observed.health, clock())],
         tenants=usage.tenants,
+        shortfall_mib=max(0, booked - (desired.gpu.usable_mib or booked)),
         tenants_known=desired.tenancy.known if desired.tenancy else None,
     )

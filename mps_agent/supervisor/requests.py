@@ -12,6 +12,7 @@ from mps_agent.linux.procfs import describe
 from mps_agent.linux.waiting import clock
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.events import EventCode
+from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.reasons import Code
@@ -133,6 +134,8 @@ class Requests:
                 (old if request.memory is None else new).memory_mib,
                 (old if request.threads is None else new).thread_percentage,
             )
+            if why := too_few_sms(wanted.thread_percentage, self._group.desired.gpu.sms):
+                progress(why)
             message = f"an operator set the limits to {wanted}"
             self._group.events.record(EventCode.LIMITS_CHANGED, message)
             self._override(overrides.with_limits(wanted, configured), progress)

@@ -10,6 +10,7 @@ from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.mps.daemon import Daemon
 from mps_agent.nvml.device import Device, Sample
+from mps_agent.supervisor import hardware
 from mps_agent.supervisor.accounting import Account, account, tenant_status
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.events import EventRecorder
@@ -40,6 +41,7 @@ class UsageTracker:
         self._sampled_orphans: set[int] = set()
         self._signalled = False
         self.last = Sample()
+        self.hardware = hardware.Hardware()
         self.account = Account()
         self.tenants: list[TenantStatus] = []
         self.violations: list[Violation] = []
@@ -65,6 +67,9 @@ class UsageTracker:
         self.last = await self._device.sample(
             self._daemon.clients | self._daemon.cut_off, self.last
         )
+        self.hardware = hardware.observe(self.hardware, self.last, clock())
+        for incident in hardware.incidents(self.last):
+            self._events.record(incident.code, incident.message)
         self._at_connect.note_sample(self.last, sorted(self.clients()), clock())
 
     async def sample_and_end_idle_orphans(self) -> bool:

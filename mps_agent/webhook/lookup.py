@@ -9,7 +9,7 @@ from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.settings import WebhookSettings
-from mps_agent.sources.kai.sharing import gpu_memory, whole_mib
+from mps_agent.sources.kai.sharing import gpu_memory, whole_number
 
 
 class _Node(Struct):
@@ -45,7 +45,7 @@ class Lookup:
             raise UsageError(f"group {group} has no reservation pod. KAI will try again.")
         if total := gpu_memory(pod):
             return total
-        if total := whole_mib(await self.node_labels(pod.spec.node_name), names.NODE_GPU_MEMORY):
+        if total := whole_number(await self.node_labels(pod.spec.node_name), names.NODE_GPU_MEMORY):
             return total
         raise UsageError(
             f"the GPU's memory is unknown, so {names.FRACTION} would give no limit. Label node "

@@ -12,6 +12,7 @@ from mps_agent.k8s.events import Events
 from mps_agent.k8s.pod import Pod, groups_of
 from mps_agent.linux.logs import log
 from mps_agent.model.errors import UsageError
+from mps_agent.model.reasons import Code
 from mps_agent.model.text import plain
 from mps_agent.settings import WebhookSettings
 from mps_agent.sources.kai.sharing import asked_for_mps, is_wired
@@ -25,6 +26,7 @@ from mps_agent.webhook.request import Request, read_pods
 REQUIRED_PATH = "/mutate/required"
 POD_SECURITY_PATH = "/warn/pod-security"
 PATHS = ("/mutate", REQUIRED_PATH, POD_SECURITY_PATH)
+_GATE_CLOSED = (Code.GPU_UNHEALTHY, Code.NO_MEMORY_LIMITS)  # though a daemon runs
 OUTCOMES = ("admitted", "refused", "unavailable", "error")
 MAX_WARNINGS = 16  # the API server shows 4096 characters of them
 
@@ -110,8 +112,9 @@ class Reviewer:
                 if factor < self._settings.thread_factor:
                     why = "its GPU's reservation is from before the factor was raised"
                     tell("MpsOldThreadFactor", f"The pod's thread factor is {factor:g}: {why}.")
-                if found and found.metadata.annotations.get(names.STATE) == "down":
-                    why = found.metadata.annotations.get(names.REASON, "")
+                said = found.metadata.annotations if found else {}
+                if said.get(names.STATE) == "down" or said.get(names.REASON_CODE) in _GATE_CLOSED:
+                    why = said.get(names.REASON, "")
                     tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
             elif hami.awaits_stamp(old):
                 hami.stamp(patch, [await self._lookup.gpu_memory(group) for group in groups])

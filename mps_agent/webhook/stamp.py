@@ -18,6 +18,7 @@ from mps_agent.sources.kai.sharing import (
     gpu_memory,
     is_ours,
     thread_factor,
+    thread_rule,
 )
 from mps_agent.webhook.delivery import has_csi_volume
 from mps_agent.webhook.patch import PodPatch
@@ -60,7 +61,9 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards. Delete it and create it again."
         )
-    limits = request.on(total_memory(group, reservation), factor).variables()
+    total = total_memory(group, reservation)
+    assert reservation
+    limits = request.on(total, thread_rule(reservation, factor)).variables()
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
     patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.

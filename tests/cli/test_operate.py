@@ -184,7 +184,7 @@ def test_logs_hide_probes_and_follow_a_new_daemon(real):
     real.run("--memory-limit", "2G")
     real.heartbeats(1)
     assert len(real.cli("logs", "gpu0").stdout.splitlines()) == 2  # the daemon's greeting
-    assert "agent-mark" in real.cli("logs", "gpu0", "--raw").stdout
+    assert "Cmd:get_server_list" in real.cli("logs", "gpu0", "--raw").stdout
     follower = real.start("logs", "gpu0", "-f", "-n", "1")
     follower.says("To connect")
     new = real.replaced(real.signal_daemon(SIGKILL))

@@ -112,6 +112,7 @@ def test_an_unready_server_is_listed_says_nothing_and_outlives_its_daemon(mps):
     state = mps.control(f"get_server_status {server}")
     assert state == (unknown if mps.version == "535" else "INITIALIZING")
     assert mps.control(f"get_active_thread_percentage {server}", f"get_client_list {server}") == ""
+    assert mps.control("get_client_list 912345678") == "Server 912345678 not found"  # our marker
     assert os.getpgid(server) == os.getpgid(process.pid)
     eventually(lambda: b"sleep" in subprocess.check_output(["cat", f"/proc/{server}/cmdline"]))
     process.stop(signal.SIGKILL)

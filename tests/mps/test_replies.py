@@ -1,13 +1,22 @@
 """From the daemon's replies and log lines to a verdict, for cases that need a GPU to happen."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
 from mps_agent.model.limits import Limits
-from mps_agent.mps.control import split_replies
-from mps_agent.mps.log import ClientQueued, GpuFault, NoteReader, ServerFailed
+from mps_agent.mps.framing import FRAMINGS
+from mps_agent.mps.log import (
+    ClientQueued,
+    ClientRefused,
+    GpuFault,
+    NoteReader,
+    ServerFailed,
+    without_noise,
+)
 from mps_agent.mps.protocol import Reading, Server
 from mps_agent.mps.text_protocol import interpret, parse_pids, read_limits
 from mps_agent.supervisor.health import Health, observe, problem
@@ -89,7 +98,7 @@ def test_a_queued_client_that_gave_up_is_forgotten():
 
 def test_log_lines_become_notes_but_echoed_commands_do_not():
     reader = NoteReader()
-    assert reader.read(lines("Failed to start : no CUDA-capable device is detected")) == []
+    assert reader.read(lines("Failed to start : unknown error")) == []
     assert reader.read(
         lines(
             "Server 7 exited with status 1",
@@ -101,17 +110,29 @@ def test_log_lines_become_notes_but_echoed_commands_do_not():
             "Server is handling a fatal GPU error.",
         )
     ) == [
-        ServerFailed("no CUDA-capable device is detected"),
+        ServerFailed("unknown error. Check `nvidia-smi` and `dmesg`."),
         ClientQueued(41, 5),
         GpuFault("Server is handling a fatal GPU error."),
     ]
 
 
-def test_a_batch_counts_only_if_every_marker_came_back():
-    output = 'Unknown command "a"\nUnknown command "b"\n1\n2\nUnknown command "c"\n'
-    assert split_replies(output, "abc") == ["", "1\n2"]
-    assert split_replies(output, "abcd") is None
-    assert split_replies("", "a") is None
+def test_each_cause_of_a_failed_server_is_named_with_its_cure():
+    text = Path(__file__).with_name("server-failures.log").read_text()
+    shm, memory, platform, refusal = NoteReader().read(text)
+    assert "Free space there" in shm.cause and "/dev/shm" in shm.cause
+    assert "out of memory" in memory.cause and "nvidia-smi" in memory.cause
+    assert "not supported" in platform.cause and "passed-through GPU" in platform.cause
+    assert refusal == ClientRefused("Maximum number of clients (48) reached.")
+    assert without_noise(text).splitlines() == text.splitlines()[:-2]
+
+
+@pytest.mark.parametrize("framing", FRAMINGS)
+def test_a_batch_counts_only_if_every_marker_came_back(framing):
+    first, second, third = (framing.reply.format(number) for number in (7, 8, 9))
+    output = f"{first}\n{second}\n1\n2\n{third}\n"
+    assert framing.replies(output, 2, 7) == ["", "1\n2"]
+    assert framing.replies(output, 3, 7) is None
+    assert framing.replies("", 0, 7) is None
 
 
 FRAGMENTS = st.sampled_from(

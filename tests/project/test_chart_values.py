@@ -99,6 +99,7 @@ SAMPLES = {
     "image.digest": DIGEST,
     "certificate.source": "secret",
     "tenants.threadFactor": 1.5,
+    "tenants.headroom": "auto",
     "devicePlugin.chunk": "2Gi",
     "devicePlugin.resourceName": "example.com/gpu",
     "networkPolicy.apiServerPorts": [16443],

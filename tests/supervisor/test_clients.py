@@ -169,3 +169,16 @@ def test_real_mode_never_loads_the_simulator(rig):
     agent = rig.run(prefix=[sys.executable, "-X", "importtime"])
     assert "mps_agent.supervisor" in agent.output
     assert "mps_agent.simulator" not in agent.output
+
+
+@pytest.mark.parametrize("manner", ["silent", "stop"])
+def test_a_daemon_that_does_not_echo_unknown_words_is_supervised_all_the_same(sim, manner):
+    sim.env["CUDA_SIMULATED_UNKNOWN_WORD"] = manner
+    sim.run("--memory-limit=2G")
+    assert "Unknown command" not in sim.front_end("no-such-word\n").stdout
+    client = sim.client()
+    sim.wait(until=lambda status: [c["pid"] for c in status["clients"]] == [client.pid])
+    assert sim.cli("limits", "gpu0", "--memory-limit=1G").returncode == 0
+    status = sim.heartbeats(3)
+    assert (status["state"], status["restarts"]) == ("ready", 0)
+    assert status["servers"][0]["limits"]["memory_mib"] == 1024

@@ -135,10 +135,10 @@ def api(installed):
     return installed.api
 
 
-def reserved(api, state="ready", node="node1"):
+def reserved(api, state="ready", node="node1", **more):
     pod = api.create(reservation_pod(group := str(uuid4()), node=node))
     if node == "node1":
-        said = {"state": state, "reason": "no driver", "gpu-memory-mib": "15360"}
+        said = {"state": state, "reason": "no driver", "gpu-memory-mib": "15360"} | more
         api.patch(pod, annotations={f"mps-agent.io/{key}": text for key, text in said.items()})
     return group
 
@@ -176,6 +176,12 @@ def test_beside_kais_webhook_an_init_container_keeps_its_position(api):
     pod = api.create(mps_pod(spec={"initContainers": inits}, gpu_fraction_container_name="warm"))
     assert [c["name"] for c in pod["spec"]["initContainers"]] == ["fetch", "mps-agent-gate", "warm"]
     assert ("shared-gpu-i2" in str(pod["spec"]["initContainers"][2]), api.warnings) == (True, [])
+
+
+def test_the_stamp_raises_a_share_of_threads_to_two_sms(api):
+    group = reserved(api, **{"gpu-sms": "10"})
+    pod = api.patch(api.create(mps_pod(gpu_fraction="0.1")), labels={LABEL: group})
+    assert stamps(pod) == [group, "0=1536M", "20", None]
 
 
 def test_a_down_group_is_admitted_and_says_so(api):

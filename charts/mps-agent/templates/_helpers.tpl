@@ -117,6 +117,7 @@ MPS_AGENT_TERMINATE_CLIENTS: "{{ .terminateClients }}"
 MPS_AGENT_DRIVER_TOTALS: "{{ .driverTotals }}"
 MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- end }}
+{{ with .Values.tenants.headroom }}MPS_AGENT_HEADROOM: {{ quote . }}{{ end }}
 {{ include "mps-agent.threadFactor" . }}
 {{- end }}
 
@@ -135,6 +136,7 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- end -}}
 {{- $values := list $reservation .Values.enforcement .Values.selinux .Values.root -}}
 {{- with include "mps-agent.threadFactor" . }}{{ $values = append $values . }}{{ end -}}
+{{- with .Values.tenants.headroom }}{{ $values = append $values . }}{{ end -}}
 {{ toJson $values | sha256sum | trunc 12 }}
 {{- end }}
 

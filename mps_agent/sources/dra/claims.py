@@ -9,7 +9,7 @@ from mps_agent.k8s.pod import Container, Metadata, Pod
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import MIB, Limits
+from mps_agent.model.limits import MIB, Limits, ThreadRule
 from mps_agent.model.text import listing
 from mps_agent.supervisor.desired import Desired
 
@@ -88,8 +88,10 @@ def share_of(result: Result, group: Desired) -> Limits:
             f"the claim has {mib} MiB and {threads} threads of {group.gpu}, which has {total} and "
             "100. Delete the pod and its claim."
         )
-    part = group.share_of(threads, 100) if threads else group.share_of(mib, total)
-    return Limits(mib, part.thread_percentage)
+    if not threads:
+        return Limits(mib, group.thread_rule.percentage(mib, total))
+    # The scheduler has counted these, so they are not raised. The pod is told if they are too few.
+    return Limits(mib, ThreadRule(group.thread_factor).percentage(threads, 100))
 
 
 def claim_names(pod: Pod) -> dict[str, str]:

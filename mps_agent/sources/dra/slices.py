@@ -46,12 +46,9 @@ class _Object(Struct, frozen=True):
 
 def device(gpu: Gpu) -> Json:
     """Describe a GPU. A claim that leaves out memory gets all of it, and threads then follow."""
-    major, minor = gpu.compute_capability
-    attributes: Json = {
-        "uuid": {"string": gpu.uuid},
-        "model": {"string": gpu.name[:64]},
-        "computeCapability": {"version": f"{major}.{minor}.0"},
-    }
+    attributes: Json = {"uuid": {"string": gpu.uuid}, "model": {"string": gpu.name[:64]}}
+    if gpu.compute_capability:
+        attributes["computeCapability"] = {"version": "{}.{}.0".format(*gpu.compute_capability)}
     if gpu.driver_version and gpu.driver_major:
         # NVIDIA's versions, such as 550.163.01, are not the semantic versions that CEL compares.
         attributes["driver"] = {"string": gpu.driver_version[:64]}

@@ -131,4 +131,5 @@ def _hint(key: str, value: object, keys: _Keys) -> str:
         return "Every command needs it, so set MPS_AGENT_ROOT instead."
     if isinstance(value, dict):
         return "Defaults go at the top of the file, and one GPU's settings under [gpu.N]."
-    return f"The nearest valid one is {difflib.get_close_matches(key[:100], keys, 1, 0)[0]}."
+    alike = [each for each in keys if each[:4] == key[:4]] or keys  # people shorten the end
+    return f"The nearest valid one is {difflib.get_close_matches(key[:100], alike, 1, 0)[0]}."

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from mps_agent.linux.logs import log, set_log_format
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
-from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.errors import AgentError
 from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import listing
+from mps_agent.nvml.api import NoSuchGpu
 from mps_agent.nvml.discovery import LATE_AFTER, discover
-from mps_agent.rundir.binding import read_bindings
 from mps_agent.settings import RunSettings
 from mps_agent.sources.host import handover, systemd
 from mps_agent.sources.host.config import DEFAULT_PATH, Config, read_config
 from mps_agent.supervisor.manager import Backend, GroupManager
-from mps_agent.supervisor.numbering import recorded_numbers
-from mps_agent.supervisor.plan import Plan, make_plan
+from mps_agent.supervisor.plan import Plan, follow_the_bus, make_plan, refuse_if_no_gpu_at_all
 
 CONVERGE_INTERVAL = 1.0
 
@@ -47,15 +46,14 @@ class Host:
         config = config or self._config
         settings = flags.over(config.defaults)
         plan = await make_plan(settings, self._backend, lambda g: config.desired(flags, g), known)
-        # A misspelt UUID would leave its GPU with the defaults. A sick GPU is no reason to refuse.
+        # A misspelt UUID would leave its GPU with the defaults, but a missing GPU may come back.
         if config.tables:
             known = [*known, *(desired.gpu for desired in plan.desired())]
             tables = await discover(self._backend.gpus, list(config.tables), known, LATE_AFTER)
-            numbers = recorded_numbers(read_bindings(settings.root, settings.simulate))
             for name, lookup in tables.lookups.items():
-                had_a_group = name in (*numbers, *numbers.values())
-                if lookup.done() and isinstance(lookup.exception(), UsageError) and not had_a_group:
-                    raise UsageError(f"[gpu.{name}]: {lookup.exception()}")
+                if lookup.done() and isinstance(failure := lookup.exception(), NoSuchGpu):
+                    refuse_if_no_gpu_at_all(name, failure)
+                    log.warning("the table [gpu.%s] applies to no GPU now: %s", name, failure)
         return plan
 
     def _warn_if_unlimited(self) -> None:
@@ -87,6 +85,7 @@ class Host:
         self._warn_if_unlimited()
         self._tasks.keep("informing systemd", lambda: systemd.keep_informed(self._news))
         self._following.keep("following the config", lambda: self._follow(signals))
+        self._following.keep("looking for new GPUs", lambda: follow_the_bus(lambda: self._plan))
 
     async def _follow(self, signals: Signals) -> None:
         while True:

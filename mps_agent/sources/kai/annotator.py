@@ -39,7 +39,8 @@ def annotations(
         wanted[names.SETTINGS] = checksum
     if reserved_uuid in (None, status.gpu.uuid):
         wanted[names.GPU_UUID] = str(status.gpu.uuid)
-        wanted[names.GPU_MEMORY] = str(status.gpu.memory_mib)
+        sizes = {names.GPU_MEMORY: status.gpu.memory_mib, names.SMS: status.gpu.sms}
+        wanted |= {key: str(size) for key, size in sizes.items() if size}
     if status.simulated:
         wanted[names.SIMULATED] = "true"
     return wanted

@@ -6,6 +6,7 @@ goes wrong with MPS is reported as `down`, and never ends the process.
 
 import asyncio
 import os
+from functools import partial
 
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api
@@ -18,16 +19,16 @@ from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.service import Signals
 from mps_agent.linux.tasks import Tasks
-from mps_agent.linux.waiting import in_thread
+from mps_agent.linux.waiting import SingleFlight, in_thread
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import check_group_name
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import GroupStatus, State
-from mps_agent.nvml.discovery import discover
+from mps_agent.model.status import GpuStatus, GroupStatus, State
+from mps_agent.nvml.discovery import ask
 from mps_agent.settings import ReserveSettings
-from mps_agent.sources.kai.annotator import Annotator
+from mps_agent.sources.kai.annotator import FIRST_WITHIN, Annotator
 from mps_agent.sources.kai.shutdown import ReservationShutdown
 from mps_agent.sources.kai.tenants import KaiTenants
 from mps_agent.supervisor.desired import Desired
@@ -63,7 +64,7 @@ class Reservation:
         settings = self._settings
         label = self._settings.group_label
         connecting = in_thread(Api)
-        gpu = await self._only_gpu()
+        uuid = await self._only_uuid()
         try:
             api = await connecting
         except OSError:  # no thread is to be had, and it only saves time
@@ -71,6 +72,7 @@ class Reservation:
         pod = await self._own_pod(api)
         events = Events(api)
         annotator = Annotator(api, events, pod.metadata, settings.thread_factor)
+        gpu = await self._describe(uuid, annotator)
         try:
             desired = self._desired(pod, gpu)
         except AgentError as error:
@@ -103,14 +105,28 @@ class Reservation:
         except AgentError as error:
             log.error("%s", error)
 
-    async def _only_gpu(self) -> Gpu:
-        inventory = await discover(self._backend.gpus)
-        if inventory.total != 1:
+    async def _only_uuid(self) -> str:
+        gpus = self._backend.gpus
+        if (total := await ask(gpus.count)) != 1:
             raise AgentError(
-                f"NVML shows {inventory.total} GPUs, and a reservation pod must see exactly one. "
+                f"NVML shows {total} GPUs, and a reservation pod must see exactly one. "
                 "Check its nvidia.com/gpu limit and runtime class, and that it is not privileged."
             )
-        return await inventory.lookups[0]
+        return await ask(gpus.uuid, 0)
+
+    async def _describe(self, uuid: str, annotator: Annotator) -> Gpu:
+        """Read the GPU. While that fails, KAI gets the UUID all the same."""
+        calls = SingleFlight()
+        failure_log = FailureLog(log, "reading the GPU")
+        while True:
+            try:
+                return await calls.run(FIRST_WITHIN, self._backend.gpus.describe, 0)
+            except (AgentError, OSError) as error:
+                why = str(error) or "NVML does not answer."
+            failure_log.failed(why)
+            down = GroupStatus(name="", state=State.DOWN, gpu=GpuStatus(uuid))
+            await annotator.write(partial(down.because, State.DOWN, Code.GPU_UNHEALTHY, why))
+            await asyncio.sleep(1)
 
     async def _own_pod(self, api: Api) -> Pod:
         told = self._pod_from_variables()
@@ -150,6 +166,7 @@ class Reservation:
             )
         blocker = Reason(Code.UNSUITABLE_GPU, gpu.blocker) if gpu.blocker else None
         try:
+            gpu = settings.sized(gpu)
             limits = settings.limits_on(gpu)
         except UsageError as error:
             limits = Limits()

@@ -10,7 +10,8 @@ from mps_agent.k8s import names
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import Limits, highest, lowest
+from mps_agent.model.gpu import least_threads
+from mps_agent.model.limits import PLAIN_THREADS, Limits, ThreadRule, highest, lowest
 from mps_agent.model.paths import PIPE_MOUNTS
 from mps_agent.model.text import listing
 from mps_agent.sources.kai.request import (
@@ -57,7 +58,9 @@ def asked_for_mps(pod: Pod) -> bool:
     return pod.metadata.annotations.get(names.MPS) == "true"
 
 
-def entitlement(pod: Pod, group: str, total_mib: int, thread_factor: float = 1) -> Entitlement:
+def entitlement(
+    pod: Pod, group: str, total_mib: int, rule: ThreadRule = PLAIN_THREADS
+) -> Entitlement:
     """Say whether a pod is an MPS tenant of a group, and what its share is.
 
     The share is never more than the request gives, whatever the stamps say. A pod whose request
@@ -75,7 +78,7 @@ def entitlement(pod: Pod, group: str, total_mib: int, thread_factor: float = 1) 
     for reading in readings:
         with contextlib.suppress(UsageError):
             if request := parse_request(reading):
-                shares.append(request.on(total_mib, thread_factor))
+                shares.append(request.on(total_mib, rule))
                 requests.append(request.request_mib(total_mib))
     if not shares:
         return Entitlement()
@@ -118,7 +121,7 @@ def is_ours(reservation: Pod) -> bool:
 
 
 def gpu_memory(reservation: Pod) -> int | None:
-    return whole_mib(reservation.metadata.annotations, names.GPU_MEMORY)
+    return whole_number(reservation.metadata.annotations, names.GPU_MEMORY)
 
 
 def thread_factor(reservation: Pod) -> float | None:
@@ -128,5 +131,12 @@ def thread_factor(reservation: Pod) -> float | None:
     return None
 
 
-def whole_mib(texts: Mapping[str, str], key: str) -> int | None:
+def thread_rule(reservation: Pod, factor: float) -> ThreadRule:
+    """Return the rule for a reservation's tenants. An older one does not say its GPU's SMs."""
+    return ThreadRule(
+        factor, least_threads(whole_number(reservation.metadata.annotations, names.SMS))
+    )
+
+
+def whole_number(texts: Mapping[str, str], key: str) -> int | None:
     return int(texts[key]) if re.fullmatch(r"[1-9][0-9]{0,8}", texts.get(key, "")) else None

@@ -40,7 +40,7 @@ class KaiTenants:
 
 
 def _tenant(pod: Pod, group: Desired) -> Tenant:
-    granted = entitlement(pod, group.name, group.gpu.memory_mib, group.thread_factor)
+    granted = entitlement(pod, group.name, group.gpu.memory_mib, group.thread_rule)
     tenant = as_tenant(pod, granted.mps, granted.share, _container(pod), whole_pod=True)
     return replace(tenant, request_mib=granted.request_mib)
 

@@ -15,6 +15,7 @@ from mps_agent.sources.kai.sharing import (
     gpu_memory,
     is_ours,
     thread_factor,
+    thread_rule,
 )
 
 
@@ -57,7 +58,7 @@ def _tenant(pod: Pod, group: str, reservation: Pod) -> TenantStatus:
         factor = thread_factor(reservation) or (
             100 if names.THREADS_STAMP in meta.annotations else 1
         )
-        granted = entitlement(pod, group, total, factor)
+        granted = entitlement(pod, group, total, thread_rule(reservation, factor))
     return TenantStatus(
         meta.namespace,
         meta.name,

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from mps_agent.linux.files import socket_inode
 from mps_agent.linux.procfs import describe
+from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
 from mps_agent.model.reasons import Code
@@ -34,6 +35,10 @@ CURES: dict[str, tuple[str, str]] = {
     Code.SERVER_STUCK: (
         "server-stuck",
         "Look at `dmesg`, then run `mps-agent restart {} --force`.",
+    ),
+    Code.GPU_UNHEALTHY: (
+        "gpu-unhealthy",
+        "Look at `dmesg`, then reset the GPU as the runbook says.",
     ),
     Code.UID_WAITING: ("uid-waiting", "Run all clients as one uid, or use driver 555."),
     Code.SERVER_ORPHANED: ("orphan", "Let its clients finish, or `mps-agent restart {} --force`."),
@@ -101,6 +106,11 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
     elif memory and memory <= CONTEXT_MIB:
         message = f"a CUDA context alone can take the limit of {memory} MiB"
         yield warning("tiny-limit", message, "Raise the limit.")
+    if why := too_few_sms(status.wanted_limits.thread_percentage, status.gpu.sms):
+        yield error("too-few-threads", *cause_and_cure(why))
+    if status.shortfall_mib:
+        message = f"its pods' requests exceed the usable memory by {status.shortfall_mib} MiB"
+        yield warning("shortfall", message, "Set a headroom, or ask for less.")
     if status.tenants_known is False:
         cure = "Check the API server, and the chart's RBAC."
         yield warning("tenants-unknown", "the ceiling does not follow the tenants", cure)

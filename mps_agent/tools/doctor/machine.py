@@ -11,7 +11,7 @@ from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths, compute_mode_record
-from mps_agent.model.status import State
+from mps_agent.model.status import State, driver_has_memory_limits
 from mps_agent.mps.launch import multi_user_flag
 from mps_agent.mps.programs import find_programs
 from mps_agent.nvml.compute_mode import abandoned_modes
@@ -79,7 +79,7 @@ def _gpu(root: Path, gpu: Gpu, mode: int) -> Iterator[Finding]:
 
 
 def _driver_age(major: int) -> Iterator[Finding]:
-    if major < 495:
+    if not driver_has_memory_limits(str(major)):
         message = f"driver {major} is older than CUDA 11.5, and has no memory limits"
         yield error("old-driver", message, "Use a newer driver.")
     elif major < 550:

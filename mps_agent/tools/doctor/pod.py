@@ -17,7 +17,7 @@ from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, err
 from mps_agent.tools.doctor.kai import check_pod
 
 # These Events tell of something that a group's status does not show.
-_LASTING_EVENTS = ("MpsNeedsSharedShm", "MpsUidMustWait")
+_LASTING_EVENTS = ("MpsNeedsSharedShm", "MpsUidMustWait", "MpsTooFewThreads")
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
 _NOT_YET = ("PodInitializing", "ContainerCreating")
 

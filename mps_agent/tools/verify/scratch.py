@@ -18,7 +18,7 @@ from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State
-from mps_agent.mps.control import MARKER, split_replies
+from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
 from mps_agent.mps.programs import Programs
 from mps_agent.rundir.status import read_status
 from mps_agent.tools.verify.client import DEADLINE, Client
@@ -144,7 +144,7 @@ class ScratchGroup:
 
     def control(self, command: str, uid: int | None = None) -> str:
         """Send a command to a bare daemon. The markers prove that it arrived."""
-        markers = [f"{MARKER}before", f"{MARKER}after"]
+        framing = FRAMINGS[0]
         replies = None
 
         def served() -> bool:
@@ -152,13 +152,13 @@ class ScratchGroup:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 output = subprocess.run(
                     self._programs.control,
-                    input=f"{markers[0]}\n{command}\n{markers[1]}\n".encode(),
+                    input=framing.batch([command], FIRST_NUMBER).encode(),
                     env=self._env,
                     capture_output=True,
                     timeout=DEADLINE,
                     user=uid,
                 ).stdout
-                replies = split_replies(output.decode(errors="replace"), markers)
+                replies = framing.replies(output.decode(errors="replace"), 1, FIRST_NUMBER)
             return replies is not None
 
         await_condition(served, lambda: f"the daemon does not take `{command}`")

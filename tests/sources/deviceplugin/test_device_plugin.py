@@ -108,3 +108,14 @@ def test_the_generated_code_matches_the_protos(tmp_path):
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*_pb2.py*")}
     assert len(made) == 2 * len(protos) > 0
     assert made == {path: (parts.REPO / path).read_text() for path in made}, "run `make protos`"
+
+
+def test_the_units_of_a_lost_gpu_are_unhealthy_and_a_new_gpu_brings_its_own(rig, kubelet):
+    kubelet.start_plugin("--vgpu=2")
+    units = kubelet.healthy()
+    (rig.nvml / "fail-gpu0").write_text("15")
+    assert (len(units), kubelet.healthy()) == (2, [])
+    (rig.nvml / "fail-gpu0").unlink()
+    assert kubelet.healthy() == units
+    rig.gpus(2)
+    assert len(kubelet.healthy()) == 4

@@ -20,7 +20,7 @@ def refused(rig, *words, status=2, env=None):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--gpu", "7"], "no GPU 7. `nvidia-smi -L`"),
+        (["--gpu", "700"], "no GPU 700. `nvidia-smi -L`"),
         (["--gpu", "0", "--gpu", "GPU-00000000-0000"], "no GPU GPU-00000000-0000"),
         (["--gpu", "first"], "not a GPU's index or UUID"),
         (["--gpu", "2"], "compute capability 6.0"),

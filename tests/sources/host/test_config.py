@@ -104,7 +104,7 @@ def test_a_flag_beats_a_table_which_beats_the_defaults(real):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        (f"[gpu.{uuid(7)}]", "there is no GPU"),
+        ("[gpu.GPU-5d1c90aa-73be]", "there is no GPU"),
         (f"[gpu.0]\n[gpu.{uuid(0)}]", "the same GPU"),
         ('[gpu.0]\ngroup = "gpu1"', "both in group gpu1"),
         ('[gpu.1]\nmemory_limit = "1T"', "GPU 1 (Tesla T4): the memory limit 1T is more"),

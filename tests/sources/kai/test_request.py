@@ -9,7 +9,7 @@ from kubernetes.utils import parse_quantity as clients_quantity
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import Limits
+from mps_agent.model.limits import Limits, ThreadRule
 from mps_agent.sources.kai.request import parse_request
 from mps_agent.sources.kai.sharing import entitlement
 from testbed.cluster import tenant_pod
@@ -76,7 +76,7 @@ def test_refusals_name_the_cure(annotations, cure):
 
 @pytest.mark.parametrize(("factor", "threads"), [(1, 29), (1.1, 31), (2, 58), (4, 100)])
 def test_the_factor_multiplies_only_the_threads(factor, threads):
-    assert parse_request({FRACTION: "0.29"}).on(15360, factor) == Limits(4454, threads)
+    assert parse_request({FRACTION: "0.29"}).on(15360, ThreadRule(factor)) == Limits(4454, threads)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,170 @@
+"""Cards and drivers that differ from a healthy T4, as the NVML stand-in plays them."""
+
+import os
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+import pytest
+
+from mps_agent.linux.cgroups import container_cgroups, parse_placement
+from mps_agent.model.gpu import Usage, least_threads
+from mps_agent.model.limits import Limits
+from mps_agent.nvml.device import Sample
+from mps_agent.rundir.gate import gate_blocker
+from mps_agent.supervisor.hardware import QUIET_FOR, Hardware, observe
+from testbed.cluster import reservation_pod
+from testbed.rig import uuid
+from testbed.shared_gpu import Shared
+from testbed.waiting import eventually
+
+NOT_SUPPORTED, GPU_IS_LOST, UNKNOWN_ERROR = "3", "15", "999"
+UUID = "run.ai/reserve_for_gpu_index"
+
+
+def with_ten_sms(rig):
+    rig.gpus("16384 9 0 A small GPU")  # with 128 cores to an SM, as an A16
+    (rig.nvml / "cores").write_text("1280")
+
+
+def report_xid(rig, number):
+    with (rig.nvml / "xids-0").open("a") as file:
+        file.write(f"{number}\n")
+
+
+@pytest.mark.parametrize("setting", [None, 65536])
+def test_a_gpu_without_memory_of_its_own_shares_the_systems(rig, cluster, setting):
+    (rig.nvml / "fail-memory").write_text(NOT_SUPPORTED)
+    pod = cluster.create(reservation_pod(str(uuid4())))
+    cluster.reserve(rig, pod, *([f"--gpu-memory={setting}M"] if setting else []))
+    found = cluster.annotated(pod, "ready")
+    total = setting or psutil.virtual_memory().total >> 20
+    assert (found[UUID], found["mps-agent.io/gpu-memory-mib"]) == (uuid(0), str(total))
+
+
+@pytest.mark.parametrize("trouble", ["fail-memory", "hang-memory"])
+def test_the_handshake_needs_nothing_but_the_uuid(rig, cluster, trouble):
+    (rig.nvml / trouble).write_text(UNKNOWN_ERROR)
+    pod = cluster.create(reservation_pod(str(uuid4())))
+    cluster.reserve(rig, pod)
+    found = cluster.annotated(pod, "down")
+    assert (found[UUID], found["mps-agent.io/reason-code"]) == (uuid(0), "GpuUnhealthy")
+    (rig.nvml / trouble).unlink()
+    assert cluster.annotated(pod, "ready")["mps-agent.io/gpu-memory-mib"] == "15360"
+
+
+def test_a_lost_gpu_takes_no_tenants_and_comes_back_by_itself(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    pod = group.join(1000, 10)
+    before = group.ceiling(1000, 10)
+    (rig.nvml / "fail-gpu0").write_text(GPU_IS_LOST)
+    status = rig.wait("degraded", group.name, reason="GPU is lost")
+    assert status["reason_code"] == "GpuUnhealthy"
+    assert "GPU is lost" in gate_blocker(rig.pipe(group.name), Limits(1000, 10))
+    assert "GPU is lost" in eventually(lambda: cluster.events(pod, "MpsGpuUnhealthy"))[0]
+    (rig.nvml / "fail-gpu0").unlink()
+    assert rig.wait("ready", group.name)["daemon_pid"] == before["daemon_pid"]
+
+
+def test_only_an_xid_of_the_hardware_makes_a_gpu_unhealthy(rig):
+    rig.run()
+    rig.heartbeats(1)  # the first sample starts to listen
+    report_xid(rig, 31)
+    assert "Xid 31; an application causes that" in rig.event("Xid")["message"]
+    assert rig.heartbeats(1)["state"] == "ready"
+    report_xid(rig, 79)
+    rig.wait("degraded", reason="Xid 79 (it has fallen off the bus)")
+    assert "fallen off the bus" in rig.cli("exec", "gpu0", "--", "true").stderr
+
+
+def test_an_xid_is_over_once_nvml_answers_after_a_quiet_time():
+    answer, silence = Sample(Usage()), Sample()
+    sick = observe(Hardware(), Sample(Usage(), xids=[79]), 0)
+    assert observe(sick, answer, QUIET_FOR - 1).problem
+    assert observe(sick, silence, QUIET_FOR + 1).problem
+    assert "Xid 79" in observe(sick, Sample(lost="GPU is lost"), QUIET_FOR + 1).trouble
+    assert observe(sick, answer, QUIET_FOR + 1).problem is None
+
+
+@pytest.mark.parametrize("words", [[], ["--gpu", "0,1"], ["--gpu", f"{uuid(0)},{uuid(1)}"]])
+def test_a_gpu_that_is_missing_at_the_start_joins_when_it_comes(rig, words):
+    rig.run(*words)
+    first = rig.status()["daemon_pid"]
+    rig.gpus(2)
+    assert rig.wait("ready", "gpu1")["gpu"]["uuid"] == uuid(1)
+    assert rig.status()["daemon_pid"] == first
+
+
+def test_a_gpu_that_comes_before_another_on_the_bus_does_not_take_its_group(rig):
+    rig.keep_gpus(1)
+    rig.run()
+    rig.keep_gpus(0, 1)
+    assert rig.wait("ready", "gpu2")["gpu"]["uuid"] == uuid(0)
+    assert rig.wait("ready", "gpu0")["gpu"]["uuid"] == uuid(1)
+
+
+@pytest.mark.parametrize(("sms", "least"), [(10, 20), (40, 5), (108, 2), (1, 100), (None, 1)])
+def test_the_least_share_is_worth_two_sms(sms, least):
+    assert least_threads(sms) == least
+
+
+def test_an_explicit_share_of_too_few_sms_is_kept_with_a_message(rig):
+    with_ten_sms(rig)
+    message = "10% of this GPU's 10 SMs is less than 2 SMs"
+    rig.run("--thread-percentage=10").says(message)
+    assert rig.defaults() == ["10.0"]
+    assert message in rig.cli("doctor").stdout
+    assert "SMs" not in rig.cli("limits", "gpu0", "--thread-percentage=20").stderr
+    assert message in rig.cli("limits", "gpu0", "--thread-percentage=10").stderr
+
+
+def test_a_derived_share_is_raised_to_two_sms(rig, cluster, token):
+    with_ten_sms(rig)
+    group = Shared(rig, cluster, token)
+    assert cluster.annotated(group.pod, "ready")["mps-agent.io/gpu-sms"] == "10"
+    group.join(1638, 20, gpu_memory=None, gpu_fraction="0.1")
+    group.ceiling(1638, 20)
+
+
+@pytest.mark.parametrize(
+    ("words", "half", "shortfall"),
+    [([], 7680, 450), (["--headroom=auto"], 7423, 0), (["--headroom=1G"], 7168, 0)],
+)
+def test_shares_of_a_whole_t4_fit_only_with_a_headroom(rig, cluster, token, words, half, shortfall):
+    (rig.nvml / "reserved").write_text("450")
+    group = Shared(rig, cluster, token, *words)
+    for _ in range(2):
+        group.join(7680, 50, gpu_memory=None, gpu_fraction="0.5")
+    group.wait(lambda status: len(status["tenants"]) == 2)
+    status = group.ceiling(half, 50)
+    assert (status["gpu"]["usable_mib"], status["shortfall_mib"]) == (14910, shortfall)
+
+
+def test_a_driver_without_memory_limits_is_closed_for_a_share_of_memory(rig):
+    (rig.nvml / "driver").write_text("470")
+    rig.run("--thread-percentage=50")
+    assert gate_blocker(rig.pipe(), Limits(None, 25)) is None
+    assert "has no MPS memory limits" in gate_blocker(rig.pipe(), Limits(1000, 25))
+    refused = rig.cli("exec", "gpu0", "--memory-limit=1G", "--", "true")
+    assert (refused.returncode != 0, "has no MPS memory limits" in refused.stderr) == (True, True)
+    rig.cli("limits", "gpu0", "--memory-limit=1G")
+    assert rig.wait("degraded")["reason_code"] == "NoMemoryLimits"
+    assert "has no MPS memory limits" in rig.cli("exec", "gpu0", "--", "true").stderr
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "kubepods/burstable/pod{uid}/{id}",
+        "kubepods.slice/kubepods-pod{uid_}.slice/cri-containerd-{id}.scope",
+        "system.slice/containerd.service/kubepods-burstable-pod{uid_}.slice:cri-containerd:{id}",
+        "docker/0123/pods/pod{uid}/{id}",
+    ],
+)
+def test_a_containers_cgroup_is_found_wherever_accounting_knows_it(tmp_path, layout):
+    uid, container = str(uuid4()), os.urandom(32).hex()
+    below = Path(layout.format(uid=uid, uid_=uid.replace("-", "_"), id=container))
+    (tmp_path / below).mkdir(parents=True)
+    (tmp_path / "cgroup.controllers").touch()
+    assert parse_placement(f"0::/{below}").container_id == container
+    assert container_cgroups(tmp_path, uid) == {container: tmp_path / below}
