@@ -222,6 +222,9 @@ class PluginSettings(NodeAgentSettings):
     chunk = Setting(None, parse_memory, "SIZE", "A unit of --vgpu-memory, from 128M. Default: 1G.")
     by_model = flag("Name the resource after each GPU's model.")
     resource_name = text(None, "NAME", "Default: mps-agent.io/vgpu or vgpu-memory.")
+    placement = Setting(
+        "pack", one_of("pack", "spread"), "pack|spread", "Fill one GPU first, or use the emptiest."
+    )
 
 
 class DraSettings(NodeAgentSettings):

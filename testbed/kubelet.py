@@ -5,9 +5,28 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import yaml
 
 from mps_agent.k8s.protos import deviceplugin_pb2 as api
 from mps_agent.k8s.protos.podresources_pb2 import ListPodResourcesResponse
+from testbed.rig import uuid
+
+
+def write_cdi_spec(directory, kind="nvidia.com/gpu", names=None, driver_dir=None, library=None):
+    """Write a spec like that of `nvidia-ctk cdi generate`, by default for GPU 0."""
+    own = {"deviceNodes": [{"path": "/dev/nvidia0"}]}
+    devices = [{"name": name, "containerEdits": own} for name in names or ("0", uuid(0), "all")]
+    paths = {driver_dir: "/usr/local/nvidia", library: library}
+    mounts = [
+        {"hostPath": str(source), "containerPath": destination, "options": ["bind", "ro"]}
+        for source, destination in paths.items()
+        if source
+    ]
+    edits = {"env": ["NVIDIA_VISIBLE_DEVICES=void"], "mounts": mounts}
+    spec = {"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": edits}
+    directory.mkdir(exist_ok=True)
+    (path := directory / f"{kind.partition('/')[0]}.yaml").write_text(yaml.dump(spec))
+    return path
 
 
 class StandInKubelet:
@@ -53,10 +72,20 @@ class StandInKubelet:
         self._updates = channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b"", timeout=600)
         return agent
 
-    def healthy(self):
+    def devices(self):
         """By the plugin's next update."""
-        devices = api.ListAndWatchResponse.FromString(next(self._updates)).devices
-        return [device.ID for device in devices if device.health == "Healthy"]
+        return api.ListAndWatchResponse.FromString(next(self._updates)).devices
+
+    def healthy(self):
+        return [device.ID for device in self.devices() if device.health == "Healthy"]
+
+    def prefer(self, available, size):
+        wish = {"available_deviceIDs": available, "allocation_size": size}
+        request = api.PreferredAllocationRequest(container_requests=[wish])
+        reply = self._call("GetPreferredAllocation", request)
+        return list(
+            api.PreferredAllocationResponse.FromString(reply).container_responses[0].deviceIDs
+        )
 
     def options(self):
         return self._call("GetDevicePluginOptions", api.Empty())

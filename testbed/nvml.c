@@ -5,6 +5,7 @@
  *   processes-N the same, for GPU N alone
  *   driver      its major version
  *   mode-N      GPU N's compute mode
+ *   numa-N      GPU N's NUMA node; without the file, it is unknown
  *   limits      written here, one a line: CGROUP SOFT HARD
  *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
@@ -102,6 +103,16 @@ int nvmlDeviceGetMemoryInfo(void *d, unsigned long long memory[3]) {
   memory[0] = memory[1] = g.mib << 20;
   memory[2] = 0;
   return OK;
+}
+
+int nvmlDeviceGetMemoryAffinity(void *d, unsigned words, unsigned long long *mask, unsigned scope) {
+  char index[16];
+  snprintf(index, sizeof index, "%d", INDEX(d));
+  FILE *f = file("numa-", index, "re");
+  if (!f) return NOT_SUPPORTED;
+  int node = number("numa-", index);
+  mask[node / 64] = 1ULL << node % 64;
+  return fclose(f);
 }
 
 int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) {

@@ -112,6 +112,23 @@ devicePlugin:
   # Name the resource after each GPU's model, or as given.
   byModel: false
   resourceName: ""
+  # pack fills one GPU before the next; spread puts each container on the emptiest.
+  placement: pack
+  # More DaemonSets, for nodes that need other values: [{name: big, nodeSelector: {...}, slices: 20}].
+  # A pool's values replace those here. A node belongs to the first pool that selects it.
+  pools: []
+  # How a container gets its GPU: auto, envvar, cdi, runtime-cdi, volume-mounts or device-nodes.
+  # examples/platforms has the values for each platform.
+  deviceListStrategy: auto
+  # For auto and cdi: the kind of the GPUs' CDI devices, and the node's directories of specs.
+  # Default: /var/run/cdi, and for cdi also /etc/cdi.
+  cdiKind: nvidia.com/gpu
+  cdiDirs: []
+  # Only for a node without NVIDIA's runtime, where nothing else lets the agent open the GPUs.
+  privileged: false
+  # Lets the GPU Operator (26.7 or later) remove the pod for a driver upgrade, which ends its
+  # clients. Without that operator, the pod then runs nowhere.
+  yieldToDriverUpgrades: false
   # A restart ends every MPS client on the node, so replace each pod yourself, after a drain.
   updateStrategy: OnDelete
   # Added to the nodeSelector above, and beats it.
@@ -127,6 +144,7 @@ devicePlugin:
   # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
   # A node directory with the driver's bin/ and lib64/, to use instead of what the runtime mounts.
+  # device-nodes gives it to tenants too.
   driverDir: ""
   # Options of `mps-agent device-plugin`, as variables: {MPS_AGENT_GPU: "0 1"}.
   env: {}
@@ -139,6 +157,11 @@ devicePlugin:
 # Its values mean the same as under devicePlugin.
 dra:
   enabled: false
+  deviceListStrategy: auto
+  cdiKind: nvidia.com/gpu
+  cdiDirs: []
+  privileged: false
+  yieldToDriverUpgrades: false
   updateStrategy: OnDelete
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]

@@ -15,8 +15,13 @@ def by_variable(name: str) -> GpuAccess:
     return GpuAccess({VISIBLE_DEVICES: name})
 
 
-def by_cdi(kind: str, uuid: str) -> GpuAccess:
-    return GpuAccess(NO_GPU.env, cdi_devices=[f"{kind}={uuid}"])
+def by_cdi(kind: str, uuid: str, fallback: bool) -> GpuAccess:
+    """Name a CDI device. The fallback is the variable, for a runtime that silently ignores CDI.
+
+    Where CDI works, NVIDIA's spec sets the variable to `void`, so the GPU is not added twice.
+    """
+    env = {VISIBLE_DEVICES: uuid} if fallback else NO_GPU.env
+    return GpuAccess(env, cdi_devices=[f"{kind}={uuid}"])
 
 
 def by_volume_mounts(uuid: str) -> GpuAccess:

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mps_agent.inject.edits import ContainerEdits
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.device_list import DeviceList
@@ -78,6 +80,7 @@ class NodeAgent:
                 TenantFollower(
                     group, tenants, self._settings, gpus, self._events, self._own_pod
                 ).start(self._api)
+                self._publish_access(group)
                 offer(group)
 
         async def add_late_gpus(plan: Plan) -> None:
@@ -94,6 +97,7 @@ class NodeAgent:
             add(self._manager.start(plan.desired()))
             late_gpus.keep("adding GPUs", lambda: add_late_gpus(plan))
 
+        self.tasks.keep("checking how containers get the GPUs", self._follow_access)
         if self._shm:
             self.tasks.keep("limiting the shared /dev/shm", self._limit_shm)
         try:
@@ -119,7 +123,8 @@ class NodeAgent:
 
     async def gate(self, desired: Desired, share: Limits, patience: float) -> None:
         """Wait until a container would get its GPU and this share, or refuse with the reason."""
-        self._devices.check(desired.gpu)
+        if problem := self._devices.status(desired.gpu).problem:
+            raise AgentError(problem)
         pipe = desired.paths.pipe
         await self.groups[desired.gpu.uuid].until(lambda: not gate_blocker(pipe, share), patience)
         if why := gate_blocker(pipe, share):
@@ -132,6 +137,21 @@ class NodeAgent:
     def _own_pod(self) -> Metadata | None:
         pod = self.watch.pods.get(os.getenv("POD_UID", "")) if self.watch else None
         return pod.metadata if pod else None
+
+    async def _follow_access(self) -> None:
+        while True:
+            await asyncio.sleep(2)
+            for group in self.groups.values():
+                self._publish_access(group)
+
+    def _publish_access(self, group: Group) -> None:
+        """Show the strategy in the group's status. A problem with it harms no running client."""
+        gpu = group.desired.gpu
+        if (access := self._devices.status(gpu)) != gpu.access:
+            log.info("containers get %s by the strategy %s", gpu, access.strategy)
+            if trouble := access.problem or access.warning:
+                log.warning("%s", trouble)
+            group.update(replace(group.desired, gpu=replace(gpu, access=access)))
 
     async def _limit_shm(self) -> None:
         while True:

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mps_agent.model.status import GpuStatus, driver_major
+from mps_agent.model.status import AccessStatus, GpuStatus, driver_major
 
 
 class Gpu(Struct, frozen=True):
-    """This is what NVML says of a GPU when it is found."""
+    """This is what NVML says of a GPU when it is found, and how containers get it."""
 
     index: int
     uuid: str
@@ -19,12 +19,14 @@ class Gpu(Struct, frozen=True):
     mig: bool = False
     simulated: bool = False
     minor: int | None = None  # the N of /dev/nvidiaN
+    numa_nodes: tuple[int, ...] = ()  # those nearest to it
+    access: AccessStatus | None = None  # only where the agent hands it to the kubelet
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
 
     def status(self) -> GpuStatus:
-        return GpuStatus(self.uuid, self.name, self.memory_mib, self.driver_version)
+        return GpuStatus(self.uuid, self.name, self.memory_mib, self.driver_version, self.access)
 
     @property
     def driver_major(self) -> int | None:

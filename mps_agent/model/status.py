@@ -56,6 +56,14 @@ class Gate(Enum):
     OPEN = auto()
 
 
+class AccessStatus(Struct, frozen=True):
+    """This says how containers get a GPU from the device plugin or the DRA driver."""
+
+    strategy: str = ""
+    problem: str | None = None  # why that cannot work, with the cure
+    warning: str | None = None  # why it may not
+
+
 class GpuStatus(Struct, frozen=True):
     """This is the group's GPU, as far as the publisher knows it."""
 
@@ -63,6 +71,7 @@ class GpuStatus(Struct, frozen=True):
     name: str | None = None
     memory_mib: Whole | None = None
     driver_version: str | None = None
+    access: AccessStatus | None = None
 
 
 class ServerStatus(Struct, frozen=True):

@@ -58,6 +58,7 @@ class Nvml:
                 compute_capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(device)),
                 mig=_in_mig_mode(device),
                 minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, device),
+                numa_nodes=_if_known(_numa_nodes, device) or (),
             )
         self._indexes[gpu.uuid] = gpu.index
         return gpu
@@ -162,6 +163,12 @@ def _if_known(call: Callable[[Any], T], device: Any) -> T | None:
         return call(device)
     except pynvml.NVMLError:
         return None
+
+
+def _numa_nodes(device: Any) -> tuple[int, ...]:
+    # Linux has at most 1024 nodes, which is 16 words of the mask.
+    mask = pynvml.nvmlDeviceGetMemoryAffinity(device, 16, pynvml.NVML_AFFINITY_SCOPE_NODE)
+    return tuple(node for node in range(64 * len(mask)) if mask[node // 64] >> node % 64 & 1)
 
 
 def _driver_version() -> str | None:

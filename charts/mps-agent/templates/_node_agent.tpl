@@ -4,7 +4,9 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
   component  its label, and its command
   values     its section of the values
   args       its own options
+  env        optional: more of them, as variables
   mounts     the node's directories that it needs: {NAME: {hostPath, mountPath, type, readOnly}}
+  pool       optional: the name of one of several such DaemonSets
 */}}
 {{- define "mps-agent.nodeAgent" -}}
 {{- $ := .root -}}
@@ -12,20 +14,28 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $mounts := merge (dict) .mounts -}}
 {{- $_ := set $mounts "root" (dict "hostPath" $.Values.root "type" "DirectoryOrCreate") -}}
 {{- if $.Values.enforcement.driverTotals }}{{ $_ = set $mounts "cgroups" (dict "hostPath" "/sys/fs/cgroup") }}{{ end -}}
-{{- with $own.driverDir }}{{ $_ = set $mounts "driver" (dict "hostPath" . "mountPath" "/usr/local/nvidia" "readOnly" true) }}{{ end -}}
+{{- $access := include "mps-agent.gpuAccess" . | fromJson -}}
+{{- $mounts = merge $mounts $access.mounts -}}
+{{- $poolLabel := .pool | empty | ternary (dict) (dict "mps-agent.io/pool" .pool) -}}
+{{- $_ = include "mps-agent.beside" (list (printf "podLabels (%s)" .component) $own.podLabels (dict "mps-agent.io/pool" "")) -}}
+{{- $own = merge (dict "podLabels" (merge (dict) $poolLabel ($own.podLabels | default dict))) (omit $own "podLabels") -}}
+{{- $metadata := include "mps-agent.metadata" (list $ .component) | fromYaml -}}
+{{- with .pool }}{{ $_ = set $metadata "name" (printf "%s-%s" $metadata.name .) }}{{ end -}}
+{{- $nodeSelector := merge (dict) $own.nodeSelector $.Values.nodeSelector -}}
+{{- if $own.yieldToDriverUpgrades }}{{ $_ = set $nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
 {{- $args := .args -}}
 {{- if $.Values.tenants.sharedShm }}{{ $args = append $args "--shared-shm" }}{{ end -}}
 {{- if $.Values.selinux.enabled }}{{ $args = append $args (printf "--selinux-label=%s" $.Values.selinux.label) }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {{- include "mps-agent.metadata" (list $ .component) | nindent 2 }}
+metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
   updateStrategy: {type: {{ $own.updateStrategy }}}
   selector:
-    matchLabels: {{- include "mps-agent.selector" .component | nindent 6 }}
+    matchLabels: {{- include "mps-agent.selector" .component | fromYaml | merge (dict) $poolLabel | toYaml | nindent 6 }}
   template:
     {{- $pod := dict "root" $ "component" .component "values" $own }}
-    {{- $_ = set $pod "nodeSelector" (merge (dict) $own.nodeSelector $.Values.nodeSelector) }}
+    {{- $_ = set $pod "nodeSelector" $nodeSelector }}
     {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
     {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
       {{- with $own.runtimeClassName }}
@@ -42,13 +52,17 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
-            {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root "NVIDIA_VISIBLE_DEVICES" "all" }}
-            {{- include "mps-agent.env" (list $defaults (include "mps-agent.enforcement" $ | fromYaml) $own.env) | trim | nindent 12 }}
+            {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root }}
+            {{- include "mps-agent.env" (list $defaults $access.env .env (include "mps-agent.enforcement" $ | fromYaml) $own.env) | trim | nindent 12 }}
           resources: {{ toJson $own.resources }}
           securityContext:
             runAsUser: 0
+            {{- if $own.privileged }}
+            privileged: true
+            {{- else }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: {{ include "mps-agent.capabilities" $ }}}
+            {{- end }}
             {{- if $.Values.selinux.enabled }}
             seLinuxOptions: {type: spc_t}
             {{- end }}

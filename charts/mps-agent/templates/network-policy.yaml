@@ -8,7 +8,9 @@
 {{- /* Prometheus scrapes this port, and the API server calls it for `kubectl mps`. */}}
 {{- if .Values.node.enabled }}{{ $_ := set $ports "node" (list .Values.node.port) }}{{ end }}
 {{- if .Values.devicePlugin.enabled }}
-{{- $_ := set $ports "device-plugin" (list (.Values.devicePlugin.env).MPS_AGENT_METRICS_PORT | compact) }}
+{{- $served := list }}
+{{- range append (.Values.devicePlugin.pools | default list) .Values.devicePlugin }}{{ $served = append $served (.env).MPS_AGENT_METRICS_PORT }}{{ end }}
+{{- $_ := set $ports "device-plugin" ($served | compact | uniq) }}
 {{- end }}
 {{- if (.Values.dra).enabled }}
 {{- $_ := set $ports "dra" (list (.Values.dra.env).MPS_AGENT_METRICS_PORT | compact) }}

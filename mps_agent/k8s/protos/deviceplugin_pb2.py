@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'mps_agent/k8s/protos/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"]\n\x13\x44\x65vicePluginOptions\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"z\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12-\n\x07options\x18\x04 \x01(\x0b\x32\x1c.v1beta1.DevicePluginOptions\"$\n\x06\x44\x65vice\x12\n\n\x02ID\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\"8\n\x14ListAndWatchResponse\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"{\n#ContainerPreferredAllocationRequest\x12\x1b\n\x13\x61vailable_deviceIDs\x18\x01 \x03(\t\x12\x1e\n\x16must_include_deviceIDs\x18\x02 \x03(\t\x12\x17\n\x0f\x61llocation_size\x18\x03 \x01(\x05\"f\n\x1aPreferredAllocationRequest\x12H\n\x12\x63ontainer_requests\x18\x01 \x03(\x0b\x32,.v1beta1.ContainerPreferredAllocationRequest\"9\n$ContainerPreferredAllocationResponse\x12\x11\n\tdeviceIDs\x18\x01 \x03(\t\"i\n\x1bPreferredAllocationResponse\x12J\n\x13\x63ontainer_responses\x18\x01 \x03(\x0b\x32-.v1beta1.ContainerPreferredAllocationResponse\"/\n\x18\x43ontainerAllocateRequest\x12\x13\n\x0b\x64\x65vices_ids\x18\x01 \x03(\t\"P\n\x0f\x41llocateRequest\x12=\n\x12\x63ontainer_requests\x18\x01 \x03(\x0b\x32!.v1beta1.ContainerAllocateRequest\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"L\n\nDeviceSpec\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCDIDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xf3\x01\n\x19\x43ontainerAllocateResponse\x12:\n\x04\x65nvs\x18\x01 \x03(\x0b\x32,.v1beta1.ContainerAllocateResponse.EnvsEntry\x12\x1e\n\x06mounts\x18\x02 \x03(\x0b\x32\x0e.v1beta1.Mount\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.v1beta1.DeviceSpec\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CDIDevice\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x10\x41llocateResponse\x12?\n\x13\x63ontainer_responses\x18\x01 \x03(\x0b\x32\".v1beta1.ContainerAllocateResponse\"/\n\x18PreStartContainerRequest\x12\x13\n\x0b\x64\x65vices_ids\x18\x01 \x03(\t\"\x1b\n\x19PreStartContainerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'mps_agent/k8s/protos/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"]\n\x13\x44\x65vicePluginOptions\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"z\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12-\n\x07options\x18\x04 \x01(\x0b\x32\x1c.v1beta1.DevicePluginOptions\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"0\n\x0cTopologyInfo\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.v1beta1.NUMANode\"M\n\x06\x44\x65vice\x12\n\n\x02ID\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\'\n\x08topology\x18\x03 \x01(\x0b\x32\x15.v1beta1.TopologyInfo\"8\n\x14ListAndWatchResponse\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"{\n#ContainerPreferredAllocationRequest\x12\x1b\n\x13\x61vailable_deviceIDs\x18\x01 \x03(\t\x12\x1e\n\x16must_include_deviceIDs\x18\x02 \x03(\t\x12\x17\n\x0f\x61llocation_size\x18\x03 \x01(\x05\"f\n\x1aPreferredAllocationRequest\x12H\n\x12\x63ontainer_requests\x18\x01 \x03(\x0b\x32,.v1beta1.ContainerPreferredAllocationRequest\"9\n$ContainerPreferredAllocationResponse\x12\x11\n\tdeviceIDs\x18\x01 \x03(\t\"i\n\x1bPreferredAllocationResponse\x12J\n\x13\x63ontainer_responses\x18\x01 \x03(\x0b\x32-.v1beta1.ContainerPreferredAllocationResponse\"/\n\x18\x43ontainerAllocateRequest\x12\x13\n\x0b\x64\x65vices_ids\x18\x01 \x03(\t\"P\n\x0f\x41llocateRequest\x12=\n\x12\x63ontainer_requests\x18\x01 \x03(\x0b\x32!.v1beta1.ContainerAllocateRequest\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"L\n\nDeviceSpec\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCDIDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xf3\x01\n\x19\x43ontainerAllocateResponse\x12:\n\x04\x65nvs\x18\x01 \x03(\x0b\x32,.v1beta1.ContainerAllocateResponse.EnvsEntry\x12\x1e\n\x06mounts\x18\x02 \x03(\x0b\x32\x0e.v1beta1.Mount\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.v1beta1.DeviceSpec\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CDIDevice\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x10\x41llocateResponse\x12?\n\x13\x63ontainer_responses\x18\x01 \x03(\x0b\x32\".v1beta1.ContainerAllocateResponse\"/\n\x18PreStartContainerRequest\x12\x13\n\x0b\x64\x65vices_ids\x18\x01 \x03(\t\"\x1b\n\x19PreStartContainerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,36 +39,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICEPLUGINOPTIONS']._serialized_end=154
   _globals['_REGISTERREQUEST']._serialized_start=156
   _globals['_REGISTERREQUEST']._serialized_end=278
-  _globals['_DEVICE']._serialized_start=280
-  _globals['_DEVICE']._serialized_end=316
-  _globals['_LISTANDWATCHRESPONSE']._serialized_start=318
-  _globals['_LISTANDWATCHRESPONSE']._serialized_end=374
-  _globals['_CONTAINERPREFERREDALLOCATIONREQUEST']._serialized_start=376
-  _globals['_CONTAINERPREFERREDALLOCATIONREQUEST']._serialized_end=499
-  _globals['_PREFERREDALLOCATIONREQUEST']._serialized_start=501
-  _globals['_PREFERREDALLOCATIONREQUEST']._serialized_end=603
-  _globals['_CONTAINERPREFERREDALLOCATIONRESPONSE']._serialized_start=605
-  _globals['_CONTAINERPREFERREDALLOCATIONRESPONSE']._serialized_end=662
-  _globals['_PREFERREDALLOCATIONRESPONSE']._serialized_start=664
-  _globals['_PREFERREDALLOCATIONRESPONSE']._serialized_end=769
-  _globals['_CONTAINERALLOCATEREQUEST']._serialized_start=771
-  _globals['_CONTAINERALLOCATEREQUEST']._serialized_end=818
-  _globals['_ALLOCATEREQUEST']._serialized_start=820
-  _globals['_ALLOCATEREQUEST']._serialized_end=900
-  _globals['_MOUNT']._serialized_start=902
-  _globals['_MOUNT']._serialized_end=971
-  _globals['_DEVICESPEC']._serialized_start=973
-  _globals['_DEVICESPEC']._serialized_end=1049
-  _globals['_CDIDEVICE']._serialized_start=1051
-  _globals['_CDIDEVICE']._serialized_end=1076
-  _globals['_CONTAINERALLOCATERESPONSE']._serialized_start=1079
-  _globals['_CONTAINERALLOCATERESPONSE']._serialized_end=1322
-  _globals['_CONTAINERALLOCATERESPONSE_ENVSENTRY']._serialized_start=1279
-  _globals['_CONTAINERALLOCATERESPONSE_ENVSENTRY']._serialized_end=1322
-  _globals['_ALLOCATERESPONSE']._serialized_start=1324
-  _globals['_ALLOCATERESPONSE']._serialized_end=1407
-  _globals['_PRESTARTCONTAINERREQUEST']._serialized_start=1409
-  _globals['_PRESTARTCONTAINERREQUEST']._serialized_end=1456
-  _globals['_PRESTARTCONTAINERRESPONSE']._serialized_start=1458
-  _globals['_PRESTARTCONTAINERRESPONSE']._serialized_end=1485
+  _globals['_NUMANODE']._serialized_start=280
+  _globals['_NUMANODE']._serialized_end=302
+  _globals['_TOPOLOGYINFO']._serialized_start=304
+  _globals['_TOPOLOGYINFO']._serialized_end=352
+  _globals['_DEVICE']._serialized_start=354
+  _globals['_DEVICE']._serialized_end=431
+  _globals['_LISTANDWATCHRESPONSE']._serialized_start=433
+  _globals['_LISTANDWATCHRESPONSE']._serialized_end=489
+  _globals['_CONTAINERPREFERREDALLOCATIONREQUEST']._serialized_start=491
+  _globals['_CONTAINERPREFERREDALLOCATIONREQUEST']._serialized_end=614
+  _globals['_PREFERREDALLOCATIONREQUEST']._serialized_start=616
+  _globals['_PREFERREDALLOCATIONREQUEST']._serialized_end=718
+  _globals['_CONTAINERPREFERREDALLOCATIONRESPONSE']._serialized_start=720
+  _globals['_CONTAINERPREFERREDALLOCATIONRESPONSE']._serialized_end=777
+  _globals['_PREFERREDALLOCATIONRESPONSE']._serialized_start=779
+  _globals['_PREFERREDALLOCATIONRESPONSE']._serialized_end=884
+  _globals['_CONTAINERALLOCATEREQUEST']._serialized_start=886
+  _globals['_CONTAINERALLOCATEREQUEST']._serialized_end=933
+  _globals['_ALLOCATEREQUEST']._serialized_start=935
+  _globals['_ALLOCATEREQUEST']._serialized_end=1015
+  _globals['_MOUNT']._serialized_start=1017
+  _globals['_MOUNT']._serialized_end=1086
+  _globals['_DEVICESPEC']._serialized_start=1088
+  _globals['_DEVICESPEC']._serialized_end=1164
+  _globals['_CDIDEVICE']._serialized_start=1166
+  _globals['_CDIDEVICE']._serialized_end=1191
+  _globals['_CONTAINERALLOCATERESPONSE']._serialized_start=1194
+  _globals['_CONTAINERALLOCATERESPONSE']._serialized_end=1437
+  _globals['_CONTAINERALLOCATERESPONSE_ENVSENTRY']._serialized_start=1394
+  _globals['_CONTAINERALLOCATERESPONSE_ENVSENTRY']._serialized_end=1437
+  _globals['_ALLOCATERESPONSE']._serialized_start=1439
+  _globals['_ALLOCATERESPONSE']._serialized_end=1522
+  _globals['_PRESTARTCONTAINERREQUEST']._serialized_start=1524
+  _globals['_PRESTARTCONTAINERREQUEST']._serialized_end=1571
+  _globals['_PRESTARTCONTAINERRESPONSE']._serialized_start=1573
+  _globals['_PRESTARTCONTAINERRESPONSE']._serialized_end=1600
 # @@protoc_insertion_point(module_scope)

@@ -13,7 +13,7 @@ from mps_agent.k8s.protos import deviceplugin_pb2 as api
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.sources.deviceplugin.tenants import KubeletTenants
-from mps_agent.sources.deviceplugin.units import ResourceLayout, grant
+from mps_agent.sources.deviceplugin.units import ResourceLayout, grant, preferred
 from mps_agent.supervisor.desired import Desired
 
 GATE_WAIT = 20.0  # the kubelet gives up after 30 s
@@ -37,13 +37,19 @@ class Allocator:
         }
 
     def devices(self, health: Mapping[str, bool]) -> api.ListAndWatchResponse:
-        return api.ListAndWatchResponse(
-            devices=[
-                api.Device(ID=id, health="Healthy" if healthy else "Unhealthy")
-                for uuid, healthy in health.items()
-                for id in self._layout.units(self._groups[uuid].desired)
-            ]
-        )
+        response = api.ListAndWatchResponse()
+        for uuid, healthy in health.items():
+            group = self._groups[uuid].desired
+            nodes = [api.NUMANode(ID=node) for node in group.gpu.numa_nodes]
+            topology = api.TopologyInfo(nodes=nodes) if nodes else None
+            state = "Healthy" if healthy else "Unhealthy"
+            for id in self._layout.units(group):
+                response.devices.add(ID=id, health=state, topology=topology)
+        return response
+
+    def prefer(self, request: api.ContainerPreferredAllocationRequest) -> list[str]:
+        available, required = request.available_deviceIDs, request.must_include_deviceIDs
+        return preferred(available, required, request.allocation_size, self._layout.spread)
 
     def allocate(self, ids: Collection[str]) -> api.ContainerAllocateResponse:
         try:

@@ -13,7 +13,6 @@ from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.waiting import Changes
 from mps_agent.model.errors import AgentError
 from mps_agent.sources.deviceplugin.allocator import Allocator
-from mps_agent.sources.deviceplugin.units import preferred
 
 INTERVAL = 0.5
 
@@ -79,10 +78,7 @@ class Endpoint:
     ) -> api.PreferredAllocationResponse:
         response = api.PreferredAllocationResponse()
         for each in request.container_requests:
-            ids = preferred(
-                each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
-            )
-            response.container_responses.add(deviceIDs=ids)
+            response.container_responses.add(deviceIDs=self._allocator.prefer(each))
         return response
 
     async def _allocate(self, request: api.AllocateRequest, _: Context) -> api.AllocateResponse:

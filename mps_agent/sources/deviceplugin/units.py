@@ -33,6 +33,7 @@ class ResourceLayout(Struct, frozen=True):
     chunk_mib: int | None = None
     by_model: bool = False
     resource: str | None = None
+    spread: bool = False  # whether a container goes to the emptiest GPU, or to the fullest
 
     def __post_init__(self) -> None:
         if self.chunk_mib is not None and self.chunk_mib < MIN_CHUNK_MIB:
@@ -68,7 +69,10 @@ def resource_layout(settings: PluginSettings) -> ResourceLayout:
         chunk_mib = size.numerator // size.denominator
     elif settings.chunk:
         raise UsageError("--chunk sizes the units of --vgpu-memory. Add that.")
-    return ResourceLayout(settings.vgpu or 10, chunk_mib, settings.by_model, settings.resource_name)
+    spread = settings.placement == "spread"
+    return ResourceLayout(
+        settings.vgpu or 10, chunk_mib, settings.by_model, settings.resource_name, spread
+    )
 
 
 def _is_resource_name(name: str) -> bool:
@@ -120,13 +124,16 @@ def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Lim
     )
 
 
-def preferred(available: Collection[str], required: Sequence[str], size: int) -> list[str]:
-    """Choose the GPU with the least room that is enough, which keeps large gaps whole."""
+def preferred(
+    available: Collection[str], required: Sequence[str], size: int, spread: bool = False
+) -> list[str]:
+    """Choose the GPU with the least room that is enough, or with `spread` the one with the most."""
     free = by_home(set(available) - set(required))
     needed = max(0, size - len(required))
     tied_to = by_home(required)
     gaps = sorted(free.items(), key=lambda gap: (gap[0] not in tied_to, len(gap[1])))
     fitting = [ids for at, ids in gaps if len(ids) >= needed and (at in tied_to or not tied_to)]
-    # A request that fits nowhere will be held, so let it sit on the crumbs.
-    candidates = fitting[0] if fitting else [id for _, ids in gaps for id in ids]
+    # A request that fits nowhere will be held, so let it take the smallest gaps.
+    leftovers = [id for _, ids in gaps for id in ids]
+    candidates = (max if spread else min)(fitting, key=len, default=leftovers)
     return [*required, *candidates[:needed]]

@@ -12,6 +12,7 @@ from mps_agent.model.text import listing
 
 USUAL_NAMESPACE = "mps-agent"
 REVISION = "controller-revision-hash"  # Kubernetes puts this label on a DaemonSet's pods
+POOL = "mps-agent.io/pool"  # the chart puts this one on the pods of `devicePlugin.pools`
 
 
 class _Template(Struct):
@@ -60,7 +61,7 @@ class Install(Struct, frozen=True):
         """Say whether a new pod in this one's place would have another version or settings."""
         labels = agent.metadata.labels
         if REVISION in labels:
-            own = (r for r in self.revisions if component_of(r) == component_of(agent))
+            own = (r for r in self.revisions if _daemon_set(r) == _daemon_set(agent))
             if not (newest := max(own, key=lambda each: each.revision, default=None)):
                 return None
             model = newest.data.spec.template
@@ -80,6 +81,10 @@ class Install(Struct, frozen=True):
 
 def component_of(owner: Pod | Revision) -> str:
     return owner.metadata.labels.get(names.COMPONENT, "")
+
+
+def _daemon_set(owner: Pod | Revision) -> tuple[str, str | None]:
+    return component_of(owner), owner.metadata.labels.get(POOL)
 
 
 def _image_name(pod: Pod) -> list[str]:

@@ -9,7 +9,7 @@ from mps_agent.model.paths import CEILING_FILE, PIPE_MOUNTS
 from mps_agent.model.text import count
 from mps_agent.rundir.status import groups_under
 from mps_agent.tools.doctor import client, groups, machine
-from mps_agent.tools.doctor.findings import Finding, Report
+from mps_agent.tools.doctor.findings import Finding, Place, Report
 
 
 def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Report:
@@ -24,20 +24,28 @@ def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -
             place="client", ok=_ok(findings), summary=summary, limits=limits, findings=findings
         )
 
-    in_pod = "POD_NAME" in os.environ and "POD_NAMESPACE" in os.environ
-    own = os.environ.get(GROUP_VARIABLE) if in_pod else None
+    place = _place()
+    own = os.environ.get(GROUP_VARIABLE) if place == "reservation" else None
     found = [paths for paths in groups_under(root) if own in (None, paths.name)]
-    findings = [*machine.check(root, config, in_pod), *groups.check(root, found)]
+    findings = [*machine.check(root, config, place), *groups.check(root, found)]
+    what = "host" if place == "host" else "pod"
     errors = sum(each.severity == "error" for each in findings)
     return Report(
-        place="reservation" if in_pod else "host",
+        place=place,
         ok=_ok(findings),
         summary=(
-            f"Checked this {'pod' if in_pod else 'host'} and {count(len(found), 'group')}: "
+            f"Checked this {what} and {count(len(found), 'group')}: "
             f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}."
         ),
         findings=sorted(findings, key=lambda each: each.severity),
     )
+
+
+def _place() -> Place:
+    """Tell the place by the variables that KAI, or the chart, gives a pod."""
+    if {"POD_NAME", "POD_NAMESPACE"} <= os.environ.keys():
+        return "reservation"
+    return "node-agent" if {"NODE_NAME", "POD_UID"} <= os.environ.keys() else "host"
 
 
 def _ok(findings: list[Finding]) -> bool:

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from mps_agent.model.limits import Limits
 
+# `node-agent` is the pod of the device plugin or of the DRA driver.
+Place = Literal["host", "reservation", "node-agent", "client", "cluster", "pod"]
+
 
 class Finding(Struct, frozen=True):
     """A finding is one thing that is wrong, with its cure."""
@@ -35,7 +38,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """A report is the whole output of `doctor`."""
 
     version: int = 1
-    place: Literal["host", "reservation", "client", "cluster", "pod"]
+    place: Place
     ok: bool
     summary: str
     limits: Limits | None = None  # a client's; None where it would not join MPS

@@ -84,6 +84,10 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
     name = status.full_name
     if status.simulated:
         yield warning("simulated", "nothing real is limited", "Run without --simulate.")
+    if (access := status.gpu.access) and access.problem:
+        yield error("gpu-access", *cause_and_cure(access.problem))
+    elif access and access.warning:
+        yield warning("gpu-access", *cause_and_cure(access.warning))
     if status.state is State.STOPPED:
         yield warning("stopped", "its GPU has no limits", f"Run `mps-agent start {name}`.")
     elif status.state is not State.READY:

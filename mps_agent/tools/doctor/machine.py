@@ -1,4 +1,4 @@
-"""This module checks whether this host or reservation pod could run MPS at all."""
+"""This module checks whether this host, or this agent's pod, could run MPS at all."""
 
 import asyncio
 import ctypes
@@ -21,32 +21,32 @@ from mps_agent.rundir.lock import check_location
 from mps_agent.rundir.status import read_all
 from mps_agent.settings import RunSettings
 from mps_agent.sources.host.config import DEFAULT_PATH, read_config
-from mps_agent.tools.doctor.findings import Finding, cause_and_cure, error, warning
+from mps_agent.tools.doctor.findings import Finding, Place, cause_and_cure, error, warning
 
 NVML_DEADLINE = 10.0
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 CAPABILITY_BITS = {"KILL": 5, "SETUID": 7}
 
 
-def check(root: Path, config: Path | None, in_pod: bool) -> Iterator[Finding]:
+def check(root: Path, config: Path | None, place: Place) -> Iterator[Finding]:
     gpus: list[Gpu] = []
     published = read_all(root)
     if not any(group.simulated for group in published):
         # Opening a stopped GPU would get in the way of its reset.
         if not any(group.state is State.STOPPED for group in published):
-            yield from _driver(root, in_pod, gpus)
+            yield from _driver(root, place, gpus)
         yield from _programs()
     yield from _surroundings(root)
-    yield from _pod(root) if in_pod else _config(root, config, gpus)
+    yield from _config(root, config, gpus) if place == "host" else _pod(root, place)
 
 
-def _driver(root: Path, in_pod: bool, gpus: list[Gpu]) -> Iterator[Finding]:
+def _driver(root: Path, place: Place, gpus: list[Gpu]) -> Iterator[Finding]:
     nvml = Nvml()
     findings = []
 
     async def look() -> None:
         inventory = await discover(nvml, deadline=NVML_DEADLINE)
-        if inventory.total == 0 or (in_pod and inventory.total != 1):
+        if inventory.total == 0 or (place == "reservation" and inventory.total != 1):
             cure = "Check `nvidia-smi -L`. A reservation needs one nvidia.com/gpu, unprivileged."
             findings.append(error("gpu-count", f"NVML shows {inventory.total} GPUs", cure))
         for lookup in inventory.lookups.values():
@@ -62,6 +62,9 @@ def _driver(root: Path, in_pod: bool, gpus: list[Gpu]) -> Iterator[Finding]:
     except AgentError as failure:
         yield error("nvml", *cause_and_cure(failure))
     yield from findings
+    if place == "node-agent" and not gpus:
+        cure = "Install the chart with this platform's values, as docs/platforms.md says."
+        yield error("own-gpus", "the container runtime has given this pod no usable GPU", cure)
     if gpus and (major := gpus[0].driver_major):
         yield from _driver_age(major)
 
@@ -122,8 +125,9 @@ def _surroundings(root: Path) -> Iterator[Finding]:
         yield warning("default-pipe", message, "Stop any daemon that uses it, and remove it.")
 
 
-def _pod(root: Path) -> Iterator[Finding]:
-    cure = "Delete the pod, and let the webhook make its successor."
+def _pod(root: Path, place: Place) -> Iterator[Finding]:
+    maker = "the webhook" if place == "reservation" else "the chart's DaemonSet"
+    cure = f"Delete the pod, and let {maker} make its successor."
     match = re.search(r"\nCapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     held = int(match[1], 16) if match else 0
     lacking = [name for name, bit in CAPABILITY_BITS.items() if not held >> bit & 1]

@@ -1,6 +1,5 @@
 """The plugin on NVIDIA's daemon, asked by a stand-in kubelet."""
 
-import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +8,6 @@ from signal import SIGKILL
 import pytest
 
 from testbed import parts
-from testbed.kubelet import StandInKubelet
-
-
-@pytest.fixture
-def kubelet(rig):
-    with contextlib.closing(StandInKubelet(rig)) as kubelet:
-        yield kubelet
 
 
 def ceiling(rig, memory):
@@ -77,12 +69,32 @@ def test_units_on_two_gpus_get_no_gpu(rig, kubelet):
     assert "2 on gpu0, 3 on gpu1" in kubelet.pre_start(spanning)
 
 
+@pytest.mark.parametrize(("words", "group"), [((), "gpu0"), (("--placement=spread",), "gpu1")])
+def test_pack_and_spread(rig, kubelet, words, group):
+    rig.gpus(2)
+    kubelet.start_plugin(*words)
+    chosen = kubelet.prefer(kubelet.healthy()[3:], 2)
+    assert [unit.partition("/")[0] for unit in chosen] == [group] * 2
+
+
+def test_each_unit_has_its_gpus_numa_node_where_that_is_known(rig, kubelet):
+    rig.gpus(3)
+    for index, node in ((0, 0), (1, 65)):
+        (rig.nvml / f"numa-{index}").write_text(str(node))
+    kubelet.start_plugin("--vgpu=2")
+    found = {unit.ID: [node.ID for node in unit.topology.nodes] for unit in kubelet.devices()}
+    assert [found[id] for id in sorted(found)] == [[0], [0], [65], [65], [], []]
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         ("--vgpu=49", "48"),
         ("--thread-factor=0.5", "from 1 up"),
         ("--vgpu=4 --vgpu-memory", "slices or in memory"),
+        ("--placement=even", "pack"),
+        ("--device-list-strategy=cdi-cri", "runtime-cdi"),
+        ("--cdi-kind=gpu", "not a CDI kind"),
         ("--chunk=1G", "Add that"),
         ("--vgpu-memory --chunk=64M", "too small"),
         ("--vgpu-memory --chunk=10%", "use --vgpu"),

@@ -58,16 +58,16 @@ def test_any_ids_are_a_share_that_fits_or_none(ids):
     assert share is None or 1 <= share.memory_mib <= 15360
 
 
-@given(st.lists(st.integers(0, 10), min_size=1, max_size=8), st.integers(1, 12))
-def test_the_preferred_gpu_is_the_tightest_that_fits(rooms, size):
+@given(st.lists(st.integers(0, 10), min_size=1, max_size=8), st.integers(1, 12), st.booleans())
+def test_the_preferred_gpu_is_the_tightest_that_fits_or_the_emptiest(rooms, size, spread):
     free = [
         id for index, room in enumerate(rooms) for id in ResourceLayout().units(group(index))[:room]
     ]
-    chosen = preferred(free, [], size)
+    chosen = preferred(free, [], size, spread)
     assert len(set(chosen) & set(free)) == min(size, len(free))
     if fitting := [room for room in rooms if room >= size]:
         (home,) = by_home(chosen)
-        assert len(by_home(free)[home]) == min(fitting)
+        assert len(by_home(free)[home]) == (max if spread else min)(fitting)
 
 
 def test_an_init_containers_units_tie_the_pod_to_their_gpu():

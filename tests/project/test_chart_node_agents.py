@@ -1,0 +1,161 @@
+"""The DaemonSets of the device plugin and the DRA driver, by platform and by pool."""
+
+import itertools
+import json
+
+import msgspec
+import pytest
+
+from mps_agent.k8s.pod import Pod
+from mps_agent.tools.cluster.install import POOL, REVISION, Install, Revision
+from testbed import release
+from testbed.node import CHART
+from testbed.parts import REPO
+from testbed.webhook import one, pod_template, render
+
+BOTH = "kai.enabled=false", "devicePlugin.enabled=true", "dra.enabled=true"
+LIST = "/var/run/nvidia-container-devices"
+# Each one's strategy, runtime class, and directories of the node beyond the usual.
+PLATFORMS = {
+    "toolkit": ("envvar", "nvidia", {}),
+    "cdi": ("cdi", "nvidia", {"/etc/cdi": "/etc/cdi", "/var/run/cdi": "/var/run/cdi"}),
+    "gpu-operator": ("runtime-cdi", "nvidia", {}),
+    "bottlerocket": ("volume-mounts", None, {f"{LIST}/all": "/dev/null"}),
+    "gke": ("device-nodes", None, {"/usr/local/nvidia": "/home/kubernetes/bin/nvidia"}),
+}
+POOLS = [
+    {"name": "big", "nodeSelector": {"gpu": "h100", "team": "a"}, "unit": "memory"},
+    {"name": "rest", "nodeSelector": {"gpu": "h100"}, "slices": 20, "byModel": False},
+]
+
+
+def variables(spec):
+    return {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
+
+
+def mounts(spec):
+    sources = {each["name"]: each["hostPath"]["path"] for each in spec["volumes"]}
+    found = {m["mountPath"]: sources[m["name"]] for m in spec["containers"][0]["volumeMounts"]}
+    return {at: source for at, source in found.items() if "kubelet" not in at and "mps" not in at}
+
+
+@pytest.mark.parametrize("file", sorted(REPO.glob("examples/platforms/*")), ids=lambda f: f.stem)
+def test_a_platforms_values(file):
+    strategy, runtime, paths = PLATFORMS[file.stem]
+    objects = render(*BOTH, values=file)
+    for component, own in (("device-plugin", {}), ("dra", {"/var/run/cdi": "/var/run/cdi"})):
+        spec = pod_template(objects, component)["spec"]
+        env = variables(spec)
+        assert env["MPS_AGENT_DEVICE_LIST_STRATEGY"] == strategy
+        assert env["NVIDIA_VISIBLE_DEVICES"] == (LIST if strategy == "volume-mounts" else "all")
+        assert (spec.get("runtimeClassName"), mounts(spec)) == (runtime, paths | own)
+        assert ("privileged" in spec["containers"][0]["securityContext"]) == (file.stem == "gke")
+
+
+def test_the_dra_driver_writes_to_the_directory_that_it_may():
+    objects = render(*BOTH, "dra.cdiDirs={/var/run/cdi,/opt/cdi}")
+    spec = pod_template(objects, "dra")["spec"]
+    assert variables(spec)["MPS_AGENT_CDI_DIR"] == "/opt/cdi /var/run/cdi"
+    read_only = {m["mountPath"]: "readOnly" in m for m in spec["containers"][0]["volumeMounts"]}
+    assert (read_only["/opt/cdi"], read_only["/var/run/cdi"]) == (True, False)
+
+
+def test_an_upgrade_asks_of_the_node_only_a_directory_in_run():
+    old, new = (
+        pod_template(render("devicePlugin.enabled=true", chart=chart), "device-plugin")["spec"]
+        for chart in (release.chart(), CHART)
+    )
+    assert mounts(new) == mounts(old) | {"/var/run/cdi": "/var/run/cdi"}
+    for key in ("securityContext", "args"):
+        assert new["containers"][0][key] == old["containers"][0][key]
+    assert (new.get("nodeSelector", {}), new.get("affinity")) == (old["nodeSelector"], None)
+
+
+def test_yielding_to_driver_upgrades():
+    objects = render(*BOTH, "dra.yieldToDriverUpgrades=true,nodeSelector.a=b")
+    selector = pod_template(objects, "dra")["spec"]["nodeSelector"]
+    assert selector == {"a": "b", "nvidia.com/gpu.deploy.client": "true"}
+
+
+@pytest.fixture
+def with_plugin(tmp_path):
+    def rendered(check=True, **plugin):
+        (file := tmp_path / "values.json").write_text(json.dumps({"devicePlugin": plugin}))
+        return render(*BOTH[:2], "networkPolicy.enabled=true", values=file, check=check)
+
+    return rendered
+
+
+def daemon_sets(objects):
+    found = (o for o in objects if o["kind"] == "DaemonSet" and "plugin" in o["metadata"]["name"])
+    return {each["spec"]["selector"]["matchLabels"].get(POOL): each for each in found}
+
+
+def runs_on(spec, labels):
+    def holds(rule):
+        return (labels.get(rule["key"]) in rule["values"]) == (rule["operator"] == "In")
+
+    affinity = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    terms = (all(map(holds, term["matchExpressions"])) for term in affinity["nodeSelectorTerms"])
+    return spec.get("nodeSelector", {}).items() <= labels.items() and any(terms)
+
+
+def test_a_node_belongs_to_the_first_pool_that_selects_it(with_plugin):
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [z]}]} for z in "xy"]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    sets = daemon_sets(with_plugin(pools=POOLS, affinity={"nodeAffinity": required}))
+    for gpu, team, zone in itertools.product(("h100", "t4", None), ("a", "b", None), "xyz"):
+        labels = {"gpu": gpu, "team": team, "zone": zone}
+        wanted = None if gpu != "h100" else "big" if team == "a" else "rest"
+        found = [p for p, each in sets.items() if runs_on(each["spec"]["template"]["spec"], labels)]
+        assert found == ([] if zone == "z" else [wanted]), labels
+
+
+def test_a_pool_replaces_values_and_the_first_daemon_set_stays(with_plugin):
+    metrics = {"env": {"MPS_AGENT_METRICS_PORT": 9453}}
+    objects = with_plugin(pools=[POOLS[0] | metrics, POOLS[1]], byModel=True, slices=4)
+    sets = daemon_sets(objects)
+    args = {p: s["spec"]["template"]["spec"]["containers"][0]["args"] for p, s in sets.items()}
+    assert args == {
+        "big": ["--vgpu-memory", "--chunk=1Gi", "--by-model"],
+        "rest": ["--vgpu=20"],
+        None: ["--vgpu=4", "--by-model"],
+    }
+    alone = daemon_sets(with_plugin())[None]
+    assert sets[None]["metadata"] == alone["metadata"]
+    assert sets[None]["spec"]["selector"] == alone["spec"]["selector"]
+    assert sets["big"]["metadata"]["name"] == "mps-agent-device-plugin-big"
+    assert "9453" in str(one(objects, "NetworkPolicy", "device-plugin")["spec"]["ingress"])
+
+
+def test_a_pod_is_outdated_only_by_its_own_pool(with_plugin):
+    def made_from(template, checksum, kind, **more):
+        metadata = {"labels": template["metadata"]["labels"] | {REVISION: checksum}}
+        return msgspec.convert({"metadata": metadata, **more}, kind)
+
+    templates = [
+        each["spec"]["template"] for each in daemon_sets(with_plugin(pools=POOLS)).values()
+    ]
+    pods = [made_from(each, f"first-{n}", Pod) for n, each in enumerate(templates)]
+    revisions = [made_from(t, f"first-{n}", Revision, revision=1) for n, t in enumerate(templates)]
+    revisions.append(made_from(templates[1], "second", Revision, revision=2))
+    install = Install(pods, revisions)
+    assert [install.outdated(pod) for pod in pods] == [None, "settings", None]
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"pools": [POOLS[0], POOLS[1] | {"name": "big"}]}, "are named big"),
+        ({"pools": [POOLS[0], POOLS[0] | {"name": "twin"}]}, "would get no node"),
+        ({"pools": [{"name": "all", "nodeSelector": {}}]}, "nodeSelector"),
+        ({"pools": [POOLS[0] | {"slices": 49}]}, "slices"),
+        ({"pools": [POOLS[0] | {"slice": 4}]}, "slice"),
+        ({"pools": [POOLS[0] | {"resourceName": "a.b/c"}], "byModel": True}, "pools[big].byModel"),
+        ({"podLabels": {POOL: "big"}}, f"cannot set {POOL}"),
+        ({"deviceListStrategy": "device-nodes"}, "Name its directory in driverDir"),
+        ({"deviceListStrategy": "cdi-cri"}, "deviceListStrategy"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(with_plugin, values, said):
+    assert said in with_plugin(check=False, **values)

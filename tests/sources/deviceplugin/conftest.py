@@ -1,0 +1,11 @@
+import contextlib
+
+import pytest
+
+from testbed.kubelet import StandInKubelet
+
+
+@pytest.fixture
+def kubelet(rig):
+    with contextlib.closing(StandInKubelet(rig)) as kubelet:
+        yield kubelet
