@@ -181,6 +181,7 @@ def test_names_and_labels_reach_every_object(render_with, more):
     assert others.pop("CSIDriver", names.DRIVER) == names.DRIVER
     assert others == {
         "MutatingWebhookConfiguration": "0-zoo",  # still before KAI's and HAMi's
+        "DeviceClass": names.DRIVER,  # claims name it
         "PriorityClass": "mps-agent-reservation",  # it has a value of its own
     }
     # Alerts go by job names, which stay.

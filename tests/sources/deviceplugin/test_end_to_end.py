@@ -101,7 +101,9 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
 
 def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
     name = f"{RESTRICTED}/{plugin.five['metadata']['name']}"
-    assert "gets 7680 MiB and 50% of threads" in node.mps("doctor", name).stdout
+    report = node.mps("doctor", name).stdout
+    assert "gets 7680 MiB and 50% of threads" in report
+    assert "[gpu-access]" in report  # this node has no NVIDIA runtime to read the variable
     old = wait(node, "gpu0", dict)["daemon_pid"]
     result = node.mps("restart", name, "--force")
     assert "gives each client 7680 MiB" in result.stdout, result.stderr
