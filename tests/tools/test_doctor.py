@@ -45,6 +45,7 @@ def test_every_finding_has_a_test():
     source = "".join(path.read_text() for path in parts.REPO.glob("mps_agent/tools/doctor/*.py"))
     ids = re.findall(r'(?:error\(|warning\(|: \()\s*"([-a-z]+)"', source)
     tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
+    tests += (parts.REPO / "tests/sources/deviceplugin/test_gpu_access.py").read_text()
     assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
 
 
