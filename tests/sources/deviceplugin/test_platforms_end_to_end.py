@@ -64,6 +64,7 @@ def platforms(node):
     node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods?gracePeriodSeconds=0")
     node.call("DELETE", f"{dra.API}/namespaces/{RESTRICTED}/resourceclaims")
     node.uninstall()
+    node.call("DELETE", f"{dra.API}/resourceslices")  # the uninstalled driver no longer may
     node.kubectl("label", "node", "node1", "pool-")
     node.box.inside("umount", "--lazy", "/dev")
     spec.unlink()
