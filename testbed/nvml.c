@@ -8,6 +8,7 @@
  *   cores       each GPU's CUDA cores; without the file, they are unknown
  *   reserved    the MiB that the driver keeps of each GPU
  *   xids-N      GPU N's Xid errors, one a line; append to it
+ *   numa-N      GPU N's NUMA node; without the file, it is unknown
  *   limits      written here, one a line: CGROUP SOFT HARD
  *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, memory, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
@@ -142,6 +143,16 @@ int nvmlEventSetWait_v2(event_set *set, event *out, unsigned ms) {
   if (found) set->read = ftell(f);
   fclose(f);
   return found ? OK : TIMEOUT;
+}
+
+int nvmlDeviceGetMemoryAffinity(void *d, unsigned words, unsigned long long *mask, unsigned scope) {
+  char index[16];
+  snprintf(index, sizeof index, "%d", INDEX(d));
+  FILE *f = file("numa-", index, "re");
+  if (!f) return NOT_SUPPORTED;
+  int node = number("numa-", index);
+  mask[node / 64] = 1ULL << node % 64;
+  return fclose(f);
 }
 
 int nvmlDeviceGetCudaComputeCapability(void *d, int *major, int *minor) {

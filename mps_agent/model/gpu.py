@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mps_agent.model.status import GpuStatus, driver_major
+from mps_agent.model.status import AccessStatus, GpuStatus, driver_major
 
 MIN_SMS = 2  # with a share that is worth less, CUDA reports all devices as busy
 
@@ -32,7 +32,7 @@ def no_memory_limits(driver_version: str | None) -> str:
 
 
 class Gpu(Struct, frozen=True):
-    """This is what NVML says of a GPU when it is found."""
+    """This is what NVML says of a GPU when it is found, and how containers get it."""
 
     index: int
     uuid: str
@@ -47,6 +47,8 @@ class Gpu(Struct, frozen=True):
     headroom_mib: int = 0  # by which `memory_mib` is less than the GPU's total
     has_own_memory: bool = True  # otherwise it uses the system's
     sms: int | None = None
+    numa_nodes: tuple[int, ...] = ()  # those nearest to it
+    access: AccessStatus | None = None  # only where the agent hands it to the kubelet
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -60,6 +62,7 @@ class Gpu(Struct, frozen=True):
             usable_mib=self.usable_mib,
             headroom_mib=self.headroom_mib,
             sms=self.sms,
+            access=self.access,
         )
 
     @property

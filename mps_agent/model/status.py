@@ -56,6 +56,14 @@ class Gate(Enum):
     OPEN = auto()
 
 
+class AccessStatus(Struct, frozen=True):
+    """This says how containers get a GPU from the device plugin or the DRA driver."""
+
+    strategy: str = ""
+    problem: str | None = None  # why that cannot work, with the cure
+    warning: str | None = None  # why it may not
+
+
 class GpuStatus(Struct, frozen=True):
     """This is the group's GPU, as far as the publisher knows it."""
 
@@ -66,6 +74,7 @@ class GpuStatus(Struct, frozen=True):
     usable_mib: Whole | None = None  # its total, less what the driver reserves
     headroom_mib: Whole = 0  # left out of `memory_mib`, which shares are parts of
     sms: Whole | None = None
+    access: AccessStatus | None = None
 
 
 class ServerStatus(Struct, frozen=True):

@@ -102,6 +102,11 @@ SAMPLES = {
     "tenants.headroom": "auto",
     "devicePlugin.chunk": "2Gi",
     "devicePlugin.resourceName": "example.com/gpu",
+    "devicePlugin.pools": [{"name": "sample", "nodeSelector": {"sample": "x"}}],
+    "devicePlugin.cdiKind": "example.com/gpu",
+    "devicePlugin.cdiDirs": ["/sample"],
+    "dra.cdiKind": "example.com/gpu",
+    "dra.cdiDirs": ["/sample"],
     "networkPolicy.apiServerPorts": [16443],
     "webhook.disruptionBudget.maxUnavailable": "50%",
     "webhook.namespaceSelector.matchExpressions": [{"key": "a", "operator": "Exists"}],
@@ -177,6 +182,7 @@ def test_names_and_labels_reach_every_object(render_with, more):
     assert others.pop("CSIDriver", names.DRIVER) == names.DRIVER
     assert others == {
         "MutatingWebhookConfiguration": "0-zoo",  # still before KAI's and HAMi's
+        "DeviceClass": names.DRIVER,  # claims name it
         "PriorityClass": "mps-agent-reservation",  # it has a value of its own
     }
     # Alerts go by job names, which stay.
