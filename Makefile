@@ -7,7 +7,7 @@ demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
 
 # Most tests wait on real deadlines, so there are more workers than cores.
-test: .venv/installed-dev parts
+test: parts .venv/installed-dev
 	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
@@ -31,6 +31,7 @@ fuzz: .venv/installed-dev
 	$(BIN)/python -m fuzz $(ARGS)
 
 parts:
+	@PYTHON=$(PYTHON) scripts/install-packages
 	@scripts/fetch-parts
 
 reference: .venv/installed

@@ -1,4 +1,3 @@
-import shutil
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,5 +20,5 @@ def values(text, name, **labels):
 
 
 def program(name):
-    parts.need(shutil.which(name), f"{name}: install Debian's prometheus")
+    parts.need_programs(name)
     return name

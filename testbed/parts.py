@@ -20,6 +20,11 @@ def need_root():
     need(os.geteuid() == 0, "root")
 
 
+def need_programs(*programs):
+    for program in programs:
+        need(shutil.which(program), f"{program}: run `make test` as root on Debian")
+
+
 def nvidia(version):
     path = PARTS / f"nvidia-{version}"
     need(path.is_dir(), f"NVIDIA's {version} programs: run scripts/fetch-parts on Debian")
@@ -42,7 +47,7 @@ def kubernetes():
 
 
 def compiled(source, target, *flags):
-    need(shutil.which("gcc"), "gcc")
+    need_programs("gcc")
     source, target = Path(__file__).with_name(source), PARTS / "built" / target
     if not target.exists() or target.stat().st_mtime < source.stat().st_mtime:
         target.parent.mkdir(parents=True, exist_ok=True)

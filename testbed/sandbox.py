@@ -15,8 +15,7 @@ class Sandbox:
     def __init__(self, *programs):
         parts.need_root()
         parts.need(Path("/sys/fs/cgroup/unified").is_dir(), "the cgroup v1 hybrid layout")
-        for program in ("ip", "nsenter", "pgrep", *programs):
-            parts.need(shutil.which(program), f"{program}: see the packages in .ci/run")
+        parts.need_programs("ip", "nsenter", "pgrep", *programs)
         self.work = Path(tempfile.mkdtemp(prefix="mps-box-", dir="/tmp"))
         self.work.chmod(0o755)
         self.env = os.environ | {

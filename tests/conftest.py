@@ -1,9 +1,11 @@
 import contextlib
 import signal
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 
+from mps_agent.model.text import count
 from testbed.cluster import Cluster, Link
 from testbed.node import Node
 from testbed.rig import SIMULATED, Rig
@@ -84,3 +86,12 @@ def pytest_collection_modifyitems(items):
             # Tests on a real kubelet mostly wait, so two workers each run one.
             second = shared == "node" and getattr(item.module, "SECOND_NODE", False)
             item.add_marker(pytest.mark.xdist_group("second-node" if second else shared))
+
+
+def pytest_unconfigure(config):
+    """End the output with what was skipped and why, so that a green run hides nothing."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    skipped = terminal.stats.get("skipped", []) if terminal else []
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, number in reasons.most_common():
+        terminal.write_line(f"Skipped {count(number, 'test')}: {reason}", yellow=True)

@@ -71,7 +71,7 @@ def percentage(text):
 
 def variables(text):
     limits = Limits.from_variables(text, "50")
-    assert limits.memory_mib >= 1 and re.fullmatch("0=[0-9]+[MG]B?", text)
+    assert limits.memory_mib >= 1 and re.fullmatch("0=[0-9]+[MmGg][Bb]?", text)
 
 
 def seconds(text):

@@ -49,10 +49,11 @@ def build(commands: Sequence[str] = COMMANDS, completion: bool = True) -> typer.
     )
     for name in commands:
         identifier = name.replace("-", "_")
-        function = getattr(importlib.import_module(f"mps_agent.cli.{identifier}"), identifier)
+        module = importlib.import_module(f"mps_agent.cli.{identifier}")
+        parser = getattr(module, "Command", None)  # where a command has one of its own
         # A control command has words such as `-uid`.
         settings = {"auto_envvar_prefix": "MPS_AGENT", "ignore_unknown_options": name == "ctl"}
-        app.command(name, context_settings=settings)(function)
+        app.command(name, cls=parser, context_settings=settings)(getattr(module, identifier))
     return app
 
 

@@ -1,21 +1,27 @@
 """`mps-agent exec` runs a command as a client of a group."""
 
+import contextlib
 import os
 import shlex
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
+from typer.core import TyperCommand
 
 from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
-from mps_agent.inject.edits import ContainerEdits
 from mps_agent.inject.host import docker_options, process_env
+from mps_agent.linux.gpu_nodes import minor_of
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, LimitRequest
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.text import plain
-from mps_agent.tools.exec import admit
+from mps_agent.tools.exec import admit, group_on, opens_only_its_gpu
+
+# `docker run $(...) IMAGE` ignores our exit status, but stops at an option that it does not know.
+REFUSED_OPTION = "--mps-agent-refused-this-container"
 
 
 def exec(
@@ -29,37 +35,98 @@ def exec(
     print_docker: Annotated[
         bool, Option("--print-docker", help="Print options for `docker run` instead.")
     ] = False,
+    hide_other_gpus: Annotated[
+        bool, Option("--hide-other-gpus", help="Make the GPU device 0, for vLLM before 0.24.")
+    ] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Run a command as a client, with a share of its own.
 
     Any user may. Where the command would not get exactly that share, it is not run. A limit
-    that is not given is the group's.
+    that is not given is the group's, or the caller's own if that is lower. GROUP may also be a
+    GPU's device file, such as /dev/nvidia1.
 
     \b
     Examples:
       mps-agent exec gpu0 --memory-limit 2G -- python train.py
-      docker run $(mps-agent exec gpu0 --memory-limit 2G --print-docker) IMAGE
+      options=$(mps-agent exec gpu0 --memory-limit 2G --print-docker) &&
+        docker run $options IMAGE
     """
-    if [bool(command), print_env, print_docker].count(True) != 1:
-        raise UsageError("give one of: a command after `--`, --print-env, --print-docker.")
-    edits = admit(existing_group(root, group), LimitRequest.parse(memory_limit, thread_percentage))
-    if command:
-        _become(command, edits)
-    elif print_docker:
+    with _stopping_docker(print_docker):
+        if [bool(command), print_env, print_docker].count(True) != 1:
+            raise UsageError("give one of: a command after `--`, --print-env, --print-docker.")
+        if hide_other_gpus and print_env:
+            raise UsageError("variables cannot hide a GPU. Give --hide-other-gpus a command.")
+        minor = minor_of(group)
+        paths = existing_group(root, group if minor is None else group_on(root, minor))
+        edits = admit(paths, LimitRequest.parse(memory_limit, thread_percentage), os.environ)
+    if print_docker:
         print(shlex.join(docker_options(edits)))
+        return
+    env = process_env(edits, opens_only_its_gpu(paths, hide_other_gpus))
+    if command:
+        _become(command, env)
     else:
-        for name, value in process_env(edits).items():
+        for name, value in env.items():
             print(f"export {name}={shlex.quote(value)}")
 
 
-def _become(command: list[str], edits: ContainerEdits) -> None:
+class Command(TyperCommand):
+    """This parser explains a forgotten `--`, which gives the command's options to `exec`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours = args[: args.index("--")] if "--" in args else list(args)
+        takes_value = {
+            spelling: not getattr(option, "is_flag", False)
+            for option in self.get_params(ctx)
+            for spelling in option.opts
+            if spelling.startswith("-")
+        }
+        with _stopping_docker("--print-docker" in ours):
+            _check_separator(ours, takes_value)
+            return super().parse_args(ctx, args)
+
+
+def _check_separator(words: list[str], takes_value: Mapping[str, bool]) -> None:
+    """Refuse an option that follows the command's name, unless it can be one of ours."""
+    positional: list[str] = []
+    seen = set()
+    remaining = iter(words)
+    for word in remaining:
+        if word == "-" or not word.startswith("-"):
+            positional.append(word)
+            continue
+        option, equals, _ = word.partition("=")
+        if len(positional) > 1:
+            group, program = positional[:2]
+            hint = f"Put `--` before the command: mps-agent exec {group} [OPTIONS] -- {program} ..."
+            if option not in takes_value or option in seen:
+                raise UsageError(f"{option} seems to be meant for {program}. {hint}")
+            print(plain(f"mps-agent: {option} does not go to {program}. {hint}"), file=sys.stderr)
+        elif option not in takes_value:
+            return  # it is misspelt, and the parser suggests the right one
+        seen.add(option)
+        if takes_value[option] and not equals:
+            next(remaining, None)
+
+
+@contextlib.contextmanager
+def _stopping_docker(for_docker: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if for_docker and not isinstance(error, Exit):  # which is how --help ends
+            print(REFUSED_OPTION)
+        raise
+
+
+def _become(command: list[str], env: Mapping[str, str]) -> None:
     # An inherited entry for a GPU that the client cannot see would void all its limits.
     kept = {k: v for k, v in os.environ.items() if k not in (MEMORY_VARIABLE, THREADS_VARIABLE)}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0] or "''", command, kept | process_env(edits))
+        os.execvpe(command[0] or "''", command, {**kept, **env})
     except OSError as error:
         print(plain(f"mps-agent: cannot run {command[0]}: {error.strerror}."), file=sys.stderr)
         raise Exit(127 if isinstance(error, FileNotFoundError) else 126) from None  # as a shell

@@ -130,6 +130,24 @@ def _tenants(tenants: Sequence[TenantStatus]) -> Table:
     return table(headings, rows)
 
 
+def _memory_limit(group: GroupStatus, process: ClientStatus, through_mps: bool) -> int | None:
+    """Return the limit to show a process's use against: its own share, where that is known."""
+    shares = (
+        t.share.memory_mib
+        for t in group.tenants
+        if (t.namespace, t.name) == (process.namespace, process.pod)
+        if t.container in (None, process.container)
+    )
+    ceiling = group.limits.memory_mib if through_mps else None
+    limit = next(shares, ceiling) or group.gpu.memory_mib
+    if not (through_mps and process.share_mib):
+        return limit
+    # A client that holds more than today's ceiling connected while that was higher.
+    if limit is None or (not process.pod and (process.memory_mib or 0) > limit):
+        return process.share_mib
+    return min(limit, process.share_mib)
+
+
 def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     (group,) = groups
     daemon = f"daemon {group.daemon_pid or '-'}"
@@ -143,18 +161,10 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
         parts += [Text(), _tenants(group.tenants)]
 
     def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
-        ceiling = group.limits.memory_mib if through_mps else None
-        shares = (
-            t.share.memory_mib
-            for t in group.tenants
-            if (t.namespace, t.name) == (process.namespace, process.pod)
-            if t.container in (None, process.container)
-        )
-        limit = next(shares, ceiling)
         return (
             process.pid,
             "yes" if through_mps else "no",
-            _bar(process.memory_mib, limit or group.gpu.memory_mib),
+            _bar(process.memory_mib, _memory_limit(group, process, through_mps)),
             _percent(process.sm_percent),
             "/".join(filter(None, [process.pod, process.container])) or process.user,
             process.command and plain(process.command, 60),

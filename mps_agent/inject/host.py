@@ -5,14 +5,18 @@ from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import SHM_MOUNT
 
 
-def _gpu(edits: ContainerEdits) -> dict[str, str]:
-    # By UUID: under MPS, a client's ordinals count the daemon's GPUs and not the host's.
-    return {"CUDA_VISIBLE_DEVICES": str(edits.gpu_uuid)}
+def _gpu(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
+    """Name the GPU as 0 if the client can open no other, since vLLM before 0.24 needs a number.
+
+    Among several GPUs no number is safe. Under MPS it counts the daemon's GPUs, but for NVML, and
+    for a client that finds no daemon, it counts the host's.
+    """
+    return {"CUDA_VISIBLE_DEVICES": "0" if only_gpu else str(edits.gpu_uuid)}
 
 
-def process_env(edits: ContainerEdits) -> dict[str, str]:
+def process_env(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
     """Return the variables of a process that has no mounts, and so uses the pipe in place."""
-    return _gpu(edits) | edits.env | {PIPE_VARIABLE: edits.pipe}
+    return _gpu(edits, only_gpu) | edits.env | {PIPE_VARIABLE: edits.pipe}
 
 
 def docker_options(edits: ContainerEdits) -> list[str]:
@@ -22,4 +26,5 @@ def docker_options(edits: ContainerEdits) -> list[str]:
             options.append("--ipc=host")
         else:
             options.append(f"--mount=type=bind,src={mount.source},dst={mount.destination},readonly")
-    return options + [f"--env={name}={text}" for name, text in (_gpu(edits) | edits.env).items()]
+    env = _gpu(edits, only_gpu=True) | edits.env
+    return options + [f"--env={name}={text}" for name, text in env.items()]

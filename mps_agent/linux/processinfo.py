@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import Placement, placement_of
+from mps_agent.model.errors import UsageError
+from mps_agent.model.limits import MEMORY_VARIABLE, Limits
 
 MAX_COMMAND = 200
 
@@ -25,6 +27,7 @@ class ProcessInfo(Struct, frozen=True):
     session: int | None = None
     placement: Placement | None = None
     settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
+    share_mib: int | None = None  # the memory limit in the environment that it started with
 
 
 def _user(pid: int, by_name: bool) -> str:
@@ -35,6 +38,13 @@ def _user(pid: int, by_name: bool) -> str:
         if by_name:
             return pwd.getpwuid(uid).pw_name
     return str(uid)
+
+
+def _share_mib(process: psutil.Process) -> int | None:
+    try:
+        return Limits.from_variables(process.environ().get(MEMORY_VARIABLE), None).memory_mib
+    except (psutil.Error, UsageError):
+        return None
 
 
 def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
@@ -57,5 +67,13 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     command = os.fsencode(command[:MAX_COMMAND]).decode(errors="backslashreplace")
     session = procfs.session_of(pid)
     return ProcessInfo(
-        identity, time.monotonic() - age, name, user, command, session, placement, age > 1
+        identity,
+        time.monotonic() - age,
+        name,
+        user,
+        command,
+        session,
+        placement,
+        age > 1,
+        _share_mib(process),
     )

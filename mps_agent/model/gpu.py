@@ -24,7 +24,9 @@ class Gpu(Struct, frozen=True):
         return f"GPU {self.index} ({self.name})"
 
     def status(self) -> GpuStatus:
-        return GpuStatus(self.uuid, self.name, self.memory_mib, self.driver_version)
+        return GpuStatus(
+            self.uuid, self.name, self.memory_mib, self.driver_version, minor=self.minor
+        )
 
     @property
     def driver_major(self) -> int | None:

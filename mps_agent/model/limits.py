@@ -61,13 +61,21 @@ class Limits(Struct, frozen=True):
 
     @classmethod
     def from_variables(cls, memory: str | None, threads: str | None) -> "Limits":
-        size = re.fullmatch(r"0=([1-9][0-9]{0,8})([MG])B?", memory or "")
+        """Read CUDA's variables. A fraction of a percent is rounded down, but not to 0."""
+        size = re.fullmatch(r"0=([1-9][0-9]{0,8})([MmGg])[Bb]?", memory or "")
         if memory is not None and not size:
             raise UsageError(f"{MEMORY_VARIABLE} is {memory!r}, and not of the form 0=7680M.")
         return cls(
-            int(size[1]) * (1024 if size[2] == "G" else 1) if size else None,
-            None if threads is None else parse_percentage(threads),
+            int(size[1]) * (1024 if size[2] in "Gg" else 1) if size else None,
+            None if threads is None else _threads_variable(threads),
         )
+
+
+def _threads_variable(text: str) -> int:
+    number = re.fullmatch(r"(\d{1,3}(?:\.\d{0,18})?) ?%?", text.strip(), re.ASCII)
+    if not number or not 0 < float(number[1]) <= 100:
+        raise UsageError(f"{THREADS_VARIABLE} is {text!r}, and not a number above 0 and up to 100.")
+    return max(1, int(float(number[1])))
 
 
 def highest(limits: Sequence[Limits]) -> Limits:

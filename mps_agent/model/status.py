@@ -63,6 +63,7 @@ class GpuStatus(Struct, frozen=True):
     name: str | None = None
     memory_mib: Whole | None = None
     driver_version: str | None = None
+    minor: Whole | None = None  # the N of /dev/nvidiaN
 
 
 class ServerStatus(Struct, frozen=True):
@@ -86,6 +87,7 @@ class ClientStatus(Struct, frozen=True):
     namespace: str | None = None
     pod: str | None = None
     container: str | None = None
+    share_mib: Whole | None = None  # the memory limit in its own environment
 
 
 class ContainerUse(Struct, frozen=True):

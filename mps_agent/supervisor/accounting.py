@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mps_agent.model.gpu import Usage
 from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus
@@ -48,16 +49,18 @@ def account(
         info = sample.processes.get(pid)
         if info is None:
             return ClientStatus(pid, *used)
+        process = ClientStatus(pid, *used, info.user, info.command, share_mib=info.share_mib)
         at = info.placement
         for use in by_pod.get(at.pod_uid, ()) if at else ():
             tenant = use.tenant
             container = tenant.containers.get(at.container_id or "") if at else None
             if tenant.container in (None, container):
-                where = tenant.namespace, tenant.name, container
-                process = ClientStatus(pid, *used, info.user, info.command, *where)
+                process = replace(
+                    process, namespace=tenant.namespace, pod=tenant.name, container=container
+                )
                 among(use).append(process)
                 return process
-        return ClientStatus(pid, *used, info.user, info.command)
+        return process
 
     strangers = sorted(usage.others.keys() - clients - set(servers))
     return Account(

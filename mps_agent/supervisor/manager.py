@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from mps_agent.linux.logs import FailureLog, group_log, log
 from mps_agent.linux.mounts import is_mounted
 from mps_agent.linux.service import Signals
-from mps_agent.linux.waiting import clock
+from mps_agent.linux.waiting import clock, in_thread
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Binding
+from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import State
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.programs import Programs
@@ -24,6 +25,7 @@ from mps_agent.rundir.removal import reason_to_keep
 from mps_agent.settings import MachineSettings
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.group import Group
+from mps_agent.supervisor.renaming import former_directories, is_in_use, remove_if_unused
 
 
 class Backend(Struct, frozen=True):
@@ -45,7 +47,11 @@ class GroupManager:
         """Start all of the groups, or raise and leave nothing behind.
 
         With `wait_for_lock`, a group that cannot have its directory is `down` until it can.
+        A renamed group whose old directory is in use starts there, until `converge` can move it.
         """
+        names = {each.name for each in wanted}
+        former = {each.gpu.uuid: former_directories(each, names) for each in wanted}
+        wanted = [_under_name_in_use(each, former[each.gpu.uuid]) for each in wanted]
         directories = [GroupDirectory(each.paths, _binding(each), each.mounts) for each in wanted]
         with contextlib.ExitStack() as on_failure:
             for desired, directory in zip(wanted, directories, strict=True):
@@ -60,6 +66,9 @@ class GroupManager:
             daemon = Daemon(paths, desired.gpu, self._backend.find_programs)
             device = Device(self._backend.gpus, uuid, paths.root, group_log(paths.name))
             self.groups[uuid] = Group(desired, daemon, device, directory)
+            for old in former[uuid]:
+                if old.name != desired.name:
+                    remove_if_unused(old, desired.name)
         return [self.groups[desired.gpu.uuid] for desired in wanted]
 
     def start_missing(self, wanted: Sequence[Desired]) -> list[Group]:
@@ -105,6 +114,9 @@ class GroupManager:
             group.update(replace(meanwhile, pending=f"{change} once it is started"))
         elif group.status.clients or await group.clients():
             group.update(replace(meanwhile, pending=f"{change} once its clients have left"))
+        elif successor is not None and await in_thread(is_mounted, meanwhile.paths.directory):
+            # The container's next CUDA process would find no daemon there, and run unlimited.
+            group.update(replace(meanwhile, pending=f"{change} once no container has it mounted"))
         else:
 
             async def unused() -> bool:
@@ -113,6 +125,14 @@ class GroupManager:
             group_log(meanwhile.name).info("%s, as configured", change)
             await group.close(may_delete=unused)
             del self.groups[meanwhile.gpu.uuid]
+
+
+def _under_name_in_use(desired: Desired, former: Sequence[GroupPaths]) -> Desired:
+    # An old directory must not displace a new one that is in use as well.
+    in_use = next(filter(is_in_use, former), None)
+    if in_use is None or is_in_use(desired.paths):
+        return desired
+    return replace(desired, name=in_use.name)
 
 
 def _binding(desired: Desired) -> Binding:

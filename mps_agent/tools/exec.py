@@ -1,22 +1,108 @@
 """This module hands out what a client needs to join a group, while joining would work."""
 
+from collections.abc import Mapping
+from pathlib import Path
+
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
-from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import LimitRequest, Limits
+from mps_agent.linux import gpu_nodes
+from mps_agent.linux.files import inode_of
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.limits import (
+    MEMORY_VARIABLE,
+    PIPE_VARIABLE,
+    THREADS_VARIABLE,
+    LimitRequest,
+    Limits,
+    lowest,
+)
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
-from mps_agent.rundir.gate import gate_blocker
-from mps_agent.rundir.status import read_status
+from mps_agent.model.status import State
+from mps_agent.rundir.gate import gate_blocker, read_ceiling
+from mps_agent.rundir.status import read_all, read_status
 
 
-def admit(paths: GroupPaths, request: LimitRequest) -> ContainerEdits:
-    """Return the edits for a client with this share, or refuse with the reason."""
+def group_on(root: Path, minor: int) -> str:
+    """Name the group of the GPU that has this minor number."""
+    groups = [group for group in read_all(root) if group.gpu.minor == minor]
+    if not groups:
+        raise UsageError(
+            f"no group in {root} is known to have {gpu_nodes.node(minor)}. Start or upgrade the "
+            "agent, or name a group that `mps-agent status` shows."
+        )
+    return min(groups, key=lambda group: group.state is State.UNSUPERVISED).name
+
+
+def admit(paths: GroupPaths, request: LimitRequest, env: Mapping[str, str]) -> ContainerEdits:
+    """Return the edits for a client with this share, or refuse with the reason.
+
+    `env` is the caller's environment. The client gets no more than a share that is in it.
+    """
     status = read_status(paths)
-    asked = request.on(status.gpu.memory_mib) if status.gpu.memory_mib else Limits()
-    share = asked.filled_from(status.limits)
+    total = status.gpu.memory_mib
+    asked = request.on(total) if total else Limits(None, request.thread_percentage)
+    held = _held_share(paths, env)
+    if not held.covers(asked.filled_from(held)):
+        raise AgentError(
+            f"the caller already has a share ({held}), which `exec` does not raise. Ask for no "
+            "more, or start from a shell that has no CUDA_MPS_ variables."
+        )
+    share = asked.filled_from(lowest([held, status.limits]))
     why = gate_blocker(paths.pipe, share, for_tenant=False) if status.gpu.uuid else status.reason
+    if not why and request.memory and not total:
+        why = "the size of its GPU is unknown"
     if why:
         raise AgentError(
             f"{paths.name} takes no such client now: {why}. See `mps-agent status {paths.name}`."
         )
     shm = SHM_MOUNT if needs_shared_shm(status.gpu.driver_version) else None
     return ContainerEdits(share.variables(), str(paths.pipe), shm, status.gpu.uuid)
+
+
+def _held_share(paths: GroupPaths, env: Mapping[str, str]) -> Limits:
+    """Return the limits of the caller's variables, and of another group that it is a client of."""
+    entries = (env.get(MEMORY_VARIABLE) or "").split(",")
+    try:
+        # Which GPU an entry meant cannot be told here, so the smallest counts.
+        limits = [
+            Limits.from_variables(f"0={entry.rpartition('=')[2].strip()}", None)
+            for entry in filter(None, entries)
+        ]
+        limits.append(Limits.from_variables(None, env.get(THREADS_VARIABLE) or None))
+    except UsageError as error:
+        raise UsageError(f"the caller's share is unclear: {error} Correct or unset it.") from None
+    pipe = env.get(PIPE_VARIABLE)
+    if pipe and inode_of(Path(pipe)) != inode_of(paths.pipe):
+        limits.append(read_ceiling(Path(pipe)).limits)
+    return lowest(limits)
+
+
+def opens_only_its_gpu(paths: GroupPaths, hide_others: bool) -> bool:
+    """Say whether this process can open the group's GPU and no other, after hiding them if asked.
+
+    It refuses a GPU that is closed to this process, such as another Slurm job's.
+    """
+    minor = read_status(paths).gpu.minor
+    nodes = gpu_nodes.gpu_nodes()
+    if minor is None or minor not in nodes:
+        if hide_others:
+            raise AgentError(
+                f"the device file of {paths.name}'s GPU is unknown or missing, so the others "
+                "cannot be told from it. Upgrade the agent, or check `ls /dev/nvidia*`."
+            )
+        return False
+    if not nodes[minor]:
+        raise AgentError(
+            f"this process may not open {gpu_nodes.node(minor)}, the GPU of {paths.name}. Choose "
+            "the group of a GPU that was given to it, or check that file's permissions."
+        )
+    others = [other for other, is_open in nodes.items() if is_open and other != minor]
+    if others and hide_others:
+        try:
+            gpu_nodes.hide(others)
+        except OSError as error:
+            raise AgentError(
+                f"cannot hide the other GPUs: {error.strerror}. That takes root or user "
+                "namespaces. Use --print-docker or a device cgroup instead."
+            ) from None
+        return True
+    return not others

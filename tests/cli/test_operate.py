@@ -3,9 +3,7 @@
 import json
 import os
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGSTOP
 
 import psutil
@@ -13,7 +11,7 @@ import pytest
 
 from mps_agent.rundir.admin import MAX_REQUEST_BYTES
 from testbed import parts
-from testbed.rig import AS_NOBODY, MPS_AGENT, uuid
+from testbed.rig import AS_NOBODY, uuid
 from testbed.shared_gpu import Shared
 from testbed.waiting import alive, eventually
 
@@ -234,18 +232,6 @@ def test_an_oversized_or_malformed_request_is_refused_and_the_agent_goes_on(rig)
         assert (last["exit_status"], said in last["message"]) == (2, True)
     assert "larger than" in rig.cli("ctl", "gpu0", "x" * MAX_REQUEST_BYTES).stderr
     assert rig.cli("ctl", "gpu0", "get_default_client_priority").stdout == "0\n"
-
-
-def test_the_slurm_prolog(rig):
-    def prolog(gpus):
-        env = rig.env | {"SLURM_STEP_GPUS": gpus, "PATH": f"{Path(MPS_AGENT).parent}:/bin"}
-        script = parts.REPO / "examples/slurm-task-prolog"
-        done = subprocess.run(script, env=env, capture_output=True, text=True)
-        return done.returncode, done.stdout
-
-    rig.run()
-    assert "export CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=3840M\n" in prolog("0")[1]
-    assert [prolog(gpus) for gpus in ("", "0,1", "7")] == [(0, ""), (0, ""), (2, "")]
 
 
 def test_only_a_flag_changes_limits(rig):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import parse_memory, parse_percentage
+from mps_agent.model.limits import Limits, parse_memory, parse_percentage
 from mps_agent.model.text import plain
 
 
@@ -45,6 +45,15 @@ def test_percentages():
     for text in ("0", "101", "-1", "abc", "12.5", ""):
         with pytest.raises(UsageError, match="from 1 to 100"):
             parse_percentage(text)
+
+
+def test_variables_are_read_as_nvidia_reads_them():
+    for memory in ("0=4096m", "0=4096MB", "0=4g", "0=4Gb"):
+        assert Limits.from_variables(memory, "33.3") == Limits(4096, 33)
+    assert Limits.from_variables(None, "0.5") == Limits(None, 1)
+    for threads in ("0", "0.0", "100.1", "nan", "1e1", ""):
+        with pytest.raises(UsageError, match="CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"):
+            Limits.from_variables(None, threads)
 
 
 @given(st.text() | st.from_regex(r"[0-9.]{1,30} ?[kmgtKMGT%]?i?B?", fullmatch=True))

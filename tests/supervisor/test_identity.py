@@ -49,8 +49,11 @@ def test_groups_keep_their_gpus_when_one_disappears(rig, way):
     agent.send_signal(SIGHUP)
     agent.says("reloaded the configuration")
     after = [rig.heartbeats(1, name) for name in others]
-    kept = ("state", "daemon_pid", "gpu", "limits")
-    assert [[s[key] for key in kept] for s in after] == [[s[key] for key in kept] for s in before]
+
+    def kept(status):
+        return status["state"], status["daemon_pid"], status["gpu"]["uuid"], status["limits"]
+
+    assert list(map(kept, after)) == list(map(kept, before))
     assert rig.status(first)["state"] == "unsupervised"
 
 

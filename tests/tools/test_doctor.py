@@ -202,6 +202,16 @@ def test_a_client_is_told_its_limits(rig, wired):
     assert "would run without limits" in examine(rig, "--client")["summary"]
 
 
+def test_a_client_may_spell_its_limits_as_nvidia_allows(rig, wired):
+    env = wired | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "33.3", "CUDA_VISIBLE_DEVICES": "GPU-5d1c"}
+    for memory in ("0=2048m", "GPU-5d1c90aa=2g"):
+        client = rig.spawn("sleep", 600, env=env | {MEMORY: memory})
+        report = examine(rig, "--pid", client.pid)
+        assert report["limits"] == {"memory_mib": 2048, "thread_percentage": 33}
+        assert "error" not in [finding["severity"] for finding in report["findings"]]
+    finds(rig, "unseen-gpu", env=env | {MEMORY: "GPU-ffff=2G"})
+
+
 def test_a_clients_variables(rig, wired):
     finds(rig, "above-ceiling", env=wired | {MEMORY: "0=5G"})
     finds(rig, "bad-variable", env=wired | {MEMORY: "0=1.5G"})

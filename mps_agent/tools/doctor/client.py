@@ -78,6 +78,16 @@ def _own_limits(env: Mapping[str, str]) -> tuple[Limits, list[Finding]]:
     memory = env.get(MEMORY_VARIABLE)
     threads = env.get(THREADS_VARIABLE)
     findings = []
+    if memory and (by_uuid := re.fullmatch(r"(GPU-[^,=]+)(=[^,]*)", memory)):
+        visible = env.get("CUDA_VISIBLE_DEVICES", "")
+        if visible.startswith("GPU-") and (
+            visible.startswith(by_uuid[1]) or by_uuid[1].startswith(visible)
+        ):  # either may be shortened
+            memory = f"0{by_uuid[2]}"
+        else:
+            message = f"{MEMORY_VARIABLE} names a UUID, and another GPU's can void every limit"
+            findings.append(warning("unseen-gpu", message, "Name device 0 instead: 0=2048M."))
+            memory = None
     if memory and re.search(r"(^|,) *[1-9][0-9]*=|,", memory):
         message = f"{MEMORY_VARIABLE} names a GPU that MPS hides, which can void every limit"
         findings.append(error("unseen-gpu", message, "Give one entry, for device 0: 0=2048M."))

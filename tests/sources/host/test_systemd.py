@@ -75,7 +75,7 @@ def host():
 
 
 def test_the_unit_verifies(rig, tmp_path):
-    parts.need(shutil.which("systemd-analyze"), "systemd")
+    parts.need_programs("systemd-analyze")
     (unit := tmp_path / "mps-agent.service").write_text(rig.cli("template", "unit").stdout)
     argv = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
     result = subprocess.run(argv, capture_output=True, text=True)

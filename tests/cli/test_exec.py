@@ -1,0 +1,78 @@
+"""What `exec` makes of its caller's words and variables, and how `status` shows its clients."""
+
+import re
+
+import pytest
+
+from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
+from testbed.rig import MPS_AGENT
+
+SHOW = "sh", "-c", f"echo ${MEMORY_VARIABLE} ${THREADS_VARIABLE}"
+
+
+def test_no_call_raises_the_callers_share(rig):
+    rig.gpus(2)
+    rig.run("--memory-limit=8G")
+    rig.wait("ready", "gpu1")
+    held = {MEMORY_VARIABLE: "0=9G,1=2048m", THREADS_VARIABLE: "33.3"}
+
+    def share(*words, env=held):
+        return rig.cli("exec", "gpu0", *words, "--", *SHOW, env=env).stdout.strip()
+
+    assert share() == share("--memory-limit=none", "--thread-percentage=none") == "0=2048M 33"
+    assert share("--memory-limit=1G") == "0=1024M 33"
+    assert share(env={MEMORY_VARIABLE: "0=9G", THREADS_VARIABLE: ""}) == "0=8192M"
+    for form in ("--print-env", "--print-docker"):
+        assert f"{MEMORY_VARIABLE}=0=2048M" in rig.cli("exec", "gpu0", form, env=held).stdout
+    for words, env in (
+        (["--memory-limit=3G"], held),
+        (["--thread-percentage=100"], held),
+        ([], held | {"MPS_AGENT_MEMORY_LIMIT": "3G"}),
+    ):
+        result = rig.cli("exec", "gpu0", *words, "--", *SHOW, env=env)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "already has a share (2048 MiB and 33% of threads)" in result.stderr
+    unclear = rig.cli("exec", "gpu0", "--", *SHOW, env={MEMORY_VARIABLE: "0=1.5G"})
+    assert (unclear.returncode, "Correct or unset it" in unclear.stderr) == (2, True)
+
+    rig.cli("limits", "gpu1", "--memory-limit=1G", check=True)
+    assert share(env={PIPE_VARIABLE: str(rig.pipe("gpu1"))}) == "0=1024M"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "gpu0 echo train.py --lr 3",
+        "gpu0 --memory-limit 2G echo -c x -- y",
+        "gpu0 --memory-limit=2G echo --memory-limit 8G",
+    ],
+)
+def test_a_forgotten_separator_gets_a_hint(rig, words):
+    result = rig.cli("exec", *words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Put `--` before the command: mps-agent exec gpu0 [OPTIONS] -- echo" in result.stderr
+
+
+def test_what_needs_no_separator_still_runs(rig):
+    rig.run()
+    plain = rig.cli("exec", "--memory-limit", "1G", "gpu0", "echo", "ran")
+    assert (plain.stdout, plain.stderr) == ("ran\n", "")
+    late = rig.cli("exec", "gpu0", "printenv", MEMORY_VARIABLE, "--memory-limit=1G")
+    assert (late.stdout, "does not go to printenv" in late.stderr) == ("0=1024M\n", True)
+    assert "--memory-limit" in rig.cli("exec", "gpu0", "--memry-limit=1G", "--", "true").stderr
+
+
+def test_status_shows_each_clients_use_against_its_own_share(sim):
+    def bars():
+        return sorted(re.findall(r"\] (\d+/\d+)M", sim.cli("status", "gpu0").stdout))
+
+    sim.run("--memory-limit=4G")
+    client = MPS_AGENT, "simulate-client", "gpu0", "--allocate=1500M"
+    sim.start("exec", "gpu0", "--memory-limit=2G", "--", *client).says("holds")
+    sim.client("--allocate=200M")
+    sim.client("--allocate=300M", env={MEMORY_VARIABLE: "0=9G"})
+    sim.wait(until=lambda s: sum(c["memory_mib"] or 0 for c in s["clients"]) == 2000)
+    assert bars() == ["1500/2048", "200/4096", "300/4096"]
+    sim.cli("limits", "gpu0", "--memory-limit=1G", check=True)
+    sim.wait(until=lambda status: status["limits"]["memory_mib"] == 1024)
+    assert "1500/2048" in bars()

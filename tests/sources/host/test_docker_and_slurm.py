@@ -1,0 +1,152 @@
+"""`exec` on a host with two GPUs, and under a real Docker and a real Slurm, in one sandbox."""
+
+import contextlib
+import re
+
+import pytest
+
+from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
+from testbed import parts
+from testbed.gpu_host import GpuHost
+from testbed.rig import AS_NOBODY, Rig, uuid
+from testbed.sandbox import Sandbox
+
+pytestmark = pytest.mark.xdist_group("docker-and-slurm")
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+# This prints the environment, and the GPUs that can be opened.
+SHOW = "env; echo OPENS=$(for n in /dev/nvidia?; do head -c0 $n 2>/dev/null && echo $n; done)"
+
+
+def shown(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return dict(re.findall(r"^(\w+)=(.*)", result.stdout, re.MULTILINE))
+
+
+def share(env):
+    return env.get(MEMORY_VARIABLE), env.get(THREADS_VARIABLE)
+
+
+@pytest.fixture(scope="module")
+def host():
+    with contextlib.closing(Rig("550")) as rig, contextlib.closing(Sandbox()) as box:
+        host = GpuHost(box, rig)
+        (rig.dir / "show").write_text(f"#!/bin/sh\n{SHOW}\n")
+        (rig.dir / "show").chmod(0o755)
+        yield host
+
+
+@pytest.fixture(scope="module")
+def docker(host):
+    parts.need_programs("dockerd", "jq")
+    host.start_docker()
+    return host
+
+
+@pytest.fixture(scope="module")
+def slurm(host):
+    parts.need_programs("munged", "slurmctld", "slurmd", "srun")
+    host.start_slurm()
+    return host
+
+
+def test_among_several_gpus_the_gpu_is_named_by_uuid(host):
+    for group in ("gpu1", "/dev/nvidia1"):
+        env = shown(host.cli("exec", group, "--", "sh", "-c", SHOW))
+        assert (env[VISIBLE], env[PIPE_VARIABLE]) == (uuid(1), str(host.rig.pipe("gpu1")))
+    assert "is known to have /dev/nvidia7" in host.cli("exec", "/dev/nvidia7", "--", "true").stderr
+
+
+@pytest.mark.parametrize("user", [(), AS_NOBODY], ids=["root", "nobody"])
+def test_with_the_others_hidden_the_gpu_is_a_number_as_vllm_needs(host, user):
+    hidden = "exec", "gpu1", "--hide-other-gpus", "--"
+    env = shown(host.cli(*hidden, "sh", "-c", f"{SHOW}; echo USER=$(id -u)", prefix=user))
+    assert (int(env[VISIBLE]), env["OPENS"]) == (0, "/dev/nvidia1")
+    assert env["USER"] == ("65534" if user else "0")
+    assert shown(host.sh(SHOW))["OPENS"] == "/dev/nvidia0 /dev/nvidia1"
+    inner = "/usr/local/bin/mps-agent", "exec", "gpu0", "--", "true"
+    assert "may not open /dev/nvidia0" in host.cli(*hidden, *inner, prefix=user).stderr
+
+
+def test_a_container_gets_its_share_and_real_cuda_finds_the_daemon(docker):
+    result = docker.sh(
+        "options=$(mps-agent exec gpu1 --memory-limit 2G --print-docker) && docker run --rm "
+        "--user 1000 $options cuda sh -c 'env; echo CUDA=$(cuinit) CLEARED=$(env -i cuinit)'"
+    )
+    env = shown(result)
+    assert (share(env), int(env[VISIBLE])) == (("0=2048M", None), 0)
+    assert env["CUDA"] == "805 CLEARED=805"
+    assert (docker.box.work / "hook").read_text() == f"NVIDIA_VISIBLE_DEVICES={uuid(1)}\n"
+    assert docker.sh("docker run --rm cuda cuinit").stdout == "100\n"
+    docker.cli("restart", "gpu1", check=True)  # its server has failed, for want of a GPU
+
+
+def test_no_container_starts_when_exec_refuses(docker):
+    (example,) = re.findall(r"options=.*\s+docker run .*IMAGE", docker.cli("exec", "--help").stdout)
+    example = example.replace("IMAGE", "cuda sh -c 'echo started'")
+    assert docker.sh(example).stdout == "started\n"
+    careless = "docker run $(mps-agent exec gpu0 {} --print-docker) cuda sh -c 'echo started'"
+    for script in (
+        example.replace("2G", "99G"),
+        careless.format("--memory-limit 99G"),
+        careless.format("--memory-limt 2G"),
+    ):
+        result = docker.sh(script)
+        assert (result.returncode != 0, result.stdout) == (True, "")
+
+
+def test_a_group_keeps_its_name_while_a_container_has_it_mounted(docker):
+    rig = docker.rig
+
+    def configure(text):
+        docker.config.write_text(text)
+        docker.sh(f"kill -HUP {rig.status('gpu1')['agent_pid']}", check=True)
+
+    options = docker.cli("exec", "gpu0", "--print-docker").stdout.strip()
+    docker.sh(f"docker run -d --name idle {options} cuda sleep 600", check=True)
+    configure('[gpu.0]\ngroup = "new"')
+    rig.wait(until=lambda s: s["pending"] == "it becomes new once no container has it mounted")
+    assert docker.sh("docker exec idle cuinit").stdout == "805\n"
+    docker.sh("docker rm -f idle", check=True)
+    rig.wait("ready", "new")
+    assert not (rig.root / "gpu0").exists()
+    configure("")
+    rig.wait("ready")
+
+
+def test_a_job_gets_its_shards_of_the_gpu_in_its_device_cgroup(slurm):
+    env = shown(slurm.sh(f"{MEMORY_VARIABLE}=0=1M PYTHONHOME=/none srun --gres=shard:2 ./show"))
+    assert share(env) == ("0=3840M", "25")
+    assert (env["SLURM_STEP_GPUS"], env["OPENS"]) == ("0", "/dev/nvidia1")
+    assert (env[PIPE_VARIABLE], int(env[VISIBLE])) == (str(slurm.rig.pipe("gpu1")), 0)
+
+
+def test_a_batch_job_and_its_steps(slurm):
+    script = (
+        "./show >batch; srun -n2 ./show >step; srun -n1 --gres=none ./show >none; "
+        "mps-agent exec gpu1 --memory-limit 50% -- true 2>raised; "
+        "mps-agent exec gpu0 -- true 2>other; touch ended"
+    )
+    slurm.sh(f"sbatch -n2 --gres=shard:3 --wrap '{script}'", check=True)
+    slurm.wait((slurm.rig.dir / "ended").exists, "slurmctld", "slurmd")
+    assert share(shown(slurm.sh("cat batch"))) == ("0=5760M", "37")
+    assert share(shown(slurm.sh("cat step"))) == ("0=2880M", "18")
+    assert shown(slurm.sh("cat none"))["OPENS"] == ""
+    assert "does not raise" in slurm.sh("cat raised").stdout
+    assert "may not open /dev/nvidia0" in slurm.sh("cat other").stdout
+
+
+def test_jobs_without_shards_get_no_share(slurm):
+    one = shown(slurm.sh("srun --gres=gpu:1 ./show"))
+    assert (share(one), one[PIPE_VARIABLE][-6:]) == ((None, None), f"{one['OPENS'][-1]}/pipe")
+    for gres in ("gpu:2", "none"):
+        assert PIPE_VARIABLE not in shown(slurm.sh(f"srun --gres={gres} ./show"))
+
+
+def test_a_job_that_cannot_get_its_share_is_told_why(slurm):
+    for group in ("gpu0", "gpu1"):
+        slurm.cli("limits", group, "--memory-limit=1G", check=True)
+    result = slurm.sh("srun --gres=shard:2 echo ran")
+    for group in ("gpu0", "gpu1"):
+        slurm.cli("limits", group, "--reset", check=True)
+    assert result.returncode != 0 and "ran" not in result.stdout.split()
+    assert "(1024 MiB and no thread limit) does not cover this share (3840 MiB" in result.stdout
