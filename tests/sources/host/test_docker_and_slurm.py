@@ -150,3 +150,19 @@ def test_a_job_that_cannot_get_its_share_is_told_why(slurm):
         slurm.cli("limits", group, "--reset", check=True)
     assert result.returncode != 0 and "ran" not in result.stdout.split()
     assert "(1024 MiB and no thread limit) does not cover this share (3840 MiB" in result.stdout
+
+
+def test_without_a_device_cgroup_the_prolog_goes_by_slurms_number(host):
+    def prolog(gpus, shards):
+        variables = f"SLURM_JOB_GPUS={gpus} SLURM_SHARDS_ON_NODE={shards}"
+        return host.sh(f"{variables} {parts.REPO}/examples/slurm-task-prolog")
+
+    lines = prolog("1", 2).stdout.splitlines()
+    assert {f"export {VISIBLE}={uuid(1)}", f"export {MEMORY_VARIABLE}=0=3840M"} < set(lines)
+    for gpus, shards, cause in (
+        ("7", 2, "there is no group gpu7"),
+        ("0,1", 10, "on several GPUs"),
+        ("1", 9, "SHARDS_PER_GPU"),
+    ):
+        result = prolog(gpus, shards)
+        assert result.returncode == 1 and re.search(f"^print .*{cause}", result.stdout, re.M)
