@@ -6,6 +6,7 @@ from uuid import uuid4
 import grpc
 
 from mps_agent.k8s.protos import dra_pb2 as dra
+from mps_agent.k8s.protos.registration_pb2 import RegistrationStatus
 from testbed.rig import uuid
 from testbed.waiting import eventually
 from testbed.webhook import render
@@ -57,7 +58,7 @@ def grant_driver(cluster):
 class DraNode(contextlib.ExitStack):
     """A node of its own with `mps-agent dra` on it, under the chart's permissions."""
 
-    def __init__(self, rig, cluster, *words, port=None):
+    def __init__(self, rig, cluster, *words, port=None, register=True):
         super().__init__()
         self.rig, self.cluster, self.name = rig, cluster, f"node-{uuid4().hex[:8]}"
         self.specs, self._kubelet = rig.dir / "cdi", rig.dir / "kubelet"
@@ -74,10 +75,17 @@ class DraNode(contextlib.ExitStack):
             ("grpc.max_reconnect_backoff_ms", 200),
         ]
         self._channel = self.enter_context(grpc.insecure_channel(f"unix:{socket}", options))
-        self.start()
+        self.start(register)
 
-    def start(self):
+    def start(self, register=True):
         self.agent = self.rig.start("dra", "--hold-down=0.2", *self._words, env=self._env)
+        if register:
+            self.register()
+
+    def register(self):
+        method = "/pluginregistration.Registration/NotifyRegistrationStatus"
+        status = RegistrationStatus(plugin_registered=True).SerializeToString()
+        self._channel.unary_unary(method)(status, timeout=60, wait_for_ready=True)
 
     def offers(self, *indexes):
         wanted = [uuid(index) for index in indexes]

@@ -90,6 +90,11 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield "a restart or stop is waiting for the clients; `exec` and new pods are held"
     if group.pending:
         yield group.pending
+    if group.shortfall_mib and group.state is not State.UNSUPERVISED:
+        yield (
+            f"the pods' requests exceed the {group.gpu.usable_mib} MiB that the driver leaves "
+            f"by {group.shortfall_mib} MiB; a headroom makes shares fit"
+        )
     if group.tenants_known is False and group.state is not State.UNSUPERVISED:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
     if group.state is not State.UNSUPERVISED:
@@ -130,31 +135,42 @@ def _tenants(tenants: Sequence[TenantStatus]) -> Table:
     return table(headings, rows)
 
 
+def _memory_limit(group: GroupStatus, process: ClientStatus, through_mps: bool) -> int | None:
+    """Return the limit to show a process's use against: its own share, where that is known."""
+    shares = (
+        t.share.memory_mib
+        for t in group.tenants
+        if (t.namespace, t.name) == (process.namespace, process.pod)
+        if t.container in (None, process.container)
+    )
+    ceiling = group.limits.memory_mib if through_mps else None
+    limit = next(shares, ceiling) or group.gpu.memory_mib
+    if not (through_mps and process.share_mib):
+        return limit
+    # A client that holds more than today's ceiling connected while that was higher.
+    if limit is None or (not process.pod and (process.memory_mib or 0) > limit):
+        return process.share_mib
+    return min(limit, process.share_mib)
+
+
 def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     (group,) = groups
     daemon = f"daemon {group.daemon_pid or '-'}"
     servers = "".join(f", server {server.pid} {server.state}" for server in group.servers)
+    usable = f"{size(group.gpu.usable_mib)} usable, " if group.gpu.usable_mib else ""
     parts = [
         overview(groups),
         Text(),
-        text(f"{group.gpu.uuid or 'GPU unknown'}: {daemon}{servers}"),
+        text(f"{group.gpu.uuid or 'GPU unknown'}: {usable}{daemon}{servers}"),
     ]
     if group.tenants:
         parts += [Text(), _tenants(group.tenants)]
 
     def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
-        ceiling = group.limits.memory_mib if through_mps else None
-        shares = (
-            t.share.memory_mib
-            for t in group.tenants
-            if (t.namespace, t.name) == (process.namespace, process.pod)
-            if t.container in (None, process.container)
-        )
-        limit = next(shares, ceiling)
         return (
             process.pid,
             "yes" if through_mps else "no",
-            _bar(process.memory_mib, limit or group.gpu.memory_mib),
+            _bar(process.memory_mib, _memory_limit(group, process, through_mps)),
             _percent(process.sm_percent),
             "/".join(filter(None, [process.pod, process.container])) or process.user,
             process.command and plain(process.command, 60),

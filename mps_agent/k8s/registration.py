@@ -37,6 +37,7 @@ class Registration:
         own = service("pluginregistration.Registration", methods)
         self._socket = PluginSocket(registry / f"{names.DRIVER}-{kind}.sock", [own, *services])
         self._kind = kind
+        self.registered = asyncio.Event()
         self._failure_log = FailureLog(log, "registering with the kubelet")
 
     async def run(self) -> None:
@@ -52,6 +53,7 @@ class Registration:
 
     async def _note_status(self, status: RegistrationStatus, context: Context) -> None:
         if status.plugin_registered:
+            self.registered.set()
             self._failure_log.worked()
             log.info("registered with the kubelet as the %s %s", self._kind, names.DRIVER)
         else:  # the kubelet tries again by itself

@@ -62,6 +62,7 @@ class Gpu(Struct, frozen=True):
             usable_mib=self.usable_mib,
             headroom_mib=self.headroom_mib,
             sms=self.sms,
+            minor=self.minor,
             access=self.access,
         )
 

@@ -75,6 +75,7 @@ class GpuStatus(Struct, frozen=True):
     headroom_mib: Whole = 0  # left out of `memory_mib`, which shares are parts of
     sms: Whole | None = None
     access: AccessStatus | None = None
+    minor: Whole | None = None  # the N of /dev/nvidiaN
 
 
 class ServerStatus(Struct, frozen=True):
@@ -98,6 +99,7 @@ class ClientStatus(Struct, frozen=True):
     namespace: str | None = None
     pod: str | None = None
     container: str | None = None
+    share_mib: Whole | None = None  # the memory limit in its own environment
 
 
 class ContainerUse(Struct, frozen=True):

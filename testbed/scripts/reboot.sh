@@ -13,6 +13,8 @@ no_containers() {
   [ -z "$left" ] || { kill -KILL $left; return 1; }
 }
 await "containers gone" 30 no_containers
+# The kubelet would wait for a pod's old cgroups to go.
+find /sys/fs/cgroup/*/kubepods -mindepth 1 -depth -type d -path '*/kubepods*/pod*' -delete 2>/dev/null || true
 rm "$WORK/pid/kubelet"
 findmnt -rno TARGET | grep -E '^(/run/|/var/lib/kubelet/pods/)' | sort -r | xargs -r umount --lazy || true
 find /run -mindepth 1 -delete

@@ -114,6 +114,7 @@ def test_an_explicit_share_of_too_few_sms_is_kept_with_a_message(rig):
     rig.run("--thread-percentage=10").says(message)
     assert rig.defaults() == ["10.0"]
     assert message in rig.cli("doctor").stdout
+    assert message in rig.cli("exec", "gpu0", "--", "true").stderr
     assert "SMs" not in rig.cli("limits", "gpu0", "--thread-percentage=20").stderr
     assert message in rig.cli("limits", "gpu0", "--thread-percentage=10").stderr
 
@@ -138,6 +139,8 @@ def test_shares_of_a_whole_t4_fit_only_with_a_headroom(rig, cluster, token, word
     group.wait(lambda status: len(status["tenants"]) == 2)
     status = group.ceiling(half, 50)
     assert (status["gpu"]["usable_mib"], status["shortfall_mib"]) == (14910, shortfall)
+    shown = " ".join(rig.cli("status", group.name).stdout.split())
+    assert ("14910M usable" in shown, "by 450 MiB" in shown) == (True, bool(shortfall))
 
 
 def test_a_driver_without_memory_limits_is_closed_for_a_share_of_memory(rig):

@@ -59,7 +59,7 @@ class DraDriver:
             tasks = self._agent.tasks
             tasks.keep("serving the kubelet", self._registration.run)
             tasks.keep("keeping the CDI specs", self._preparer.keep_specs)
-            self._publisher.start(tasks)
+            self._publisher.start(tasks, self._registration.registered)
 
     def _healthy_gpus(self) -> list[Gpu]:
         groups = self._agent.groups.values()

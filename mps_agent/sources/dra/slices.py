@@ -1,5 +1,6 @@
 """This module publishes each healthy GPU as a ResourceSlice, and writes nothing while idle."""
 
+import asyncio
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -88,9 +89,9 @@ class SlicePublisher:
         resync = ReserveSettings.resync.default
         self._watch = Watch(api, SLICES, _Object, "the node's ResourceSlices", self._own, resync)
 
-    def start(self, tasks: Tasks) -> None:
+    def start(self, tasks: Tasks, registered: asyncio.Event) -> None:
         self._watch.start(tasks)
-        tasks.keep("publishing the GPUs", self._run)
+        tasks.keep("publishing the GPUs", lambda: self._run(registered))
 
     async def check_cluster(self) -> None:
         """Raise UsageError if the cluster cannot share a device. Raises ApiError too."""
@@ -113,7 +114,9 @@ class SlicePublisher:
         for each in list(self._watch.objects.values()):
             await self._delete(each.metadata.name)
 
-    async def _run(self) -> None:
+    async def _run(self, registered: asyncio.Event) -> None:
+        # A pod that reaches the kubelet before the driver does is tried again only after a minute.
+        await registered.wait()
         failure_log = FailureLog(log, "publishing the GPUs")
         failures = 0
         not_before = 0.0

@@ -9,7 +9,7 @@ from signal import SIGKILL
 import pytest
 
 from testbed.cluster import Cluster, Link, Refused
-from testbed.dra import API, GATE, DraNode, claim_spec, grant_driver, make_claim
+from testbed.dra import API, GATE, DraNode, claim_spec, grant_driver, make_claim, offered
 from testbed.rig import uuid
 from testbed.waiting import eventually
 
@@ -67,6 +67,15 @@ def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacit
     assert tenant["name"] == pod["metadata"]["name"]
     assert [driver.unprepare(claim).error for _ in range(2)] == ["", ""]
     assert list(driver.specs.iterdir()) == []
+
+
+def test_no_gpu_is_offered_before_the_kubelet_knows_the_driver(rig, gated):
+    with DraNode(rig, gated, register=False) as driver:
+        rig.wait("ready")
+        rig.heartbeats(1)
+        assert offered(gated, driver.name) == []
+        driver.register()
+        driver.offers(0)
 
 
 def test_what_cannot_work_is_named(driver):
