@@ -2,14 +2,16 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
+from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.logs import FailureLog, Log
 from mps_agent.model.events import MAX_EVENTS, ROUTINE, Event
 from mps_agent.model.status import ClientStatus
 from mps_agent.model.text import plain
 from mps_agent.rundir.directory import GroupDirectory
+from mps_agent.supervisor.desired import Tenant
 
 MAX_NAMED = 64  # pods, and pids, in one event; MPS takes 60 clients
 MAX_OWNERS = 512
@@ -18,7 +20,10 @@ MAX_OWNERS = 512
 class EventRecorder:
     """The recorder takes a group's events. A failure to store one never reaches its caller."""
 
-    def __init__(self, directory: GroupDirectory, log: Log) -> None:
+    def __init__(
+        self, directory: GroupDirectory, log: Log, tenants: Callable[[], Sequence[Tenant]]
+    ) -> None:
+        self._tenants = tenants
         self._directory = directory
         self._log = log
         self._failure_log = FailureLog(log, "writing the history")
@@ -32,7 +37,7 @@ class EventRecorder:
     ) -> None:
         """Record an event. It also concerns the pods that its processes are, or were, in."""
         pids = list(dict.fromkeys(pids))[:MAX_NAMED]
-        owners = (self._owners[pid] for pid in pids if pid in self._owners)
+        owners = filter(None, map(self._pod_of, pids))
         pods = list(dict.fromkeys([*pods, *owners]))[:MAX_NAMED]
         name = self._directory.paths.name
         event = Event(datetime.now(UTC), name, str(code), plain(message), pods, pids)
@@ -40,6 +45,12 @@ class EventRecorder:
         self._log.log(level, "%s", event.message, extra={"event": event})
         self._unsaved.append(event)
         self.unposted.append(event)
+
+    def _pod_of(self, pid: int) -> str | None:
+        if pid in self._owners:
+            return self._owners[pid]
+        at = placement_of(pid)  # a client can come and cause a fault between two samples
+        return next((str(each) for each in self._tenants() if at and each.uid == at.pod_uid), None)
 
     def note_owners(self, processes: Iterable[ClientStatus]) -> None:
         """Remember whose these processes are: those that an event names have often exited."""

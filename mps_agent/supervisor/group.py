@@ -64,7 +64,7 @@ class Group:
         self._daemon = daemon
         self._directory = directory
         self._log = log = group_log(desired.name)
-        self.events = EventRecorder(directory, log)
+        self.events = EventRecorder(directory, log, lambda: self.desired.tenants)
         last = directory.last_status()
         interrupted = last if last and incidents.was_interrupted(last) else None
         restarts = interrupted.restart_causes if interrupted else {}

@@ -25,9 +25,9 @@ class CountingApi(api.Api):
         super().__init__()
         self.lists, self.watches = 0, []
 
-    async def list_pods(self, *arguments, **query):
+    async def list_all(self, *arguments, **query):
         self.lists += 1
-        return await super().list_pods(*arguments, **query)
+        return await super().list_all(*arguments, **query)
 
     def watch(self, *arguments, **query):
         self.watches.append(kinds := [])

@@ -4,15 +4,20 @@ import json
 import os
 from datetime import UTC, datetime, timedelta
 from signal import SIGCONT, SIGKILL, SIGSTOP
+from types import SimpleNamespace
+from uuid import uuid4
 
 import msgspec
 import pytest
 
+from mps_agent.linux.logs import log
 from mps_agent.model.events import MAX_BYTES, MAX_EVENTS, Event, History
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import connections
 from mps_agent.mps.protocol import Server
 from mps_agent.rundir.history import MAX_REMOVED_GROUPS, groups_with_history, write_history
+from mps_agent.supervisor.desired import Tenant
+from mps_agent.supervisor.events import EventRecorder
 from testbed.cluster import free_port
 from testbed.metrics import scrape, values
 from testbed.values import SHORT_FAULT
@@ -203,3 +208,16 @@ def test_the_command_filters_follows_and_survives_a_bad_file(sim):
     follower.says("DaemonDied")
     assert (follower.output.count("boom"), "03:00" in follower.output) == (1, False)
     assert bad.with_name("gpu0.json.unread.1").read_text() == '{"version": 2}'
+
+
+def test_an_event_names_the_pod_of_a_process_that_no_sample_has_seen(rig, pod_cgroups):
+    uid, statuses = str(uuid4()), [{"containerID": f"containerd://{'a' * 64}"}]
+    pod = {"metadata": {"uid": uid}, "status": {"containerStatuses": statuses}}
+    client = rig.spawn(*pod_cgroups.enter(pod), "sh", "-c", "echo running; exec sleep 600")
+    client.says("running")
+    directory = SimpleNamespace(paths=SimpleNamespace(name="gpu0"))
+    recorder = EventRecorder(
+        directory, log, lambda: [Tenant(uid=uid, namespace="team", name="new", mps=True)]
+    )
+    recorder.record("GpuFault", "a fatal GPU error", [client.pid])
+    assert recorder.unposted[0].pods == ["team/new"]
