@@ -210,7 +210,7 @@ class Cluster(Kube):
         (self.dir / "tokens").write_text(f"{self.admin_token},admin,admin,system:masters\n")
         etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         self._start(
-            f"etcd --data-dir {self.dir}/etcd --listen-client-urls {etcd} "
+            f"etcd --unsafe-no-fsync --data-dir {self.dir}/etcd --listen-client-urls {etcd} "
             f"--advertise-client-urls {etcd} --listen-peer-urls {peers}"
         )
         self._start(

@@ -3,15 +3,18 @@ import time
 import psutil
 
 
-def eventually(condition, what=None, timeout=30, pause=0.02):
-    """The condition's first true value. The timeout only keeps a failing test from hanging."""
-    deadline = time.monotonic() + timeout
+def eventually(condition, what=None, timeout=30, pause=None):
+    """The condition's first true value. The timeout only keeps a failing test from hanging.
+
+    Without a `pause`, a long wait asks less often, which leaves the cores to what it waits for.
+    """
+    start = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > timeout:
             raise AssertionError(
                 f"never happened: {what() if callable(what) else what or condition}"
             )
-        time.sleep(pause)
+        time.sleep(min(0.15, max(0.02, waited / 10)) if pause is None else pause)
     return value
 
 

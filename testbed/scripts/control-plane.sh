@@ -29,7 +29,7 @@ if [ ! -e "$P/ca.crt" ]; then
   cert kubelet "/O=system:nodes/CN=system:node:$NODE";  kubeconfig kubelet
 fi
 
-bg etcd etcd --data-dir "$WORK/etcd" \
+bg etcd etcd --unsafe-no-fsync --data-dir "$WORK/etcd" \
   --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
   --listen-peer-urls http://127.0.0.1:2380
 await etcd 30 curl -sf http://127.0.0.1:2379/health

@@ -12,6 +12,7 @@ import pytest
 
 from mps_agent.linux.logs import log
 from mps_agent.model.events import MAX_BYTES, MAX_EVENTS, Event, History
+from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import connections
 from mps_agent.mps.protocol import Server
@@ -217,7 +218,9 @@ def test_an_event_names_the_pod_of_a_process_that_no_sample_has_seen(rig, pod_cg
     client.says("running")
     directory = SimpleNamespace(paths=SimpleNamespace(name="gpu0"))
     recorder = EventRecorder(
-        directory, log, lambda: [Tenant(uid=uid, namespace="team", name="new", mps=True)]
+        directory,
+        log,
+        lambda: [Tenant(uid=uid, namespace="team", name="new", mps=True, share=Limits())],
     )
     recorder.record("GpuFault", "a fatal GPU error", [client.pid])
     assert recorder.unposted[0].pods == ["team/new"]
