@@ -4,7 +4,11 @@
  *   raises    its variables beat the server's limit  miscounts     NVML shows three times its use
  *   whole-g   it rounds the server's limit down      voids         a second entry voids every limit
  *   managed   managed memory counts                  shm           it needs the file $CUDA_STAND_IN_SHM
- *   fragile   it fails once its daemon is gone
+ *   fragile   it fails once its daemon is gone       one-user      it refuses every uid but root
+ *   no-raise, no-lower     a live server ignores that change of its limits
+ *   blurs     NVML shows idle clients as busy        crowded       thread limits keep no neighbour off
+ *   wrong     a kernel computes a wrong value
+ * It runs no PTX. By its clock a kernel takes 1 ms on all SMs, and twice that beside a busy neighbour.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -15,8 +19,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { OK, OUT_OF_MEMORY = 2, NO_CONNECTION = 805, RPC_FAILURE = 806, SMS = 40, CONTEXT = 80 };
-static int daemon_fd = -1, joined, limit = 15360, threads = 100, used;
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_FOUND = 500, NO_CONNECTION = 805, RPC_FAILURE = 806, SMS = 40, CONTEXT = 80, BUSY = 91 };
+static int daemon_fd = -1, joined, limit = 15360, threads = 100, used, busy;
+static unsigned rounds, block;
+static double clock_ms;
 
 static int quirk(const char *name) {
   const char *quirks = getenv("CUDA_STAND_IN");
@@ -32,10 +38,30 @@ static void publish(int mib) {
   FILE *old = fopen("processes", "r"), *new = fopen("processes.new", "w");
   while (old && new && fgets(line, sizeof line, old))
     if (sscanf(line, "%*d %*s %d", &pid) == 1 && pid != getpid()) fputs(line, new);
-  if (new && mib) fprintf(new, "0 %s %d %d 0\n", joined ? "mps" : "compute", getpid(), mib);
+  if (new && mib) fprintf(new, "0 %s %d %d %d\n", joined ? "mps" : "compute", getpid(), mib, busy ? BUSY : quirk("blurs") ? BUSY - 1 : 0);
   if (old) fclose(old);
   if (new) fclose(new), rename("processes.new", "processes");
   close(lock);
+}
+
+static int has_busy_neighbour(void) {
+  int pid, percent, found = 0;
+  FILE *all = fopen("processes", "r"); /* publish has changed the directory */
+  while (all && fscanf(all, "%*d %*s %d %*d %d", &pid, &percent) == 2) found |= pid != getpid() && percent == BUSY;
+  if (all) fclose(all);
+  return found;
+}
+
+/* Holds a client to what its server's first client got, in the direction that the server ignores. */
+static void ignore_changes(int server, int *memory) {
+  char path[256];
+  int first_memory, first_threads;
+  snprintf(path, sizeof path, "%s/server-%d", getenv("NVIDIA_TEST_RIG"), server);
+  FILE *first = fopen(path, "a+");
+  if (!first) return;
+  if (fscanf(first, "%d %d", &first_memory, &first_threads) != 2) fprintf(first, "%d %d", *memory, threads);
+  else if (quirk(*memory > first_memory ? "no-raise" : "no-lower")) *memory = first_memory, threads = first_threads;
+  fclose(first);
 }
 
 __attribute__((destructor)) static void leave(void) { if (used) publish(0); }
@@ -45,14 +71,16 @@ int cuInit(unsigned flags) {
   const char *own = getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT");
   const char *own_threads = getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
   char reply[64] = "";
-  int granted, asked;
+  int server, granted, asked;
   snprintf(address.sun_path, sizeof address.sun_path, "%s/control", getenv("CUDA_MPS_PIPE_DIRECTORY"));
   daemon_fd = socket(AF_UNIX, SOCK_STREAM, 0);
   if (!(joined = !connect(daemon_fd, (void *)&address, sizeof address))) return OK;
   if (quirk("shm") && access(getenv("CUDA_STAND_IN_SHM"), F_OK)) return NO_CONNECTION;
+  if (quirk("one-user") && getuid()) return NO_CONNECTION;
   dprintf(daemon_fd, "client %d %d\n", getpid(), getuid());
-  if (read(daemon_fd, reply, sizeof reply - 1) < 1 || sscanf(reply, "0 %*d %d %d", &granted, &threads) != 2)
+  if (read(daemon_fd, reply, sizeof reply - 1) < 1 || sscanf(reply, "0 %d %d %d", &server, &granted, &threads) != 3)
     return NO_CONNECTION;
+  if (quirk("no-raise") || quirk("no-lower")) ignore_changes(server, &granted);
   if (granted) limit = quirk("whole-g") ? granted / 1024 * 1024 : granted;
   if (!quirk("no-variables")) {
     if (own && sscanf(own, "0=%dM", &asked) == 1 && (asked < limit || quirk("raises"))) limit = asked;
@@ -71,6 +99,7 @@ int cuMemsetD8_v2(unsigned long long pointer, unsigned char value, size_t size) 
 
 int cuCtxSynchronize(void) {
   char byte;
+  if (busy) usleep(1000); /* so that a working client leaves the CPU to others */
   return joined && quirk("fragile") && !recv(daemon_fd, &byte, 1, MSG_DONTWAIT) ? RPC_FAILURE : OK;
 }
 
@@ -83,3 +112,32 @@ int cuMemAlloc_v2(unsigned long long *pointer, size_t size) {
 int cuMemAllocManaged(unsigned long long *pointer, size_t size, unsigned flags) {
   return quirk("managed") ? cuMemAlloc_v2(pointer, size) : OK;
 }
+
+int cuModuleLoadData(void **module, const char *image) { return *module = strdup(image), OK; }
+
+int cuModuleGetFunction(void **function, char *module, const char *name) {
+  char entry[64];
+  snprintf(entry, sizeof entry, ".entry %s(", name);
+  return (*function = strstr(module, entry)) ? OK : NOT_FOUND;
+}
+
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **parameters, void **extra) {
+  if (!function || !grid_x || grid_y * grid_z * block_y * block_z != 1 || extra) return INVALID_VALUE;
+  rounds = *(unsigned *)parameters[1], block = block_x;
+  if (!busy) busy = 1, publish(used);
+  clock_ms += 100.0 / threads * ((threads > 50 || quirk("crowded")) && has_busy_neighbour() ? 2 : 1);
+  return OK;
+}
+
+/* Only the last thread's result is ever looked at. */
+int cuMemcpyDtoH_v2(unsigned *results, unsigned long long pointer, size_t size) {
+  unsigned value = block - 1;
+  if (size != block * sizeof value) return INVALID_VALUE;
+  for (unsigned i = quirk("wrong"); i < rounds; i++) value = value * 1664525 + 1013904223;
+  return results[block - 1] = value, OK;
+}
+
+int cuEventCreate(double **event, unsigned flags) { return *event = malloc(sizeof **event), OK; }
+int cuEventRecord(double *event, void *stream) { return *event = clock_ms, OK; }
+int cuEventElapsedTime(float *ms, double *start, double *end) { return *ms = *end - *start, OK; }

@@ -21,26 +21,32 @@ def verify(
 ) -> None:
     """Show on a real GPU that limits hold.
 
-    It runs CUDA clients in a temporary group, and also reports what this driver does where
-    NVIDIA does not say. It changes no GPU setting. Exits 1 if a check fails.
+    It runs CUDA clients in a temporary group. It also reports what this driver does where
+    NVIDIA does not say, the time to recover, and how much a neighbour slows a client. It
+    changes no GPU setting. Exits 1 if a check fails.
 
     \b
     Example:
       sudo mps-agent verify --gpu 1
     """
     from mps_agent.cli.backend import backend
-    from mps_agent.tools.verify.verification import Check, Question, Verification, free_gpu
+    from mps_agent.tools.verify.report import Check, Question, Result
+    from mps_agent.tools.verify.verification import Verification, free_gpu
 
     def say(label: str, text: str) -> None:
         if not json:
             print(f"{label:6}" + "\n      ".join(textwrap.wrap(plain(text), 74)), flush=True)
 
-    def tell(result: Check | Question) -> None:
+    def tell(result: Result) -> None:
         if isinstance(result, Check):
             say("ok" if result.passed else "FAIL", f"{result.id}: {result.detail}")
-        else:
+        elif isinstance(result, Question):
             say("?", result.question)
-            say("", f"{(result.answer or 'not settled').capitalize()}: {result.detail}.")
+            answer = result.answer or "not settled"
+            say("", f"{answer[0].upper()}{answer[1:]}: {result.detail}.")
+        else:
+            say("=", result.description)
+            say("", f"{result.figure or 'Not measured'}: {result.detail}.")
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the temporary group is reaped
         signal.signal(number, lambda *_: sys.exit(1))
@@ -52,6 +58,7 @@ def verify(
     if json:
         print_json(report)
     else:
+        print(f"\nThe row for the table in docs/verify.md:\n{report.table_row}")
         failed = sum(not check.passed for check in report.checks)
         print("\nLimits hold on this GPU." if report.ok else f"\n{count(failed, 'check')} FAILED.")
     raise Exit(0 if report.ok else 1)

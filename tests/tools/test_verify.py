@@ -1,23 +1,44 @@
 """`verify`'s logic, on the simulated daemon and a stand-in libcuda that can ignore limits."""
 
 import json
+import os
 import shlex
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from mps_agent import __version__
+from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Gpu, Usage
+from mps_agent.model.limits import Limits
+from mps_agent.mps.programs import find_programs
 from mps_agent.simulator.driver import PROGRAMS
+from mps_agent.tools.verify import questions
+from mps_agent.tools.verify.bare_daemon import bare_daemon
+from mps_agent.tools.verify.scratch import ScratchGroup
 from testbed import parts
+from testbed.rig import uuid
 from testbed.waiting import eventually
 
 # Another user may not reach this Python, so root's next front end passes its commands on.
 CONTROL = """
 relayed=$NVIDIA_TEST_RIG/relayed
-[ "$(id -u)" = 0 ] || {{ tee "$relayed" | sed 's/.*/Unknown command "&"/'; exit; }}
+[ "$(id -u)" = 0 ] || {{ tee "$relayed" | sed -n 's/^get_client_list.*/& not found/p' |
+  sed s/get_client_list/Server/; exit; }}
 [ -s "$relayed" ] && case $CUDA_STAND_IN in *open-setters*) grep set_ "$relayed" | {0};; esac
 exec {0} "$@"
 """
+# This is the program with only some of its questions and measurements, as each takes a second.
+ONLY = """
+from mps_agent.__main__ import main
+from mps_agent.tools.verify import measurements, questions
+questions.ALL = [ask for ask in questions.ALL if ask.__name__ in {0}]
+measurements.UNITS = {{m: unit for m, unit in measurements.UNITS.items() if m.__name__ in {0}}}
+main()
+"""
+LIVE = {"live_lower", "live_raise"}
 
 
 @pytest.fixture
@@ -31,18 +52,38 @@ def gpu(rig):
     return rig
 
 
-def verify(rig, quirks="", **env):
-    result = rig.cli("verify", "--json", env={"CUDA_STAND_IN": quirks, **env}, timeout=300)
+@pytest.fixture
+def scratch_on(monkeypatch):
+    """A scratch group in this process, for what needs only a daemon."""
+
+    def make(rig):
+        monkeypatch.setattr(os, "environ", rig.env)
+        gpu = Gpu(0, uuid(0), "Tesla T4", 15360, "550.163.01", (7, 5))
+        return ScratchGroup(rig.root, gpu, find_programs(), None)
+
+    return make
+
+
+def verify(rig, quirks="", only=None, **env):
+    """Return the failed checks, the answers and values by id, and the whole report."""
+    options = {} if only is None else {"program": (sys.executable, "-c", ONLY.format(only))}
+    env["CUDA_STAND_IN"] = quirks
+    result = rig.cli("verify", "--json", env=env, timeout=300, **options)
     report = json.loads(result.stdout)
     assert (result.returncode, rig.processes()) == (0 if report["ok"] else 1, [])
     failed = {check["id"] for check in report["checks"] if not check["passed"]}
-    return failed, {question["id"]: question["answer"] for question in report["questions"]}
+    found = {question["id"]: question["answer"] for question in report["questions"]}
+    return failed, found | {each["id"]: each["value"] for each in report["measurements"]}, report
+
+
+def cells(row):
+    return [cell.strip(" `") for cell in row.split("|")[1:-1]]
 
 
 def test_a_driver_that_honours_limits_passes_and_no_setting_changes(gpu):
-    failed, answers = verify(gpu, MPS_AGENT_COMPUTE_MODE="exclusive")
+    failed, found, report = verify(gpu, MPS_AGENT_COMPUTE_MODE="exclusive")
     assert (failed, list(gpu.nvml.glob("mode-*"))) == (set(), [])
-    assert answers == {
+    answers = {
         "mib_precision": "yes",
         "managed_memory": "no",
         "unseen_gpu": "no",
@@ -51,30 +92,96 @@ def test_a_driver_that_honours_limits_passes_and_no_setting_changes(gpu):
         "daemon_death": "yes",
         "environment_or_default": "the default",
         "tenant_setters": "no",
+        "unknown_word": "yes",
+        "multi_user_flag": "-multiuser-server",
+        "two_users": "yes",
+        "use_per_client": "yes",
     }
+    seconds = found.pop("recovery_time")
+    assert found == answers | {"slowdown_unlimited": 2, "slowdown_limited": 1}
+    assert "the working client went on" in report["measurements"][0]["detail"]
+
+    manual = (parts.REPO / "docs/verify.md").read_text().splitlines()
+    header = next(line for line in manual if line.startswith("| Card |"))
+    assert dict(zip(cells(header), cells(report["table_row"]), strict=True)) == answers | {
+        "Card": "Tesla T4",
+        "Driver": "550.163.01",
+        "mps-agent": __version__,
+        "Checks": "passed",
+        "recovery_time": f"{seconds:.2f} s",
+        "slowdown_unlimited": "2.00 x",
+        "slowdown_limited": "1.00 x",
+    }
+    explained = {cells(line)[0] for line in manual if line.startswith("| `")}
+    kinds = "checks", "questions", "measurements"
+    assert explained == {result["id"] for kind in kinds for result in report[kind]}
 
 
 def test_the_answers_follow_the_driver(gpu):
+    expected = {
+        "mib_precision": "no",
+        "managed_memory": "yes",
+        "unseen_gpu": "all of them",
+        "own_dev_shm": "no",
+        "daemon_death": "no",
+        "tenant_setters": "yes",
+        "use_per_client": "no",
+        "slowdown_limited": 2,
+    }
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as shared:
-        quirks = "whole-g managed voids shm fragile open-setters"
-        _, answers = verify(gpu, quirks, CUDA_STAND_IN_SHM=shared.name)
-    assert [answers[key] for key in ("mib_precision", "own_dev_shm", "daemon_death")] == ["no"] * 3
-    assert (answers["managed_memory"], answers["tenant_setters"]) == ("yes", "yes")
-    assert answers["unseen_gpu"] == "all of them"
+        quirks = "whole-g managed voids shm fragile open-setters blurs crowded"
+        only = [*expected, "recovery_time"]
+        _, found, report = verify(gpu, quirks, only, CUDA_STAND_IN_SHM=shared.name)
+    assert found.items() >= expected.items()
+    assert "client failed: CUDA returned error 806" in report["measurements"][0]["detail"]
 
 
 @pytest.mark.parametrize(
-    ("quirks", "expected"),
+    ("quirks", "expected", "answers"),
     [
-        ("no-memory", {"memory_cap", "raised_variable", "unequal_clients", "recovery"}),
-        ("no-threads miscounts", {"sm_count", "unequal_clients", "accounting"}),
-        ("no-variables", {"unequal_clients"}),
-        ("raises", {"raised_variable"}),
+        (
+            "no-memory",
+            {"memory_cap", "raised_variable", "unequal_clients", "recovery", *LIVE},
+            {"managed_memory": None, "unknown_word": "yes", "recovery_time": None},
+        ),
+        ("no-threads miscounts", {"sm_count", "unequal_clients", "accounting", *LIVE}, {}),
+        ("no-variables no-raise one-user", {"unequal_clients", "live_raise"}, {"two_users": "no"}),
+        ("raises no-lower wrong", {"raised_variable", "live_lower"}, {"slowdown_limited": None}),
     ],
 )
-def test_a_driver_that_ignores_a_limit_fails(gpu, quirks, expected):
-    failed, answers = verify(gpu, quirks)
-    assert (failed, any(answers.values())) == (expected, quirks != "no-memory")
+def test_a_driver_that_ignores_a_limit_fails(gpu, quirks, expected, answers):
+    failed, found, report = verify(gpu, quirks, list(answers))
+    assert (failed, found) == (expected, answers)
+    checks, *rest = cells(report["table_row"])[3:]
+    assert set(checks.removeprefix("failed: ").split(", ")) == expected
+    assert rest.count("?") == list(answers.values()).count(None)
+
+
+@pytest.mark.parametrize(
+    ("driver", "flag"), [("535", "none"), ("550", "none"), ("555", "-multiuser-server")]
+)
+def test_nvidias_daemons_are_asked_without_a_gpu(make_rig, scratch_on, driver, flag):
+    scratch = scratch_on(make_rig(driver))
+    assert [ask(scratch)[0] for ask in questions.OF_THE_DAEMON] == ["yes", flag]
+
+
+@pytest.mark.parametrize(("edit", "answer"), [("d", "no"), ("Q", "it stops")])
+def test_a_daemon_that_echoes_nothing_is_still_understood(rig, scratch_on, edit, answer):
+    real = rig.control_program[0]
+    script = f"[ $# = 0 ] || exec {real} \"$@\"\n{real} | sed '/^Unknown command/{edit}'"
+    rig.program("nvidia-cuda-mps-control", script)
+    scratch = scratch_on(rig)
+    assert questions.unknown_word(scratch)[0] == answer
+    with bare_daemon(scratch, Limits(None, 25)) as daemon:
+        assert daemon.control("get_default_active_thread_percentage") == "25.0"
+
+
+def test_utilisation_that_names_no_client_does_not_tell_them_apart():
+    for samples, evidence in (({}, "no utilisation"), ({9: 97}, "the server 97%")):
+        answer, detail = questions.judge_utilisation(Usage({1: 80, 2: 80}, {9: 30}, samples), 1, 2)
+        assert (answer, evidence in detail) == ("no", True)
+    with pytest.raises(AgentError, match="PID namespace"):
+        questions.judge_utilisation(Usage({7: 80, 8: 80}, {}, {7: 97}), 1, 2)
 
 
 def test_an_interrupted_run_leaves_nothing(gpu):

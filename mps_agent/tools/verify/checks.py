@@ -7,6 +7,7 @@ from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus
 from mps_agent.rundir.status import read_status
+from mps_agent.tools.verify.client import Client
 from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup
 
 Outcome = tuple[bool, str]
@@ -24,12 +25,15 @@ def memory_outcome(got_mib: int, limits: Limits = CEILING) -> Outcome:
     return is_capped(got_mib, limits), f"{how} {got_mib} MiB, limit {limits.memory_mib}"
 
 
+def _together(*outcomes: Outcome) -> Outcome:
+    return all(held for held, _ in outcomes), "; ".join(text for _, text in outcomes)
+
+
 class Checks:
     """Each method is one check, and returns whether it passed and the figures."""
 
-    def __init__(self, scratch: ScratchGroup, all_sms: int) -> None:
+    def __init__(self, scratch: ScratchGroup) -> None:
         self._scratch = scratch
-        self._all_sms = all_sms
 
     def start(self) -> Outcome:
         status = self._scratch.start_agent()
@@ -48,12 +52,15 @@ class Checks:
 
     def unequal_clients(self) -> Outcome:
         scratch = self._scratch
-        outcomes = []
         with scratch.client(SMALL.variables()) as small, scratch.client(LARGE.variables()) as large:
-            for client, share in ((small, SMALL), (large, LARGE)):
-                outcomes.append(memory_outcome(client.fill(PLENTY_MIB), share))
-                outcomes.append(self._sm_outcome(client.sms, share))
-        return all(held for held, _ in outcomes), "; ".join(text for _, text in outcomes)
+            return _together(self._gets(small, SMALL), self._gets(large, LARGE))
+
+    def live_lower(self) -> Outcome:
+        return self._live_change(CEILING, SMALL)
+
+    def live_raise(self) -> Outcome:
+        """The server starts with the lower limits, which stay in its environment."""
+        return self._live_change(SMALL, CEILING)
 
     def accounting(self) -> Outcome:
         def seen(status: GroupStatus) -> int:
@@ -88,9 +95,26 @@ class Checks:
         left = [process.pid for process in (daemon, server) if process.is_running()]
         return not left, f"left after {time.monotonic() - began:.1f} s: {left or 'nothing'}"
 
+    def _live_change(self, old: Limits, new: Limits) -> Outcome:
+        """Change the limits of a server that has a client, as a tenant's coming or going does."""
+        scratch = self._scratch
+        server = scratch.start_agent(old).servers[0].pid
+        with scratch.client() as running:
+            after = scratch.change_limits(new).servers[0].pid
+            with scratch.client() as client:
+                outcome = self._gets(client, new)
+            kept, text = memory_outcome(running.fill(PLENTY_MIB), old)
+        if after != server:
+            return False, f"server {server} was replaced by {after}"
+        return _together(outcome, (kept, f"the client from before: {text}"))
+
+    def _gets(self, client: Client, limits: Limits) -> Outcome:
+        memory = memory_outcome(client.fill(PLENTY_MIB), limits)
+        return _together(memory, self._sm_outcome(client.sms, limits))
+
     def _sm_outcome(self, sms: int, limits: Limits) -> Outcome:
         """Compare a count of SMs with a limit. The driver rounds to whole groups of SMs."""
-        total = self._all_sms
+        total = self._scratch.sms
         percent = limits.thread_percentage or 100
         close = abs(sms - total * percent / 100) <= max(2, total * 0.07)
         return close, f"{sms} of {total} SMs, limit {percent}%"

@@ -44,6 +44,22 @@ class Client:
     def manage(self, mib: int) -> None:
         self._ask(f"manage {mib}")
 
+    def load_kernel(self) -> None:
+        if not self._ask("load"):
+            raise AgentError("the kernel computes a wrong value")
+
+    def time_kernels(self, blocks: int, launches: int) -> float:
+        """Return the seconds that a number of kernels take together."""
+        return self._ask(f"measure {blocks} {launches}") / 1e6
+
+    def work(self, blocks: int) -> None:
+        """Keep the GPU busy until `rest`."""
+        self._ask(f"work {blocks}")
+
+    def rest(self) -> float:
+        """End the work, and return the most seconds between two kernels, or raise if one failed."""
+        return self._ask("rest") / 1e6
+
     def close(self) -> None:
         """End the process in order if possible, since killing a client can hang the others."""
         try:

@@ -3,13 +3,19 @@
 Each returns a short answer and its evidence, or raises AgentError where it cannot tell.
 """
 
+import asyncio
 import os
 import shlex
+import time
 
 from mps_agent.linux import procfs
 from mps_agent.model.errors import AgentError
+from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import MEMORY_VARIABLE, Limits
+from mps_agent.mps import launch
 from mps_agent.mps.text_protocol import parse_pids
+from mps_agent.nvml import discovery
+from mps_agent.tools.verify.bare_daemon import bare_daemon
 from mps_agent.tools.verify.checks import LARGE, SMALL, is_capped, memory_outcome
 from mps_agent.tools.verify.client import CudaError
 from mps_agent.tools.verify.cuda import OUT_OF_MEMORY
@@ -17,6 +23,8 @@ from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup
 
 Answer = tuple[str, str]
 NOBODY = 65534
+_BUSY_PERCENT = 30  # a working client is near 100, and making a context stays far below
+_SAMPLE_SECONDS = 10.0  # NVML samples at least once a second
 
 
 def mib_precision(scratch: ScratchGroup) -> Answer:
@@ -85,8 +93,8 @@ def environment_or_default(scratch: ScratchGroup) -> Answer:
     winners = []
     got = []
     for environment, default in ((SMALL, LARGE), (LARGE, SMALL)):
-        with scratch.bare_daemon(environment):
-            scratch.control(f"set_default_device_pinned_mem_limit 0 {default.memory_mib}M")
+        with bare_daemon(scratch, environment) as daemon:
+            daemon.control(f"set_default_device_pinned_mem_limit 0 {default.memory_mib}M")
             got.append(scratch.fill())
         rivals = {"the default": default, "the environment": environment}
         winners.append(next((k for k, v in rivals.items() if is_capped(got[-1], v)), "neither"))
@@ -99,17 +107,73 @@ def environment_or_default(scratch: ScratchGroup) -> Answer:
 
 def tenant_setters(scratch: ScratchGroup) -> Answer:
     """Can a tenant that is not root change its server's limits?"""
-    if os.geteuid() != 0:
-        raise AgentError("this needs root")
-    with scratch.bare_daemon(Limits()), scratch.client(uid=NOBODY):
-        for server in parse_pids(scratch.control("get_server_list")):
-            scratch.control(f"set_active_thread_percentage {server} 33", NOBODY)
-            found = scratch.control(f"get_active_thread_percentage {server}")
+    _need_root()
+    with bare_daemon(scratch, Limits()) as daemon, scratch.client(uid=NOBODY):
+        for server in parse_pids(daemon.control("get_server_list")):
+            daemon.control(f"set_active_thread_percentage {server} 33", NOBODY)
+            found = daemon.control(f"get_active_thread_percentage {server}")
             if found[:1].isdigit():
                 return _yes(found.startswith("33")), f"after it sets 33%, that reads {found}"
     raise AgentError("the daemon does not report its server's limit")
 
 
+def unknown_word(scratch: ScratchGroup) -> Answer:
+    """Does the daemon echo a word that it does not know, and go on?"""
+    word = "no_such_command"
+    with bare_daemon(scratch, Limits()) as daemon:
+        reply, went_on = daemon.attempt(word)
+    answer = _yes(word in reply) if went_on else "it stops"
+    then = "answers" if went_on else "does not answer"
+    return (
+        answer,
+        f"it says {repr(reply[:100]) if reply else 'nothing'}, and {then} the next command",
+    )
+
+
+def multi_user_flag(scratch: ScratchGroup) -> Answer:
+    """Which flag starts the daemon in multi-user mode?"""
+    flag = asyncio.run(launch.multi_user_flag(scratch.programs))
+    return flag or "none", f"tried {', '.join(launch.MULTI_USER_FLAGS)}"
+
+
+def two_users(scratch: ScratchGroup) -> Answer:
+    """Does the agent's group serve two users at once, each under the limit?"""
+    _need_root()
+    if not scratch.start_agent().multi_user:
+        return "no", "the daemon has no multi-user mode"
+    with scratch.client():
+        try:
+            with scratch.client(uid=NOBODY) as other:
+                capped, text = memory_outcome(other.fill(PLENTY_MIB))
+        except CudaError as error:
+            return "no", f"for the second user, {error}"
+    return _yes(capped), f"for the second user, {text}"
+
+
+def use_per_client(scratch: ScratchGroup) -> Answer:
+    """Does NVML's utilisation tell a busy client from an idle one?"""
+    scratch.start_agent()
+    with scratch.client() as idle, scratch.client() as busy:
+        busy.load_kernel()
+        busy.work(scratch.sms)
+        usage = _usage_once_busy(scratch)
+        busy.rest()
+    return judge_utilisation(usage, busy.pid, idle.pid)
+
+
+def judge_utilisation(usage: Usage, busy: int, idle: int) -> Answer:
+    if busy not in usage.mps_clients:
+        raise AgentError("NVML does not list the client; this needs the host's PID namespace")
+    if not usage.sm_percent:
+        return "no", "NVML gives no utilisation by process"
+    of_busy, of_idle = (usage.sm_percent.get(pid, 0) for pid in (busy, idle))
+    of_others = sum(usage.sm_percent.values()) - of_busy - of_idle
+    return _yes(of_busy >= _BUSY_PERCENT and of_busy > 2 * of_idle), (
+        f"the busy client has {of_busy}%, the idle one {of_idle}%, and the server {of_others}%"
+    )
+
+
+OF_THE_DAEMON = unknown_word, multi_user_flag  # these need no server, and may explain its absence
 ALL = (
     mib_precision,
     managed_memory,
@@ -119,7 +183,26 @@ ALL = (
     daemon_death,
     environment_or_default,
     tenant_setters,
+    *OF_THE_DAEMON,
+    two_users,
+    use_per_client,
 )
+
+
+def _usage_once_busy(scratch: ScratchGroup) -> Usage:
+    """Return NVML's first sample in which some process is busy, or its last one."""
+    deadline = time.monotonic() + _SAMPLE_SECONDS
+    while True:
+        usage = asyncio.run(discovery.ask(scratch.nvml.usage, scratch.gpu.uuid))
+        busiest = max(usage.sm_percent.values(), default=0)
+        if busiest >= _BUSY_PERCENT or time.monotonic() > deadline:
+            return usage
+        time.sleep(0.1)
+
+
+def _need_root() -> None:
+    if os.geteuid() != 0:
+        raise AgentError("this needs root")
 
 
 def _in_namespaces(scratch: ScratchGroup, setup: str, *more: str) -> Answer:

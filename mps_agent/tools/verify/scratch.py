@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -11,20 +10,19 @@ from pathlib import Path
 
 import psutil
 
-from mps_agent.linux.files import is_listening
-from mps_agent.linux.procfs import Identity, identify
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State
-from mps_agent.mps.control import MARKER, split_replies
 from mps_agent.mps.programs import Programs
+from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_status
 from mps_agent.tools.verify.client import DEADLINE, Client
 
 CEILING = Limits(2500, 50)  # not a whole G, which is all that the daemon reads back
 PLENTY_MIB = 3200  # a client stops here, so that a GPU without limits is not filled
+_PROGRAM = sys.executable, "-m", "mps_agent"
 
 
 def await_condition(condition: Callable[[], object], failure: Callable[[], str]) -> None:
@@ -35,14 +33,27 @@ def await_condition(condition: Callable[[], object], failure: Callable[[], str])
         time.sleep(0.02)
 
 
-class ScratchGroup:
-    """A scratch group has either a real agent, or a daemon without one."""
+def _own_environment() -> dict[str, str]:
+    """Return variables for our own commands, without settings: one could set the compute mode."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("MPS_AGENT_", "NOTIFY_"))}
+    return env | {"PYTHONPATH": os.pathsep.join(sys.path)}  # a bundle is not installed
 
-    def __init__(self, root: Path, gpu: Gpu, programs: Programs) -> None:
+
+def _limit_options(limits: Limits) -> list[str]:
+    threads = limits.normal().thread_percentage or "none"
+    return [f"--memory-limit={limits.memory_mib}M", f"--thread-percentage={threads}"]
+
+
+class ScratchGroup:
+    """A scratch group runs a real agent and CUDA clients, in a temporary directory."""
+
+    def __init__(self, root: Path, gpu: Gpu, programs: Programs, nvml: Gpus) -> None:
         self.gpu = gpu
+        self.nvml = nvml
+        self.sms = 0  # of the whole GPU, once `count_sms` has run
         self.paths = GroupPaths(root, "verify")
-        self._programs = programs
-        self._env = programs.environment(self.paths.pipe) | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
+        self.programs = programs
+        self.env = programs.environment(self.paths.pipe) | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
         self._agent: subprocess.Popen[bytes] | None = None
         self._agent_log = root / "agent.log"
 
@@ -50,9 +61,14 @@ class ScratchGroup:
     def client(
         self, env: Mapping[str, str] = {}, uid: int | None = None, prefix: Sequence[str] = ()
     ) -> Iterator[Client]:
-        with contextlib.closing(Client({**self._env, **env}, prefix)) as client:
+        with contextlib.closing(Client({**self.env, **env}, prefix)) as client:
             client.start(uid)
             yield client
+
+    def count_sms(self) -> None:
+        """Count the GPU's SMs with a process outside MPS. No daemon may be running yet."""
+        with self.client() as plain:
+            self.sms = plain.sms
 
     def fill(self, env: Mapping[str, str] = {}, prefix: Sequence[str] = ()) -> int:
         """Return the MiB that one more client gets."""
@@ -61,21 +77,31 @@ class ScratchGroup:
 
     def start_agent(self, limits: Limits = CEILING) -> GroupStatus:
         self.stop_agent()
-        # Neither the host's config nor our variables count: they could set the compute mode.
-        env = {k: v for k, v in os.environ.items() if not k.startswith(("MPS_AGENT_", "NOTIFY_"))}
         options = {
             "config": os.devnull,
             "root": self.paths.root,
             "group": self.paths.name,
             "gpu": self.gpu.uuid,
-            "memory-limit": f"{limits.memory_mib}M",
-            "thread-percentage": limits.thread_percentage,
         }
-        argv = [sys.executable, "-m", "mps_agent", "run"]
-        argv += [f"--{name}={value}" for name, value in options.items()]
+        argv = [*_PROGRAM, "run", *(f"--{name}={value}" for name, value in options.items())]
         with self._agent_log.open("wb") as log:
-            self._agent = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
+            self._agent = subprocess.Popen(
+                [*argv, *_limit_options(limits)], env=_own_environment(), stdout=log, stderr=log
+            )
         return self.ready()
+
+    def change_limits(self, limits: Limits) -> GroupStatus:
+        """Change the limits as an operator would, and wait until the server reads them back."""
+        argv = [*_PROGRAM, "limits", self.paths.name, f"--root={self.paths.root}"]
+        result = subprocess.run(
+            [*argv, *_limit_options(limits)],
+            env=_own_environment(),
+            capture_output=True,
+            timeout=DEADLINE,
+        )
+        if result.returncode:
+            raise AgentError(result.stderr.decode(errors="replace").strip()[-500:])
+        return self.ready(lambda status: status.servers[0].limits == limits)
 
     def stop_agent(self) -> None:
         if agent := self._agent:
@@ -114,52 +140,3 @@ class ScratchGroup:
             lambda: "no new daemon came",
         )
         return before
-
-    @contextlib.contextmanager
-    def bare_daemon(self, environment: Limits) -> Iterator[None]:
-        """Run a daemon without an agent, which would repair things before they were seen."""
-        self.paths.pipe.mkdir(parents=True, exist_ok=True)
-        env = self._env | environment.variables() | {"CUDA_MPS_LOG_DIRECTORY": str(self.paths.logs)}
-        with subprocess.Popen(
-            [*self._programs.control, "-f"],
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as daemon:
-            try:
-                await_condition(
-                    lambda: is_listening(self.paths.control_socket), lambda: "no daemon starts"
-                )
-                yield
-            finally:
-                servers = [child.pid for child in psutil.Process(daemon.pid).children()]
-                processes = list(filter(None, map(identify, [daemon.pid, *servers])))
-                os.killpg(daemon.pid, signal.SIGKILL)  # our unreaped child's group, so ours
-                await_condition(
-                    lambda: not any(map(Identity.is_running, processes)),
-                    lambda: "a server is stuck",
-                )
-
-    def control(self, command: str, uid: int | None = None) -> str:
-        """Send a command to a bare daemon. The markers prove that it arrived."""
-        markers = [f"{MARKER}before", f"{MARKER}after"]
-        replies = None
-
-        def served() -> bool:
-            nonlocal replies
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                output = subprocess.run(
-                    self._programs.control,
-                    input=f"{markers[0]}\n{command}\n{markers[1]}\n".encode(),
-                    env=self._env,
-                    capture_output=True,
-                    timeout=DEADLINE,
-                    user=uid,
-                ).stdout
-                replies = split_replies(output.decode(errors="replace"), markers)
-            return replies is not None
-
-        await_condition(served, lambda: f"the daemon does not take `{command}`")
-        return "".join(replies or ())

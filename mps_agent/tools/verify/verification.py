@@ -1,55 +1,31 @@
-"""This module refuses a GPU that is not free, then runs checks and questions."""
+"""This module refuses a GPU that is not free, then runs the whole verification."""
 
 import asyncio
 import os
+import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
-from msgspec import Struct
 
 from mps_agent.linux.procfs import describe
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.status import GpuStatus, State
+from mps_agent.model.status import State
 from mps_agent.model.text import listing
 from mps_agent.nvml import discovery
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_all
 from mps_agent.supervisor.manager import Backend
-from mps_agent.tools.verify import questions
+from mps_agent.tools.verify import measurements, questions
 from mps_agent.tools.verify.checks import Checks, Outcome
+from mps_agent.tools.verify.report import Check, Measurement, Question, Report, Result, table_row
 from mps_agent.tools.verify.scratch import PLENTY_MIB, ScratchGroup
 
-_FAILURES = (AgentError, OSError, psutil.Error)
-
-
-class Check(Struct, frozen=True):
-    """This is the outcome of one check."""
-
-    id: str
-    passed: bool
-    detail: str
-
-
-class Question(Struct, frozen=True):
-    """This is one question, and this driver's answer to it."""
-
-    id: str
-    question: str
-    answer: str | None  # None where it could not be settled
-    detail: str
-
-
-class Report(Struct, kw_only=True):
-    """A report is the whole output of `verify`."""
-
-    version: int = 1
-    ok: bool = False
-    gpu: GpuStatus
-    checks: list[Check] = []
-    questions: list[Question] = []
+_FAILURES = (AgentError, OSError, psutil.Error, subprocess.TimeoutExpired)
+T = TypeVar("T")
 
 
 def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
@@ -83,11 +59,12 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
 
 
 class Verification:
-    """A verification runs every check and question on one GPU, and tells each result."""
+    """A verification runs all checks, questions and measurements, and tells each result."""
 
-    def __init__(self, driver: Backend, gpu: Gpu, tell: Callable[[Check | Question], None]) -> None:
+    def __init__(self, driver: Backend, gpu: Gpu, tell: Callable[[Result], None]) -> None:
         self._gpu = gpu
         self._programs = driver.find_programs()
+        self._nvml = driver.gpus
         self._tell = tell
         self._report = Report(gpu=gpu.status())
 
@@ -95,24 +72,38 @@ class Verification:
         os.umask(0o022)
         with tempfile.TemporaryDirectory(prefix="mps-verify-", dir="/tmp") as root:
             os.chmod(root, 0o755)
-            scratch = ScratchGroup(Path(root), self._gpu, self._programs)
+            scratch = ScratchGroup(Path(root), self._gpu, self._programs, self._nvml)
             try:
                 self._on(scratch)
             finally:
                 scratch.stop_agent()
         self._report.ok = all(check.passed for check in self._report.checks)
+        self._report.table_row = table_row(self._report)
         return self._report
 
     def _on(self, scratch: ScratchGroup) -> None:
         try:
-            with scratch.client() as plain:  # no daemon is there yet
-                checks = Checks(scratch, plain.sms)
+            scratch.count_sms()
         except AgentError as error:
             raise AgentError(
                 f"CUDA fails on {self._gpu} even without MPS: {error}. Check the driver."
             ) from None
+        why_not = self._run_checks(Checks(scratch))
+        for ask in questions.ALL:
+            skipped = None if ask in questions.OF_THE_DAEMON else why_not
+            answer, detail = _attempt(ask, scratch, skipped)
+            self._report.questions.append(Question(ask.__name__, ask.__doc__ or "", answer, detail))
+            self._tell(self._report.questions[-1])
+        for measure, unit in measurements.UNITS.items():
+            value, detail = _attempt(measure, scratch, why_not)
+            result = Measurement(measure.__name__, measure.__doc__ or "", value, unit, detail)
+            self._report.measurements.append(result)
+            self._tell(result)
+
+    def _run_checks(self, checks: Checks) -> str | None:
+        """Run the checks, and return why further clients would show nothing, if that is so."""
         if not self._check(checks.start):
-            return
+            return "the group does not start"
         limited = self._check(checks.memory_cap)
         self._check(checks.raised_variable)
         self._check(checks.sm_count)
@@ -120,9 +111,9 @@ class Verification:
         self._check(checks.accounting)
         self._check(checks.recovery)
         self._check(checks.reaping)
-        for question in questions.ALL:
-            scratch.stop_agent()  # a question may leave its server unfit for the next
-            self._ask(question, scratch, limited)
+        self._check(checks.live_lower)
+        self._check(checks.live_raise)
+        return None if limited else "the memory cap does not hold"
 
     def _check(self, check: Callable[[], Outcome]) -> bool:
         try:
@@ -134,13 +125,15 @@ class Verification:
         self._tell(self._report.checks[-1])
         return passed
 
-    def _ask(
-        self, ask: Callable[[ScratchGroup], questions.Answer], scratch: ScratchGroup, limited: bool
-    ) -> None:
-        try:
-            found, detail = ask(scratch) if limited else (None, "the memory cap does not hold")
-        except _FAILURES as error:
-            found = None
-            detail = str(error)
-        self._report.questions.append(Question(ask.__name__, ask.__doc__ or "", found, detail))
-        self._tell(self._report.questions[-1])
+
+def _attempt(
+    step: Callable[[ScratchGroup], tuple[T, str]], scratch: ScratchGroup, why_not: str | None
+) -> tuple[T | None, str]:
+    """Return a question's or a measurement's result, or None and the reason that there is none."""
+    scratch.stop_agent()  # the step before may have left its server unfit for this one
+    if why_not:
+        return None, why_not
+    try:
+        return step(scratch)
+    except _FAILURES as error:
+        return None, str(error)
