@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint bench simulation chaos fuzz parts pins protos reference
+.PHONY: bundle portability check-arm64 test-pythons
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
 
 # Most tests wait on real deadlines, so there are more workers than cores.
-test: .venv/installed-dev parts
+test: .venv/installed-dev .venv/installed-uv parts
 	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
 
 lint: .venv/installed-dev
@@ -30,6 +31,22 @@ fuzz: .venv/installed-dev
 	$(BIN)/pip install -q 'atheris>=3,<4'
 	$(BIN)/python -m fuzz $(ARGS)
 
+# For a GPU node without a network: make bundle PYTHON_VERSION=3.12 ARCH=arm64
+bundle: .venv/installed-uv
+	$(BIN)/python scripts/bundle.py $(if $(PYTHON_VERSION),--python $(PYTHON_VERSION)) $(if $(ARCH),--arch $(ARCH))
+
+portability: test-pythons check-arm64
+
+# The image's Python, and the newest release.
+test-pythons: test-python-3.12 test-python-newest
+
+test-python-%: .venv/installed-uv
+	scripts/test-python $* $(ARGS)
+
+# Every package that the image installs must have an arm64 wheel at its pinned version.
+check-arm64: .venv/installed-uv
+	$(BIN)/python scripts/bundle.py --python 3.12 --arch arm64 --resolve-only
+
 parts:
 	@scripts/fetch-parts
 
@@ -48,6 +65,10 @@ pins:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e .
+	@touch $@
+
+.venv/installed-uv: .venv/installed
+	$(BIN)/pip install -q 'uv>=0.9,<1'
 	@touch $@
 
 .venv/installed-dev: .venv/installed

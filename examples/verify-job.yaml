@@ -10,7 +10,7 @@ spec:
     spec:
       restartPolicy: Never
       enableServiceLinks: false
-      hostPID: true # for the accounting check
+      hostPID: true # NVML names clients by their pids on the host
       tolerations: [{key: nvidia.com/gpu, operator: Exists}]
       containers:
         - name: verify
