@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Collection, Mapping, Sequence
 
+from mps_agent.linux import syscalls
 from mps_agent.linux.keeper import inherit_orphans
 from mps_agent.linux.procfs import Identity, identify
 from mps_agent.linux.shortage import raise_if_shortage
@@ -32,21 +34,22 @@ class Process:
         cls, argv: Sequence[str], env: Mapping[str, str], stdin: int, output: int
     ) -> "Process":
         """Start a child in a session of its own, out of reach of the terminal's signals."""
-        pid = os.posix_spawn(
-            argv[0],
-            list(argv),
-            env,
+        spawn = functools.partial(
+            os.posix_spawn,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, stdin, 0),
                 (os.POSIX_SPAWN_DUP2, output, 1),
                 (os.POSIX_SPAWN_DUP2, output, 2),
             ],
-            setsid=True,
             setsigmask=(),
             setsigdef=(signal.SIGINT, signal.SIGTERM),
         )
         try:
-            return cls(pid, os.pidfd_open(pid))
+            pid = spawn(argv[0], list(argv), env, setsid=True)
+        except NotImplementedError:  # as in conda's Python; `setsid` keeps the pid
+            pid = spawn("/usr/bin/setsid", ["setsid", *argv], env)
+        try:
+            return cls(pid, syscalls.pidfd_open(pid))
         except OSError:
             os.kill(pid, signal.SIGKILL)  # our unreaped child, so the pid is still its own
             raise
@@ -55,7 +58,7 @@ class Process:
     def attach(cls, identity: Identity) -> "Process | None":
         """Take hold of a running process, if it still is the one that `identity` names."""
         try:
-            pidfd = os.pidfd_open(identity.pid)
+            pidfd = syscalls.pidfd_open(identity.pid)
         except OSError as error:
             raise_if_shortage(error)
             return None
@@ -71,11 +74,11 @@ class Process:
     def send(self, number: signal.Signals) -> None:
         if not self.ended.done():
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                syscalls.pidfd_send_signal(self._pidfd, number)
 
     def _collect(self) -> None:
         try:
-            result = os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG)
+            result = os.waitid(syscalls.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG)
         except OSError:  # adopted, so its parent gets the status
             result = None
         self.ended.get_loop().remove_reader(self._pidfd)
@@ -103,10 +106,10 @@ async def run_briefly(
     With `waits_for`, the deadline counts only time in which it and those processes could run.
     Memory files stand in for pipes: neither side can block on the other, or on a full disk.
     """
-    with open(os.memfd_create("in"), "w+b", 0) as stdin:
+    with open(syscalls.memfd_create("in"), "w+b", 0) as stdin:
         stdin.write(text.encode())
         stdin.seek(0)
-        with open(os.memfd_create(output_name), "w+b", 0) as output:
+        with open(syscalls.memfd_create(output_name), "w+b", 0) as output:
             process = Process.spawn(argv, env, stdin.fileno(), output.fileno())
             pids = () if waits_for is None else (process.pid, *waits_for)
             try:
@@ -139,7 +142,7 @@ def reap_children() -> None:
 def become_reaper() -> None:
     """Inherit our daemons' orphans. Under hostPID they would go to a parent that may not reap."""
     try:
-        os.close(os.pidfd_open(os.getpid()))
+        os.close(syscalls.pidfd_open(os.getpid()))
     except OSError as error:
         raise AgentError(
             f"this kernel or seccomp profile refuses pidfd_open ({error.strerror}). "

@@ -1,6 +1,7 @@
 """This module plays the daemon, with the real one's quirks. `control.py -f` loads it."""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import os
@@ -175,7 +176,7 @@ class Daemon:
         pid = os.posix_spawn(argv[0], argv, os.environ)
         log(f"Starting new server {pid} for user {uid}")
         self.server = Server(pid, uid, self.defaults)
-        pidfd = os.pidfd_open(pid)
+        pidfd = ctypes.CDLL(None).syscall(434, pid, 0)  # pidfd_open, which some Pythons lack
 
         def ended() -> None:
             self.selector.unregister(pidfd)

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+from mps_agent.linux import syscalls
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event, EventCode
 from mps_agent.model.paths import GroupPaths
@@ -57,10 +58,10 @@ def _replace(pid: int, groups: list[GroupPaths]) -> list[GroupStatus]:
 
 def _send_signal(pid: int, paths: GroupPaths) -> None:
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-        pidfd = os.pidfd_open(pid)
+        pidfd = syscalls.pidfd_open(pid)
         stack.callback(os.close, pidfd)
         if agent_pid(paths) == pid:  # asked after opening, so the pidfd is the agent's
-            signal.pidfd_send_signal(pidfd, signal.SIGUSR2)
+            syscalls.pidfd_send_signal(pidfd, signal.SIGUSR2)
 
 
 def _first(events: list[Event], code: EventCode) -> Event | None:
