@@ -135,7 +135,7 @@ def lose_the_first_gpu_while_the_agent_is_dead(lane, random):
         listed.write_text(gpus)
         lane.agent.start()
         status = lane.supervised()
-        require(status["gpu"] == lane.settled["gpu"], "a group keeps its GPU")
+        require(status["gpu"]["uuid"] == lane.settled["gpu"]["uuid"], "a group keeps its GPU")
 
 
 @fault(6, Trait.RESERVATION)
