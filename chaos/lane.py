@@ -72,7 +72,7 @@ class Lane:
         replaced = after["daemon_pid"] != before["daemon_pid"]
         require(max(restarts, replaced) <= justified, "no needless restart")
         require(same or fault.removes_pipe, "pipe/ keeps its inode")
-        require(after["gpu"] == before["gpu"], "a group keeps its GPU")
+        require(after["gpu"]["uuid"] == before["gpu"]["uuid"], "a group keeps its GPU")
         require(self.bystanders.untouched(), "no signal to a bystander")
         for output in (each.output for each in {agent, self.agent.process}):
             require(

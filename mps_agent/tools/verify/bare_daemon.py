@@ -12,12 +12,9 @@ from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import Identity, identify
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
+from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
 from mps_agent.tools.verify.client import DEADLINE
 from mps_agent.tools.verify.scratch import ScratchGroup, await_condition
-
-# Replies have no delimiter, so each command goes between two whose answers are known. No process
-# can have these pids: Linux stops at 4194304.
-_FIRST, _LAST = 9000001, 9000002
 
 
 class BareDaemon:
@@ -35,8 +32,9 @@ class BareDaemon:
 
     def attempt(self, command: str, uid: int | None = None) -> tuple[str, bool]:
         """Return the reply to a command, and whether the daemon answered the next one too."""
-        text = f"get_client_list {_FIRST}\n{command}\nget_client_list {_LAST}\n"
-        first, last = (f"Server {pid} not found" for pid in (_FIRST, _LAST))
+        framing = FRAMINGS[0]
+        text = framing.batch([command], FIRST_NUMBER)
+        first, last = (framing.reply.format(FIRST_NUMBER + n) for n in (0, 1))
         output = ""
 
         def served() -> bool:
@@ -52,7 +50,7 @@ class BareDaemon:
             return first in output
 
         try:
-            await_condition(served, lambda: f"`get_client_list {_FIRST}` gives {output[:200]!r}")
+            await_condition(served, lambda: f"`{text.splitlines()[0]}` gives {output[:200]!r}")
         except subprocess.TimeoutExpired:
             raise AgentError(f"the front end hangs at `{command}`") from None
         reply, went_on, _ = output.partition(first)[2].partition(last)
