@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles only the modules that are used, which is much quicker than pip compiling all.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench simulation chaos fuzz parts pins protos reference
-.PHONY: bundle portability check-arm64 test-pythons
+.PHONY: images bundle portability check-arm64 test-pythons
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -28,7 +31,7 @@ chaos: .venv/installed-dev parts
 
 # Only this target needs atheris, which has no wheel for every platform.
 fuzz: .venv/installed-dev
-	$(BIN)/pip install -q 'atheris>=3,<4'
+	$(INSTALL) 'atheris>=3,<4'
 	$(BIN)/python -m fuzz $(ARGS)
 
 # For a GPU node without a network: make bundle PYTHON_VERSION=3.12 ARCH=arm64
@@ -51,6 +54,9 @@ parts:
 	@PYTHON=$(PYTHON) scripts/install-packages
 	@scripts/fetch-parts
 
+images: parts .venv/installed-dev
+	$(BIN)/python -m testbed.images
+
 reference: .venv/installed
 	$(BIN)/python scripts/reference.py
 
@@ -65,13 +71,13 @@ pins:
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e .
 	@touch $@
 
 .venv/installed-uv: .venv/installed
-	$(BIN)/pip install -q 'uv>=0.9,<1'
+	$(INSTALL) 'uv>=0.9,<1'
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(INSTALL) -c constraints.txt -e '.[dev]'
 	@touch $@

@@ -19,7 +19,7 @@ from mps_agent.k8s.watch import watch_seconds
 from mps_agent.settings import ReserveSettings
 from mps_agent.webhook.request import MAX_TOKENS, count_tokens, read_request
 from testbed.cluster import Cluster, reservation_pod, tenant_pod
-from testbed.node import BASE, build_image
+from testbed.images import BASE, build_image
 from testbed.rig import MPS_AGENT, Rig
 from testbed.sandbox import Sandbox
 from testbed.shared_gpu import ACCOUNT, Shared, grant_reservations

@@ -17,6 +17,10 @@ def main() -> None:
         if sys.argv[1] in KEPT:
             keeper.Keeper().run()
 
+    from mps_agent.linux.startup import skip_needless_collections
+
+    skip_needless_collections()
+
     from mps_agent.cli.app import dispatch
 
     dispatch(sys.argv[1:])

@@ -85,7 +85,13 @@ class DraNode(contextlib.ExitStack):
     def register(self):
         method = "/pluginregistration.Registration/NotifyRegistrationStatus"
         status = RegistrationStatus(plugin_registered=True).SerializeToString()
-        self._channel.unary_unary(method)(status, timeout=60, wait_for_ready=True)
+
+        def told():
+            with contextlib.suppress(grpc.RpcError):  # the channel may lead to the last agent
+                self._channel.unary_unary(method)(status, timeout=60, wait_for_ready=True)
+                return True
+
+        eventually(told, lambda: self.agent.output)
 
     def offers(self, *indexes):
         wanted = [uuid(index) for index in indexes]

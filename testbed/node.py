@@ -5,11 +5,8 @@ NVML stand-in. NVIDIA's real daemon and libcuda are mounted where GKE has them.
 """
 
 import contextlib
-import fcntl
-import hashlib
 import http.client
 import json
-import os
 import shutil
 import socket
 from pathlib import Path
@@ -17,17 +14,14 @@ from uuid import uuid4
 
 from testbed import parts
 from testbed.cluster import KAI, Kube, Refused, kai_objects, reservation_pod, tenant_pod
+from testbed.images import IMAGE, build_image
 from testbed.rig import MPS_AGENT, uuid
 from testbed.sandbox import TESTBED, Sandbox
 from testbed.waiting import eventually
 
-IMAGE = "localhost/mps-agent:test"
 CHART = parts.REPO / "charts/mps-agent"
 DRIVER = "/usr/local/nvidia"
 SHARE = 'echo "$CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"'
-BASE = parts.PARTS / "base.tar"
-
-
 RESTRICTED = "restricted"
 
 
@@ -39,32 +33,6 @@ def restrict(pod):
         confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
         container["securityContext"] = confined
     return pod
-
-
-def build_image(box, checkout=parts.REPO, name=IMAGE):
-    """From the Dockerfile, on a Debian base since no registry need be reachable."""
-    with (parts.PARTS / "image.lock").open("w") as lock:  # two test workers may get here at once
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return _build_image(box, checkout, name)
-
-
-def _build_image(box, checkout, name):
-    names = ["Dockerfile.ubuntu", "pyproject.toml", "constraints.txt"]
-    sources = [*map(checkout.joinpath, names), *sorted(checkout.glob("mps_agent/**/*.py"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    tag = name.rpartition(":")[2]
-    archive = parts.PARTS / f"image-{tag}-{digest[:12]}.tar"
-    if not BASE.exists():
-        box.outside(TESTBED / "base-rootfs.sh", box.work / "base.tar")
-        shutil.move(box.work / "base.tar", BASE)
-    if not archive.exists():
-        for old in parts.PARTS.glob(f"image-{tag}-*.tar"):
-            old.unlink()
-        env = {"WORK": str(parts.PARTS), "CA_BUNDLE": os.environ.get("SSL_CERT_FILE", "")}
-        script, draft = TESTBED / "build-image.sh", box.work / "image.tar"
-        box.outside(script, BASE, checkout, name, draft, "-f", names[0], env=env)
-        shutil.move(draft, archive)
-    return archive
 
 
 class Node(Kube):

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 
-from mps_agent.linux import keeper
+from mps_agent.linux import keeper, startup
 from mps_agent.linux.logs import flush_log, set_log_format, start_logging
 from mps_agent.linux.process import become_reaper, reap_children
 from mps_agent.linux.tasks import Tasks
@@ -70,6 +70,7 @@ def serve(main: Callable[[Signals], Awaitable[None]], log_format: str) -> None:
 
     async def framed() -> None:
         become_reaper()
+        asyncio.get_running_loop().call_later(startup.SETTLED_AFTER, startup.collect_as_usual)
         if (pipe := keeper.heartbeat) is not None:
             Tasks().keep("showing life to the keeper", lambda: _show_life(pipe))
         try:

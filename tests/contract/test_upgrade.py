@@ -1,12 +1,13 @@
 """`helm upgrade` from the release's chart and image, on the real kubelet."""
 
 from testbed import release
-from testbed.node import SHARE, build_image, group_of
+from testbed.images import build_release_image
+from testbed.node import SHARE, group_of
 
 
 def test_old_reservations_and_tenants_work_under_the_new_chart(node, request):
     request.addfinalizer(node.uninstall)
-    node.import_image(build_image(node.box, release.source(), release.IMAGE))
+    node.import_image(build_release_image(node.box))
     node.helm("image.tag=release", "webhook.replicas=1", chart=release.chart())
     reservation = node.reserve()
     early = node.place(node.workload(gpu_fraction="0.25", mps="true"), reservation)

@@ -9,7 +9,8 @@ import pytest
 
 from testbed import release
 from testbed.cluster import KAI, Refused, reservation_pod
-from testbed.node import RESTRICTED, SHARE, build_image, group_of
+from testbed.images import build_release_image
+from testbed.node import RESTRICTED, SHARE, group_of
 from testbed.sandbox import TESTBED
 from testbed.waiting import eventually
 
@@ -48,7 +49,7 @@ def registrations(node):
 @pytest.fixture(scope="module")
 def gpu(node):
     """`helm upgrade` from the last release, with its reservation and a tenant, to CSI."""
-    node.import_image(build_image(node.box, release.source(), release.IMAGE))
+    node.import_image(build_release_image(node.box))
     node.helm("image.tag=release", "webhook.replicas=1", chart=release.chart())
     old = node.reserve()
     early = node.place(node.workload(gpu_fraction="0.25", mps="true"), old)

@@ -5,13 +5,13 @@ import types
 
 import pytest
 
+from testbed.images import IMAGE
 from testbed.metrics import values
-from testbed.node import IMAGE, RESTRICTED, SHARE
+from testbed.node import RESTRICTED, SHARE
 from testbed.rig import uuid
 from testbed.sandbox import TESTBED
 from testbed.waiting import eventually
 
-SECOND_NODE = True
 VGPU = "mps-agent.io/vgpu"
 T4 = "15360 7 0 Tesla T4"
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from testbed import dra
+from testbed.images import IMAGE
 from testbed.kubelet import write_cdi_spec
-from testbed.node import IMAGE, RESTRICTED, SHARE, restrict
+from testbed.node import RESTRICTED, SHARE, restrict
 from testbed.rig import uuid
 from testbed.waiting import eventually
 

@@ -7,7 +7,8 @@ import yaml
 
 from chaos.claims import churn
 from testbed.dra import API, install, make_claim, offered, with_claim
-from testbed.node import IMAGE, RESTRICTED, SHARE
+from testbed.images import IMAGE
+from testbed.node import RESTRICTED, SHARE
 from testbed.parts import REPO
 from testbed.rig import uuid
 from testbed.sandbox import TESTBED

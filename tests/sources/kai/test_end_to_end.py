@@ -12,7 +12,8 @@ import types
 import pytest
 
 from testbed.cluster import KAI, Refused, reservation_pod
-from testbed.node import IMAGE, SHARE, group_of
+from testbed.images import IMAGE
+from testbed.node import SHARE, group_of
 from testbed.waiting import eventually
 
 SHARED_SHM = {"mps-agent.io/shared-shm": "true"}
