@@ -64,11 +64,16 @@ def pod_cgroups():
         yield cgroups
 
 
-@pytest.fixture(scope="session")
+NODES = []  # the one that runs in this worker, if any
+
+
+@pytest.fixture(scope="module")
 def node():
-    with contextlib.closing(Node()) as node:
-        node.start()
-        yield node
+    """Modules that follow each other share one, which the teardown hook below ends."""
+    if not NODES:
+        NODES.append(Node())
+        NODES[0].start()
+    return NODES[0]
 
 
 @pytest.fixture
@@ -86,6 +91,22 @@ def pytest_collection_modifyitems(items):
             # Tests on a real kubelet mostly wait, so two workers each run one.
             second = shared == "node" and getattr(item.module, "SECOND_NODE", False)
             item.add_marker(pytest.mark.xdist_group("second-node" if second else shared))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """End the kubelet once the next module does without it, since even an idle one is costly."""
+    try:
+        return (yield)
+    finally:
+        needed = nextitem and (nextitem.module is item.module or "node" in nextitem.fixturenames)
+        if NODES and not needed:
+            NODES.pop().close()
+
+
+def pytest_sessionfinish():
+    if NODES:  # the run was interrupted
+        NODES.pop().close()
 
 
 def pytest_unconfigure(config):

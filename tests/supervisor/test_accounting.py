@@ -103,7 +103,7 @@ def test_the_client_cap(rig, driver, near):
 @pytest.mark.parametrize("trouble", ["hang", "fail"])
 def test_sick_nvml_does_not_stall_supervision(rig, trouble):
     agent = rig.run()
-    (rig.nvml / f"{trouble}-processes").write_text("15")
+    (rig.nvml / f"{trouble}-processes").write_text("999")  # an unknown error
     rig.wait("ready", until=lambda status: not status["usage_known"])
     rig.replaced(rig.signal_daemon(SIGKILL))
     assert agent.stop() == 0

@@ -49,6 +49,22 @@ def test_every_finding_has_a_test():
     assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
 
 
+def test_a_small_gpu_a_full_one_and_a_lost_one(rig, cluster, token):
+    (rig.nvml / "cores").write_text("640")
+    (rig.nvml / "reserved").write_text("450")
+    group = Shared(rig, cluster, token)
+    whole = group.join(15360, 100)
+    group.wait(lambda status: status["shortfall_mib"])
+    assert "by 450 MiB" in finds(rig, "shortfall")
+    cluster.delete(whole)
+    group.join(1536, 10)
+    group.ceiling(1536, 10)
+    assert "10 SMs" in finds(rig, "too-few-threads")
+    (rig.nvml / "fail-gpu0").write_text("15")
+    rig.wait("degraded", group.name)
+    assert "GPU is lost" in finds(rig, "gpu-unhealthy")
+
+
 def test_a_healthy_host_has_no_findings(make_rig):
     rig = make_rig("555")
     (rig.nvml / "driver").write_text("580")
