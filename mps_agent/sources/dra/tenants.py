@@ -36,6 +36,7 @@ class ClaimTenants:
         self.changes = Changes()
         self._claims: dict[str, dict[str, Claim]] = {}  # by the pod's UID, and by its own names
         self._expected: dict[str, tuple[Claim, float]] = {}  # by UID, with when that ends
+        self._made: dict[str, dict[str, tuple[Pod, list[Tenant]]]] = {}  # by GPU, and pod's UID
         self._has_read_all = False
 
     @property
@@ -55,8 +56,16 @@ class ClaimTenants:
             yield claim, False
 
     def tenants(self, group: Desired) -> Sequence[Tenant]:
-        pods = sorted(self._pods(), key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
-        return [tenant for pod in pods for tenant in self._tenants(pod, group)]
+        # Every group asks at every change, so only the pods that changed are worked out again.
+        before, now = self._made.get(group.gpu.uuid, {}), {}
+        for pod in self._pods():
+            if (uid := pod.metadata.uid) in self._claims:
+                same = uid in before and before[uid][0] is pod
+                now[uid] = before[uid] if same else (pod, list(self._tenants(pod, group)))
+        self._made[group.gpu.uuid] = now
+        here = [made for made in now.values() if made[1]]
+        here.sort(key=lambda made: (made[0].metadata.creation_timestamp, str(made[0])))
+        return [tenant for _, tenants in here for tenant in tenants]
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         shares = []
@@ -112,6 +121,8 @@ class ClaimTenants:
         return [p for p in self._watch.pods.values() if p.spec.resource_claims and not p.finished]
 
     def _expected_claims(self) -> list[Claim]:
+        if not self._expected:
+            return []
         seen = {
             c.metadata.uid
             for p in self._pods()
