@@ -3,7 +3,7 @@
 It pads the cells itself, because rich's own tables take seconds for a cluster's thousands of rows.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 from rich.console import Group, RenderableType
@@ -11,7 +11,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from mps_agent.cli import tables
-from mps_agent.model.status import GroupStatus, State, booked_mib
+from mps_agent.model.status import GroupStatus, State, booked_mib, total
 from mps_agent.model.text import listing, plain
 
 HEADINGS = ("NODE", "GROUP", "STATE", "GPU", "MPS", "PODS", "SHARES", "USED", "SM", "VERSION")
@@ -46,8 +46,8 @@ def _row(group: GroupStatus) -> Sequence[str]:
     processes = [*group.clients, *group.other_processes]
     measured = supervised and group.usage_known
     shares = str(booked_mib(tenants)) if listed else "?"
-    used = _total(each.memory_mib for each in processes) if measured else "?"
-    sm = _total(each.sm_percent for each in processes) if measured else "?"
+    used = total(each.memory_mib for each in processes) if measured else None
+    sm = total(each.sm_percent for each in processes) if measured else None
     return (
         group.node or "-",
         group.name or "*",
@@ -56,16 +56,10 @@ def _row(group: GroupStatus) -> Sequence[str]:
         str(sum(tenant.mps for tenant in tenants)) if listed else "?",
         str(len(tenants)) if listed else "?",
         f"{shares}/{group.gpu.memory_mib}M" if group.gpu.memory_mib else "?",
-        used if used == "?" else f"{used}M",
-        sm if sm == "?" else f"{sm}%",
+        "?" if used is None else f"{used}M",
+        "?" if sm is None else f"{sm}%",
         (group.agent_version or "-") + (f" (old {group.outdated})" if group.outdated else ""),
     )
-
-
-def _total(parts: Iterable[int | None]) -> str:
-    found = list(parts)
-    known = [part for part in found if part is not None]
-    return str(sum(known)) if known or not found else "?"
 
 
 def _notes(groups: Sequence[GroupStatus], problems: Sequence[object]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import sys
 
 from mps_agent.cli.app import build, invoke
+from mps_agent.linux.startup import skip_needless_collections
 
 COMMANDS = ("status", "events", "doctor", "restart")
 HELP = """See and steer the MPS groups of a cluster.
@@ -13,6 +14,7 @@ GPU's UUID, or by one of its pods as NAMESPACE/POD.
 
 
 def main() -> None:
+    skip_needless_collections()
     arguments = sys.argv[1:]
     # As with kubectl, the choice of a cluster may come before the command.
     at = 0

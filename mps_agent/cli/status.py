@@ -90,7 +90,6 @@ def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], 
 
 def _cluster_reader(settings: ClusterSettings, name: str | None) -> Callable[[], Look]:
     import asyncio
-    import gc
 
     from mps_agent.tools.cluster import events
     from mps_agent.tools.cluster.view import Cluster
@@ -107,9 +106,7 @@ def _cluster_reader(settings: ClusterSettings, name: str | None) -> Callable[[],
         found, problems = await events.read_events(cluster, view.install, queries)
         return Look(VERSION, view.groups, found[-LAST_EVENTS:], view.problems + problems)
 
-    # Two savings for large clusters: fewer collections while the replies are
-    # decoded, and no `asyncio.run`, which makes a repr of the whole result as it ends.
-    gc.set_threshold(100_000)
+    # `asyncio.run` makes a repr of the whole result as it ends: slow, in a large cluster.
     loop = asyncio.new_event_loop()
     return lambda: loop.run_until_complete(read())
 

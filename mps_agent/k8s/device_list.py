@@ -8,6 +8,7 @@ import msgspec
 
 from mps_agent.inject import gpu_access
 from mps_agent.inject.edits import GpuAccess
+from mps_agent.linux import gpu_nodes
 from mps_agent.linux.shortage import raise_if_shortage
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.status import AccessStatus
@@ -124,7 +125,7 @@ class DeviceList:
 
 
 def _needed_nodes(gpu: Gpu) -> list[str]:
-    own = [] if gpu.minor is None else [f"/dev/nvidia{gpu.minor}"]
+    own = [] if gpu.minor is None else [gpu_nodes.node(gpu.minor)]
     return [*own, "/dev/nvidiactl", "/dev/nvidia-uvm"]
 
 

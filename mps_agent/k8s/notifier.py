@@ -78,6 +78,5 @@ class Notifier:
         if event.code in _ONCE_FOR_EACH_POD:
             return self._post_once(pod, reason, event.message)
         posted = self._events.post(pod, reason, event.message, event.code not in ROUTINE)
-        return (
-            posted or not event.pods
-        )  # a tenant must hear of it, but the agent's pod can do without
+        # A tenant must hear of it, but the agent's pod can do without.
+        return posted or not event.pods

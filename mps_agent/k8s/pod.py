@@ -157,6 +157,10 @@ class Pod(Struct, frozen=True):
         return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
+    def all_containers(self) -> list[Container]:
+        return [*self.spec.containers, *self.spec.init_containers]
+
+    @property
     def deleted(self) -> bool:
         return self.metadata.deletion_grace_period_seconds is not None
 

@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from mps_agent.linux import syscalls
+
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
 _MS_NODEV = 0x4
@@ -51,9 +53,9 @@ def hide(minors: Iterable[int]) -> None:
     uid = os.geteuid()
     gid = os.getegid()
     if uid == 0:
-        _call("unshare", _CLONE_NEWNS)
+        syscalls.call("unshare", _CLONE_NEWNS)
     else:
-        _call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        syscalls.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
         Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
@@ -65,10 +67,6 @@ def hide(minors: Iterable[int]) -> None:
 
 
 def _mount(source: str | None, target: str, flags: int) -> None:
-    _call("mount", source and source.encode(), target.encode(), None, ctypes.c_ulong(flags), None)
-
-
-def _call(function: str, *arguments: object) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+    syscalls.call(
+        "mount", source and source.encode(), target.encode(), None, ctypes.c_ulong(flags), None
+    )

@@ -22,14 +22,16 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 
 def memfd_create(name: str) -> int:
-    return _checked(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
+    return call("memfd_create", os.fsencode(name), _MFD_CLOEXEC)
 
 
 def _syscall(*arguments: int) -> int:
-    return _checked(_libc.syscall(*map(ctypes.c_long, arguments)))
+    return call("syscall", *map(ctypes.c_long, arguments))
 
 
-def _checked(result: int) -> int:
+def call(function: str, *arguments: object) -> int:
+    """Call a function of libc, and raise OSError if it fails."""
+    result: int = getattr(_libc, function)(*arguments)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

@@ -143,6 +143,13 @@ class Booking(Protocol):
     def booked_mib(self) -> int | None: ...
 
 
+def total(values: Iterable[int | None]) -> int | None:
+    """Add up what is known, which is a lower bound. Return None if nothing is."""
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return sum(known) if known or not values else None
+
+
 def booked_mib(tenants: Iterable[Booking]) -> int:
     """Add up what the scheduler has booked for these tenants, with each claim once."""
     by_share = {tenant.claim or n: tenant.booked_mib or 0 for n, tenant in enumerate(tenants)}

@@ -1,13 +1,13 @@
 """This module joins NVML's processes, the daemon's clients and cgroups by pid."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.model.gpu import Usage
-from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus
+from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus, total
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.desired import Tenant
 
@@ -70,13 +70,6 @@ def account(
         cut_off=[describe(pid, lambda use: use.cut_off) for pid in sorted(cut_off)],
         tenants=by_tenant,
     )
-
-
-def total(values: Iterable[int | None]) -> int | None:
-    """Add up what is known, which is a lower bound. Return None if nothing is."""
-    values = list(values)
-    known = [value for value in values if value is not None]
-    return sum(known) if known or not values else None
 
 
 def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> TenantStatus:

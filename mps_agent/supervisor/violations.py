@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest
-from mps_agent.model.status import ClientStatus, Violation, ViolationKind, booked_mib
+from mps_agent.model.status import ClientStatus, Violation, ViolationKind, booked_mib, total
 from mps_agent.model.text import count, listing
 from mps_agent.nvml.device import Sample
-from mps_agent.supervisor.accounting import Account, TenantUsage, total
+from mps_agent.supervisor.accounting import Account, TenantUsage
 from mps_agent.supervisor.desired import Desired, Tenant
 
 SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it

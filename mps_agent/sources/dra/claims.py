@@ -112,14 +112,14 @@ def results_of(container: Container, claims: Mapping[str, Claim]) -> dict[str, R
 
 
 def holders(pod: Pod, claims: Mapping[str, Claim]) -> Iterator[tuple[Container, str, Result]]:
-    for container in (*pod.spec.containers, *pod.spec.init_containers):
+    for container in pod.all_containers:
         for name, result in results_of(container, claims).items():
             yield container, name, result
 
 
 def refuse_several_shares(pod: Pod, claims: Mapping[str, Claim]) -> None:
     """Refuse a pod with a container that would get several shares: it has one pipe directory."""
-    for container in (*pod.spec.containers, *pod.spec.init_containers):
+    for container in pod.all_containers:
         if len(results := list(results_of(container, claims).values())) > 1:
             raise AgentError(
                 f"container {container.name} of pod {pod} would get {_describe(results)}, and MPS "

@@ -12,7 +12,7 @@ from msgspec import Struct
 from mps_agent.k8s import names
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MIB, PLAIN_THREADS, Limits, ThreadRule, share
+from mps_agent.model.limits import MIB, PLAIN_THREADS, Limits, ThreadRule
 from mps_agent.model.text import listing, plain
 
 _FLOAT = re.compile(r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
@@ -67,10 +67,10 @@ class ShareRequest(Struct, frozen=True):
             )
         if not self.request_mib(total_mib):  # 0M would erase the limit
             raise UsageError(f"{key} gives less than 1 MiB of this GPU. Raise it.")
-        threads = share(part.numerator, part.denominator, total_mib, rule)
+        threads = rule.percentage(part.numerator, part.denominator)
         # KAI places a pod by its request, so a limit beyond the GPU is no reason to refuse it.
         limit = min(Fraction(1), max(part, self.limit.part(total_mib)))
-        return Limits(int(limit * total_mib), threads.thread_percentage)
+        return Limits(int(limit * total_mib), threads)
 
 
 def quoted(value: str) -> str:

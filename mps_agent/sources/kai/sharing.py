@@ -43,7 +43,7 @@ def flag(annotations: Mapping[str, str], key: str) -> bool | None:
 def gpu_container(pod: Pod) -> Container:
     """Find the container that KAI gives the GPU to."""
     name = container_name(pod.metadata.annotations)
-    candidates = [*pod.spec.containers, *pod.spec.init_containers]
+    candidates = pod.all_containers
     candidates = [each for each in candidates if each.name != names.GATE]
     for container in candidates if pod.spec.containers else ():
         if name in (None, container.name):
@@ -102,15 +102,13 @@ def _within_stamps(pod: Pod, granted: Limits) -> Limits:
 def _has_thread_limit(pod: Pod) -> bool:
     """Say whether the webhook limited the pod's threads. Unlike a stamp, its spec cannot change."""
     stamp = f"metadata.annotations['{names.THREADS_STAMP}']"
-    variables = (v for each in (*pod.spec.containers, *pod.spec.init_containers) for v in each.env)
+    variables = (v for each in pod.all_containers for v in each.env)
     return any(variable.value_from.field_ref.field_path == stamp for variable in variables)
 
 
 def is_wired(pod: Pod) -> bool:
     """Say whether the webhook has given the pod a group's pipe directory."""
-    mounts = (
-        m for each in (*pod.spec.containers, *pod.spec.init_containers) for m in each.volume_mounts
-    )
+    mounts = (m for each in pod.all_containers for m in each.volume_mounts)
     return any((m.name, m.mount_path) == (names.VOLUME, PIPE_MOUNTS[0]) for m in mounts)
 
 

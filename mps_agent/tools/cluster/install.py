@@ -31,10 +31,6 @@ class Revision(Struct):
     data: _Data = field(default_factory=_Data)
 
 
-class _Revisions(Struct):
-    items: list[Revision] = []
-
-
 class Install(Struct, frozen=True):
     """An install is the chart's pods, oldest first, and the revisions of its DaemonSets."""
 
@@ -112,5 +108,4 @@ async def read_revisions(api: Api, install: Install) -> list[Revision]:
     if not install.agents():
         return []
     path = f"/apis/apps/v1/namespaces/{install.pods[0].metadata.namespace}/controllerrevisions"
-    query = {"labelSelector": names.CHART_SELECTOR}
-    return (await api.call("GET", path, _Revisions, query)).items
+    return (await api.list_all(path, Revision, labelSelector=names.CHART_SELECTOR)).items

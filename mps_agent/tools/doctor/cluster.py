@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.k8s import names
@@ -19,7 +18,7 @@ from mps_agent.settings import ClusterSettings
 from mps_agent.tools.cluster.names import NoSuchGroup, split_name
 from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
-from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
+from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, tally, warning
 from mps_agent.tools.doctor.groups import check_status
 from mps_agent.tools.doctor.kai import check_sharing_mode
 from mps_agent.tools.doctor.pod import Evidence, PodEvent, explain
@@ -37,10 +36,6 @@ _PROBLEM_IDS: dict[str, str] = {
     Code.OLD_NODE_SERVICE: "old-node-service",
     Code.FORBIDDEN: "forbidden",
 }
-
-
-class _PodEvents(Struct):
-    items: list[PodEvent] = []
 
 
 def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:
@@ -66,14 +61,9 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
     findings = list(_check(view, whole=name is None))
     if name is None and view.install.of("webhook"):
         findings += await check_sharing_mode(cluster.api)
-    findings.sort(key=lambda each: each.severity)
-    errors = sum(each.severity == "error" for each in findings)
-    summary = (
-        f"Checked {count(len(view.groups), 'group')} on "
-        f"{count(len({group.node for group in view.groups}), 'node')}: "
-        f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}."
-    )
-    return Report(place="cluster", ok=not errors, summary=summary, findings=findings)
+    nodes = {group.node for group in view.groups}
+    checked = f"{count(len(view.groups), 'group')} on {count(len(nodes), 'node')}"
+    return tally("cluster", checked, findings)
 
 
 def _check(view: View, whole: bool) -> Iterator[Finding]:
@@ -145,8 +135,8 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
 
 async def _warnings(api: Api, pod: Pod) -> list[PodEvent]:
     path = f"/api/v1/namespaces/{quote(pod.metadata.namespace, safe='')}/events"
-    query = {"fieldSelector": f"involvedObject.uid={pod.metadata.uid},type=Warning"}
-    found = await api.call("GET", path, _PodEvents, query)
+    selector = f"involvedObject.uid={pod.metadata.uid},type=Warning"
+    found = await api.list_all(path, PodEvent, fieldSelector=selector)
     return sorted(found.items, key=lambda event: event.last_timestamp)
 
 

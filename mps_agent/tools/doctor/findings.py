@@ -1,10 +1,12 @@
 """This module defines what `doctor` reports. Scripts may rely on the ids."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from mps_agent.model.limits import Limits
+from mps_agent.model.text import count
 
 # `node-agent` is the pod of the device plugin or of the DRA driver.
 Place = Literal["host", "reservation", "node-agent", "client", "cluster", "pod"]
@@ -43,3 +45,19 @@ class Report(Struct, frozen=True, kw_only=True):
     summary: str
     limits: Limits | None = None  # a client's; None where it would not join MPS
     findings: list[Finding]
+
+
+def has_no_error(findings: Sequence[Finding]) -> bool:
+    return all(each.severity != "error" for each in findings)
+
+
+def tally(place: Place, checked: str, findings: Sequence[Finding]) -> Report:
+    """Return a report that counts the findings, with the errors first."""
+    errors = sum(each.severity == "error" for each in findings)
+    counts = f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}"
+    return Report(
+        place=place,
+        ok=not errors,
+        summary=f"Checked {checked}: {counts}.",
+        findings=sorted(findings, key=lambda each: each.severity),
+    )

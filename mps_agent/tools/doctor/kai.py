@@ -30,14 +30,10 @@ class _Config(Struct):
     spec: _Spec = _Spec()
 
 
-class _Configs(Struct):
-    items: list[_Config] = []
-
-
 async def check_sharing_mode(api: Api) -> list[Finding]:
     """Read KAI's Config object, which an older KAI does not have."""
     try:
-        configs = await api.call("GET", "/apis/kai.scheduler/v1/configs", _Configs)
+        configs = await api.list_all("/apis/kai.scheduler/v1/configs", _Config)
     except ApiError as failure:
         if failure.status == 404:
             return []

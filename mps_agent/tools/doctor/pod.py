@@ -13,7 +13,14 @@ from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, ViolationKind
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, is_wired
-from mps_agent.tools.doctor.findings import Finding, Report, cause_and_cure, error, warning
+from mps_agent.tools.doctor.findings import (
+    Finding,
+    Report,
+    cause_and_cure,
+    error,
+    has_no_error,
+    warning,
+)
 from mps_agent.tools.doctor.kai import check_pod
 
 # These Events tell of something that a group's status does not show.
@@ -61,7 +68,7 @@ def explain(evidence: Evidence) -> Report:
     findings += [warning("not-checked", why, cure) for why in evidence.unread]
 
     limits = None if unlimited else _share(evidence)
-    ok = all(finding.severity != "error" for finding in findings)
+    ok = has_no_error(findings)
     where = f" on {evidence.group.full_name}" if evidence.group else ""
     if pod.finished or waits:
         outcome = "has ended" if pod.finished else "has not started"
@@ -99,7 +106,7 @@ def _share(evidence: Evidence) -> Limits | None:
 
 def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
     pod = evidence.pod
-    containers = [*pod.spec.containers, *pod.spec.init_containers]
+    containers = pod.all_containers
     if any(each.mps for each in evidence.tenants) and not asked_for_mps(pod):
         return  # another source than KAI gave it its share
     if asked_for_mps(pod):
