@@ -21,7 +21,7 @@ from testbed.cluster import KAI, Cluster, Refused, reservation_pod, tenant_pod
 from testbed.rig import SIMULATED, Rig
 from testbed.waiting import eventually
 from testbed.webhook import Webhook, by_url, grant, one, pod_template, render
-from tests.webhook.test_admission import FORGED, LABEL, dry_run, mps_pod, refusal
+from tests.webhook.pods import FORGED, LABEL, dry_run, mps_pod, refusal
 
 CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 
