@@ -99,12 +99,7 @@ class DeviceList:
 
     def _cdi_devices(self) -> Devices:
         """Return the node's CDI devices. As in the runtime, a later directory wins."""
-        paths = [
-            path
-            for directory in self._settings.cdi_dirs
-            for path in sorted(directory.glob("*"))
-            if path.suffix in (".json", ".yaml") and not path.name.startswith("mps-agent")
-        ]
+        paths = [path for directory in self._settings.cdi_dirs for path in _specs_in(directory)]
         self._specs = {path: self._specs[path] for path in paths if path in self._specs}
         return {name: drivers for path in paths for name, drivers in self._read(path).items()}
 
@@ -122,6 +117,16 @@ class DeviceList:
             raise_if_shortage(error)
             return {}
         return self._specs[path][1]
+
+
+def _specs_in(directory: Path) -> list[Path]:
+    """List a directory's specs, without our own, of which there is one for each claim."""
+    try:
+        names = [name for name in os.listdir(directory) if not name.startswith("mps-agent")]
+    except OSError as error:
+        raise_if_shortage(error)
+        return []
+    return [directory / name for name in sorted(names) if name.endswith((".json", ".yaml"))]
 
 
 def _needed_nodes(gpu: Gpu) -> list[str]:

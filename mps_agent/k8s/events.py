@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -24,22 +25,25 @@ class Events:
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._recent: dict[tuple[str, str, str], float] = {}
+        self._recent: deque[tuple[tuple[str, str], float, str]] = deque()  # subject, time, message
         self._posting = Tasks()
         self._failure_log = FailureLog(log, "posting an Event")
 
     def post(self, pod: Metadata, reason: str, message: str, warning: bool = True) -> bool:
         """Post an Event, and return False if it was held back."""
+        now = time.monotonic()
+        while self._recent and now - self._recent[0][1] >= REPEAT_AFTER:
+            self._recent.popleft()
+        if len(self._recent) >= BURST:
+            return False
         # Keep nothing large while the Event waits: a review's pod has not been validated.
         pod = Metadata(pod.name[:253], pod.namespace[:253], pod.uid[:253])
         message = plain(message)
-        now = time.monotonic()
-        self._recent = {key: at for key, at in self._recent.items() if now - at < REPEAT_AFTER}
-        key = pod.uid or f"{pod.namespace}/{pod.name}", reason, message
-        alike = sum(other[:2] == key[:2] for other in self._recent)
-        if key in self._recent or alike >= PER_SUBJECT or len(self._recent) >= BURST:
+        subject = pod.uid or f"{pod.namespace}/{pod.name}", reason
+        alike = [said for other, _, said in self._recent if other == subject]
+        if message in alike or len(alike) >= PER_SUBJECT:
             return False
-        self._recent[key] = now
+        self._recent.append((subject, now, message))
         self._posting.once("posting an Event", self._send(pod, reason, message, warning))
         return True
 

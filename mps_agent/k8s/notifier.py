@@ -1,5 +1,6 @@
 """This module tells pods, through Kubernetes Events, what concerns them in their group."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 
@@ -10,10 +11,12 @@ from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.waiting import clock
 from mps_agent.model.events import ROUTINE, Event, violation_code
 from mps_agent.model.status import ViolationKind
+from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.group import Group
 
 POST_WITHIN = 150.0  # long enough for two bursts to pass
 MAX_DUE = 1000
+LOOK_INTERVAL = 2.0
 _OWN_POD = ""  # in place of a tenant's name
 # These can come and go for as long as the pod lives.
 _ONCE_FOR_EACH_POD = {violation_code(k) for k in ViolationKind if k is not ViolationKind.CUT_OFF}
@@ -33,10 +36,16 @@ class Notifier:
         self._pods: dict[str, tuple[Metadata, float]] = {}
         self._due: deque[tuple[Event, str, float]] = deque(maxlen=MAX_DUE)
 
-    def notify(self) -> None:
-        """Post what has become due since the last call."""
-        self._post_events()
-        self._advise()
+    async def run(self) -> None:
+        """Post at once for a new event or tenant, and look again for what was held back."""
+        group = self._group
+        while True:
+            self._post_events()
+            self._advise()
+            await group.until(functools.partial(self._has_news, group.desired), LOOK_INTERVAL)
+
+    def _has_news(self, before: Desired) -> bool:
+        return bool(self._group.events.unposted) or self._group.desired is not before
 
     def _advise(self) -> None:
         status = self._group.status

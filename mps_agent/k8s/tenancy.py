@@ -49,6 +49,8 @@ class TenantFollower:
     def start(self, api: Api | None) -> None:
         tasks = Tasks(group_log(self._group.desired.name))
         tasks.keep("following the tenants", self._follow, self._forget)
+        if self._notifier:
+            tasks.keep("posting Events", self._notifier.run)
         if api and self._settings.on_violation == "evict":
             tasks.keep("evicting", lambda: self._evictor.run(api))
         if self._settings.driver_totals:
@@ -69,8 +71,6 @@ class TenantFollower:
             expected = tuple(source.expected(desired))
             tenancy = Tenancy(source.known, tenants, expected, self._settings.hold_down)
             self._group.update(replace(desired, tenancy=tenancy))
-            if self._notifier:
-                self._notifier.notify()
             await source.changes.next(timeout=1)
 
     def _forget(self) -> None:

@@ -1,6 +1,6 @@
 """This module defines how a source names the tenants of its groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from mps_agent.k8s import names
@@ -30,6 +30,29 @@ class TenantSource(Protocol):
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         """Return the shares that the ceiling must cover, though no tenant is listed for them."""
+
+
+class TenantCache:
+    """The cache works out a pod's tenants once for each version of the pod.
+
+    Every group asks for all of its tenants each second, and at each change of any pod. A group's
+    GPU and thread rule stay as they are for as long as the agent runs.
+    """
+
+    def __init__(self, tenants_in: Callable[[Pod, Desired], Iterable[Tenant]]) -> None:
+        self._tenants_in = tenants_in
+        self._made: dict[str, dict[str, tuple[Pod, list[Tenant]]]] = {}  # by GPU, and pod's UID
+
+    def tenants(self, pods: Iterable[Pod], group: Desired) -> list[Tenant]:
+        """Return the tenants of those pods that have not finished, oldest first."""
+        before, now = self._made.get(group.gpu.uuid, {}), {}
+        for pod in sorted(pods, key=lambda pod: (pod.metadata.creation_timestamp, str(pod))):
+            if not pod.finished:
+                uid = pod.metadata.uid
+                same = uid in before and before[uid][0] is pod
+                now[uid] = before[uid] if same else (pod, list(self._tenants_in(pod, group)))
+        self._made[group.gpu.uuid] = now
+        return [tenant for _, tenants in now.values() for tenant in tenants]
 
 
 def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:

@@ -5,6 +5,7 @@ They follow from the API server alone, so a driver that restarts has nothing of 
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.retry import persist
-from mps_agent.k8s.tenants import as_tenant
+from mps_agent.k8s.tenants import TenantCache, as_tenant
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.logs import FailureLog, log
 from mps_agent.linux.waiting import Changes, clock
@@ -36,7 +37,8 @@ class ClaimTenants:
         self.changes = Changes()
         self._claims: dict[str, dict[str, Claim]] = {}  # by the pod's UID, and by its own names
         self._expected: dict[str, tuple[Claim, float]] = {}  # by UID, with when that ends
-        self._made: dict[str, dict[str, tuple[Pod, list[Tenant]]]] = {}  # by GPU, and pod's UID
+        self._cache = TenantCache(self._tenants)
+        self._users: dict[str, set[str]] = defaultdict(set)  # the pods' UIDs, by device
         self._has_read_all = False
 
     @property
@@ -56,16 +58,8 @@ class ClaimTenants:
             yield claim, False
 
     def tenants(self, group: Desired) -> Sequence[Tenant]:
-        # Every group asks at every change, so only the pods that changed are worked out again.
-        before, now = self._made.get(group.gpu.uuid, {}), {}
-        for pod in self._pods():
-            if (uid := pod.metadata.uid) in self._claims:
-                same = uid in before and before[uid][0] is pod
-                now[uid] = before[uid] if same else (pod, list(self._tenants(pod, group)))
-        self._made[group.gpu.uuid] = now
-        here = [made for made in now.values() if made[1]]
-        here.sort(key=lambda made: (made[0].metadata.creation_timestamp, str(made[0])))
-        return [tenant for _, tenants in here for tenant in tenants]
+        pods = map(self._watch.pods.get, self._users[device_name(group.gpu)])
+        return self._cache.tenants(filter(None, pods), group)
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         shares = []
@@ -93,6 +87,8 @@ class ClaimTenants:
                 await persist(lambda: asyncio.gather(*map(self.read, unread)), failure_log)
                 continue
             self._claims = {pod.metadata.uid: self._claims[pod.metadata.uid] for pod in pods}
+            for users in self._users.values():
+                users.intersection_update(self._claims)
             self._has_read_all |= self._watch.known
             self.changes.announce()
             await self._watch.changes.next()
@@ -106,6 +102,8 @@ class ClaimTenants:
                 if claim := known if is_known else await self.get(pod.metadata.namespace, name):
                     claims[own_name] = claim
             self._claims[pod.metadata.uid] = claims
+            for _, _, result in holders(pod, claims):
+                self._users[result.device].add(pod.metadata.uid)
         return claims
 
     async def get(self, namespace: str, name: str) -> Claim | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mps_agent.k8s.pod import Container, Pod
-from mps_agent.k8s.tenants import as_tenant
+from mps_agent.k8s.tenants import TenantCache, as_tenant
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
@@ -18,7 +18,8 @@ class KaiTenants:
 
     def __init__(self, watch: PodWatch, own: Pod) -> None:
         self._watch = watch
-        self._own = own
+        self._own = str(own)
+        self._cache = TenantCache(lambda pod, group: [_tenant(pod, group)])
         self.changes = watch.changes
 
     @property
@@ -31,9 +32,8 @@ class KaiTenants:
 
     def tenants(self, group: Desired) -> Sequence[Tenant]:
         # By name, which also leaves out a predecessor or successor of this reservation.
-        pods = [p for p in self._watch.pods.values() if not p.finished and str(p) != str(self._own)]
-        pods.sort(key=lambda pod: (pod.metadata.creation_timestamp, str(pod)))
-        return [_tenant(pod, group) for pod in pods]
+        others = (pod for pod in self._watch.pods.values() if str(pod) != self._own)
+        return self._cache.tenants(others, group)
 
     def expected(self, group: Desired) -> Sequence[Limits]:
         return ()
