@@ -7,14 +7,15 @@ import json
 import socket
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
 
-from mps_agent.k8s import api, retry, watch
-from mps_agent.k8s.events import Events
+from mps_agent.k8s import api, events, eviction, retry, watch
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.tasks import Tasks
+from mps_agent.model.status import Violation
 from mps_agent.node.sweep import Sweeper
 from testbed.cluster import plain_kubeconfig, tenant_pod
 from testbed.waiting import eventually
@@ -160,11 +161,53 @@ def test_events_keep_to_retry_after(server, pauses):
     server.answer = 429, {"Retry-After": "40"}, None
 
     async def main():
-        Events(api.Api()).post(Metadata("p", "n", "u"), "Reason", "message")
+        events.Events(api.Api()).post(Metadata("p", "n", "u"), "Reason", "message")
         await asyncio.to_thread(eventually, lambda: len(pauses) == 6)
 
     asyncio.run(main())
     assert min(pauses) >= 40
+
+
+def test_repeats_and_bursts_of_events_are_held_back_for_a_minute(server, monkeypatch):
+    server.answer, time = (201, {}, {"metadata": {}}), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(events, "time", time)
+
+    async def main():
+        poster = events.Events(api.Api())
+
+        def post(uid, reason="Reason", message="first"):
+            return poster.post(Metadata("p", "n", uid), reason, message)
+
+        messages = "first", "first", "second", "third", "fourth"
+        assert [post("u", message=each) for each in messages] == [True, False, True, True, False]
+        assert post("u", reason="Other")
+        time.monotonic = lambda: 59
+        assert sum(post(f"u{number}") for number in range(200)) == 96
+        time.monotonic = lambda: 60
+        assert [post(uid) for uid in ("u0", "u", *"abcd")] == [False, *[True] * 4, False]
+
+    asyncio.run(main())
+
+
+def test_an_eviction_keeps_to_retry_after(server, monkeypatch):
+    server.answer, time = (429, {"Retry-After": "40"}, None), SimpleNamespace(now=0)
+    violation = Violation("over_share", "It uses too much.", "n", "p", "u")
+    group = Mock(status=Mock(violations=[violation]), desired=Mock(tenants=()))
+    settings = SimpleNamespace(violation_grace=0, terminate_clients=False)
+    client, asked_at = api.Api(), []
+    call = client.call
+    client.call = lambda *words, **body: asked_at.append(time.now) or call(*words, **body)
+
+    async def tick(seconds):
+        if len(asked_at) == 2:
+            raise InterruptedError
+        time.now = group.status.sampled_monotonic = time.now + seconds
+
+    monkeypatch.setattr(eviction, "time", SimpleNamespace(monotonic=lambda: time.now))
+    monkeypatch.setattr(asyncio, "sleep", tick)
+    with pytest.raises(InterruptedError):
+        asyncio.run(eviction.Evictor(group, Mock(fresh=True), settings).run(client))
+    assert 40 <= asked_at[1] - asked_at[0] <= 51
 
 
 def test_the_sweep_keeps_to_retry_after(server, tmp_path, monkeypatch):
