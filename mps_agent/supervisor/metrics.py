@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
@@ -49,7 +49,7 @@ METRICS = {
 }
 
 
-class Point(NamedTuple):
+class Point(Struct, frozen=True):
     """A point is one value of one metric. It is left out where the value is None."""
 
     name: str
@@ -129,19 +129,19 @@ class GroupCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # Points with the same labels add up: a pod's containers, or a user's processes.
-        series: dict[str, dict[tuple[tuple[str, str], ...], float]] = defaultdict(dict)
+        series: dict[str, dict[object, tuple[dict[str, str], float]]] = defaultdict(dict)
         for group in self._read():
-            for name, labels, value in _of_group(group):
-                if value is not None:
-                    key = (("group", group.name), *labels.items())
-                    values = series[name]
-                    values[key] = values.get(key, 0) + value
+            for point in _of_group(group):
+                if point.value is not None:
+                    labels = {"group": group.name, **point.labels}
+                    key, sums = tuple(labels.values()), series[point.name]
+                    sums[key] = labels, point.value + (sums[key][1] if key in sums else 0)
         for name, text in METRICS.items():
             full = f"mps_agent_{name}"
             kind = "counter" if name.endswith("_total") else "gauge"
             metric = Metric(full.removesuffix("_total"), text, kind)
-            for key, value in series[name].items():
-                metric.add_sample(full, dict(key), value)
+            for labels, value in series[name].values():
+                metric.add_sample(full, labels, value)
             yield metric
 
 

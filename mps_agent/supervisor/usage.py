@@ -48,7 +48,10 @@ class UsageTracker:
 
     def clients(self) -> set[int]:
         """Return everyone who may be a client, by any account: a doubt must not cut anyone off."""
-        sampled = (self.last.usage or Usage()).mps_clients.keys() - self._device.exited(self.last)
+        return self._clients(self._device.exited(self.last))
+
+    def _clients(self, exited: set[int]) -> set[int]:
+        sampled = (self.last.usage or Usage()).mps_clients.keys() - exited
         return (sampled | self._daemon.clients | self._daemon.stranded) - self._daemon.cut_off
 
     @property
@@ -94,8 +97,9 @@ class UsageTracker:
         """Bring the account up to date. `in_force` is None while no daemon answers."""
         self._at_connect.note_daemon(in_force, self._daemon.verified_at, clock())
         sample = self.last
-        clients = self.clients()
-        servers = self._our_servers()
+        exited = self._device.exited(sample)
+        clients = self._clients(exited)
+        servers = self._our_servers() | exited  # one that we have just ended may be among them
         cut_off = self._daemon.cut_off
         inputs = sample.usage, sample.processes, clients, servers, desired.tenancy, faulted, cut_off
         inputs_with_history = inputs, self._at_connect.granted, self._at_connect.missed_the_daemon
@@ -127,7 +131,6 @@ class UsageTracker:
         daemon = self._daemon
         processes = self.last.processes
         ours = {pid for pid, info in processes.items() if daemon.pid and info.session == daemon.pid}
-        ours |= self._device.exited(self.last)  # one that we have just ended may be among them
         return ours | {server.pid for server in daemon.servers} | set(daemon.orphans)
 
 
