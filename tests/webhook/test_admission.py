@@ -4,11 +4,7 @@ from functools import partial
 
 import pytest
 
-from testbed.cluster import (
-    free_port,
-    reservation_pod,
-    tenant_pod,
-)
+from testbed.cluster import free_port, reservation_pod, tenant_pod
 from testbed.waiting import eventually
 from testbed.webhook import Webhook, by_url, one, render
 from tests.webhook.pods import (

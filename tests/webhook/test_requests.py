@@ -7,10 +7,7 @@ import pytest
 
 from mps_agent.model.limits import PIPE_VARIABLE, Limits
 from testbed import release
-from testbed.cluster import (
-    KAI,
-    tenant_pod,
-)
+from testbed.cluster import KAI, tenant_pod
 from testbed.rig import PROGRAM, SIMULATED, Rig
 from testbed.shared_gpu import Shared
 from testbed.waiting import eventually

@@ -4,13 +4,9 @@ import contextlib
 import json
 
 from mps_agent.webhook.server import MAX_REVIEW_BYTES
-from testbed.cluster import (
-    certificate,
-)
+from testbed.cluster import certificate
 from testbed.webhook import Webhook, review
-from tests.webhook.pods import (
-    mps_pod,
-)
+from tests.webhook.pods import mps_pod
 
 
 def test_bad_reviews_get_an_error_and_the_server_goes_on(installed):

@@ -103,10 +103,8 @@ class KubeletTenants:
             if share := share_of(holder.ids, group):
                 unseen = Pod(Metadata(holder.pod, holder.namespace))
                 pod = pods.get(str(unseen), unseen)
-                own = pod.spec.containers + pod.spec.init_containers
-                container = next(
-                    (c for c in own if c.name == holder.container), Container(holder.container)
-                )
+                named = (each for each in pod.all_containers if each.name == holder.container)
+                container = next(named, Container(holder.container))
                 if not pod.finished:  # kubelets before 1.34 go on listing it
                     tenant = as_tenant(pod, True, share, container, whole_pod=False)
                     yield (

@@ -43,8 +43,7 @@ def flag(annotations: Mapping[str, str], key: str) -> bool | None:
 def gpu_container(pod: Pod) -> Container:
     """Find the container that KAI gives the GPU to."""
     name = container_name(pod.metadata.annotations)
-    candidates = pod.all_containers
-    candidates = [each for each in candidates if each.name != names.GATE]
+    candidates = [each for each in pod.all_containers if each.name != names.GATE]
     for container in candidates if pod.spec.containers else ():
         if name in (None, container.name):
             return container
