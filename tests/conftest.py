@@ -51,10 +51,10 @@ def cluster():
         yield cluster
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def gated():
     """A cluster with consumable capacity."""
-    with contextlib.closing(Cluster(GATE)) as cluster:
+    with contextlib.closing(Cluster(f"{GATE},DRAExtendedResource=true")) as cluster:
         grant_driver(cluster)
         yield cluster
 

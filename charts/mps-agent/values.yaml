@@ -43,15 +43,18 @@ tenants:
   # How a KAI pod gets its group's pipe. csi: an inline CSI volume, which a `restricted` namespace
   # allows. hostPath: a hostPath and an init container, which need Pod Security level `privileged`.
   delivery: hostPath
-  # Under KAI, false limits memory only, and lets each pod use all of an idle GPU's threads.
+  # false limits memory only, and lets each pod use all of an idle GPU's threads. A DRA claim that
+  # asks for threads still gets that limit.
   threadLimit: true
   # Lets each pod use this multiple of its share of the threads. At least 1.
   threadFactor: 1
   # Memory to leave out of each GPU's total, so that shares that add up to 100% fit beside what the
   # driver reserves: a size such as 512M, or auto. A fraction then gives a little less.
   headroom: ""
-  # true gives MPS pods their group's /dev/shm, which drivers before 580 need.
-  # A pod overrides it with the annotation mps-agent.io/shared-shm.
+  # Drivers before 580 need an MPS pod to have its server's /dev/shm, which other pods can then read:
+  # under KAI those on its GPU, and otherwise all MPS pods on its node. true always shares it. With
+  # auto, DRA and the device plugin share it only on nodes with such a driver, and KAI always does.
+  # A KAI pod overrides this with the annotation mps-agent.io/shared-shm.
   sharedShm: false
 
 # The init container that holds a pod until MPS is ready, under tenants.delivery=hostPath.

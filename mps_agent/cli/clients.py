@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
 from mps_agent.inject.render import docker_options, process_env
 from mps_agent.linux.gpu_nodes import minor_of
+from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, LimitRequest, parse_memory
 from mps_agent.model.paths import DEFAULT_ROOT
@@ -29,6 +30,10 @@ def exec(
     command: Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.")] = None,
     memory_limit: Memory = None,
     thread_percentage: Threads = None,
+    share: Annotated[
+        str | None,
+        Option(metavar="N/M", help="Take this part of both memory and threads, such as 1/4."),
+    ] = None,
     print_env: Annotated[
         bool, Option("--print-env", help="Print `export` lines instead, for a Slurm prolog.")
     ] = False,
@@ -60,7 +65,9 @@ def exec(
         minor = minor_of(group)
         paths = existing_group(root, group if minor is None else group_on(root, minor))
         request = LimitRequest.parse(memory_limit, thread_percentage)
-        edits = admit(paths, request, os.environ, _tell)
+        edits = admit(
+            paths, request, os.environ, _tell, None if share is None else parsing.part(share)
+        )
     if print_docker:
         print(shlex.join(docker_options(edits)))
         return

@@ -55,13 +55,19 @@ def _row(group: GroupStatus) -> Sequence[str]:
         group.name or "*",
         group.state,
         group.gpu.name or "?",
-        str(sum(tenant.mps for tenant in tenants)) if listed else "?",
+        _mps_pods(group) if listed else "?",
         str(len(tenants)) if listed else "?",
         f"{shares}/{group.gpu.memory_mib}M" if group.gpu.memory_mib else "?",
         "?" if used is None else f"{used}M",
         "?" if sm is None else f"{sm}%",
         (group.agent_version or "-") + (f" (old {group.outdated})" if group.outdated else ""),
     )
+
+
+def _mps_pods(group: GroupStatus) -> str:
+    """Count the pods that are seen to use MPS, and those of which it is unknown, as in `2+1?`."""
+    seen = [tables.uses_mps(tenant, group) for tenant in group.tenants]
+    return f"{seen.count(True)}+{seen.count(None)}?" if None in seen else str(seen.count(True))
 
 
 def _notes(groups: Sequence[GroupStatus], problems: Sequence[Problem]) -> Iterator[str]:

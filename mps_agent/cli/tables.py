@@ -99,9 +99,8 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         )
     if group.tenants_known is False and group.state is not State.UNSUPERVISED:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
-    if group.state is not State.UNSUPERVISED:
-        for violation in group.violations:
-            yield f"{violation.kind}: {violation} {violation.action or ''}".strip()
+    for violation in group.present_violations:
+        yield f"{violation.kind}: {violation} {violation.action or ''}".strip()
 
 
 def _bar(used: int | None, limit: int | None) -> Text:
@@ -117,13 +116,22 @@ def _percent(value: int | None) -> str | None:
     return None if value is None else f"{value}%"
 
 
-def _tenants(tenants: Sequence[TenantStatus]) -> Table:
+def uses_mps(tenant: TenantStatus, group: GroupStatus) -> bool | None:
+    """Say whether a tenant is seen to use MPS just now. None is unknown."""
+    if not tenant.mps:
+        return False
+    is_old_news = group.state is State.UNSUPERVISED and tenant.mps_observed
+    return None if is_old_news else tenant.mps_observed
+
+
+def _tenants(group: GroupStatus) -> Table:
     """List each tenant's use against its limit, and the requests if any tenant may burst."""
+    tenants = group.tenants
     headings = ["TENANT", "MPS", "MEMORY", "SM", "THREADS"]
     rows: list[list[object]] = [
         [
             "/".join(filter(None, [t.namespace, t.name, t.container])),
-            "yes" if t.mps else "no",
+            {True: "yes", False: "no", None: "?"}[uses_mps(t, group)],
             _bar(t.memory_mib, t.share.memory_mib),
             _percent(t.sm_percent),
             _percent(t.share.thread_percentage if t.mps else None),
@@ -166,7 +174,7 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
         text(f"{group.gpu.uuid or 'GPU unknown'}: {usable}{daemon}{servers}"),
     ]
     if group.tenants:
-        parts += [Text(), _tenants(group.tenants)]
+        parts += [Text(), _tenants(group)]
 
     def row(process: ClientStatus, through_mps: bool) -> Sequence[object]:
         return (

@@ -15,6 +15,7 @@ from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIA
 from mps_agent.model.paths import PIPE_MOUNTS
 from mps_agent.model.text import plain
 from mps_agent.rundir.gate import gate_blocker
+from mps_agent.sources.kai.names import RESERVED_GPU_VARIABLE
 
 
 def wait(
@@ -32,7 +33,7 @@ def wait(
     share = Limits.from_variables(os.getenv(MEMORY_VARIABLE), os.getenv(THREADS_VARIABLE))
     began = clock()
     said = None
-    while why := gate_blocker(pipe, share):
+    while why := gate_blocker(pipe, share, gpu_uuid=os.getenv(RESERVED_GPU_VARIABLE)):
         if why != said:
             print(f"waiting: {plain(why)}", flush=True)
             said = why

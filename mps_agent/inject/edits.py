@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 
 from mps_agent.model.limits import PIPE_VARIABLE
-from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
+from mps_agent.model.paths import GATE_MOUNT, PIPE_MOUNTS, SHM_MOUNT
 from mps_agent.model.status import driver_major
 
 
@@ -43,6 +43,7 @@ class ContainerEdits(Struct, frozen=True):
     shm: str | None = None  # the servers' /dev/shm, where the client must have it
     gpu_uuid: str | None = None  # None where the scheduler hands out the GPU
     access: GpuAccess = field(default_factory=GpuAccess)  # where the kubelet does
+    gate: str | None = None  # a link that dangles, and so holds the container, without a daemon
 
     @property
     def env(self) -> dict[str, str]:
@@ -53,6 +54,8 @@ class ContainerEdits(Struct, frozen=True):
         mounts = [Mount(self.pipe, destination, read_only=True) for destination in PIPE_MOUNTS]
         if self.shm:
             mounts.append(Mount(self.shm, SHM_MOUNT, read_only=False))
+        if self.gate:
+            mounts.append(Mount(self.gate, GATE_MOUNT, read_only=True))
         return [*mounts, *self.access.mounts]
 
 

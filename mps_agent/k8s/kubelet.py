@@ -58,7 +58,8 @@ async def _call(directory: Path, method: str, request: bytes) -> bytes:
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _CAPS = (
-    ("grpc.max_allowed_incoming_connections", 16),
+    # The kubelet connects anew for each CSI call, and a node's pods can all start at once.
+    ("grpc.max_allowed_incoming_connections", 512),
     ("grpc.server_handshake_timeout_ms", 5000),
     ("grpc.max_receive_message_length", 4 << 20),
 )

@@ -61,9 +61,10 @@ class VariableSource(Struct, frozen=True, rename="camel"):
 
 
 class Variable(Struct, frozen=True, rename="camel"):
-    """This is the API's EnvVar, without its value."""
+    """This is the API's EnvVar."""
 
     name: str = ""
+    value: str = ""
     value_from: VariableSource = VariableSource()
 
 
@@ -129,6 +130,20 @@ class Condition(Struct, frozen=True):
     message: str = ""
 
 
+class RequestMapping(Struct, frozen=True, rename="camel"):
+    """This is the API's ContainerExtendedResourceRequest."""
+
+    container_name: str = ""
+    request_name: str = ""
+
+
+class ExtendedResourceClaim(Struct, frozen=True, rename="camel"):
+    """This is the claim that the scheduler makes for a pod that asks by extended resource."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class Status(Struct, frozen=True, rename="camel"):
     """This is the API's PodStatus."""
 
@@ -137,6 +152,7 @@ class Status(Struct, frozen=True, rename="camel"):
     init_container_statuses: list[ContainerStatus] = []
     conditions: tuple[Condition, ...] = ()
     resource_claim_statuses: tuple[ClaimReference, ...] = ()
+    extended_resource_claim_status: ExtendedResourceClaim = ExtendedResourceClaim()
     message: str = ""
 
 

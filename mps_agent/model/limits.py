@@ -12,6 +12,7 @@ from msgspec import Struct
 from mps_agent.model.errors import UsageError
 
 MIB = 1 << 20
+CONTEXT_MIB = 100  # a bare CUDA context takes up to this much of a client's limit
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
@@ -76,6 +77,14 @@ def _threads_variable(text: str) -> int:
     if not number or not 0 < float(number[1]) <= 100:
         raise UsageError(f"{THREADS_VARIABLE} is {text!r}, and not a number above 0 and up to 100")
     return max(1, int(float(number[1])))
+
+
+def refuse_tiny_share(mib: int | None, source: str, cure: str) -> None:
+    """Refuse a memory limit under which no CUDA program could start. `source` gave the limit."""
+    if mib is not None and mib < CONTEXT_MIB:
+        raise UsageError(
+            f"{source} gives {mib} MiB, and a CUDA context alone can take {CONTEXT_MIB} MiB", cure
+        )
 
 
 def highest(limits: Sequence[Limits]) -> Limits:

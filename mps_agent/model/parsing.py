@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import TypeVar
 
 from mps_agent.model.errors import UsageError
@@ -77,6 +78,14 @@ def age(text: str) -> float:
     if not re.fullmatch(f"(?:{part}){{1,4}}", text.strip()):
         raise UsageError(f"{text!r} is not an age", "Write one such as 90s, 30m, 2h or 7d.")
     return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
+
+
+def part(text: str) -> Fraction:
+    """Read a part of a GPU, written as `2/100`."""
+    match = re.fullmatch(r"([0-9]{1,9}) ?/ ?([0-9]{1,9})", text.strip())
+    if not (match and 0 < int(match[1]) <= int(match[2])):
+        raise UsageError(f"{text!r} is not a part of a GPU", "Write one such as 1/4, up to 1/1.")
+    return Fraction(int(match[1]), int(match[2]))
 
 
 def switch(text: str) -> bool:

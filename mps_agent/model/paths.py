@@ -14,6 +14,9 @@ CEILING_FILE = "ceiling.json"
 # Where a container gets its group's pipe/. The second is where CUDA looks without being told.
 PIPE_MOUNTS = ("/run/nvidia-mps", "/tmp/nvidia-mps")
 SHM_MOUNT = "/dev/shm"
+# A container mounts the link of `rundir/daemon_link.py` here, only so that it cannot start without.
+GATE_MOUNT = "/run/mps-agent-gate"
+DAEMON_LINK_PREFIX = "live-daemon-on-"  # the runtime's error names the link, so it says what for
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -59,6 +62,12 @@ class GroupPaths:
         self.shm = self.directory / "shm"
         self.control_socket = self.pipe / "control"
         self.ceiling = self.pipe / CEILING_FILE
+        self.pipe_link = self.directory / "pipe.link"
+        self.unattended = self.directory / "unattended.json"
+
+    def daemon_link(self, uuid: str) -> Path:
+        """Return the link that leads to `pipe/` only while a daemon of this GPU lives."""
+        return self.directory / f"{DAEMON_LINK_PREFIX}{uuid}"
 
     def daemon_plain_files(self) -> list[Path]:
         """List the regular files that NVIDIA's daemon keeps in `pipe/`."""
@@ -86,6 +95,10 @@ def histories(root: Path) -> Path:
 
 def published_volumes(root: Path) -> Path:
     return root.absolute() / ".volumes"
+
+
+def prepared_claims(root: Path) -> Path:
+    return root.absolute() / ".claims"
 
 
 def node_shm(root: Path) -> Path:

@@ -256,6 +256,8 @@ class NodeAgentSettings(MachineSettings, TenantSettings):
         Path("/home/kubernetes/bin/nvidia"), Path, "DIR", "The node's driver, for device-nodes."
     )
     shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
+    shared_shm_if_needed = flag("Do so only if this node's driver is from before 580.")
+    thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
     kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
 
 
@@ -285,6 +287,7 @@ class NodeSettings(ServiceSettings):
     csi = flag("Be the CSI driver of tenants' volumes.")
     kubelet_dir = NodeAgentSettings.kubelet_dir
     group_label = KaiSettings.group_label
+    kai_namespace = KaiSettings.kai_namespace
 
 
 class WebhookSettings(ServiceSettings, KaiSettings):
@@ -305,7 +308,7 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     delivery = Setting(
         "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
     )
-    thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    thread_limit = NodeAgentSettings.thread_limit
     thread_factor = TenantSettings.thread_factor
     shared_shm = flag("Give tenants the group's /dev/shm by default.")
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")

@@ -35,6 +35,15 @@ class ViolationKind(StrEnum):
     CLIENT_CAP = "client_cap"
     FOREIGN_SERVER = "foreign_server"
     CUT_OFF = "cut_off"
+    NO_DAEMON = "no_daemon"
+    NO_RESERVATION = "no_reservation"
+    WRONG_GPU = "wrong_gpu"
+    NOT_A_TENANT = "not_a_tenant"
+    OVERRIDDEN = "overridden"
+
+
+# The node service reports these kinds for a group whose agent is gone.
+UNATTENDED_KINDS = (ViolationKind.NO_DAEMON, ViolationKind.NO_RESERVATION)
 
 
 class State(StrEnum):
@@ -130,6 +139,7 @@ class TenantStatus(Struct, frozen=True):
     must_restart: bool = False  # it was hit by a FAULT, or has lost its server
     request_mib: Whole | None = None  # what the scheduler booked; `share` is the limit
     claim: str | None = None  # under DRA: tenants that have the same one have one share together
+    mps_observed: bool | None = None  # whether its processes are seen to use MPS; None is unknown
 
     @property
     def booked_mib(self) -> int | None:
@@ -174,6 +184,14 @@ class Violation(Struct, frozen=True):
 
     def __str__(self) -> str:
         return sentences(self.message, self.cure)
+
+
+class Unattended(Struct, frozen=True):
+    """This is `unattended.json`: the pods that a group without agent and daemon still has."""
+
+    version: Whole = VERSION
+    tenants: list[TenantStatus] = []
+    violations: list[Violation] = []
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
@@ -228,6 +246,12 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     def full_name(self) -> str:
         """The name that tells this group from all others in a cluster."""
         return f"{self.node}/{self.name or '*'}" if self.node else self.name
+
+    @property
+    def present_violations(self) -> list[Violation]:
+        """The violations, without those that only an agent which is gone has reported."""
+        attended = self.state is not State.UNSUPERVISED
+        return [each for each in self.violations if attended or each.kind in UNATTENDED_KINDS]
 
     @property
     def limits_unverified_for(self) -> float | None:

@@ -31,7 +31,14 @@ CANARY_KNOWN_FOR = 5.0  # after its end, since the log and NVML's last sample st
 class Daemon:
     """This adapter does all that a group does to NVIDIA's processes, and reports on them."""
 
-    def __init__(self, paths: GroupPaths, gpu: Gpu, find_programs: Callable[[], Programs]) -> None:
+    def __init__(
+        self,
+        paths: GroupPaths,
+        gpu: Gpu,
+        find_programs: Callable[[], Programs],
+        for_containers: bool = False,
+    ) -> None:
+        self._for_containers = for_containers
         self._paths = paths
         self._gpu = gpu
         self._find_programs = find_programs
@@ -154,7 +161,9 @@ class Daemon:
         output = self._log.open()
         self._log.make_room()
         launch.make_plain_files(paths)
-        process = launch.spawn_daemon(programs, paths, self._gpu.uuid, limits, flag, output)
+        process = launch.spawn_daemon(
+            programs, paths, self._gpu.uuid, limits, flag, output, self._for_containers
+        )
         launch.raise_open_files(process.pid)
         self.multi_user = flag is not None
         self._processes.multi_user_setting = multi_user

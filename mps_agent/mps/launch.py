@@ -101,8 +101,18 @@ def cap_plain_files(paths: GroupPaths) -> None:
 
 
 def spawn_daemon(
-    programs: Programs, paths: GroupPaths, uuid: str, limits: Limits, flag: str | None, log: int
+    programs: Programs,
+    paths: GroupPaths,
+    uuid: str,
+    limits: Limits,
+    flag: str | None,
+    log: int,
+    in_directory: bool,
 ) -> Process:
+    """Start a daemon, with `in_directory` in the group's, as `rundir/daemon_link.py` needs."""
+    argv = [*programs.control, "-f", *filter(None, [flag])]
+    if in_directory:  # Python's posix_spawn cannot change directory
+        argv = ["/usr/bin/env", "-C", str(paths.directory), *argv]
     env = programs.environment(paths.pipe) | {
         "CUDA_VISIBLE_DEVICES": uuid,
         "CUDA_MPS_LOG_DIRECTORY": str(paths.logs),
@@ -118,7 +128,12 @@ def spawn_daemon(
             cleanup.callback(os.close, end)
         stdin = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR)
         cleanup.callback(os.close, stdin)
-        return Process.spawn([*programs.control, "-f", *filter(None, [flag])], env, stdin, log)
+        daemon = Process.spawn(argv, env, stdin, log)
+    if in_directory:  # a server's core file would fill /run
+        with contextlib.suppress(OSError):  # it has died
+            _, hard = resource.prlimit(daemon.pid, resource.RLIMIT_CORE)
+            resource.prlimit(daemon.pid, resource.RLIMIT_CORE, (0, hard))
+    return daemon
 
 
 def raise_open_files(daemon: int) -> None:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from mps_agent.model.limits import MIB
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import ServiceSettings
-from mps_agent.model.status import GroupStatus, State, ViolationKind
+from mps_agent.model.status import GroupStatus, State, Violation, ViolationKind
 from mps_agent.model.text import plain
 from mps_agent.rundir.status import heartbeat_age, read_all, read_status
 from mps_agent.service.http import Routes, serve_metrics
@@ -84,6 +84,8 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     for code, number in (dict.fromkeys(ALERTING_CODES, 0) | group.event_counts).items():
         yield Point("events_total", {"code": plain(code)}, number)
     yield Point("gpu_memory_bytes", {}, _bytes(group.gpu.memory_mib))
+    if group.state is not State.UNSUPERVISED or group.present_violations:
+        yield from _of_violations(group.present_violations)
     if group.state is State.UNSUPERVISED:
         return  # the rest would be old news
     yield Point("probe_duration_seconds", {}, group.probe_seconds)
@@ -91,12 +93,6 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     yield Point("thread_limit_ratio", {}, _ratio(group.limits.thread_percentage))
     yield Point("clients", {}, len(group.clients))
     yield Point("usage_known", {}, group.usage_known)
-    kinds = Counter(violation.kind for violation in group.violations)
-    for kind, number in ({kind.value: 0 for kind in ViolationKind} | kinds).items():
-        yield Point("violations", {"kind": plain(kind)}, number)
-    for namespace, pod, kind in {(v.namespace, v.pod, v.kind) for v in group.violations}:
-        if namespace and pod:
-            yield Point("pod_violation", _pod(namespace, pod) | {"kind": plain(kind)}, 1)
     yield from _of_tenants(group)
     for process in group.clients + group.other_processes:
         if process.user and not process.pod:
@@ -107,6 +103,15 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
 
 def _pod(namespace: str, name: str) -> dict[str, str]:
     return {"namespace": plain(namespace), "pod": plain(name)}
+
+
+def _of_violations(violations: Sequence[Violation]) -> Iterator[Point]:
+    kinds = Counter(violation.kind for violation in violations)
+    for kind, number in ({kind.value: 0 for kind in ViolationKind} | kinds).items():
+        yield Point("violations", {"kind": plain(kind)}, number)
+    for namespace, pod, kind in {(v.namespace, v.pod, v.kind) for v in violations}:
+        if namespace and pod:
+            yield Point("pod_violation", _pod(namespace, pod) | {"kind": plain(kind)}, 1)
 
 
 def _of_tenants(group: GroupStatus) -> Iterator[Point]:

@@ -83,7 +83,7 @@ class ComputeMode:
 
 def abandoned_modes(root: Path) -> list[str]:
     """List the GPUs that a dead agent left in exclusive mode."""
-    records = compute_mode_record(root).glob("GPU-*")
+    records = compute_mode_record(root).glob("[!.]*")
     return [path.name for path in records if _abandoned(path) is not None]
 
 

@@ -17,6 +17,7 @@ from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.status import Gate, GroupStatus, State
 from mps_agent.rundir.admin_server import AdminServer, Answer
+from mps_agent.rundir.daemon_link import link_to_daemon
 from mps_agent.rundir.gate import Ceiling
 from mps_agent.rundir.history import read_history, write_history
 from mps_agent.rundir.lock import GroupLock
@@ -125,6 +126,8 @@ class GroupDirectory(GroupLock):
             now = datetime.now(UTC)
             status = replace(status, updated_at=now, updated_monotonic=node_monotonic())
             self._status.write(msgspec.json.encode(status))
+            if self._mounts and status.daemon_pid and status.limits_verified_at:
+                link_to_daemon(self.paths, self._binding.uuid, status.daemon_pid)
             with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
                 self._ceiling.write(msgspec.json.encode(Ceiling.of(status, gate, self._shm)))
         except OSError as error:

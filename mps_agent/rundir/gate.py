@@ -37,6 +37,7 @@ class Ceiling(Struct, frozen=True):
     gpu_memory_mib: int | None = None
     limits: Limits = Limits()  # in force
     has_memory_limits: bool = True
+    gpu_uuid: str | None = None
     # For `doctor` in a client's container:
     driver_version: str | None = None
     busy_uid: int | None = None  # the only one that is served just now
@@ -55,6 +56,7 @@ class Ceiling(Struct, frozen=True):
             gpu_memory_mib=status.gpu.memory_mib,
             limits=status.limits,
             has_memory_limits=status.has_memory_limits,
+            gpu_uuid=status.gpu.uuid,
             driver_version=status.gpu.driver_version,
             busy_uid=status.servers[0].uid if one_uid else None,
             shm=shm,
@@ -82,11 +84,20 @@ def read_ceiling(pipe: Path) -> Ceiling:
     return ceiling
 
 
-def gate_blocker(pipe: Path, share: Limits, for_tenant: bool = True) -> str | None:
-    """Say why a client that started now would not get exactly its share, or return None."""
+def gate_blocker(
+    pipe: Path, share: Limits, for_tenant: bool = True, gpu_uuid: str | None = None
+) -> str | None:
+    """Say why a client that started now would not get exactly its share, or return None.
+
+    `gpu_uuid` is the GPU that the client was given, where the group's could be another.
+    """
     ceiling = read_ceiling(pipe)
     if not ceiling.open:
         return ceiling.reason
+    if gpu_uuid and ceiling.gpu_uuid not in (None, gpu_uuid):
+        return (
+            f"this pod has {gpu_uuid}, but its group is now on {ceiling.gpu_uuid}. Delete the pod."
+        )
     # An older agent gives only the driver's version.
     limits_memory = ceiling.has_memory_limits and driver_has_memory_limits(ceiling.driver_version)
     if share.memory_mib and not limits_memory:

@@ -16,7 +16,7 @@ from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths, compute_mode_record, is_group_name
 from mps_agent.model.reasons import Code, Reason, code_from_message
-from mps_agent.model.status import STALE_AFTER, GroupStatus, State
+from mps_agent.model.status import STALE_AFTER, UNATTENDED_KINDS, GroupStatus, State, Unattended
 from mps_agent.model.text import duration
 from mps_agent.service.logs import log
 
@@ -40,7 +40,19 @@ def groups_under(root: Path) -> list[GroupPaths]:
 
 def read_status(paths: GroupPaths) -> GroupStatus:
     """Read one group's status. It never fails or waits: a bad file spoils only its own row."""
+    status = _read_agents_status(paths)
+    if status.reason_code != Code.NO_AGENT:
+        return status
+    with contextlib.suppress(BadFile, OSError):
+        found, alive = read_document(paths.unattended, Unattended, MAX_BYTES)
+        if alive:
+            return replace(status, tenants=found.tenants, violations=found.violations)
+    # The last agent's word that its pods have no daemon may be long out of date.
+    old = [each for each in status.violations if each.kind not in UNATTENDED_KINDS]
+    return replace(status, violations=old)
 
+
+def _read_agents_status(paths: GroupPaths) -> GroupStatus:
     def unknown(reason: Reason) -> GroupStatus:
         nothing = GroupStatus(name=paths.name, state=State.UNSUPERVISED)
         return nothing.because(State.UNSUPERVISED, reason)

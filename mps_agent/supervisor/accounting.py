@@ -1,13 +1,20 @@
 """This module joins NVML's processes, the daemon's clients and cgroups by pid."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.model.gpu import Usage
-from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus, total
+from mps_agent.model.status import (
+    ClientStatus,
+    ContainerUse,
+    TenantStatus,
+    Violation,
+    ViolationKind,
+    total,
+)
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.desired import Tenant
 
@@ -76,7 +83,12 @@ def account(
     )
 
 
-def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> TenantStatus:
+_WITHOUT_MPS = (ViolationKind.NO_DAEMON, ViolationKind.WRONG_GPU)
+
+
+def tenant_status(
+    use: TenantUsage, known: bool, faulted: Collection[int], violations: Iterable[Violation] = ()
+) -> TenantStatus:
     tenant = use.tenant
     processes = use.clients + use.others
     by_container = defaultdict(list)
@@ -97,7 +109,18 @@ def tenant_status(use: TenantUsage, known: bool, faulted: Collection[int]) -> Te
         must_restart=bool(use.cut_off) or any(client.pid in faulted for client in use.clients),
         request_mib=tenant.booked_mib,
         claim=tenant.claim,
+        mps_observed=_uses_mps(use, violations),
     )
+
+
+def _uses_mps(use: TenantUsage, violations: Iterable[Violation]) -> bool | None:
+    """Say whether a tenant is seen to use MPS. Without a process on the GPU, nothing shows."""
+    own = (each for each in violations if each.pod_uid == use.tenant.uid)
+    if any(each.kind in _WITHOUT_MPS for each in own):
+        return False
+    if use.cut_off or any(not process.graphics for process in use.others):
+        return False
+    return True if use.clients else None
 
 
 def _use(processes: Sequence[ClientStatus]) -> tuple[int | None, int | None]:

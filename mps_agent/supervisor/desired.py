@@ -8,6 +8,7 @@ from mps_agent.model.gpu import Gpu, GroupSettings, Setup, least_threads
 from mps_agent.model.limits import Limits, ThreadRule, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Reason
+from mps_agent.model.status import Violation
 
 
 class Tenant(Struct, frozen=True):
@@ -22,9 +23,11 @@ class Tenant(Struct, frozen=True):
     containers: dict[str, str] = {}  # the running ones: id to name
     run_as_user: int | None = None
     shares_shm: bool = False
+    hides_shm: bool = False  # its own /dev/shm is in the place of the shared one
     leaving: bool = False
     claim: str | None = None  # under DRA: tenants that have the same one have one share together
     request_mib: int | None = None  # where the scheduler may have booked less than the share
+    replaced: tuple[str, ...] = ()  # the pod's own variables and mounts that ours have replaced
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -41,6 +44,7 @@ class Tenancy(Struct, frozen=True):
     tenants: tuple[Tenant, ...] = ()  # oldest first
     expected: tuple[Limits, ...] = ()  # shares to cover, though no tenant is listed for them
     hold_down: float = 0.0
+    violations: tuple[Violation, ...] = ()  # those that only the source can see
 
 
 class Desired(Struct, frozen=True):
@@ -56,6 +60,7 @@ class Desired(Struct, frozen=True):
     mounts: ContainerMounts | None = None
     blocker: Reason | None = None  # why no daemon may run
     thread_factor: float = 1
+    thread_limit: bool = True  # whether a tenant's threads follow from its part of the GPU
 
     @property
     def thread_rule(self) -> ThreadRule:
@@ -63,7 +68,8 @@ class Desired(Struct, frozen=True):
 
     def share_of(self, numerator: int, denominator: int) -> Limits:
         """Return what a tenant gets for a part of this GPU."""
-        return share(numerator, denominator, self.gpu.memory_mib, self.thread_rule)
+        both = share(numerator, denominator, self.gpu.memory_mib, self.thread_rule)
+        return both if self.thread_limit else Limits(both.memory_mib)
 
     @property
     def paths(self) -> GroupPaths:

@@ -21,7 +21,7 @@ from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.hardware_watch import HardwareWatch
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.recorder import EventRecorder
-from mps_agent.supervisor.violations import LimitsAtConnect, violations
+from mps_agent.supervisor.violations import LimitsAtConnect, violations, without_daemon
 
 
 class UsageTracker:
@@ -116,7 +116,12 @@ class UsageTracker:
         self.last = Sample()
 
     def update(
-        self, desired: Desired, is_up: bool, faulted: Collection[int], hung: frozenset[int]
+        self,
+        desired: Desired,
+        is_up: bool,
+        faulted: Collection[int],
+        hung: frozenset[int],
+        lacks_daemon: bool,
     ) -> None:
         """Bring the account up to date. `is_up` says whether a new process would find a daemon."""
         reading = self._daemon.reading if is_up else None
@@ -132,6 +137,7 @@ class UsageTracker:
         inputs_with_history = (
             inputs,
             hung,
+            lacks_daemon,
             self._at_connect.granted,
             self._at_connect.missed_the_daemon,
         )
@@ -140,10 +146,11 @@ class UsageTracker:
         self._inputs = inputs_with_history
         self.account = account(sample, clients, servers, desired.tenants, cut_off)
         known = self.account.known
-        self.tenants = [tenant_status(each, known, faulted) for each in self.account.tenants]
-        self.violations = list(
-            violations(self.account, sample, self._at_connect, desired, faulted, hung)
-        )
+        self.violations = found = [
+            *violations(self.account, sample, self._at_connect, desired, faulted, hung),
+            *(without_daemon(desired.tenants) if lacks_daemon else ()),
+        ]
+        self.tenants = [tenant_status(each, known, faulted, found) for each in self.account.tenants]
         self._events.note_owners([*self.account.clients, *self.account.cut_off])
         self._record_new_violations(known and (not desired.tenancy or desired.tenancy.known))
 
@@ -151,10 +158,10 @@ class UsageTracker:
         """Unless GPU use and tenants are known, one may only seem to be over or to have no pod."""
         present = {
             _key(each): incidents.of_violation(each)
-            for each in self.violations
+            for each in reversed(self.violations)  # a pod's first of each kind is the worst
             if complete or each.pod
         }
-        self._events.follow("violations", present, complete)
+        self._events.follow("violations", dict(reversed(present.items())), complete)
 
     def _orphans_clients(self) -> set[int]:
         return self.clients() - self._daemon.clients

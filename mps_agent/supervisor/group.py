@@ -260,7 +260,9 @@ class Group:
         health = self._runner.health
         reading = self._daemon.reading
         is_up = self._runner.machine.phase is Phase.RUNNING and self._daemon.has_socket
-        self._usage.update(self.desired, is_up, health.faulted_clients, self._runner.wedges.hung)
+        faulted, hung = health.faulted_clients, self._runner.wedges.hung
+        lacks_daemon = self._decision.lacks_daemon and not self._runner.machine.answered
+        self._usage.update(self.desired, is_up, faulted, hung, lacks_daemon)
         no_access = None
         if (access := self.remarks.access) and access.problem:
             no_access = Code.NO_GPU_ACCESS.reason(access.problem, cure=access.cure)

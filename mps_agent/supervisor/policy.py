@@ -102,6 +102,7 @@ class Decision(Struct, frozen=True):
     # closes only the gate, so that new work waits for a moment and the offer does not flap.
     takes_work: bool = True
     closed_since: float | None = None
+    lacks_daemon: bool = False  # for longer than it takes to replace one
 
 
 def decide(desired: Desired, overrides: Overrides, observed: Observed, now: float) -> Decision:
@@ -133,8 +134,19 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
         or observed.probed == configured != limits  # the daemon has not been told yet
     ):
         gate = Gate.AWAITING_TENANTS
+    machine = observed.machine
+    cannot_launch = not machine.answered and (machine.failing or machine.phase is Phase.WAITING)
     return Decision(
-        run_daemon, limits, exclusive, gate, state, reason, needs, takes_work, closed_since
+        run_daemon,
+        limits,
+        exclusive,
+        gate,
+        state,
+        reason,
+        needs,
+        takes_work,
+        closed_since,
+        lacks_daemon=not takes_work and (cannot_launch or state is State.STOPPED),
     )
 
 

@@ -1,11 +1,18 @@
 """This module finds what breaks a shared GPU's rules. The unknown is no violation."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest
-from mps_agent.model.status import ClientStatus, Violation, ViolationKind, booked_mib, total
+from mps_agent.model.status import (
+    ClientStatus,
+    TenantStatus,
+    Violation,
+    ViolationKind,
+    booked_mib,
+    total,
+)
 from mps_agent.model.text import count, listing
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.accounting import Account, TenantUsage
@@ -113,6 +120,18 @@ def violations(
             yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
     yield from _cut_off(account, faulted, hung)
     yield from _of_group(account, desired.gpu)
+    yield from desired.tenancy.violations if desired.tenancy else ()
+
+
+def without_daemon(tenants: Iterable[Tenant | TenantStatus]) -> Iterator[Violation]:
+    """Yield a violation for each MPS pod of a group that has no daemon."""
+    for pod in dict.fromkeys((each.namespace, each.name, each.uid) for each in tenants if each.mps):
+        message = (
+            f"the GPU of {pod[0]}/{pod[1]} has no MPS daemon, so its containers cannot start, and "
+            "a new process in a running one has no limits"
+        )
+        cure = "They start by themselves once the daemon is back. If that lasts, tell an operator."
+        yield Violation(ViolationKind.NO_DAEMON.value, message, *pod, cure=cure)
 
 
 def _cut_off(

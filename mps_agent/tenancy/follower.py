@@ -1,14 +1,19 @@
 """This module takes tenants' shares down to their group, and its findings out to them."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from mps_agent.inject.edits import VISIBLE_DEVICES
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
+from mps_agent.linux.cgroups import placement_of
 from mps_agent.model.paths import ContainerMounts
 from mps_agent.model.settings import TenantSettings
+from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.text import listing
 from mps_agent.nvml.api import Gpus
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.group import Group
@@ -24,6 +29,26 @@ def with_tenants(desired: Desired, settings: TenantSettings) -> Desired:
     return replace(desired, tenancy=tenancy, mounts=mounts, thread_factor=settings.thread_factor)
 
 
+def on_other_gpus(group: Group, siblings: Iterable[Group]) -> Iterator[Violation]:
+    """Yield the group's tenants that have processes on a GPU of which they have no share."""
+    strays = defaultdict(list)  # by the pod's UID and the GPU
+    for other in siblings:
+        processes = (*other.status.clients, *other.status.other_processes)
+        for pid in (p.pid for p in processes if other is not group and not p.pod):
+            at = placement_of(pid)
+            if at and all(tenant.uid != at.pod_uid for tenant in other.desired.tenants):
+                strays[at.pod_uid, other.desired.gpu].append(pid)
+    for (uid, gpu), pids in strays.items():
+        if tenant := next((each for each in group.desired.tenants if each.uid == uid), None):
+            message = (
+                f"{tenant} has its share of {group.desired.gpu}, but runs on {gpu} "
+                f"(pid {listing(pids)})"
+            )
+            cure = f"Delete the pod. If it sets {VISIBLE_DEVICES}, remove that first."
+            pod = tenant.namespace, tenant.name, uid
+            yield Violation(ViolationKind.WRONG_GPU.value, message, *pod, pids, cure=cure)
+
+
 class TenantFollower:
     """The follower keeps one group's tenants current, posts their Events and enforces shares."""
 
@@ -35,7 +60,10 @@ class TenantFollower:
         gpus: Gpus,
         events: PodEvents | None,
         own_pod: Callable[[], Metadata | None],
+        siblings: Callable[[], Iterable[Group]] = tuple,
     ) -> None:
+        """Take, with `siblings`, the other groups of the same agent."""
+        self._siblings = siblings
         self._group = group
         self._source = source
         self._settings = settings
@@ -59,9 +87,9 @@ class TenantFollower:
         source = self._source
         while True:
             desired = self._group.desired
-            tenants = tuple(source.tenants(desired))
-            expected = tuple(source.expected(desired))
-            tenancy = Tenancy(source.known, tenants, expected, self._settings.hold_down)
+            tenancy = source.tenancy(desired)
+            found = (*tenancy.violations, *on_other_gpus(self._group, self._siblings()))
+            tenancy = replace(tenancy, hold_down=self._settings.hold_down, violations=found)
             self._group.update(replace(desired, tenancy=tenancy))
             await source.changes.next(timeout=1)
 

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mps_agent.inject.edits import ContainerEdits
+from msgspec.structs import replace
+
+from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
@@ -59,7 +61,9 @@ class NodeAgent:
         self._backend = backend
         self._machine = MachineGroups(source, settings, backend, adjust=self._with_tenants)
         self._devices = DeviceList(settings, runtime_reads_cdi)
-        self._shm = node_shm(settings.root) if settings.shared_shm else None
+        may_share = settings.shared_shm or settings.shared_shm_if_needed
+        self._shm = node_shm(settings.root) if may_share else None
+        self.has_found_gpus = False
         self.manager = self._machine.manager
         self.groups = self.manager.groups
         self.tasks = all_tasks.branch()
@@ -92,7 +96,10 @@ class NodeAgent:
 
         def add(group: Group) -> None:
             gpus = self._backend.gpus
-            TenantFollower(group, tenants, self._settings, gpus, events, own_pod).start(api)
+            siblings = self.groups.values
+            TenantFollower(group, tenants, self._settings, gpus, events, own_pod, siblings).start(
+                api
+            )
             self._publish_access(group)
             offer(group)
 
@@ -104,9 +111,24 @@ class NodeAgent:
 
     def edits(self, group: Desired, share: Limits) -> ContainerEdits:
         """Return all that a container with this share needs."""
-        shm = str(self._shm) if self._shm else None
-        access = self._devices.access(group.gpu)
-        return ContainerEdits(share.variables(), str(group.paths.pipe), shm, access=access)
+        paths = group.paths
+        return ContainerEdits(
+            share.variables(),
+            str(paths.pipe),
+            str(self._shm) if self.shares_shm(group.gpu) else None,
+            access=self._devices.access(group.gpu),
+            gate=str(paths.daemon_link(group.gpu.uuid)),
+        )
+
+    def shares_shm(self, gpu: Gpu) -> bool:
+        """Say whether this GPU's tenants get the agent's /dev/shm."""
+        settings = self._settings
+        is_needed = settings.shared_shm_if_needed and needs_shared_shm(gpu.driver_version)
+        return settings.shared_shm or is_needed
+
+    def reports_for_node(self, group: Desired) -> bool:
+        """Say whether this group reports the pods whose share is on a GPU that the node lacks."""
+        return self.has_found_gpus and group.gpu.uuid == min(self.groups, default=None)
 
     async def gate(self, desired: Desired, share: Limits, patience: float) -> None:
         """Wait until a container would get its GPU and this share, or refuse with the reason."""
@@ -127,9 +149,11 @@ class NodeAgent:
             return Selection(self._settings, describe)
 
         await self._machine.apply(load)
+        self.has_found_gpus = True
 
     def _with_tenants(self, desired: Desired) -> Desired:
-        return with_tenants(desired, self._settings)
+        limited = replace(desired, thread_limit=self._settings.thread_limit)
+        return with_tenants(limited, self._settings)
 
     async def _serve_metrics(self) -> None:
         if self._settings.metrics_port:

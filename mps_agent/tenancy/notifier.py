@@ -11,8 +11,10 @@ from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.clock import clock
 from mps_agent.model.events import ROUTINE, Event, violation_code
 from mps_agent.model.gpu import too_few_sms
+from mps_agent.model.paths import SHM_MOUNT
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, ViolationKind
+from mps_agent.model.text import listing
 from mps_agent.supervisor.desired import Desired, Tenant
 from mps_agent.supervisor.group import Group
 
@@ -33,7 +35,11 @@ _REASONS: dict[str, str] = {
     **dict.fromkeys(_RESTARTS, "MpsDaemonRestarted"),
 }
 # These can come and go for as long as the pod lives.
-_ONCE_FOR_EACH_POD = {violation_code(k) for k in ViolationKind if k is not ViolationKind.CUT_OFF}
+_ONCE_FOR_EACH_POD = {
+    violation_code(kind)
+    for kind in ViolationKind
+    if kind not in (ViolationKind.CUT_OFF, ViolationKind.NO_DAEMON)
+}
 
 
 def event_reason(code: str) -> str:
@@ -54,11 +60,25 @@ def advice(
             message = f"The GPU takes no new work, so this pod must wait: {status.explanation}"
             yield Event.of("NoNewWork", message, pods=pods)
         if needs_shared_shm(status.gpu.driver_version) and not tenant.shares_shm:
+            cure = "Remove the pod's own /dev/shm" if tenant.hides_shm else shm_cure
             message = (
                 f"On driver {status.gpu.driver_version}, an MPS client needs the same /dev/shm as "
-                f"its server. {shm_cure}, or use driver 580 or later."
+                f"its server. {cure}, or use driver 580 or later."
             )
             yield Event.of("NeedsSharedShm", message, pods=pods)
+        if SHM_MOUNT in tenant.replaced:
+            message = (
+                "The pod's own /dev/shm was replaced by that of its MPS server, which other pods "
+                "can read too. Drivers from 580 do not need that."
+            )
+            yield Event.of("ShmReplaced", message, pods=pods)
+        if variables := [name for name in tenant.replaced if name != SHM_MOUNT]:
+            message = (
+                f"The pod's own {listing(variables, 120)} was replaced by its share "
+                f"({tenant.share}). To lower a limit, set its variable in the container's command, "
+                "as in `env NAME=VALUE PROGRAM`."
+            )
+            yield Event.of("VariableReplaced", message, pods=pods)
         if why := too_few_sms(tenant.share.thread_percentage, status.gpu.sms):
             yield Event.of("TooFewThreads", str(why), pods=pods)
         if tenant.uid in waiting or (
@@ -113,14 +133,18 @@ class Notifier:
         for tenant in self._group.desired.tenants:
             if tenant.uid:
                 self._pods[str(tenant)] = Metadata(tenant.name, tenant.namespace, tenant.uid), now
+        for each in self._group.status.violations:  # its pod need not be a tenant
+            if each.namespace and each.pod and each.pod_uid:
+                pod = Metadata(each.pod, each.namespace, each.pod_uid)
+                self._pods[f"{each.namespace}/{each.pod}"] = pod, now
         while self._group.events.unposted:
             event = self._group.events.unposted.popleft()
             self._due.extend((event, name, now) for name in event.pods or [_OWN_POD])
         for _ in range(len(self._due)):
             event, name, since = self._due.popleft()
             # A new agent may not have seen the pod yet, and a burst of Events is held back.
-            pod = self._own_pod() if name == _OWN_POD else self._pods.get(name, (None,))[0]
-            if not (pod and self._post(pod, event)) and now < since + POST_WITHIN:
+            about = self._own_pod() if name == _OWN_POD else self._pods.get(name, (None,))[0]
+            if not (about and self._post(about, event)) and now < since + POST_WITHIN:
                 self._due.append((event, name, since))
 
     def _post(self, pod: Metadata, event: Event) -> bool:

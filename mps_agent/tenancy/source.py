@@ -1,13 +1,15 @@
 """This module defines how a source names the tenants of its groups."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from mps_agent.k8s.pod import Container, Pod
+from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
+from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.service.deadlines import Changes
-from mps_agent.supervisor.desired import Desired, Tenant
+from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
 
 SET_SHARED_SHM = "Set the chart's tenants.sharedShm"
 
@@ -23,40 +25,50 @@ class TenantSource(Protocol):
         """What a pod's owner can do to give it the server's /dev/shm."""
 
     @property
-    def known(self) -> bool:
-        """Whether the list is recent enough to set a ceiling by."""
-
-    @property
     def fresh(self) -> bool:
         """Whether the list is recent enough to evict by."""
 
-    def tenants(self, group: Desired) -> Sequence[Tenant]:
-        """Return the group's tenants, oldest first."""
+    def tenancy(self, group: Desired) -> Tenancy:
+        """Return the group's tenants, and the violations that their pods alone show."""
 
-    def expected(self, group: Desired) -> Sequence[Limits]:
-        """Return the shares that the ceiling must cover, though no tenant is listed for them."""
+
+Findings = Iterable[Tenant | Violation]
+
+
+def tenancy_of(findings: Findings, known: bool, expected: Iterable[Limits] = ()) -> Tenancy:
+    found = list(findings)
+    return Tenancy(
+        known,
+        tuple(each for each in found if isinstance(each, Tenant)),
+        tuple(expected),
+        violations=tuple(each for each in found if isinstance(each, Violation)),
+    )
 
 
 class TenantCache:
-    """The cache works out a pod's tenants once for each version of the pod.
+    """The cache works out a pod's tenants and violations once for each version of the pod.
 
     Every group asks for all of its tenants each second, and at each change of any pod.
     """
 
-    def __init__(self, tenants_in: Callable[[Pod, Desired], Iterable[Tenant]]) -> None:
-        self._tenants_in = tenants_in
-        self._made: dict[Gpu, dict[str, tuple[Pod, list[Tenant]]]] = {}  # by GPU, and pod's UID
+    def __init__(self, examine: Callable[[Pod, Desired], Findings]) -> None:
+        self._examine = examine
+        self._made: dict[Gpu, dict[str, tuple[Pod, Findings]]] = {}  # by GPU, and pod's UID
 
-    def tenants(self, pods: Iterable[Pod], group: Desired) -> list[Tenant]:
-        """Return the tenants of those pods that have not finished, oldest first."""
+    def findings(self, pods: Iterable[Pod], group: Desired) -> list[Tenant | Violation]:
+        """Examine those pods that have not finished, oldest first."""
         before, now = self._made.get(group.gpu, {}), {}
         for pod in sorted(pods, key=lambda pod: (pod.metadata.creation_timestamp, str(pod))):
             if not pod.finished:
                 uid = pod.metadata.uid
                 same = uid in before and before[uid][0] is pod
-                now[uid] = before[uid] if same else (pod, list(self._tenants_in(pod, group)))
+                now[uid] = before[uid] if same else (pod, list(self._examine(pod, group)))
         self._made[group.gpu] = now
-        return [tenant for _, tenants in now.values() for tenant in tenants]
+        return [each for _, findings in now.values() for each in findings]
+
+    def forget(self, pod_uid: str) -> None:
+        for made in self._made.values():
+            made.pop(pod_uid, None)
 
 
 def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:
@@ -74,3 +86,9 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
         leaving=pod.deleted,
     )
+
+
+def pod_violation(kind: ViolationKind, pod: Pod, problem: AgentError) -> Violation:
+    meta = pod.metadata
+    message = f"{pod}: {problem.cause}"
+    return Violation(kind.value, message, meta.namespace, meta.name, meta.uid, cure=problem.cure)

@@ -1,21 +1,25 @@
 """This module hands out what a client needs to join a group, while joining would work."""
 
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from pathlib import Path
 
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.linux import gpu_nodes
 from mps_agent.linux.files import inode_of
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.gpu import too_few_sms
+from mps_agent.model.gpu import least_threads, too_few_sms
 from mps_agent.model.limits import (
     MEMORY_VARIABLE,
     PIPE_VARIABLE,
     THREADS_VARIABLE,
     LimitRequest,
     Limits,
+    ThreadRule,
     lowest,
+    refuse_tiny_share,
 )
+from mps_agent.model.limits import share as limits_of
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
 from mps_agent.model.status import State
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
@@ -34,15 +38,24 @@ def group_on(root: Path, minor: int) -> str:
 
 
 def admit(
-    paths: GroupPaths, request: LimitRequest, env: Mapping[str, str], warn: Callable[[str], None]
+    paths: GroupPaths,
+    request: LimitRequest,
+    env: Mapping[str, str],
+    warn: Callable[[str], None],
+    part: Fraction | None = None,
 ) -> ContainerEdits:
     """Return the edits for a client with this share, or refuse with the reason.
 
     `env` is the caller's environment. The client gets no more than a share that is in it.
+    A `part` of the GPU gives the limits that the request leaves out.
     """
     status = read_status(paths)
     total = status.gpu.memory_mib
     asked = request.on(total) if total else Limits(None, request.thread_percentage)
+    if part and total:
+        rule = ThreadRule(least=least_threads(status.gpu.sms))
+        asked = asked.filled_from(limits_of(part.numerator, part.denominator, total, rule))
+    refuse_tiny_share(asked.memory_mib, "the share", "Ask for more.")
     held = _held_share(paths, env)
     if not held.covers(asked.filled_from(held)):
         raise AgentError(
@@ -51,7 +64,7 @@ def admit(
         )
     share = asked.filled_from(lowest([held, status.limits, status.wanted_limits]))
     why = gate_blocker(paths.pipe, share, for_tenant=False) if status.gpu.uuid else status.reason
-    if not why and request.memory and not total:
+    if not why and (request.memory or part) and not total:
         why = "the size of its GPU is unknown"
     if why:
         raise AgentError(

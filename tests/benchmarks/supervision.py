@@ -64,6 +64,19 @@ def bench_wedge():
             return elapsed() / 1000
 
     yield Figure("Wedged idle server replaced", medians(3, cured)[0], "s", at_most=5)
+
+    def reported():
+        with closing(Rig(SIMULATED)) as rig:
+            rig.run(*LIMITS)
+            rig.client()
+            client = rig.client("--wedge")
+            rig.wait(until=lambda status: len(status["clients"]) == 2, pause=0.001)
+            client.stop(SIGKILL)
+            elapsed = stopwatch()
+            rig.wait(until=lambda status: status["reason_code"] == "ServerWedged", timeout=60)
+            return elapsed() / 1000
+
+    yield Figure("Wedged busy server reported", medians(3, reported)[0], "s", at_most=30)
     with closing(Rig(SIMULATED)) as rig:
         rig.run(*LIMITS)
         rig.heartbeats(15)

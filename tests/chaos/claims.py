@@ -31,6 +31,10 @@ def churn(node, claims, seed=1):
         kills[victim] += 1
         for pod in pods:
             eventually(lambda pod=pod: _phase(node, pod) in ("Succeeded", "Failed"), None, 300, 0.3)
+            if "StartError" in str(node.get(pod)["status"]):  # it does not restart
+                require(victim == "daemon", "a container is held only without a daemon")
+                node.delete(pod)
+                continue
             said = node.until_answered(lambda pod=pod: node.logs(pod, "main")).split()
             require(said[:2] == ["0=2000M", "13"], f"a claim gets its share: {said}")
             require(said[2] == "805" or victim == "daemon", f"a claim reaches its daemon: {said}")

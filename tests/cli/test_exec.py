@@ -76,3 +76,14 @@ def test_status_shows_each_clients_use_against_its_own_share(sim):
     sim.cli("limits", "gpu0", "--memory-limit=1G", check=True)
     sim.wait(until=lambda status: status["limits"]["memory_mib"] == 1024)
     assert "1500/2048" in bars()
+
+
+def test_a_part_of_the_gpu_and_one_that_fits_no_context(sim):
+    sim.run()
+    said = sim.cli("exec", "gpu0", "--share=1/4", "--thread-percentage=50", "--print-env").stdout
+    assert {"MEM_LIMIT=0=3840M", "PERCENTAGE=50"} < set(
+        re.findall(r"(?:MEM_LIMIT|PERCENTAGE|DIRECTORY)=.*", said)
+    )
+    for words, cause in (("--share=5/4", "not a part"), ("--memory-limit=4M", "gives 4 MiB")):
+        result = sim.cli("exec", "gpu0", words, "--", "true")
+        assert (result.returncode, cause in result.stderr) == (2, True)

@@ -1,15 +1,17 @@
 """The CSI driver's socket, asked what a real kubelet does not ask."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from signal import SIGKILL
 
 import grpc
 import pytest
 
 from mps_agent.k8s.protos import csi_pb2 as csi
+from mps_agent.sources.kai.names import GPU_STAMP
 from tests.testbed.cluster import free_port
-from tests.testbed.rig import PROGRAM
-from tests.testbed.shared_gpu import Shared
+from tests.testbed.rig import PROGRAM, uuid
+from tests.testbed.shared_gpu import LABEL, Shared
 from tests.testbed.waiting import eventually
 
 
@@ -91,3 +93,39 @@ def test_the_links_of_a_pod_that_went_unseen_are_removed(rig, cluster, group):
     assert [link.name.split("_")[0] for link in (rig.root / ".volumes").iterdir()] == [
         staying["metadata"]["uid"]
     ]
+
+
+def test_the_pods_of_a_dead_group_hold_up_no_other(rig, cluster, group):
+    driver, healthy = Driver(rig, cluster), group.join(1000, 10)
+    down = {"mps-agent.io/group": "down"}
+    waiting = [group.join(1000, 10, labels={LABEL: "down"}, **down) for _ in range(40)]
+    with ThreadPoolExecutor(41) as pool:
+        assert all("has not started yet" in why for why in pool.map(driver.publish, waiting))
+        again = [pool.submit(driver.publish, pod) for pod in waiting]  # these may wait longer
+        eventually(lambda: sum(each.done() for each in again) >= 32)
+        assert driver.publish(healthy) == ""
+        assert not all(each.done() for each in again)
+        driver.process.stop(SIGKILL)
+
+
+def test_a_volume_dangles_without_a_daemon_and_waits_for_its_own_gpu(rig, cluster, group):
+    driver, pod = Driver(rig, cluster), group.join(1000, 10, **{GPU_STAMP: uuid(0)})
+    elsewhere = group.join(9000, 10, **{GPU_STAMP: uuid(1)})
+    assert "Delete the pod" in driver.publish(elsewhere)
+    assert group.violation("wrong_gpu")["pod"] == elsewhere["metadata"]["name"]
+    group.ceiling(1000, 10)
+    gate = rig.cli(
+        "wait",
+        "--timeout=0",
+        env={
+            "CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe(group.name)),
+            "MPS_AGENT_RESERVED_GPU": uuid(1),
+        },
+    )
+    assert (gate.returncode, f"now on {uuid(0)}" in gate.stderr) == (1, True)
+
+    assert driver.publish(pod) == ""
+    group.kill()
+    assert (driver.target(pod) / "control").exists()
+    rig.signal_daemon(SIGKILL, group.name)
+    eventually(lambda: not driver.target(pod).exists())

@@ -11,6 +11,7 @@ from tests.testbed import release
 from tests.testbed.cluster import KAI, Refused, reservation_pod
 from tests.testbed.images import build_release_image
 from tests.testbed.node import RESTRICTED, SHARE, group_of
+from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
@@ -94,7 +95,7 @@ def test_both_kinds_of_tenant_share_a_reservation_of_the_last_release(node, gpu)
     assert node.status(gpu.old)["daemon_pid"] == daemon
     table = node.sh(node.ours("node"), f"mps-agent status {group_of(gpu.old)} || true")
     assert late["metadata"]["name"] in table
-    for pod in (late, gpu.early, gpu.old):
+    for pod in (late, gpu.early):
         node.delete(pod)
 
 
@@ -129,6 +130,10 @@ def test_a_pod_waits_for_its_group_and_says_why(node, gpu):
     node.delete(late)
 
 
+def test_a_container_does_not_start_again_without_a_daemon(node, gpu):
+    assert restart_without_the_agent(node, group_of(gpu.new), gpu.small) == ["0=3072M", "20", "805"]
+
+
 def test_it_holds_across_restarts_of_kubelet_and_node_service(node, gpu):
     before = registrations(node)
     node.box.inside(TESTBED / "kubelet.sh")
@@ -153,6 +158,8 @@ def test_it_holds_across_a_reboot(node, gpu):
 
 def test_neither_a_way_back_to_host_path_nor_an_uninstall_strands_a_pod(node, gpu):
     node.helm("webhook.replicas=1")
+    node.running(on_old := node.place(node.workload(gpu_fraction="0.1", mps="true"), gpu.old))
+    assert gets(node, on_old) == ["0=1536M", "10", "805", "805"]  # it keeps no link to its daemon
     with pytest.raises(Refused, match="violates PodSecurity"):
         node.create(tenant(node, gpu_fraction="0.1"))
     assert "tenants.delivery" in str(node.warnings)

@@ -161,3 +161,14 @@ def test_a_pod_is_outdated_only_by_its_own_pool(with_plugin):
 )
 def test_values_that_cannot_work_are_refused(with_plugin, values, said):
     assert said in with_plugin(check=False, **values)
+
+
+def test_wedge_recovery_and_the_thread_limit_can_be_turned_off_in_every_mode():
+    for settings, is_off in (
+        ((), False),
+        (("wedgeRecovery=false", "tenants.threadLimit=false"), True),
+    ):
+        objects = render(*BOTH[1:], *settings)
+        for component in ("device-plugin", "dra", "webhook"):
+            text = json.dumps(pod_template(objects, component))
+            assert ("NO_WEDGE_RECOVERY" in text, "--no-thread-limit" in text) == (is_off, is_off)

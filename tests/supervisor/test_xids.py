@@ -10,6 +10,7 @@ from mps_agent.nvml.device import Sample
 from mps_agent.rundir import admin
 from mps_agent.supervisor import hardware
 from mps_agent.supervisor.hardware import QUIET_FOR, Hardware, observe, observe_xids
+from tests.testbed.waiting import eventually
 
 ANSWER, SILENCE = Sample(Usage()), Sample(failure="NVML does not answer")
 
@@ -129,6 +130,14 @@ def test_no_xid_is_lost_when_another_gpu_is_stopped(rig):
     report(rig, 48)
     admin.ask(GroupPaths(rig.root, "gpu1"), admin.Stop(), lambda progress: None)
     assert needs_a_reset(rig)
+
+
+def test_an_agent_whose_nvml_hangs_for_long_records_that(rig):
+    rig.run()
+    (rig.nvml / "hang-processes").touch()
+    eventually(lambda: "NvmlFailing" in str(rig.events()), timeout=90)
+    (rig.nvml / "hang-processes").unlink()
+    rig.wait("ready", until=lambda status: status["usage_known"])
 
 
 def test_nvml_that_fails_for_long_is_an_event():

@@ -82,7 +82,8 @@ def reservation_pod(group, name=None, node="node1"):
         "name": "resource-reservation",
         "image": "localhost/pause:test",
         "env": env,
-        "resources": {"limits": {"nvidia.com/gpu": "1", "memory": "100Mi"}},
+        "resources": {"limits": {"nvidia.com/gpu": "1"}},
+        "securityContext": {"runAsNonRoot": True, "runAsUser": 10000},
     }
     return {
         "apiVersion": "v1",
@@ -95,7 +96,6 @@ def reservation_pod(group, name=None, node="node1"):
         "spec": {
             "nodeName": node,
             "serviceAccountName": KAI,
-            "securityContext": {"runAsNonRoot": True, "runAsUser": 10000},
             "containers": [container],
         },
     }
@@ -118,6 +118,11 @@ def tenant_pod(namespace="default", spec=None, labels=None, **annotations):
             **(spec or {}),
         },
     }
+
+
+def as_kai_admits(pod):
+    pod["spec"]["runtimeClassName"] = "nvidia"
+    return pod
 
 
 class Refused(Exception):
@@ -190,6 +195,21 @@ class Kube:
     def bind(self, pod, node="node1"):
         binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}}
         self.call("POST", f"{self.path(pod)}/binding", binding)
+
+    def label_and_bind(self, pod, group, node="node1"):
+        """The binder's last steps. After a refused label, it posts an Event and claims success."""
+        try:
+            self.patch(pod, labels={"runai-gpu-group": group})
+        except Refused as refusal:
+            meta = self.get(pod)["metadata"]
+            about = {"kind": "Pod"} | {key: meta[key] for key in ("namespace", "name", "uid")}
+            event = {"metadata": {"generateName": "binder-"}, "involvedObject": about}
+            event |= {"type": "Warning", "reason": "BindingError", "message": str(refusal)}
+            self.call("POST", f"/api/v1/namespaces/{meta['namespace']}/events", event)
+            bound = {"conditions": [{"type": "PodBound", "status": "True"}]}
+            self.call("PATCH", f"{self.path(pod)}/status", {"status": bound})
+            raise
+        self.bind(pod, node)
 
     def events(self, pod, reason):
         meta = pod["metadata"]

@@ -1,9 +1,13 @@
 """Claims and their pods, and the kubelet's and scheduler's side of DRA for a loopback cluster."""
 
 import contextlib
+import json
+import os
+from pathlib import Path
 from uuid import uuid4
 
 import grpc
+import yaml
 
 from mps_agent.k8s.protos import dra_pb2 as dra
 from mps_agent.k8s.protos.registration_pb2 import RegistrationStatus
@@ -15,6 +19,10 @@ API = "/apis/resource.k8s.io/v1"
 GATE = "DRAConsumableCapacity=true"
 DRIVER = "mps-agent.io"
 CHART_SETTINGS = "kai.enabled=false", "dra.enabled=true"
+CLAIMS = {
+    claim["metadata"]["name"]: claim
+    for claim in yaml.safe_load_all(Path(__file__).with_name("claims.yaml").read_text())
+}
 
 
 def claim_spec(*wishes):
@@ -58,8 +66,9 @@ def grant_driver(cluster):
 class DraNode(contextlib.ExitStack):
     """A node of its own with `mps-agent dra` on it, under the chart's permissions."""
 
-    def __init__(self, rig, cluster, *words, port=None, register=True, program=PROGRAM):
+    def __init__(self, rig, cluster, *words, port=None, register=True, program=PROGRAM, prefix=()):
         super().__init__()
+        self._prefix = prefix
         self.rig, self.cluster, self.name = rig, cluster, f"node-{uuid4().hex[:8]}"
         self.specs, self._kubelet = rig.dir / "cdi", rig.dir / "kubelet"
         (self._kubelet / "plugins_registry").mkdir(parents=True)
@@ -79,7 +88,12 @@ class DraNode(contextlib.ExitStack):
 
     def start(self, register=True, program=PROGRAM):
         self.agent = self.rig.start(
-            "dra", "--hold-down=0.2", *self._words, env=self._env, program=program
+            "dra",
+            "--hold-down=0.2",
+            *self._words,
+            env=self._env,
+            program=program,
+            prefix=self._prefix,
         )
         if register:
             self.register()
@@ -99,31 +113,54 @@ class DraNode(contextlib.ExitStack):
         wanted = [uuid(index) for index in indexes]
         eventually(lambda: offered(self.cluster, self.name) == wanted, lambda: self.agent.output)
 
-    def allocate(self, *shares, pods=1):
+    def allocate(self, *shares, pods=1, config=(), **container):
         """As the scheduler would. Each share is a GPU's index and its consumed capacity."""
         claim = make_claim(self.cluster, "default", *({} for _ in shares))
-        results = []
-        for number, (index, capacity) in enumerate(shares):
-            device = self.rig.status(f"gpu{index}")["gpu"]["uuid"].lower()
-            where = {"driver": DRIVER, "pool": f"{self.name}/{device}", "device": device}
-            used = {"shareID": str(uuid4()), "consumedCapacity": capacity} if capacity else {}
-            results.append({"request": f"r{number}", **where, **used})
-        name = claim["metadata"]["name"]
-        made = [self._pod(name) for _ in range(pods)]
-        users = [
-            {"resource": "pods", **{k: p["metadata"][k] for k in ("name", "uid")}} for p in made
-        ]
-        status = {"allocation": {"devices": {"results": results}}, "reservedFor": users}
-        path = f"{API}/namespaces/default/resourceclaims/{name}/status"
-        self.cluster.call("PATCH", path, {"status": status})
+        made = [self.pod(claim, **container) for _ in range(pods)]
+        self.reserve(claim, made, {f"r{n}": each for n, each in enumerate(shares)}, config)
         for pod in made:
             self.cluster.bind(pod, self.name)
         return claim, made
 
-    def _pod(self, claim):
+    def reserve(self, claim, pods, shares, config=()):
+        """Allocate a claim to pods, with `shares` by request. Without pods, deallocate it."""
+        results = []
+        for request, (index, capacity) in shares.items():
+            device = uuid(index).lower()
+            if self.rig.simulated:
+                device = self.rig.status(f"gpu{index}")["gpu"]["uuid"].lower()
+            where = {"driver": DRIVER, "pool": f"{self.name}/{device}", "device": device}
+            used = {"shareID": str(uuid4()), "consumedCapacity": capacity} if capacity else {}
+            results.append({"request": request, **where, **used})
+        users = [
+            {"resource": "pods", **{k: p["metadata"][k] for k in ("name", "uid")}} for p in pods
+        ]
+        allocation = {"devices": {"results": results, "config": config}} if pods else None
+        path = f"{API}/namespaces/default/resourceclaims/{claim['metadata']['name']}/status"
+        self.cluster.call(
+            "PATCH", path, {"status": {"allocation": allocation, "reservedFor": users}}
+        )
+
+    def pod(self, claim, **container):
+        """An unbound pod of the claim, with these fields in its container."""
         pod = {"metadata": {"generateName": "tenant-", "namespace": "default"}}
-        pod["spec"] = {"containers": [{"name": "main", "image": "workload"}]}
-        return self.cluster.create(with_claim(pod, resourceClaimName=claim))
+        pod["spec"] = {"containers": [{"name": "main", "image": "workload", **container}]}
+        pod["spec"]["volumes"] = [{"name": "own", "emptyDir": {}}]
+        return self.cluster.create(with_claim(pod, resourceClaimName=claim["metadata"]["name"]))
+
+    def set_running(self, pod):
+        """As the kubelet would, with a new container."""
+        container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}
+        container |= {"image": "x", "imageID": "x", "state": {"running": {}}}
+        status = {"phase": "Running", "containerStatuses": [container]}
+        return self.cluster.call("PATCH", f"{self.cluster.path(pod)}/status", {"status": status})
+
+    def edits(self, claim):
+        """The edits of the claim's first device, or None without a spec."""
+        for path in self.specs.glob(f"*{claim['metadata']['uid']}.json"):
+            with contextlib.suppress(FileNotFoundError):
+                return json.loads(path.read_text())["devices"][0]["containerEdits"]
+        return None
 
     def prepare(self, claim):
         return self._call("Prepare", claim, dra.NodePrepareResourcesResponse)

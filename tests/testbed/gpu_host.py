@@ -1,5 +1,6 @@
 """A host with two GPUs in the sandbox, with stand-in device files, for Docker and Slurm."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,12 @@ class GpuHost:
         return eventually(condition, story, 60, 0.2)
 
     def start_docker(self):
-        """Start Docker, with an image `cuda` that has a shell, `cuinit` and the real libcuda."""
+        """Start Docker, with `rootfs` as the image `cuda`."""
+        self.box.inside(TESTBED / "docker.sh", self.rootfs)
+
+    @functools.cached_property
+    def rootfs(self):
+        """A directory with a shell, `cuinit` and the real libcuda."""
         image = self.box.work / "image"
         (image / "bin").mkdir(parents=True)
         programs = [parts.cuinit(), *map(shutil.which, ("sh", "env", "sleep"))]
@@ -55,7 +61,7 @@ class GpuHost:
             (copy := image / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
         shutil.copy(library, image / "lib")
-        self.box.inside(TESTBED / "docker.sh", image)
+        return image
 
     def start_slurm(self):
         self.box.inside(TESTBED / "slurm.sh", parts.REPO / "examples/slurm-task-prolog")

@@ -14,7 +14,15 @@ from pathlib import Path
 from uuid import uuid4
 
 from tests.testbed import parts
-from tests.testbed.cluster import KAI, Kube, Refused, kai_objects, reservation_pod, tenant_pod
+from tests.testbed.cluster import (
+    KAI,
+    Kube,
+    Refused,
+    as_kai_admits,
+    kai_objects,
+    reservation_pod,
+    tenant_pod,
+)
 from tests.testbed.images import IMAGE, build_image
 from tests.testbed.rig import MPS_AGENT, STAND_IN_SERVER, uuid
 from tests.testbed.sandbox import TESTBED, Sandbox
@@ -199,10 +207,16 @@ class Node(Kube):
 
     def place(self, pod, reservation):
         """Create the pod, and make the binder's other steps."""
-        self.create(pod)
-        self.patch(pod, labels={"runai-gpu-group": group_of(reservation)})
-        self.bind(pod)
+        self.create(as_kai_admits(pod))
+        self.label_and_bind(pod, group_of(reservation))
         return pod
+
+    def place_first(self, pod):
+        """Create the pod and then its reservation, as KAI does on a free GPU. Return the latter."""
+        self.create(as_kai_admits(pod))
+        reservation = self.reserve()
+        self.label_and_bind(pod, group_of(reservation))
+        return reservation
 
     def until(self, pod, condition):
         def story():

@@ -54,6 +54,12 @@ def containerd():
     return path
 
 
+def apptainer():
+    path = PARTS / "apptainer/bin/apptainer"
+    need(path.exists(), "Apptainer: install micromamba, run scripts/fetch-parts")
+    return path
+
+
 def kubernetes():
     path = PARTS / "kubernetes/bin"
     need(

@@ -141,6 +141,12 @@ class Rig:
             ["mount", "-t", "tmpfs", "-o", f"{options},mode=755", "x", self.root], check=True
         )
 
+    def with_node_shm(self):
+        """A command prefix that mounts the root's `.shm` at /dev/shm, as the chart does."""
+        parts.need_root()
+        (shm := self.root / ".shm").mkdir(parents=True)
+        return "unshare", "--mount", "sh", "-c", f'mount --bind {shm} /dev/shm && exec "$@"', "-"
+
     def gpu_processes(self, *lines):
         self._put("processes", lines)
 

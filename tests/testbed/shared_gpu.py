@@ -34,7 +34,7 @@ class Shared:
         self.agent = cluster.reserve(rig, self.pod, *words, token=token, **options)
         self.wait(lambda status: status["tenants_known"] and status["state"] == "ready")
 
-    def join(self, memory=None, threads=None, node="node1", spec=None, **annotations):
+    def join(self, memory=None, threads=None, node="node1", spec=None, labels=None, **annotations):
         """A running pod. With `memory`, an MPS pod with that share.
 
         Its request is the smallest that covers both numbers, and its stamps narrow that to them.
@@ -50,7 +50,7 @@ class Shared:
             honest = {f"mps-agent.io/{key}": str(text) for key, text in stamps.items() if text}
             annotations = honest | {"mps": "true", "gpu_memory": str(request)} | annotations
         annotations = {key: text for key, text in annotations.items() if text is not None}
-        labels = {LABEL: self.name}
+        labels = labels or {LABEL: self.name}
         spec = {"nodeName": node, **(spec or {})}
         pod = self.cluster.create(tenant_pod(spec=spec, labels=labels, **annotations))
         container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}

@@ -28,7 +28,11 @@ def test_a_reservation_in_the_pool_becomes_ours(api):
         300,
     )
     assert spec["containers"][0]["command"] == ["mps-agent", "reserve"]
-    assert spec["containers"][0]["resources"]["requests"]["memory"] == "100Mi"
+    assert spec["containers"][0]["resources"]["requests"] == {
+        "cpu": "0",
+        "memory": "0",
+        "nvidia.com/gpu": "1",
+    }
     assert (spec["securityContext"]["runAsUser"], api.warnings) == (0, [])
     assert "hostPID" not in api.create(reservation_pod("g", node="node2"))["spec"]
 
@@ -84,9 +88,9 @@ def test_a_namespace_can_require_mps(api):
     api.namespace("strict", **{"mps-agent.io/mps": "required"})
     api.account("strict")
     eventually(
-        lambda: "initContainers" in dry_run(api, tenant_pod("strict", gpu_memory="9"))["spec"]
+        lambda: "initContainers" in dry_run(api, tenant_pod("strict", gpu_memory="900"))["spec"]
     )
-    pod = api.create(tenant_pod("strict", gpu_memory="9", mps="false"))
+    pod = api.create(tenant_pod("strict", gpu_memory="900", mps="false"))
     assert (pod["metadata"]["annotations"]["mps"], "requires MPS" in api.warnings[0]) == (
         "true",
         True,
@@ -135,9 +139,9 @@ def test_stamps_come_only_from_the_webhook(api):
 
 def test_a_pod_without_mps_gets_no_stamps_and_a_bound_one_no_group(api):
     labels = {LABEL: reserved(api)}
-    placed = tenant_pod(spec={"nodeName": "node1"}, labels=labels, gpu_memory="9", **FORGED)
+    placed = tenant_pod(spec={"nodeName": "node1"}, labels=labels, gpu_memory="900", **FORGED)
     assert stamps(api.create(placed)) == [None] * 4
-    plain = api.create(tenant_pod(gpu_memory="9"))
+    plain = api.create(tenant_pod(gpu_memory="900"))
     assert "only mps-agent writes" in refusal(api.patch, plain, annotations=FORGED)
     assert stamps(api.patch(plain, labels=labels, annotations=FORGED)) == [None] * 4
     assert api.patch(plain, annotations={"gpu-memory": "8"})  # its request is not our business

@@ -79,7 +79,7 @@ def test_large_pods_are_admitted_and_intricate_ones_refused_unparsed(webhook):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda make: admits(webhook, make(10_000)), HOSTILE.values()))
     text = {"name": "main", "env": [{"name": "JSON", "value": '{"a\\",[' * 300_000}]}
-    assert admits(webhook, tenant_pod(spec={"containers": [text]}, mps="true", gpu_memory="9"))
+    assert admits(webhook, tenant_pod(spec={"containers": [text]}, mps="true", gpu_memory="900"))
     intricate = HOSTILE["containers"](130_000)
     for body in (review(intricate), review(POD, old=intricate)):
         status, text = webhook.request("POST", "/mutate", body)

@@ -102,7 +102,9 @@ def test_what_the_pod_brought_is_replaced_with_a_warning():
     pod, warnings = edited(mps_pod({"containers": [main, nosy]}, **{"mps-agent.io/group": "x"}))
     main, nosy = pod["spec"]["containers"]
     assert ["valueFrom" in v for v in main["env"] if v["name"] == MEMORY] == [True]
-    assert mounts(main) == {"/run/nvidia-mps": "mps-agent", "/tmp/nvidia-mps": "mps-agent"}
+    ours = "/run/nvidia-mps", "/tmp/nvidia-mps", "/run/mps-agent-gate"
+    assert mounts(main) == dict.fromkeys(ours, "mps-agent")
+    assert pod["metadata"]["annotations"]["mps-agent.io/replaced"] == MEMORY
     assert (mounts(nosy), {"name": "KEEP"} in main["env"]) == ({}, True)
     assert ("mps-agent.io/group" in pod["metadata"]["annotations"], len(warnings)) == (False, 4)
 
@@ -159,6 +161,35 @@ def test_a_share_below_one_mib_is_refused_since_0m_is_no_limit():
         edited(edited(mps_pod(gpu_fraction="1e-9"))[0], stamp.stamp, "g", T4)
 
 
+def test_a_share_that_fits_no_context_is_refused_as_soon_as_its_size_is_known():
+    with pytest.raises(UsageError, match='counts MiB, so 4 GiB is "4096"'):
+        edited(tenant_pod(mps="true", gpu_memory="4"))
+    pod, _ = edited(mps_pod(gpu_fraction="0.005"))
+    with pytest.raises(UsageError, match="gpu-fraction gives 76 MiB"):
+        edited(pod, stamp.stamp, "g", T4)
+
+
+@pytest.mark.parametrize("restated", ["before the label", "after it", "never"])
+def test_a_fraction_gives_one_share_whenever_kai_restates_it(restated):
+    """The GPU has 15360 MiB, of which a headroom leaves 14336."""
+    in_mib = {"nvidia.com/container.main.gpu-memory.request": "7680Mi"}
+    smaller = {"metadata": {"annotations": {"mps-agent.io/gpu-memory-mib": "14336"}}}
+    pod, _ = edited(mps_pod())
+    pod["metadata"]["annotations"] |= in_mib if restated == "before the label" else {}
+    pod, _ = edited(pod, stamp.stamp, "g", msgspec.convert(smaller, Pod))
+    pod["metadata"]["annotations"] |= in_mib if restated == "after it" else {}
+    assert pod["metadata"]["annotations"]["mps-agent.io/pinned-memory"] == "0=7168M"
+    granted = entitlement(msgspec.convert(pod, Pod), "g", 14336)
+    assert granted == Entitlement(True, Limits(7168, 50), 7168)
+
+
+def test_an_owners_own_size_beats_its_fraction_even_with_a_forged_mark():
+    main = {"name": "main", "env": [{"name": "MPS_AGENT_ASKED_BY_FRACTION", "value": "true"}]}
+    size = {"nvidia.com/container.main.gpu-memory.request": "1Gi"}
+    pod, _ = edited(edited(mps_pod({"containers": [main]}, **size))[0], stamp.stamp, "g", T4)
+    assert pod["metadata"]["annotations"]["mps-agent.io/pinned-memory"] == "0=1024M"
+
+
 def test_a_reservation_becomes_an_mps_host():
     pod = reservation_pod("g")
     pod["spec"]["containers"][0] |= {"args": ["x"], "livenessProbe": {"exec": {}}}
@@ -167,7 +198,7 @@ def test_a_reservation_becomes_an_mps_host():
     container = pod["spec"]["containers"][0]
     assert container["resources"] == {
         "limits": {"nvidia.com/gpu": "1", "memory": "2Gi", "cpu": "4"},
-        "requests": {"cpu": "1m", "memory": "10Mi"},
+        "requests": {"cpu": "0", "memory": "0"},
     }
     assert not {"args", "livenessProbe"} & container.keys()
     assert pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
@@ -236,7 +267,7 @@ def test_a_hami_fraction_is_closed_until_the_smallest_gpu_is_known():
         edited(tenant_pod(spec={"nodeName": "node1"}, gpu_fraction="0.5"), hami.inject)
 
 
-@given(CONTAINER, st.sampled_from([{"gpu_memory": "9"}, {"gpu_fraction": ".5"}]), st.data())
+@given(CONTAINER, st.sampled_from([{"gpu_memory": "900"}, {"gpu_fraction": ".5"}]), st.data())
 def test_reservation_and_hami_patches_are_idempotent_on_any_pod(container, share, data):
     spec = {"containers": [container | {"name": "main"}], "volumes": data.draw(NAMED)}
     for function in (hami.inject, reservation.host_mps):

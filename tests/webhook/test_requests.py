@@ -74,7 +74,7 @@ def test_what_cannot_be_limited_does_not_pass_a_required_namespace(api, requirin
     assert "on 2 GPUs" in refusal(api.create, kai_pod("limit-only-two-gpus", requiring))
     for key in ("nvidia.com/container.main.new", "kai.scheduler/container.a.b", "gpu-memory.new"):
         assert "does not know" in refusal(api.create, tenant_pod(requiring, **{key: "1"}))
-        pod = api.create(tenant_pod(requiring, gpu_memory="9", **{key: "1"}))
+        pod = api.create(tenant_pod(requiring, gpu_memory="900", **{key: "1"}))
         assert ("initContainers" in pod["spec"], key in api.warnings[0]) == (True, True)
     mode = {"nvidia.com/container.main.gpu-compute.mode": "sm-sharing"}
     assert "initContainers" not in api.create(tenant_pod(requiring, **mode))["spec"]
@@ -129,7 +129,7 @@ def test_a_near_miss_is_admitted_with_a_warning(api, pod, said):
 
 
 def test_mps_on_a_workload_itself_gets_a_warning(api):
-    template = {"metadata": {"labels": {"a": "b"}, "annotations": {"gpu-memory": "9"}}}
+    template = {"metadata": {"labels": {"a": "b"}, "annotations": {"gpu-memory": "900"}}}
     spec = {
         "selector": {"matchLabels": {"a": "b"}},
         "template": template | {"spec": tenant_pod()["spec"]},

@@ -63,7 +63,7 @@ labels:
 
 {{/* CEL: the annotations that only the webhook writes. Its own list is in k8s/names.py. */}}
 {{- define "mps-agent.stamps" -}}
-["mps-agent.io/group", "mps-agent.io/pinned-memory", "mps-agent.io/thread-percentage", "mps-agent.io/hami-memory"]
+["mps-agent.io/group", "mps-agent.io/pinned-memory", "mps-agent.io/thread-percentage", "mps-agent.io/gpu-uuid", "mps-agent.io/hami-memory"]
 {{- end }}
 
 {{/* CEL: whether a pod has a group label that another lacks. Takes (list $ POD OTHER). */}}

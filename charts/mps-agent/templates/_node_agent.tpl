@@ -24,7 +24,8 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $nodeSelector := merge (dict) $own.nodeSelector $.Values.nodeSelector -}}
 {{- if $own.yieldToDriverUpgrades }}{{ $_ = set $nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
 {{- $args := .args -}}
-{{- if $.Values.tenants.sharedShm }}{{ $args = append $args "--shared-shm" }}{{ end -}}
+{{- with $.Values.tenants.sharedShm }}{{ $args = append $args (eq (toString .) "auto" | ternary "--shared-shm-if-needed" "--shared-shm") }}{{ end -}}
+{{- if not $.Values.tenants.threadLimit }}{{ $args = append $args "--no-thread-limit" }}{{ end -}}
 {{- if $.Values.selinux.enabled }}{{ $args = append $args (printf "--selinux-label=%s" $.Values.selinux.label) }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet

@@ -24,6 +24,9 @@ subjects: {{ toJson . }}
 cluster:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
+  # To see whether KAI's settings let a pod share a GPU.
+  - {apiGroups: [kai.scheduler], resources: [configs], verbs: [list]}
+  - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list]}
 # To ask the node services, and to see which agents are outdated.
 nodes:
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}

@@ -21,7 +21,7 @@ spec:
   selectors:
     - cel: {expression: device.driver == "mps-agent.io"}
 ---
-# A request for several shares of such devices can crash the scheduler of Kubernetes 1.34.
+# The driver refuses the same claims, but only when their pod starts.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -34,16 +34,36 @@ spec:
       # The API server converts the older versions.
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims, resourceclaimtemplates], operations: [CREATE]}
   variables:
-    - name: requests
+    - name: devices
       expression: >-
-        (request.kind.kind == "ResourceClaim" ? dyn(object).spec : dyn(object).spec.spec).?devices.?requests.orValue([])
+        (request.kind.kind == "ResourceClaim" ? dyn(object).spec : dyn(object).spec.spec).?devices.orValue({})
+    # For each request, what it asks for: one thing, or the choices of a firstAvailable.
+    - name: choices
+      expression: >-
+        variables.devices.?requests.orValue([]).map(each, has(each.exactly) ? [each.exactly] : each.?firstAvailable.orValue([]))
+    - name: ours
+      expression: variables.choices.map(each, each.filter(r, r.deviceClassName == "mps-agent.io"))
   validations:
-    - expression: >-
-        variables.requests.all(each, (has(each.exactly) ? [each.exactly] : each.?firstAvailable.orValue([])).all(r,
-        r.deviceClassName != "mps-agent.io" || r.?count.orValue(1) == 1 && r.?allocationMode.orValue("") != "All"))
+    # A request for several shares of such devices can crash the scheduler of Kubernetes 1.34.
+    - expression: variables.ours.all(each, each.all(r, r.?count.orValue(1) == 1 && r.?allocationMode.orValue("") != "All"))
       message: >-
         a request of the class mps-agent.io is for one device, since MPS serves a process from one GPU.
         Remove count and allocationMode, and give each container a request of its own.
+    - expression: >-
+        variables.ours.all(each, each.all(r,
+        !quantity(string(r.?capacity.?requests.?memory.orValue("100Mi"))).isLessThan(quantity("100Mi"))))
+      message: >-
+        a request of the class mps-agent.io has less memory than the 100Mi that a CUDA context can take.
+        Give memory a unit, as in "4000Mi": a bare number counts bytes.
+    # Another driver's config must apply to a request or a choice of another class.
+    - expression: >-
+        variables.ours.all(each, size(each) == 0) || variables.devices.?config.orValue([]).all(config,
+        config.?opaque.?driver.orValue("") != "mps-agent.io" && variables.devices.requests.exists(each,
+        (has(each.exactly) ? [each.exactly] : each.firstAvailable).exists(r, r.deviceClassName != "mps-agent.io" &&
+        config.?requests.orValue([each.name]).exists(name, name == each.name || name == string(each.name) + "/" + string(r.?name.orValue(""))))))
+      message: >-
+        mps-agent does not read a claim's config, so it would not set the share.
+        Remove it, and ask with capacity.requests, as in {memory: 3Gi}.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

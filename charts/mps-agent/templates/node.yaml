@@ -6,7 +6,7 @@ kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
   {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list"))) }}
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list") "events" (list "create"))) }}
 ---
 apiVersion: v1
 kind: Service

@@ -34,6 +34,11 @@ spec:
         variables.annotations[?"mps"].orValue("") != "true" ||
         variables.scheduler.contains("kai") || variables.scheduler.contains("runai")
       message: 'only KAI gives a pod with mps: "true" its GPU, so this one will not start. Set schedulerName: kai-scheduler.'
+    # The webhook refuses such a pod, but a workload's owner would not hear of it.
+    - expression: >-
+        request.kind.kind == "Pod" || variables.annotations[?"mps"].orValue("") != "true" ||
+        "gpu-memory.limit" in variables.annotations || !variables.annotations[?"gpu-memory"].orValue("").matches("^[0-9]{1,2}$")
+      message: 'gpu-memory counts MiB, and a CUDA context alone can take 100, so these pods will be refused. 4 GiB is "4096".'
     {{- range $kind := list "annotation" "label" }}
     - expression: >-
         variables.decided || !variables.{{ $kind }}s.exists(k, k.lowerAscii() in ["mps", "mps-agent.io/mps"] &&

@@ -24,13 +24,15 @@ from mps_agent.k8s.kubelet import (
 )
 from mps_agent.k8s.protos import deviceplugin_pb2 as api
 from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import Limits
+from mps_agent.model.limits import Limits, refuse_tiny_share
+from mps_agent.model.text import count
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import log
 from mps_agent.service.tasks import Tasks
 from mps_agent.sources.deviceplugin.kubelet_tenants import KubeletTenants
 from mps_agent.sources.deviceplugin.units import ResourceLayout, grant, preferred
 from mps_agent.supervisor.desired import Desired
+from mps_agent.tenancy.conflicts import own_pipe
 from mps_agent.tenancy.node_agent import NodeAgent
 
 GATE_WAIT = 20.0  # the kubelet gives up after 30 s
@@ -64,9 +66,13 @@ class Allocator:
                 response.devices.add(ID=id, health=state, topology=topology)
         return response
 
-    def prefer(self, request: api.ContainerPreferredAllocationRequest) -> list[str]:
+    async def prefer(
+        self, resource: str, request: api.ContainerPreferredAllocationRequest
+    ) -> list[str]:
         available, required = request.available_deviceIDs, request.must_include_deviceIDs
-        return preferred(available, required, request.allocation_size, self._layout.spread)
+        size = request.allocation_size
+        later = [] if required else await self._tenants.sizes_after_init(resource, size)
+        return preferred(available, required, size, self._layout.spread, later)
 
     def allocate(self, ids: Collection[str]) -> api.ContainerAllocateResponse:
         try:
@@ -79,8 +85,15 @@ class Allocator:
     async def admit(self, ids: Collection[str]) -> None:
         """Be the gate: wait until a container with these units would get its share, or refuse."""
         desired, share = self._grant(ids)
+        refuse_tiny_share(
+            share.memory_mib, f"a share of {count(len(ids), 'unit')}", "Ask for more units."
+        )
         self._tenants.expect(ids)
         await self._tenants.refresh()
+        all_ids, containers = self._tenants.holder_of(ids)
+        self._grant(all_ids)  # the kubelet asks about each of the container's resources alone
+        if problem := next(filter(None, map(own_pipe, containers)), None):
+            raise problem
         await self._agent.gate(desired, share, GATE_WAIT)
 
     def _grant(self, ids: Collection[str]) -> tuple[Desired, Limits]:
@@ -163,7 +176,9 @@ class Endpoint:
     ) -> api.PreferredAllocationResponse:
         response = api.PreferredAllocationResponse()
         for each in request.container_requests:
-            response.container_responses.add(deviceIDs=self._allocator.prefer(each))
+            response.container_responses.add(
+                deviceIDs=await self._allocator.prefer(self._resource, each)
+            )
         return response
 
     async def _allocate(self, request: api.AllocateRequest, _: Context) -> api.AllocateResponse:

@@ -1,24 +1,28 @@
 """The kubelet lists tenants by name, and the API server adds their UIDs."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.k8s.kubelet import Kubelet
 from mps_agent.k8s.pod import Container, Metadata, Pod
+from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.k8s.watch import TRUST_FOR, PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import Limits
+from mps_agent.model.status import ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
-from mps_agent.sources.deviceplugin.units import share_of
-from mps_agent.supervisor.desired import Desired, Tenant
-from mps_agent.tenancy.source import SET_SHARED_SHM, as_tenant
+from mps_agent.sources.deviceplugin.units import by_home, grant, home, is_unit, share_of
+from mps_agent.supervisor.desired import Desired, Tenancy
+from mps_agent.tenancy.conflicts import has_own_shm, overrides, own_pipe
+from mps_agent.tenancy.node_agent import NodeAgent
+from mps_agent.tenancy.source import SET_SHARED_SHM, Findings, as_tenant, pod_violation, tenancy_of
 
 POLL_INTERVAL = 2.0
+WATCH_LAG = 0.5  # the kubelet admits no other pod meanwhile
 EXPECT_FOR = 600.0  # the kubelet never lists an init container, nor says when it has ended
 
 
@@ -29,6 +33,7 @@ class ContainerUnits(Struct, frozen=True, order=True):
     pod: str
     container: str
     ids: frozenset[str]
+    homes: frozenset[str]  # the groups and GPUs that the ids name
 
 
 class KubeletTenants:
@@ -36,10 +41,10 @@ class KubeletTenants:
 
     shared_shm_cure = SET_SHARED_SHM
 
-    def __init__(self, kubelet: Kubelet, watch: PodWatch | None, shared_shm: bool) -> None:
+    def __init__(self, kubelet: Kubelet, watch: PodWatch | None, agent: NodeAgent) -> None:
         self._kubelet = kubelet
         self._watch = watch
-        self._shared_shm = shared_shm
+        self._agent = agent
         self.changes = watch.changes if watch else Changes()
         self._holders: list[ContainerUnits] = []
         self._unlisted: dict[frozenset[str], float] = {}  # and until when each counts
@@ -56,12 +61,52 @@ class KubeletTenants:
         recent = clock() - self._listed_at < 2 * POLL_INTERVAL
         return recent and self._watch is not None and self._watch.connected
 
-    def tenants(self, group: Desired) -> Sequence[Tenant]:
-        found = sorted(self._tenants(group), key=lambda pair: pair[0])
-        return [tenant for _, tenant in found]
+    def tenancy(self, group: Desired) -> Tenancy:
+        expected = [share for ids in self._unlisted if (share := share_of(ids, group))]
+        homes = {home(each.desired) for each in self._agent.groups.values()}
+        for_node = self._agent.reports_for_node(group)
+        own = [
+            holder
+            for holder in self._holders
+            if home(group) in holder.homes or (for_node and homes.isdisjoint(holder.homes))
+        ]
+        in_order = sorted(
+            self._with_pods(own), key=lambda each: each[1].metadata.creation_timestamp
+        )
+        findings = (found for each in in_order for found in self._examine(group, *each))
+        return tenancy_of(findings, self.known, expected)
 
-    def expected(self, group: Desired) -> Sequence[Limits]:
-        return [share for ids in self._unlisted if (share := share_of(ids, group))]
+    def holder_of(self, ids: Collection[str]) -> tuple[Collection[str], list[Container]]:
+        """Return all units of the container that has these, and the containers that use them."""
+        listed = (holder for holder in self._holders if holder.ids.issuperset(ids))
+        for holder, pod, container in self._with_pods(listed):
+            return holder.ids, _with_its_init_containers(container, pod)
+        return ids, []
+
+    async def sizes_after_init(self, resource: str, size: int) -> list[int]:
+        """If an init container asks for this many units, return what its pod's others ask for.
+
+        The kubelet does not say whose request it is, so this goes by the pods that it has yet to
+        start. The watch may be a moment behind the kubelet.
+        """
+        if not (watch := self._watch):
+            return []
+
+        def asks(container: Container) -> int:
+            return int(parse_quantity(str(container.resources.limits.get(resource, 0))) or 0)
+
+        def candidates() -> list[Pod]:
+            new = (p for p in watch.pods.values() if p.status.phase == "Pending")
+            new = (p for p in new if not p.status.container_statuses)
+            return [pod for pod in new if size in map(asks, pod.all_containers)]
+
+        await watch.changes.until(candidates, WATCH_LAG if watch.connected else 0)
+        with_init = (p for p in candidates() if size in map(asks, p.spec.init_containers))
+        sizes = ([asks(each) for each in pod.all_containers] for pod in with_init)
+        later = max(sizes, key=max, default=[])
+        if later:
+            later.remove(size)
+        return later
 
     def expect(self, ids: Collection[str]) -> None:
         """Cover the share of a container with these units, which is about to start."""
@@ -77,14 +122,10 @@ class KubeletTenants:
                 return
         self._failure_log.worked()
         self._holders = sorted(
-            ContainerUnits(pod.namespace, pod.name, container.name, ids)
+            ContainerUnits(pod.namespace, pod.name, container.name, ids, frozenset(by_home(ids)))
             for pod in reply.pod_resources
             for container in pod.containers
-            if (
-                ids := frozenset(
-                    id for d in container.devices for id in d.device_ids if "/GPU-" in id
-                )
-            )
+            if (ids := frozenset(i for d in container.devices for i in d.device_ids if is_unit(i)))
         )
         self._listed_at = now = clock()
         listed = {holder.ids for holder in self._holders}
@@ -93,18 +134,37 @@ class KubeletTenants:
         }
         self.changes.announce()
 
-    def _tenants(self, group: Desired) -> Iterator[tuple[str, Tenant]]:
-        """Yield each of the group's tenants, with its time of creation."""
-        pods = {str(pod): pod for pod in self._watch.pods.values()} if self._watch else {}
-        for holder in self._holders:
-            if share := share_of(holder.ids, group):
-                unseen = Pod(Metadata(holder.pod, holder.namespace))
-                pod = pods.get(str(unseen), unseen)
-                named = (each for each in pod.all_containers if each.name == holder.container)
-                container = next(named, Container(holder.container))
-                if not pod.finished:  # kubelets before 1.34 go on listing it
-                    tenant = as_tenant(pod, True, share, container, whole_pod=False)
-                    yield (
-                        pod.metadata.creation_timestamp,
-                        replace(tenant, shares_shm=self._shared_shm),
-                    )
+    def _with_pods(
+        self, holders: Iterable[ContainerUnits]
+    ) -> Iterator[tuple[ContainerUnits, Pod, Container]]:
+        """Yield each holder with its pod and container, as far as the API server has shown them."""
+        seen = self._watch.pods.values() if self._watch else ()
+        pods = {(pod.metadata.namespace, pod.metadata.name): pod for pod in seen}
+        for holder in holders:
+            unseen = Pod(Metadata(holder.pod, holder.namespace))
+            pod = pods.get((holder.namespace, holder.pod), unseen)
+            named = (each for each in pod.all_containers if each.name == holder.container)
+            if not pod.finished:  # kubelets before 1.34 go on listing it
+                yield holder, pod, next(named, Container(holder.container))
+
+    def _examine(
+        self, group: Desired, holder: ContainerUnits, pod: Pod, container: Container
+    ) -> Findings:
+        try:
+            _, share = grant(holder.ids, [group])
+        except AgentError as error:
+            return [pod_violation(ViolationKind.NOT_A_TENANT, pod, error)]
+        offered = self._agent.shares_shm(group.gpu)
+        hides_shm = offered and has_own_shm(container)
+        tenant = as_tenant(pod, True, share, container, whole_pod=False)
+        tenant = replace(tenant, shares_shm=offered and not hides_shm, hides_shm=hides_shm)
+        problems = [*overrides(container, share, group.gpu.uuid)]
+        problems += filter(None, map(own_pipe, _with_its_init_containers(container, pod)[1:]))
+        return [tenant, *(pod_violation(ViolationKind.OVERRIDDEN, pod, each) for each in problems)]
+
+
+def _with_its_init_containers(container: Container, pod: Pod) -> list[Container]:
+    """Add the init containers that have a container's units first, and are never listed."""
+    resources = {name for name in container.resources.limits if "/" in name}
+    others = (each for each in pod.spec.init_containers if each is not container)
+    return [container, *(each for each in others if resources & each.resources.limits.keys())]

@@ -37,7 +37,7 @@ class Plugin:
             raise UsageError(f"there is no {self._kubelet.plugins}", "Check --kubelet-dir.")
         api = _api_if_possible(self._settings)
         watch = node_pods(api) if api else None
-        tenants = KubeletTenants(self._kubelet, watch, self._settings.shared_shm)
+        tenants = KubeletTenants(self._kubelet, watch, self._agent)
         allocator = Allocator(self._layout, self._agent, tenants)
         self._agent.tasks.every("listing the kubelet's pods", POLL_INTERVAL, tenants.refresh)
         self._agent.serve(api, watch, tenants, lambda group: self._offer(group, allocator))

@@ -86,6 +86,11 @@ def home(group: Desired) -> str:
     return f"{group.name}/{group.gpu.uuid}"
 
 
+def is_unit(id: str) -> bool:
+    """Say whether a device id is one of ours, of this or any earlier layout."""
+    return id.count("/") == 2 and bool(_UNIT.fullmatch(id.rpartition("/")[2]))
+
+
 def by_home(ids: Iterable[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for id in sorted(set(ids), key=lambda id: (len(id), id)):
@@ -105,7 +110,9 @@ def share_of(ids: Collection[str], group: Desired) -> Limits | None:
     slices, chunk = size
     total = group.gpu.memory_mib
     part, whole = (len(units), int(slices)) if slices else (len(units) * int(chunk), total)
-    return group.share_of(part, whole) if part <= whole else None
+    # A headroom may have been set since the chunks were given out.
+    fits = part <= (whole if slices else group.gpu.whole_mib)
+    return group.share_of(min(part, whole), whole) if fits else None
 
 
 def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Limits]:
@@ -118,7 +125,8 @@ def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Lim
         raise AgentError(
             f"the container's {len(ids)} units span {count(len(homes), 'GPU')} ({parts}), and MPS "
             "serves a process from one",
-            "No GPU here had that many free. Ask for fewer, or delete the pod when one has.",
+            "Ask for one resource, and for as many units in an init container as in the largest "
+            "container. If the pod does, no GPU had that many free: delete it when one has.",
         )
     raise AgentError(
         f"the container's units are on {listing(homes) or 'no GPU'}, which this node no longer "
@@ -128,14 +136,24 @@ def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Lim
 
 
 def preferred(
-    available: Collection[str], required: Sequence[str], size: int, spread: bool = False
+    available: Collection[str],
+    required: Sequence[str],
+    size: int,
+    spread: bool = False,
+    later: Sequence[int] = (),
 ) -> list[str]:
-    """Choose the GPU with the least room that is enough, or with `spread` the one with the most."""
+    """Choose the GPU with the least room that is enough, or with `spread` the one with the most.
+
+    The kubelet hands an init container's units on to the pod's next containers. So its GPU should
+    have room for them too, and `later` has their sizes.
+    """
     free = by_home(set(available) - set(required))
     needed = max(0, size - len(required))
     tied_to = by_home(required)
     gaps = sorted(free.items(), key=lambda gap: (gap[0] not in tied_to, len(gap[1])))
     fitting = [ids for at, ids in gaps if len(ids) >= needed and (at in tied_to or not tied_to)]
+    for room in (max(later, default=0), sum(later)):
+        fitting = [ids for ids in fitting if len(ids) >= room] or fitting
     # A request that fits nowhere will be held, so let it take the smallest gaps.
     leftovers = [id for _, ids in gaps for id in ids]
     candidates = (max if spread else min)(fitting, key=len, default=leftovers)

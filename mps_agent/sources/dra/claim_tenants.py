@@ -6,7 +6,7 @@ They follow from the API server alone, so a driver that restarts has nothing of 
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -17,31 +17,52 @@ from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
+from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
-from mps_agent.sources.dra.claims import Claim, claim_names, device_name, holders, share_of
-from mps_agent.supervisor.desired import Desired, Tenant
-from mps_agent.tenancy.source import SET_SHARED_SHM, TenantCache, as_tenant
+from mps_agent.sources.dra.claims import (
+    Claim,
+    claim_count,
+    claim_names,
+    device_name,
+    holders,
+    missing_device,
+    refuse_unfit_pod,
+    share_of,
+)
+from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
+from mps_agent.tenancy.conflicts import replaced_by_ours
+from mps_agent.tenancy.node_agent import NodeAgent
+from mps_agent.tenancy.source import (
+    SET_SHARED_SHM,
+    Findings,
+    TenantCache,
+    as_tenant,
+    pod_violation,
+    tenancy_of,
+)
 
 API = "/apis/resource.k8s.io/v1"
 EXPECT_FOR = 60.0  # a prepared claim whose pod the watch has yet to show
 
 
 class ClaimTenants:
-    """This `TenantSource` reads each pod's claims once: an allocation cannot change under a pod."""
+    """This `TenantSource` reads a pod's claim until it is allocated, which then cannot change."""
 
     shared_shm_cure = SET_SHARED_SHM
 
-    def __init__(self, api: Api, watch: PodWatch, shared_shm: bool) -> None:
+    def __init__(self, api: Api, watch: PodWatch, agent: NodeAgent) -> None:
         self._api = api
         self._watch = watch
-        self._shared_shm = shared_shm
+        self._agent = agent
         self.changes = Changes()
         self._claims: dict[str, dict[str, Claim]] = {}  # by the pod's UID, and by its own names
+        self._incomplete: dict[str, Pod] = {}  # as each was when one of its claims was not ready
         self._expected: dict[str, tuple[Claim, float]] = {}  # by UID, with when that ends
-        self._cache = TenantCache(self._tenants)
+        self._cache = TenantCache(self._examine)
         self._users: dict[str, set[str]] = defaultdict(set)  # the pods' UIDs, by device
         self._has_read_all = False
+        self.stuck: dict[str, AgentError] = {}  # why a claim can get no CDI spec, by its UID
 
     @property
     def known(self) -> bool:
@@ -49,28 +70,45 @@ class ClaimTenants:
 
     @property
     def fresh(self) -> bool:
-        return self._watch.connected and all(p.metadata.uid in self._claims for p in self._pods())
+        return self._watch.connected and not any(map(self._is_unread, self._pods()))
 
-    def in_use(self) -> Iterator[tuple[Claim, bool]]:
-        """Yield each claim that a pod here has or is about to have, and whether that pod runs."""
+    def in_use(self) -> Iterator[tuple[Claim, Pod | None]]:
+        """Yield each claim that a pod here has, with that pod, or that one is about to have."""
         for pod in self._pods():
             for claim in self._claims.get(pod.metadata.uid, {}).values():
-                yield claim, pod.status.phase == "Running" and not pod.deleted
+                yield claim, pod
         for claim in self._expected_claims():
-            yield claim, False
+            yield claim, None
 
-    def tenants(self, group: Desired) -> Sequence[Tenant]:
-        pods = map(self._watch.pods.get, self._users[device_name(group.gpu)])
-        return self._cache.tenants(filter(None, pods), group)
+    def claims_of(self, pod: Pod) -> dict[str, Claim]:
+        """Return those of a pod's claims that have been read, by its own names."""
+        return self._claims.get(pod.metadata.uid, {})
 
-    def expected(self, group: Desired) -> Sequence[Limits]:
-        shares = []
+    def tenancy(self, group: Desired) -> Tenancy:
+        pods = self._users_of(device_name(group.gpu))
+        findings = self._cache.findings(pods, group)
+        for pod in pods if self.stuck else ():
+            errors = (self.stuck.get(each.metadata.uid) for each in self.claims_of(pod).values())
+            findings += [pod_violation(ViolationKind.WRONG_GPU, pod, e) for e in errors if e]
+        if self._agent.reports_for_node(group):
+            findings += self._on_missing_gpus()
+        return tenancy_of(findings, self.known, self._expected_shares(group))
+
+    def _users_of(self, device: str) -> list[Pod]:
+        return list(filter(None, map(self._watch.pods.get, self._users[device])))
+
+    def _on_missing_gpus(self) -> Iterator[Violation]:
+        present = {device_name(group.desired.gpu) for group in self._agent.groups.values()}
+        for device in sorted(self._users.keys() - present):
+            for pod in self._users_of(device):
+                yield pod_violation(ViolationKind.NOT_A_TENANT, pod, missing_device(device))
+
+    def _expected_shares(self, group: Desired) -> Iterator[Limits]:
         for claim in self._expected_claims():
             for result in claim.results.values():
                 with contextlib.suppress(AgentError):
                     if result.device == device_name(group.gpu):
-                        shares.append(share_of(result, group))
-        return shares
+                        yield share_of(result, group)
 
     def expect(self, claim: Claim) -> None:
         """Cover a claim that is being prepared, until its pod has been seen."""
@@ -85,10 +123,11 @@ class ClaimTenants:
         failure_log = FailureLog(log, "reading the pods' claims")
         while True:
             pods = self._pods()
-            if unread := [pod for pod in pods if pod.metadata.uid not in self._claims]:
+            if unread := list(filter(self._is_unread, pods)):
                 await persist(lambda: asyncio.gather(*map(self.read, unread)), failure_log)
                 continue
             self._claims = {pod.metadata.uid: self._claims[pod.metadata.uid] for pod in pods}
+            self._incomplete = {u: p for u, p in self._incomplete.items() if u in self._claims}
             for users in self._users.values():
                 users.intersection_update(self._claims)
             self._has_read_all |= self._watch.known
@@ -96,17 +135,32 @@ class ClaimTenants:
             await self._watch.changes.next()
 
     async def read(self, pod: Pod, known: Claim | None = None) -> dict[str, Claim]:
-        """Return a pod's claims by its own names, also those of other drivers."""
-        if (claims := self._claims.get(pod.metadata.uid)) is None:
-            claims = {}
-            for own_name, name in claim_names(pod).items():
+        """Return a pod's allocated claims by its own names, also those of other drivers."""
+        uid = pod.metadata.uid
+        found = {}
+        for own_name, name in claim_names(pod).items():
+            if own_name not in self.claims_of(pod):
                 is_known = known and known.metadata.name == name
-                if claim := known if is_known else await self.get(pod.metadata.namespace, name):
-                    claims[own_name] = claim
-            self._claims[pod.metadata.uid] = claims
+                claim = known if is_known else await self.get(pod.metadata.namespace, name)
+                if claim and claim.is_for(pod):
+                    found[own_name] = claim
+        claims = self._claims[uid] = self.claims_of(pod) | found
+        self._incomplete.pop(uid, None)
+        if len(claims) < claim_count(pod):
+            self._incomplete[uid] = pod
+        if found:
+            self._cache.forget(uid)
             for _, _, result in holders(pod, claims):
-                self._users[result.device].add(pod.metadata.uid)
+                self._users[result.device].add(uid)
         return claims
+
+    def _is_unread(self, pod: Pod) -> bool:
+        """Say whether a pod is new, or has changed since one of its claims was found unallocated.
+
+        No polling is needed, since a pod cannot start without a change or a call to prepare it.
+        """
+        uid = pod.metadata.uid
+        return uid not in self._claims or self._incomplete.get(uid, pod) is not pod
 
     async def get(self, namespace: str, name: str) -> Claim | None:
         path = f"{API}/namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(name, safe='')}"
@@ -118,7 +172,7 @@ class ClaimTenants:
             raise
 
     def _pods(self) -> list[Pod]:
-        return [p for p in self._watch.pods.values() if p.spec.resource_claims and not p.finished]
+        return [p for p in self._watch.pods.values() if claim_count(p) and not p.finished]
 
     def _expected_claims(self) -> list[Claim]:
         if not self._expected:
@@ -135,12 +189,24 @@ class ClaimTenants:
         }
         return [claim for claim, _ in self._expected.values()]
 
-    def _tenants(self, pod: Pod, group: Desired) -> Iterator[Tenant]:
-        """Yield the pod as one tenant, or if it has several shares of this GPU, each container."""
-        claims = self._claims.get(pod.metadata.uid, {})
+    def _examine(self, pod: Pod, group: Desired) -> Findings:
+        """Return the pod as one tenant, or if it has several shares of this GPU, each container."""
+        claims = self.claims_of(pod)
         here = [each for each in holders(pod, claims) if each[2].device == device_name(group.gpu)]
         whole_pod = len({name for _, name, _ in here}) == 1
-        for container, name, result in here[:1] if whole_pod else here:
-            with contextlib.suppress(AgentError):  # such a claim is never prepared
-                tenant = as_tenant(pod, True, share_of(result, group), container, whole_pod)
-                yield replace(tenant, shares_shm=self._shared_shm, claim=name)
+        shares_shm = self._agent.shares_shm(group.gpu)
+        tenants: dict[str | None, Tenant] = {}  # by container
+        try:
+            if pod.status.phase == "Pending":  # one that an older agent has let in keeps its share
+                refuse_unfit_pod(pod, claims)
+            for container, name, result in here:
+                share = share_of(result, group)
+                own = as_tenant(pod, True, share, container, whole_pod)
+                tenant = tenants.get(own.container) or replace(
+                    own, shares_shm=shares_shm, claim=name
+                )
+                replaced = {*tenant.replaced, *replaced_by_ours(container, share, shares_shm)}
+                tenants[own.container] = replace(tenant, replaced=tuple(sorted(replaced)))
+        except AgentError as error:
+            return [pod_violation(ViolationKind.NOT_A_TENANT, pod, error)]
+        return tenants.values()

@@ -9,8 +9,9 @@ from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import DraSettings
 from mps_agent.service.lifecycle import Signals
 from mps_agent.sources.dra.claim_tenants import ClaimTenants
-from mps_agent.sources.dra.preparer import SWEEP_INTERVAL, ClaimSpecs, Preparer
+from mps_agent.sources.dra.preparer import Preparer
 from mps_agent.sources.dra.slices import SlicePublisher
+from mps_agent.sources.dra.specs import ClaimFiles, SpecKeeper
 from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.root import Backend
 from mps_agent.tenancy.node_agent import NodeAgent, node_name, node_pods
@@ -41,8 +42,9 @@ class DraDriver:
         node = node_name()
         api = Api()
         watch = node_pods(api)
-        tenants = ClaimTenants(api, watch, settings.shared_shm)
-        preparer = Preparer(api, watch, agent, tenants, ClaimSpecs(settings.cdi_dirs[-1]))
+        tenants = ClaimTenants(api, watch, agent)
+        specs = SpecKeeper(agent, tenants, ClaimFiles(settings.cdi_dirs[-1], settings.root))
+        preparer = Preparer(api, watch, agent, tenants, specs)
         publisher = SlicePublisher(api, node, self._healthy_gpus)
         services = [preparer.service()]
         registration = Registration(settings.kubelet_dir, "DRAPlugin", "v1.DRAPlugin", services)
@@ -56,7 +58,7 @@ class DraDriver:
             if not self._serving:
                 self._serving = registration, publisher
                 registration.start(agent.tasks)
-                agent.tasks.every("keeping the CDI specs", SWEEP_INTERVAL, preparer.keep_specs)
+                agent.tasks.keep("keeping the CDI specs", specs.run)
                 publisher.start(agent.tasks, registration.registered)
 
         agent.tasks.keep("reading the pods' claims", tenants.run)

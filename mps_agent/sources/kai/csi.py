@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,9 +28,10 @@ from mps_agent.model.paths import GroupPaths, published_volumes
 from mps_agent.model.settings import NodeSettings
 from mps_agent.model.text import plain
 from mps_agent.rundir.gate import gate_blocker
+from mps_agent.rundir.status import read_status
 from mps_agent.service.logs import log
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.sharing import groups_of
+from mps_agent.sources.kai.sharing import groups_of, on_another_gpu
 
 _TARGET = re.compile(r"([0-9a-f-]{1,64})/volumes/kubernetes\.io~csi/([-a-z0-9]{1,63})/mount")
 
@@ -56,7 +58,8 @@ class Volume:
 
     @property
     def is_published(self) -> bool:
-        return self.target.is_symlink() and self.target.is_dir()
+        # Not followed to the end: that leads through the node's /proc, which this pod cannot see.
+        return self.target.is_symlink() and self._link.is_symlink()
 
     def publish(self, directory: Path) -> None:
         """Make the volume show the directory. Raises OSError."""
@@ -87,6 +90,7 @@ def forget_removed_pods(root: Path, kubelet_dir: Path) -> None:
 FIRST_WAIT = 3.0
 LATER_WAIT = 20.0
 POLL_INTERVAL = 0.02
+MAX_WAITING = 8  # for each group, so that one GPU's pods cannot use up the connections
 
 
 class CsiDriver:
@@ -96,6 +100,7 @@ class CsiDriver:
         self._api = api
         self._settings = settings
         self._refusals: dict[str, str] = {}  # the last one of each volume, by its path
+        self._waiting: Counter[str] = Counter()  # the calls that wait, by group
         identity = {
             "GetPluginInfo": constant(
                 csi.GetPluginInfoResponse(name=DRIVER, vendor_version=__version__)
@@ -139,12 +144,23 @@ class CsiDriver:
         pod = await self._pod(volume.pod_uid, request.volume_context)
         group, share = stamped_share(pod, self._settings.group_label)
         paths = GroupPaths(self._settings.root, group)
-        deadline = clock() + (LATER_WAIT if request.target_path in self._refusals else FIRST_WAIT)
-        while why := gate_blocker(paths.pipe, share):
-            if clock() > deadline:
-                raise AgentError(f"pod {pod} waits for group {group}: {why}")
-            await asyncio.sleep(POLL_INTERVAL)
-        volume.publish(paths.shm if is_shm else paths.pipe)
+        given = pod.metadata.annotations.get(names.GPU_STAMP)
+        patience = LATER_WAIT if request.target_path in self._refusals else FIRST_WAIT
+        deadline = clock() + (patience if self._waiting[group] < MAX_WAITING else 0)
+        self._waiting[group] += 1
+        try:
+            while why := gate_blocker(paths.pipe, share, gpu_uuid=given):
+                if clock() >= deadline:
+                    raise AgentError(f"pod {pod} waits for group {group}: {why}")
+                await asyncio.sleep(POLL_INTERVAL)
+        finally:
+            self._waiting -= Counter([group])
+        if not (uuid := read_status(paths).gpu.uuid):
+            raise AgentError(f"pod {pod} waits for group {group}: its GPU is unknown")
+        if error := on_another_gpu(pod, uuid):  # an older reservation's gate cannot tell
+            raise error
+        link = paths.daemon_link(uuid)  # an older reservation keeps none
+        volume.publish(paths.shm if is_shm else link if link.is_symlink() else paths.pipe)
 
     async def _pod(self, uid: str, context: Mapping[str, str]) -> Pod:
         namespace = context.get("csi.storage.k8s.io/pod.namespace", "")

@@ -38,13 +38,16 @@ SETTINGS = "mps-agent.io/settings"  # the chart's checksum; the webhook's pods h
 GROUP_STAMP = "mps-agent.io/group"
 MEMORY_STAMP = "mps-agent.io/pinned-memory"
 THREADS_STAMP = "mps-agent.io/thread-percentage"
+GPU_STAMP = "mps-agent.io/gpu-uuid"  # KAI can make a lost group again, on another GPU
+# The pod's own variables and mounts that the webhook has replaced, so that its agent can tell it.
+REPLACED = "mps-agent.io/replaced"
 
 # Beside HAMi-core.
 HAMI_STAMP = "mps-agent.io/hami-memory"
 ISOLATOR_INJECT = "kai-resource-isolator.io/inject"
 NODE_GPU_MEMORY = "nvidia.com/gpu.memory"
 
-STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, HAMI_STAMP)
+STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, GPU_STAMP, HAMI_STAMP)
 
 # What the webhook adds to a pod's spec.
 VOLUME = "mps-agent"
@@ -54,3 +57,6 @@ GATE = "mps-agent-gate"
 GROUP_VARIABLE = "MPS_AGENT_GROUP"
 SETTINGS_VARIABLE = "MPS_AGENT_SETTINGS_CHECKSUM"
 RESERVED_GPU_VARIABLE = "MPS_AGENT_RESERVED_GPU"
+DAEMON_LINK_VARIABLE = "MPS_AGENT_DAEMON_LINK"
+# Marks a pod that was created with a fraction alone. KAI may add a size later, but not to its spec.
+FRACTION_VARIABLE = "MPS_AGENT_ASKED_BY_FRACTION"

@@ -20,6 +20,7 @@ from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.sources.kai.reservations import reason_to_keep_vacant
+from mps_agent.sources.kai.unattended import UnattendedGroups
 
 
 async def serve_node(settings: NodeSettings, signals: Signals) -> None:
@@ -35,6 +36,8 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
         log.warning("not sweeping: %s", error)
     else:
         tasks.keep("sweeping", Sweeper(api, settings, node).run)
+        if node:
+            tasks.keep("speaking for dead groups", UnattendedGroups(api, settings, node).run)
     if not settings.csi:
         await signals.until_stopped()
         return

@@ -6,19 +6,18 @@ goes wrong with MPS is reported as `down`, and never ends the process.
 
 import asyncio
 import os
-from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, persist
-from mps_agent.k8s.pod import Container, Metadata, Pod, Spec
+from mps_agent.k8s.pod import Metadata, Pod, Spec
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import SHM_MOUNT, check_group_name
+from mps_agent.model.paths import check_group_name
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.model.status import GpuStatus, GroupStatus, State
@@ -29,14 +28,14 @@ from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.annotator import FIRST_WITHIN, Annotator
-from mps_agent.sources.kai.sharing import entitlement, gpu_container, groups_of
+from mps_agent.sources.kai.pod_tenants import KaiTenants
+from mps_agent.sources.kai.sharing import groups_of
 from mps_agent.sources.kai.shutdown import ReservationShutdown
-from mps_agent.supervisor.desired import Desired, Tenant
+from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.manager import GroupManager, Wanted
 from mps_agent.supervisor.root import Backend, Root, Scope
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.remote_restart import RequestServer
-from mps_agent.tenancy.source import TenantCache, as_tenant
 
 API_PATIENCE = 2.0
 
@@ -206,49 +205,3 @@ class Reservation:
             blocker=blocker,
         )
         return with_tenants(desired, settings)
-
-
-class KaiTenants:
-    """This `TenantSource` reads tenants from a watch on the node's pods."""
-
-    shared_shm_cure = f'Recreate the pod with the annotation {names.SHARED_SHM}: "true"'
-
-    def __init__(self, watch: PodWatch, own: Pod) -> None:
-        self._watch = watch
-        self._own = str(own)
-        self._cache = TenantCache(lambda pod, group: [_tenant(pod, group)])
-        self.changes = watch.changes
-
-    @property
-    def known(self) -> bool:
-        return self._watch.known
-
-    @property
-    def fresh(self) -> bool:
-        return self._watch.connected
-
-    def tenants(self, group: Desired) -> Sequence[Tenant]:
-        # By name, which also leaves out a predecessor or successor of this reservation.
-        others = (pod for pod in self._watch.pods.values() if str(pod) != self._own)
-        return self._cache.tenants(others, group)
-
-    def expected(self, group: Desired) -> Sequence[Limits]:
-        return ()
-
-
-def _tenant(pod: Pod, group: Desired) -> Tenant:
-    granted = entitlement(pod, group.name, group.gpu.memory_mib, group.thread_rule)
-    container = _container(pod)
-    shares_shm = any(
-        mount.name in (names.VOLUME, names.SHM_VOLUME) and mount.mount_path == SHM_MOUNT
-        for mount in container.volume_mounts
-    )
-    tenant = as_tenant(pod, granted.mps, granted.share, container, whole_pod=True)
-    return replace(tenant, request_mib=granted.request_mib, shares_shm=shares_shm)
-
-
-def _container(pod: Pod) -> Container:
-    try:
-        return gpu_container(pod)
-    except UsageError:
-        return Container()

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model import parsing
-from mps_agent.model.errors import UsageError
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import least_threads
 from mps_agent.model.limits import PLAIN_THREADS, Limits, ThreadRule, highest, lowest
 from mps_agent.model.paths import PIPE_MOUNTS
-from mps_agent.model.text import listing
+from mps_agent.model.text import listing, plain
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import (
     container_name,
@@ -62,6 +62,18 @@ def asked_for_mps(pod: Pod) -> bool:
     return pod.metadata.annotations.get(names.MPS) == "true"
 
 
+def as_asked(pod: Pod) -> Mapping[str, str]:
+    """Return the pod's annotations, without a size in which KAI has restated its fraction.
+
+    That size is a part of the whole GPU, and so would defeat a headroom.
+    """
+    variables = (variable.name for each in pod.all_containers for variable in each.env)
+    annotations = pod.metadata.annotations
+    return (
+        without_restatements(annotations) if names.FRACTION_VARIABLE in variables else annotations
+    )
+
+
 def entitlement(
     pod: Pod, group: str, total_mib: int, rule: ThreadRule = PLAIN_THREADS
 ) -> Entitlement:
@@ -70,7 +82,7 @@ def entitlement(
     The share is never more than the request gives, whatever the stamps say. A pod whose request
     gives none, or whose stamps name another group, cannot be a client, and so moves no ceiling.
     """
-    annotations = pod.metadata.annotations
+    annotations = as_asked(pod)
     readings = [annotations]
     # The policy lets KAI restate a request after the stamp, which must not cost the pod its share.
     # A fraction in MiB is rounded down once more, and a ceiling by that would never open the gate.
@@ -142,3 +154,14 @@ def thread_rule(reservation: Pod, factor: float) -> ThreadRule:
 
 def whole_number(texts: Mapping[str, str], key: str) -> int | None:
     return int(texts[key]) if re.fullmatch(r"[1-9][0-9]{0,8}", texts.get(key, "")) else None
+
+
+def on_another_gpu(pod: Pod, uuid: str) -> AgentError | None:
+    """Say whether a pod was given another GPU than its group has now."""
+    given = pod.metadata.annotations.get(names.GPU_STAMP, uuid)
+    if given == uuid:
+        return None
+    return AgentError(
+        f"the pod was given {plain(given, 70)}, but KAI has since made its group again on {uuid}",
+        "Delete the pod.",
+    )

@@ -12,13 +12,14 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import check_group_name
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.node.routes import NodeStatus
 from mps_agent.tools.cluster.install import Install, component_of
 from mps_agent.tools.cluster.nodes import NodeReply
 
 Replies = Mapping[str, NodeReply[NodeStatus]]
+_NOT_A_TENANT = ViolationKind.NOT_A_TENANT
 _NOT_LISTED = Code.NOT_REPORTED.reason("the node service does not list it")
 
 
@@ -79,13 +80,19 @@ def _of_daemon_sets(
         if pod := agents.get((node, source)):
             unheard.pop((node, source), None)
             yield _with_agent(replace(group, source=source), pod, install)
-        elif group.state is not State.UNSUPERVISED or group.source not in (None, "reserve"):
-            yield group  # otherwise its reservation is gone, and it is about to be swept up
+        elif not _is_about_to_be_swept(group):
+            yield group
     for (node, _), pod in unheard.items():
         group = GroupStatus(
             name="", state=State.UNKNOWN, source=component_of(pod), node=node, live=False
         )
         yield _with_agent(_unknown(group, replies[node].problem), pod, install)
+
+
+def _is_about_to_be_swept(group: GroupStatus) -> bool:
+    """Say whether a group without a reservation is KAI's, and has neither an agent nor MPS pods."""
+    is_dead = group.state is State.UNSUPERVISED and not group.present_violations
+    return is_dead and group.source in (None, "reserve")
 
 
 def _unknown(group: GroupStatus, problem: Reason | None) -> GroupStatus:
@@ -146,6 +153,7 @@ def find_group(groups: Sequence[GroupStatus], name: str) -> GroupStatus:
 
 
 def _is_called(group: GroupStatus, name: str) -> bool:
-    pods = (f"{tenant.namespace}/{tenant.name}" for tenant in group.tenants)
+    pods = [f"{tenant.namespace}/{tenant.name}" for tenant in group.tenants]
+    pods += [f"{v.namespace}/{v.pod}" for v in group.violations if v.kind == _NOT_A_TENANT]
     own = (group.name, group.full_name, group.reservation)
     return name in own or name in pods or name.lower() == (group.gpu.uuid or "").lower()

@@ -20,7 +20,7 @@ from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, error, tally, warning
 from mps_agent.tools.doctor.groups import check_status
-from mps_agent.tools.doctor.kai import check_sharing_mode
+from mps_agent.tools.doctor.kai import check_queue, check_quotas, check_sharing_mode
 from mps_agent.tools.doctor.pod import Evidence, PodEvent, explain
 
 
@@ -47,6 +47,7 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
     findings = list(_check(view, whole=name is None))
     if name is None and view.install.of("webhook"):
         findings += await check_sharing_mode(cluster.api)
+        findings += await check_quotas(cluster.api)
     nodes = {group.node for group in view.groups}
     checked = f"{count(len(view.groups), 'group')} on {count(len(nodes), 'node')}"
     return tally("cluster", checked, findings)
@@ -92,26 +93,37 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
     unread = []
     events = []
     group = None
+    has_no_group = False
     try:
         events = await _warnings(cluster.api, pod)
     except ApiError as failure:
         unread.append(f"its Events cannot be read ({failure})")
     try:
         if pod.spec.node_name and not pod.finished:
-            view = await cluster.look(str(pod))
+            view = await _look_for(cluster, pod)
             (group,) = view.groups
             unread += [str(problem) for problem in view.problems if problem.nodes]
     except NoSuchGroup:
-        pass
+        has_no_group = True
     except Forbidden:
         unread.append("you may not see its group, which takes the chart's viewer role")
     except AgentError as failure:
         unread.append(str(failure))
     # The pod's own violations are explained apart, and its neighbours' are not its concern.
     about_group = _of_group(replace(group, violations=[])) if group and group.live else ()
-    return Evidence(
-        pod, events, await _gate_says(cluster.api, pod), group, list(about_group), unread
-    )
+    gate_says = await _gate_says(cluster.api, pod)
+    of_kai = await check_queue(cluster.api, pod)
+    return Evidence(pod, events, gate_says, group, list(about_group), unread, of_kai, has_no_group)
+
+
+async def _look_for(cluster: Cluster, pod: Pod) -> View:
+    """Find a pod's group. The agent may not list a pod yet that KAI has only just bound."""
+    try:
+        return await cluster.look(str(pod))
+    except NoSuchGroup:
+        if not (stamp := pod.metadata.annotations.get(names.GROUP_STAMP)):
+            raise
+    return await cluster.look(f"{pod.spec.node_name}/{stamp}")
 
 
 async def _warnings(api: Api, pod: Pod) -> list[PodEvent]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code
+from mps_agent.model.status import Violation
 from mps_agent.model.text import count
 
 # `node-agent` is the pod of the device plugin or of the DRA driver.
@@ -29,6 +30,10 @@ def error(id: str, message: str, cure: str) -> Finding:
 
 def warning(id: str, message: str, cure: str) -> Finding:
     return Finding(id, "warning", message, cure or Code.UNKNOWN.cure)
+
+
+def of_violation(violation: Violation) -> Finding:
+    return error(violation.kind.replace("_", "-"), violation.message, violation.cure)
 
 
 class Report(Struct, frozen=True, kw_only=True):

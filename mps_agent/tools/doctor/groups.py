@@ -18,15 +18,14 @@ from msgspec.structs import replace
 from mps_agent.linux.files import socket_inode
 from mps_agent.linux.procfs import describe
 from mps_agent.model.gpu import too_few_sms
-from mps_agent.model.limits import PIPE_VARIABLE
+from mps_agent.model.limits import CONTEXT_MIB, PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.mps.programs import CONTROL
 from mps_agent.rundir.status import read_status
-from mps_agent.tools.doctor.findings import Finding, error, warning
+from mps_agent.tools.doctor.findings import Finding, error, of_violation, warning
 
-CONTEXT_MIB = 100
 LOW_DISK_BYTES = 4 << 20
 
 
@@ -78,10 +77,9 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
     elif status.state is not State.READY:
         id = Code.of(status.reason_code).finding or status.state.value
         yield error(id, f"{status.state}: {status.reason or 'in passing'}", status.advice)
+    yield from map(of_violation, status.present_violations)
     if status.state not in (State.READY, State.DEGRADED):
         return
-    for violation in status.violations:
-        yield error(violation.kind.replace("_", "-"), violation.message, violation.cure)
     memory = status.wanted_limits.memory_mib
     if memory is None and status.tenants_known is None:
         cure = f"Set memory_limit, or run `mps-agent limits {name} --memory-limit Q`."

@@ -1,13 +1,14 @@
 """This module finds the settings of KAI, and of a pod, under which KAI and MPS do not meet."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 
 from mps_agent.k8s.api import Api, ApiError
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.request import quoted
+from mps_agent.sources.kai.request import quoted, sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps
 from mps_agent.tools.doctor.findings import Finding, error, warning
 
@@ -16,14 +17,31 @@ _NV_FRACTIONS = error(
     "KAI's NvFractions mode runs its own MPS daemon, which competes with mps-agent's for each GPU",
     "Set KAI's global.gpuSharingMode to NonMemoryEnforced or HamiCore, or uninstall mps-agent.",
 )
+_SHARING_OFF = error(
+    "sharing-off",
+    "KAI's GPU sharing is off, so it refuses every pod that asks for a share",
+    "Set KAI's global.gpuSharing=true, or from 0.18 its global.gpuSharingMode=NonMemoryEnforced.",
+)
+_QUOTA = "so pods that cannot be preempted, such as a Deployment's, stay Pending"
+_QUOTA_CURE = "Set spec.resources.gpu.quota on the pods' queue, and on its parents."
 
 
 class _Global(Struct, frozen=True, rename="camel"):
     gpu_sharing_mode: str | None = None
 
 
+class _Admission(Struct, frozen=True, rename="camel"):
+    gpu_sharing: bool | None = None  # before KAI 0.18, which has a mode instead
+
+
 class _Spec(Struct, frozen=True):
     global_: _Global = field(default=_Global(), name="global")
+    admission: _Admission = _Admission()
+
+    @property
+    def sharing_mode(self) -> str | None:
+        is_off = self.admission.gpu_sharing is False
+        return self.global_.gpu_sharing_mode or ("Disabled" if is_off else None)
 
 
 class _Config(Struct):
@@ -39,8 +57,65 @@ async def check_sharing_mode(api: Api) -> list[Finding]:
             return []
         message = f"KAI's GPU sharing mode cannot be read ({failure})"
         return [warning("not-checked", message, "Make sure that it is not NvFractions.")]
-    modes = {config.spec.global_.gpu_sharing_mode for config in configs.items}
-    return [_NV_FRACTIONS] if "NvFractions" in modes else []
+    modes = {config.spec.sharing_mode for config in configs.items}
+    findings = {"NvFractions": _NV_FRACTIONS, "Disabled": _SHARING_OFF}
+    return [finding for mode, finding in findings.items() if mode in modes]
+
+
+class _Quota(Struct, frozen=True):
+    quota: float = 0  # -1 is no limit
+
+
+class _Resources(Struct, frozen=True):
+    gpu: _Quota = _Quota()
+
+
+class _QueueSpec(Struct, frozen=True, rename="camel"):
+    parent_queue: str = ""
+    resources: _Resources = _Resources()
+
+
+class _Queue(Struct):
+    metadata: Metadata
+    spec: _QueueSpec = _QueueSpec()
+
+
+async def _queues(api: Api) -> dict[str, _QueueSpec]:
+    """Read KAI's queues. A pod's owner may not, and then has the scheduler's own message."""
+    with contextlib.suppress(ApiError):
+        found = await api.list_all("/apis/scheduling.run.ai/v2/queues", _Queue)
+        return {queue.metadata.name: queue.spec for queue in found.items}
+    return {}
+
+
+def _without_quota(name: str, queues: Mapping[str, _QueueSpec]) -> str | None:
+    """Name the queue, or the first of its parents, that has no quota of GPUs."""
+    for _ in queues:  # bounded, since the parents could form a circle
+        if name not in queues:
+            break
+        if not queues[name].resources.gpu.quota:
+            return name
+        name = queues[name].parent_queue
+    return None
+
+
+async def check_quotas(api: Api) -> list[Finding]:
+    queues = await _queues(api)
+    parents = {queue.parent_queue for queue in queues.values()}
+    if queues and all(_without_quota(name, queues) for name in queues.keys() - parents):
+        return [warning("no-quota", f"no queue of KAI has a quota of GPUs, {_QUOTA}", _QUOTA_CURE)]
+    return []
+
+
+async def check_queue(api: Api, pod: Pod) -> list[Finding]:
+    """Say whether a sharing pod that KAI has not placed may be waiting for a quota."""
+    if pod.spec.node_name or not sharing_keys(pod.metadata.annotations):
+        return []
+    own = pod.metadata.labels.get("kai.scheduler/queue", "default-queue")
+    if name := _without_quota(own, await _queues(api)):
+        message = f"KAI's queue {quoted(name)} has no quota of GPUs, {_QUOTA}"
+        return [warning("no-quota", message, _QUOTA_CURE)]
+    return []
 
 
 def check_pod(pod: Pod) -> Iterator[Finding]:

@@ -9,16 +9,30 @@ from msgspec import Struct
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import GroupStatus, TenantStatus, ViolationKind
+from mps_agent.model.status import GroupStatus, TenantStatus, Violation, ViolationKind
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, is_wired
-from mps_agent.tools.doctor.findings import Finding, Report, error, has_no_error, warning
+from mps_agent.tools.doctor.findings import (
+    Finding,
+    Report,
+    error,
+    of_violation,
+    warning,
+)
 from mps_agent.tools.doctor.kai import check_pod
 
 # These Events tell of something that a group's status does not show.
-_LASTING_EVENTS = ("MpsNeedsSharedShm", "MpsUidMustWait", "MpsTooFewThreads")
+_LASTING_EVENTS = (
+    "MpsNeedsSharedShm",
+    "MpsUidMustWait",
+    "MpsTooFewThreads",
+    "MpsShmReplaced",
+    "MpsVariableReplaced",
+)
+_BESIDE_THE_SHARE = {"over-share", "oversubscribed", "client-cap"}  # errors that leave it in force
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
+_CANNOT_START = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
 _NOT_YET = ("PodInitializing", "ContainerCreating")
 
 
@@ -39,41 +53,52 @@ class Evidence(Struct, frozen=True):
     group: GroupStatus | None = None
     group_findings: Sequence[Finding] = ()
     unread: Sequence[str] = ()  # why something is missing here
+    of_kai: Sequence[Finding] = ()  # what KAI's settings hold against it
+    has_no_group: bool = False  # the cluster was asked, and lists none for this pod
 
     @property
     def tenants(self) -> list[TenantStatus]:
         tenants = self.group.tenants if self.group else ()
         return [each for each in tenants if f"{each.namespace}/{each.name}" == str(self.pod)]
 
+    @property
+    def violations(self) -> list[Violation]:
+        found = self.group.present_violations if self.group else ()
+        return [each for each in found if f"{each.namespace}/{each.pod}" == str(self.pod)]
+
 
 def explain(evidence: Evidence) -> Report:
     pod = evidence.pod
     unlimited = list(_why_no_limit(evidence))
     waits = list(_why_it_waits(evidence)) if pod.status.phase == "Pending" else []
-    findings = [*unlimited, *waits, *check_pod(pod)]
+    findings = [*unlimited, *waits, *check_pod(pod), *evidence.of_kai]
     if pod.finished:
         message = f"it has ended ({pod.status.phase}) {pod.status.message}".strip()
         findings.append(warning("ended", message, f"`kubectl mps events {pod}` has its past."))
     elif not unlimited:
-        findings += [*_of_tenant(evidence), *evidence.group_findings]
+        findings += [*_of_tenant(evidence), *evidence.group_findings, *_why_it_restarts(pod)]
     findings += _of_events(evidence, {finding.id for finding in findings})
     cure = "Mend that, and run `doctor` again for a full report."
     findings += [warning("not-checked", why, cure) for why in evidence.unread]
 
-    limits = None if unlimited else _share(evidence)
-    ok = has_no_error(findings)
+    errors = {finding.id for finding in findings if finding.severity == "error"}
+    in_doubt = bool(errors - _BESIDE_THE_SHARE) and not (pod.finished or waits)
+    limits = None if unlimited or in_doubt else _share(evidence)
     where = f" on {evidence.group.full_name}" if evidence.group else ""
+    share = f"{limits or 'its share'} for each process{where}{_burst(evidence.tenants)}"
     if pod.finished or waits:
         outcome = "has ended" if pod.finished else "has not started"
     elif unlimited:
         outcome = "has no MPS limit"
+    elif in_doubt:
+        outcome = f"cannot count on its share{where} until the errors above are mended"
+    elif any(tenant.mps_observed for tenant in evidence.tenants) and not evidence.unread:
+        outcome = f"gets {share}"
     else:
-        doubt = "" if ok and not evidence.unread else ", as far as its settings go"
-        outcome = f"gets {limits or 'its share'} for each process{where}{doubt}"
-        outcome += _burst(evidence.tenants)
+        outcome = f"is set up for {share}, but no process of it has been seen to use MPS"
     return Report(
         place="pod",
-        ok=ok,
+        ok=not errors,
         summary=f"Pod {pod} {outcome}.",
         limits=limits,
         findings=sorted(findings, key=lambda each: each.severity),
@@ -100,12 +125,17 @@ def _share(evidence: Evidence) -> Limits | None:
 def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
     pod = evidence.pod
     containers = pod.all_containers
-    if any(each.mps for each in evidence.tenants) and not asked_for_mps(pod):
+    if (any(each.mps for each in evidence.tenants) or evidence.violations) and not asked_for_mps(
+        pod
+    ):
         return  # another source than KAI gave it its share
     if asked_for_mps(pod):
         if not is_wired(pod):
             message = "it asks for MPS, but was created while mps-agent's webhook was not installed"
             yield error("not-wired", message, "Delete it, and create it again.")
+        elif evidence.has_no_group and names.GROUP_STAMP in pod.metadata.annotations:
+            message = "its reservation is gone, and with it the MPS daemon"
+            yield error("no-reservation", message, "Delete the pod.")
     elif sharing_keys(pod.metadata.annotations):
         cure = 'Create it again with the annotation mps: "true".'
         yield error("no-mps", "it shares a GPU, but does not ask for MPS", cure)
@@ -115,7 +145,10 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
         ours = any(name.startswith("mps-agent.io/") for name in resources)
         resources |= {claim.name for claim in pod.spec.resource_claims}  # and so can a claim
         ruled_out = pod.status.phase == "Running" and not evidence.unread
-        if not ours and (ruled_out or not resources - {"nvidia.com/gpu"}):
+        if ours and ruled_out and evidence.has_no_group:
+            message = "it holds units of the device plugin, but no agent lists it as a tenant"
+            yield error("not-a-tenant", message, "Check the plugin's pod on its node.")
+        elif not ours and (ruled_out or not resources - {"nvidia.com/gpu"}):
             cure = (
                 'Give it gpu-fraction and mps: "true", a claim of the class mps-agent.io, or a '
                 "resource of the device plugin."
@@ -127,6 +160,11 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
     pod = evidence.pod
     describe = f"Read `kubectl describe pod -n {pod.metadata.namespace} {pod.metadata.name}`."
     if not pod.spec.node_name:
+        # KAI then writes PodBound=True all the same, so only this Event tells.
+        if failed := [event.message for event in evidence.events if event.reason == "BindingError"]:
+            cure = "Do as that message says. KAI goes on trying."
+            yield error("binding-error", f"KAI could not bind it: {failed[-1]}", cure)
+            return
         said = (c.message for c in pod.status.conditions if c.type == "PodScheduled")
         message = f"it has no node: {next(said, '') or 'no scheduler has placed it yet'}"
         yield error("unscheduled", message, "Free a share, ask for less, or check the scheduler.")
@@ -148,6 +186,16 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
     yield error("starting", f"its node has not started it yet{last}", describe)
 
 
+def _why_it_restarts(pod: Pod) -> Iterator[Finding]:
+    """Yield the containers of a running pod that the runtime does not start again."""
+    for container in pod.status.container_statuses if pod.status.phase == "Running" else ():
+        waiting = container.state.get("waiting")
+        if isinstance(waiting, dict) and waiting.get("reason") in _CANNOT_START:
+            message = f"container {container.name} cannot start again: {waiting.get('message')}"
+            cure = "If its GPU has no MPS daemon, it starts by itself once that is back."
+            yield error("container-waits", message, cure)
+
+
 def _is_our_refusal(event: PodEvent) -> bool:
     """Say whether the kubelet quotes our CSI driver. Its Event has no field for the volume."""
     return event.reason == "FailedMount" and f'volume "{names.VOLUME}' in event.message
@@ -157,9 +205,8 @@ def _of_tenant(evidence: Evidence) -> Iterator[Finding]:
     group = evidence.group
     if group is None:
         return
-    own = [v for v in group.violations if f"{v.namespace}/{v.pod}" == str(evidence.pod)]
-    for violation in own:
-        yield error(violation.kind.replace("_", "-"), violation.message, violation.cure)
+    own = evidence.violations
+    yield from map(of_violation, own)
     said = any(violation.kind == ViolationKind.CUT_OFF for violation in own)  # not by older agents
     if not said and any(each.must_restart for each in evidence.tenants):
         yield error("fault", "a fatal GPU error hit it", "Restart the pod.")

@@ -131,3 +131,24 @@ def test_the_units_of_a_lost_gpu_are_unhealthy_and_a_new_gpu_brings_its_own(rig,
     assert kubelet.healthy() == units
     rig.gpus(2)
     assert len(kubelet.healthy()) == 4
+
+
+def test_a_gpu_whose_uuid_lacks_the_prefix_has_tenants(rig, kubelet):
+    (rig.nvml / "gpus").write_text("5d1c90aa-73be-0f42-aaaa-000000000000 15360 7 0 Orin\n")
+    kubelet.start_plugin("--hold-down=0")
+    kubelet.pods |= {"ours": kubelet.healthy()[:2], "another-plugins": ["eth/0/1"]}
+    assert [tenant["name"] for tenant in ceiling(rig, 3072)["tenants"]] == ["ours"]
+
+
+def test_a_share_that_fits_no_context_is_held(rig, kubelet):
+    rig.gpus("4096 7 0 Small")
+    kubelet.start_plugin("--vgpu=48")
+    assert "1 unit gives 85 MiB" in kubelet.pre_start(kubelet.healthy()[:1])
+
+
+def test_a_gpu_whose_server_cannot_start_is_unhealthy(rig, kubelet):
+    kubelet.start_plugin("--vgpu=2")
+    assert len(kubelet.healthy()) == 2
+    rig.wait("ready")
+    assert rig.cuinit() == 805  # NVIDIA's server finds no GPU
+    assert kubelet.healthy() == []

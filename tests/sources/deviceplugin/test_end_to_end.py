@@ -8,6 +8,7 @@ import pytest
 from tests.testbed.images import IMAGE
 from tests.testbed.metrics import values
 from tests.testbed.node import RESTRICTED, SHARE
+from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.rig import uuid
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
@@ -82,7 +83,7 @@ def test_pods_get_their_share_of_one_gpu_and_reach_its_daemon(node, plugin):
     script = f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit; env -i $(which cuinit)"
     script += "; grep -c '/gpu0/pipe .* ro,' /proc/self/mountinfo"
     for pod, share in ((plugin.three, "0=4608M 30"), (plugin.five, "0=7680M 50")):
-        assert node.sh(pod, script).splitlines() == [share, uuid(0), "805", "805", "2"]
+        assert node.sh(pod, script).splitlines() == [share, uuid(0), "805", "805", "3"]
     limits = {"memory_mib": 7680, "thread_percentage": 50}
     wait(node, "gpu0", lambda status: status["limits"] == limits and len(status["tenants"]) == 2)
 
@@ -102,7 +103,7 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
 def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
     name = f"{RESTRICTED}/{plugin.five['metadata']['name']}"
     report = node.mps("doctor", name).stdout
-    assert "gets 7680 MiB and 50% of threads" in report
+    assert "is set up for 7680 MiB and 50% of threads" in report
     assert "[gpu-access]" in report  # this node has no NVIDIA runtime to read the variable
     old = wait(node, "gpu0", dict)["daemon_pid"]
     result = node.mps("restart", name, "--force")
@@ -122,6 +123,31 @@ def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node,
     assert node.ours("device-plugin")["status"]["containerStatuses"][0]["restartCount"] == 0
     eventually(lambda: node.events(node.ours("device-plugin"), "MpsAgentRestarted"))
     node.delete(pod)
+
+
+def test_a_container_does_not_start_again_without_a_daemon(node, plugin):
+    assert restart_without_the_agent(node, "gpu0", plugin.three) == ["0=4608M", "30", "805"]
+    offered(node, vgpu=20)
+
+
+def test_an_init_container_goes_where_its_pod_fits_and_an_own_pipe_is_held(node, plugin):
+    """The first GPU has 2 units free, and the second all 10."""
+    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
+    small_init, own_pipe = restricted_spec(node, 5), restricted_spec(node, 2)
+    (init,) = small_init["initContainers"] = restricted_spec(node, 1)["containers"]
+    init |= {"name": "warm-up", "command": ["true"]}
+    own_pipe["containers"][0]["env"] = [{"name": "CUDA_MPS_PIPE_DIRECTORY", "value": "/mps/pipe"}]
+    node.running(fits := node.create({"metadata": metadata, "spec": small_init}))
+    assert node.sh(fits, f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES").split()[::2] == [
+        "0=7680M",
+        uuid(1),
+    ]
+    held = node.create({"metadata": metadata, "spec": own_pipe})
+    node.until(held, lambda pod: "sets CUDA_MPS_PIPE_DIRECTORY" in str(pod["status"]))
+    eventually(lambda: node.events(held, "MpsOverridden"))
+    for pod in (fits, held):
+        node.delete(pod, grace=1)
+    eventually(lambda: len(pods(node)) == 2, timeout=120, pause=0.2)
 
 
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
@@ -158,14 +184,27 @@ def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, pl
 
 def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
     old = node.ours("device-plugin")
-    settings = "devicePlugin.unit=memory", "devicePlugin.byModel=true", "tenants.sharedShm=true"
-    install(node, [T4, "23028 8 0 NVIDIA A10G"], *settings)
+    settings = "devicePlugin.unit=memory", "devicePlugin.byModel=true", "tenants.sharedShm=auto"
+    install(node, [T4, "23028 8 0 NVIDIA A10G"], *settings, "tenants.threadLimit=false")
     clear(node)
     assert node.ours("device-plugin")["metadata"]["uid"] == old["metadata"]["uid"]
     eventually(lambda: "(old settings)" in node.mps("status").stdout, timeout=60)
     node.delete(old, grace=30)
     offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
-    for model, share in (("tesla-t4", "0=4096M 26"), ("nvidia-a10g", "0=4096M 17")):
+    for model in ("tesla-t4", "nvidia-a10g"):
         pod = start(node, 4, f"mps-agent.io/{model}-memory")
-        assert node.sh(pod, f"{SHARE}; cuinit; touch /dev/shm/{model}") == f"{share}\n805"
+        assert node.sh(pod, f"{SHARE}; cuinit; touch /dev/shm/{model}") == "0=4096M \n805"
         assert model in node.sh(node.ours("device-plugin"), "ls /dev/shm")
+
+
+def test_two_models_in_one_container_are_held_and_an_own_shm_is_reported(node, plugin):
+    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
+    both, own_shm = (restricted_spec(node, 1, "mps-agent.io/tesla-t4-memory") for _ in range(2))
+    both["containers"][0]["resources"]["limits"]["mps-agent.io/nvidia-a10g-memory"] = 1
+    own_shm["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    own_shm["containers"][0]["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    both, own_shm = (node.create({"metadata": metadata, "spec": spec}) for spec in (both, own_shm))
+    node.until(both, lambda pod: "span 2 GPUs" in str(pod["status"]))
+    assert "one resource" in eventually(lambda: node.events(both, "MpsNotATenant"))[0]
+    assert "[not-a-tenant]" in node.mps("doctor", f"{RESTRICTED}/{both['metadata']['name']}").stdout
+    assert "own /dev/shm" in eventually(lambda: node.events(own_shm, "MpsNeedsSharedShm"))[0]

@@ -41,7 +41,7 @@ def test_what_a_container_gets(rig, kubelet, strategy, variable, cdi, mounts, no
     kubelet.start_plugin(f"--device-list-strategy={strategy}", f"--cdi-dir={specs}")
     got = kubelet.allocate(kubelet.healthy()[:1])
     assert (got.envs[VARIABLE], [each.name for each in got.cdi_devices]) == (variable, cdi)
-    others = (each for each in got.mounts if each.host_path != str(rig.pipe()))
+    others = (each for each in got.mounts if not each.host_path.startswith(str(rig.root)))
     assert {each.container_path: each.host_path for each in others} == mounts
     assert [each.host_path for each in got.devices[:3]] == nodes  # more are optional
     assert all(each.read_only for each in got.mounts)

@@ -1,9 +1,9 @@
 """The DRA driver on NVIDIA's daemon and a real API server. The tests play scheduler and kubelet."""
 
 import contextlib
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from signal import SIGKILL
 
 import pytest
@@ -12,26 +12,6 @@ from tests.testbed.cluster import Link, Refused
 from tests.testbed.dra import API, DraNode, claim_spec, make_claim, offered
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
-
-
-@pytest.fixture
-def driver(rig, gated):
-    rig.gpus(2)
-    with DraNode(rig, gated) as driver:
-        driver.offers(0, 1)
-        yield driver
-
-
-def edits(driver, claim):
-    (path,) = driver.specs.glob(f"*{claim['metadata']['uid']}.json")
-    return json.loads(path.read_text())["devices"][0]["containerEdits"]
-
-
-def running(cluster, pod):
-    container = {"name": "main", "containerID": f"containerd://{os.urandom(32).hex()}"}
-    container |= {"image": "x", "imageID": "x", "state": {"running": {}}}
-    status = {"phase": "Running", "containerStatuses": [container]}
-    return cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": status})
 
 
 @pytest.mark.parametrize(
@@ -47,14 +27,15 @@ def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacit
     (device,) = driver.prepare(claim).devices
     assert list(device.cdi_device_ids) == [f"mps-agent.io/claim={claim['metadata']['uid']}-0"]
     assert rig.status("gpu1")["limits"]["memory_mib"] == int(share[0][2:-1])
-    assert set(edits(driver, claim)["env"]) == {
+    assert set(driver.edits(claim)["env"]) == {
         f"NVIDIA_VISIBLE_DEVICES={uuid(1)}",
         "CUDA_MPS_PIPE_DIRECTORY=/run/nvidia-mps",
         f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={share[0]}",
         f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share[1]}",
     }
-    mounts = edits(driver, claim)["mounts"]
-    assert {(m["hostPath"], m["options"][-1]) for m in mounts} == {(str(rig.pipe("gpu1")), "ro")}
+    mounts = driver.edits(claim)["mounts"]
+    found = {(Path(m["hostPath"]).resolve(), m["options"][-1]) for m in mounts}
+    assert found == {(rig.pipe("gpu1"), "ro")}
     (tenant,) = rig.wait(group="gpu1", until=lambda status: status["tenants"])["tenants"]
     assert tenant["name"] == pod["metadata"]["name"]
     assert [driver.unprepare(claim).error for _ in range(2)] == ["", ""]
@@ -145,8 +126,8 @@ def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
         driver.offers(0)
         (lost, (runs,)), (leaked, (gone,)) = (driver.allocate((0, {"memory": "1Gi"})) for _ in "ab")
         assert [driver.prepare(claim).error for claim in (lost, leaked)] == ["", ""]
-        running(gated, runs)
-        before = edits(driver, lost)
+        driver.set_running(runs)
+        before = driver.edits(lost)
         driver.agent.stop(SIGKILL)
         gated.delete(gone)
         next(driver.specs.glob(f"*{lost['metadata']['uid']}*")).unlink()
@@ -157,7 +138,7 @@ def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
         driver.start()
         rig.wait("ready")
         assert rig.heartbeats(3)["tenants_known"] is False
-        assert edits(driver, leaked)
+        assert driver.edits(leaked)
         link.up = True
         eventually(
             lambda: (
@@ -165,15 +146,21 @@ def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
                 and lost["metadata"]["uid"] in str(list(driver.specs.iterdir()))
             )
         )
-        assert (edits(driver, lost), other.exists()) == (before, True)
+        assert (driver.edits(lost), other.exists()) == (before, True)
 
 
 def test_pods_that_share_a_claim_share_one_share(rig, gated, driver, pod_cgroups):
     _, pods = driver.allocate((0, {"memory": "9000Mi"}), pods=2)
-    pids = [rig.spawn(*pod_cgroups.enter(running(gated, p)), "sleep", 600).pid for p in pods]
+    pids = [rig.spawn(*pod_cgroups.enter(driver.set_running(p)), "sleep", 600).pid for p in pods]
     rig.gpu_processes(*(f"0 mps {pid} 4000 0" for pid in pids))
     rig.wait(until=lambda s: [t["memory_mib"] for t in s["tenants"]] == [4000, 4000])
     assert {v["kind"] for v in rig.status()["violations"]} <= {"short_share"}
     rig.gpu_processes(*(f"0 mps {pid} 5000 0" for pid in pids))
     for pod in pods:
         assert "10000 MiB" in eventually(lambda pod=pod: gated.events(pod, "MpsOverShare"))[0]
+
+
+def test_a_gpu_whose_server_cannot_start_is_withdrawn(rig, driver):
+    rig.wait("ready")
+    assert rig.cuinit() == 805  # NVIDIA's server finds no GPU
+    driver.offers(1)

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from tests.chaos.claims import churn
-from tests.testbed.dra import API, install, make_claim, offered, with_claim
+from tests.testbed.dra import API, CLAIMS, install, make_claim, offered, with_claim
 from tests.testbed.images import IMAGE
 from tests.testbed.node import RESTRICTED, SHARE
+from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.parts import REPO
 from tests.testbed.rig import uuid
 from tests.testbed.sandbox import TESTBED
@@ -60,7 +61,7 @@ def test_the_scheduler_counts_by_gpu(node):
 
     name = f"{RESTRICTED}/{small['metadata']['name']}"
     eventually(lambda: name in node.mps("status", name).stdout, pause=0.5)
-    assert "gets 6000 MiB and 39% of threads" in node.mps("doctor", name).stdout
+    assert "is set up for 6000 MiB and 39% of threads" in node.mps("doctor", name).stdout
     waits = node.mps("doctor", f"{RESTRICTED}/{third['metadata']['name']}").stdout
     assert ("[unscheduled]" in waits, "[no-share]" in waits) == (True, False)
     assert "gives each client" in node.mps("restart", name).stdout
@@ -92,6 +93,51 @@ def test_the_example_a_selector_the_whole_gpu_and_two_gpus(node):
     wide = start(node, {"memory": "9000Mi"}, {"memory": "9000Mi"})
     said = eventually(lambda: node.events(wide, "FailedPrepareDynamicResources"), timeout=60)
     assert "would get 2 GPUs" in said[0]
+    clear(node)
+
+
+def test_claims_that_name_a_request(node):
+    """The container names `gpu`, which is a firstAvailable in one, and has a spare beside it."""
+    pods = []
+    for claim in (CLAIMS["first-available"], CLAIMS["unused-request"]):
+        node.call("POST", f"{API}/namespaces/{RESTRICTED}/resourceclaims", claim)
+        pod = node.restricted(node.workload(namespace=RESTRICTED))
+        pod["spec"]["containers"][0]["resources"] = {"claims": [{"name": "gpu", "request": "gpu"}]}
+        pods.append(node.create(with_claim(pod, resourceClaimName=claim["metadata"]["name"])))
+    node.running(*pods)
+    assert [reaches(node, pod)[0] for pod in pods] == ["0=4000M", "0=1000M"]
+
+    group = reaches(node, pods[0])[2]
+    assert restart_without_the_agent(node, group, pods[0]) == ["0=4000M", "26", "805"]
+    eventually(lambda: len(offered(node)) == 2)
+    clear(node)
+
+
+def test_a_claim_that_moves_after_a_forced_deletion_gives_the_new_gpu(node):
+    def pod_of_the_claim():
+        pod = node.restricted(node.workload(namespace=RESTRICTED))
+        pod["spec"]["terminationGracePeriodSeconds"] = 60
+        return with_claim(pod, resourceClaimName=name)
+
+    name = make_claim(node, RESTRICTED, {"memory": "9000Mi"})["metadata"]["name"]
+    claim = f"{API}/namespaces/{RESTRICTED}/resourceclaims/{name}"
+    node.running(first := node.create(pod_of_the_claim()))
+    old = reaches(node, first)[2]
+    (record,) = (node.root / ".claims").iterdir()
+    prepared_at = record.stat().st_mtime_ns
+    node.delete(first, grace=60)  # the kubelet keeps to this, and so holds on to the claim
+    eventually(lambda: node.events(first, "Killing"))
+    lingering = node.pids(first)
+    node.delete(first)
+    eventually(lambda: "allocation" not in node.call("GET", claim)["status"], pause=0.05)
+    on_old = f'device.attributes["mps-agent.io"].uuid == "{uuid(int(old[3]))}"'
+    rival = start(node, {"memory": "9000Mi", "selectors": [{"cel": {"expression": on_old}}]})
+    node.until(rival, lambda pod: pod["spec"].get("nodeName"))
+    node.running(second := node.create(pod_of_the_claim()))
+    assert record.stat().st_mtime_ns == prepared_at, "the kubelet prepared the claim again"
+    assert reaches(node, second)[2] != old
+    node.box.inside("kill", "-KILL", *lingering, *node.pids(second))
+    node.delete(second, grace=1)
     clear(node)
 
 

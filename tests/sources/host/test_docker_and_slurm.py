@@ -29,6 +29,7 @@ def share(env):
 @pytest.fixture(scope="module")
 def host():
     with contextlib.closing(Rig("550")) as rig, contextlib.closing(Sandbox()) as box:
+        (rig.nvml / "cores").write_text("2560")  # a T4's 40 SMs
         host = GpuHost(box, rig)
         (rig.dir / "show").write_text(f"#!/bin/sh\n{SHOW}\n")
         (rig.dir / "show").chmod(0o755)
@@ -133,6 +134,27 @@ def test_a_batch_job_and_its_steps(slurm):
     assert shown(slurm.sh("cat none"))["OPENS"] == ""
     assert "does not raise" in slurm.sh("cat raised").stdout
     assert "may not open /dev/nvidia0" in slurm.sh("cat other").stdout
+
+
+def test_each_gpu_has_its_own_number_of_shards_and_a_small_share_gets_two_sms(slurm):
+    job = slurm.sh("sbatch --parsable --gres=shard:8 --wrap 'touch full; sleep 600'").stdout
+    try:
+        slurm.wait((slurm.rig.dir / "full").exists, "slurmctld", "slurmd")
+        env = shown(slurm.sh("srun --gres=shard:2 ./show"))
+    finally:
+        slurm.sh(f"scancel {job}")
+        slurm.wait(lambda: not slurm.sh("squeue -h").stdout, "slurmctld")
+    assert (share(env), env["OPENS"]) == (("0=307M", "5"), "/dev/nvidia0")
+
+
+@pytest.mark.parametrize("options", ["", "--cleanenv"])
+def test_a_job_in_apptainer_reaches_its_daemon(slurm, options):
+    """The root is in /tmp here, and so that must be as absent as /run is by default."""
+    for directory in ("proc", "dev", "sys", "tmp", "etc"):
+        (slurm.rootfs / directory).mkdir(exist_ok=True)
+    run = f"{parts.apptainer()} exec --userns --no-mount=tmp,home,cwd {options} {slurm.rootfs}"
+    env = shown(slurm.sh(f"srun --gres=shard:2 {run} sh -c 'env; echo CUDA=$(cuinit)'"))
+    assert (share(env), env["CUDA"]) == (("0=3840M", "25"), "805")
 
 
 def test_jobs_without_shards_get_no_share(slurm):

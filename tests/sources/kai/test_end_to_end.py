@@ -14,6 +14,8 @@ import pytest
 from tests.testbed.cluster import KAI, Refused, reservation_pod
 from tests.testbed.images import IMAGE
 from tests.testbed.node import SHARE, group_of
+from tests.testbed.outage import restart_without_the_agent
+from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
 SHARED_SHM = {"mps-agent.io/shared-shm": "true"}
@@ -41,8 +43,7 @@ def test_pod_security_is_caught_at_install(node):
 def gpu(node):
     """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
     node.helm()
-    reservation = node.reserve()
-    half = node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation)
+    reservation = node.place_first(half := node.workload(gpu_fraction="0.5", mps="true"))
     small = node.place(
         node.workload(1000, gpu_memory="2000", mps="true", **SHARED_SHM), reservation
     )
@@ -119,6 +120,37 @@ def test_a_running_tenant_outlasts_the_reservations_container(node, gpu):
     assert (node.sh(gpu.small, "cuinit"), restarts(node, gpu.small)) == ("805", 0)
 
 
+def test_a_container_does_not_start_again_without_a_daemon(node, gpu):
+    found = restart_without_the_agent(node, group_of(gpu.reservation), gpu.small)
+    assert found == ["0=2000M", "13", "805"]
+
+
+def test_a_pod_is_reported_when_its_reservation_goes_or_comes_back_on_another_gpu(node, gpu):
+    def report():
+        return node.mps("doctor", f"default/{pod['metadata']['name']}")
+
+    first = node.place_first(pod := node.workload(gpu_fraction="0.25", mps="true"))
+    node.running(pod)
+    node.delete(first)
+    told = eventually(lambda: node.events(pod, "MpsNoReservation"), timeout=60, pause=0.2)
+    assert "Delete the pod" in told[0]
+    table = node.mps("status")
+    assert (table.returncode, f"{group_of(first)}: no_reservation" in table.stdout) == (1, True)
+    assert (report().returncode, "[no-reservation]" in report().stdout) == (1, True)
+
+    other_driver = shutil.copytree(node.driver, node.box.work / "other-driver", symlinks=True)
+    (other_driver / "nvml/gpus").write_text(f"{uuid(1)} 15360 7 0 Tesla T4\n")
+    second = node.with_driver(reservation_pod(group_of(first), first["metadata"]["name"]))
+    second["spec"]["volumes"][0]["hostPath"]["path"] = str(other_driver)
+    node.annotated(node.create(second), "ready", timeout=60)
+    assert uuid(1) in eventually(lambda: node.events(pod, "MpsWrongGpu"))[0]
+    node.box.inside("kill", "-KILL", *node.pids(pod))
+    node.until(pod, lambda found: "CreateContainerConfigError" in str(found["status"]))
+    assert "[wrong-gpu]" in report().stdout
+    node.delete(pod)
+    node.delete(second)
+
+
 def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu):
     # The sandbox may not lower a score, so this reads what the kubelet asks of the runtime.
     def oom_score(pod):
@@ -158,7 +190,8 @@ def test_with_the_root_wiped_a_tenant_waits_and_sees_only_its_own_group(node, gp
     mounts = [line.split() for line in node.sh(pod, "cat /proc/self/mountinfo").splitlines()]
     ours = {(m[3], m[4], m[5][:2]) for m in mounts if m[3].startswith("/mps-agent")}
     assert ours == {
-        ("/mps-agent/late/pipe", at, "ro") for at in ("/run/nvidia-mps", "/tmp/nvidia-mps")
+        ("/mps-agent/late/pipe", at, "ro")
+        for at in ("/run/nvidia-mps", "/tmp/nvidia-mps", "/run/mps-agent-gate")
     }
     node.delete(pod)
     node.delete(late)

@@ -250,3 +250,24 @@ SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
 def test_cgroup_paths(text):
     assert parse_placement(text) == Placement(UID, ID)
     assert parse_placement(text.replace("pod0", "0")[:90]) is None
+
+
+def test_the_pods_of_a_group_that_stays_without_a_daemon_are_violations(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    pod, without_mps = group.join(1000, 10), group.join(gpu_memory="500")
+    group.wait(lambda status: len(status["tenants"]) == 2)
+    control = (rig.bin / "nvidia-cuda-mps-control").rename(rig.dir / "away")
+    rig.signal_daemon(SIGKILL, group.name)
+    assert group.violation("no_daemon")["pod"] == pod["metadata"]["name"]
+    eventually(lambda: cluster.events(pod, "MpsNoDaemon"))
+    control.rename(rig.bin / "nvidia-cuda-mps-control")
+    group.wait(lambda status: status["state"] == "ready" and not status["violations"])
+    assert cluster.events(without_mps, "MpsNoDaemon") == []
+
+
+def test_a_pod_hears_what_the_webhook_has_replaced(rig, cluster, token):
+    noted = {"mps-agent.io/replaced": "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE,/dev/shm,junk"}
+    pod = Shared(rig, cluster, token).join(1000, 10, **noted)
+    eventually(lambda: cluster.events(pod, "MpsShmReplaced"))
+    (told,) = eventually(lambda: cluster.events(pod, "MpsVariableReplaced"))
+    assert "own CUDA_MPS_ACTIVE_THREAD_PERCENTAGE was replaced" in told

@@ -50,6 +50,8 @@ nodeStatusUpdateFrequency: 1s                  # patched capacity becomes alloca
 makeIPTablesUtilChains: false
 resolvConf: ""
 imageGCHighThresholdPercent: 100               # a collected image could not be pulled again
+featureGates: {KubeletCrashLoopBackOffMax: true}
+crashLoopBackOff: {maxContainerRestartPeriod: 2s}   # tests end containers on purpose
 evictionHard: {memory.available: 100Mi}
 YAML
 "$RECIPES/kubelet.sh"

@@ -13,7 +13,7 @@ from mps_agent.tools.cluster.view import View
 from mps_agent.tools.doctor.cluster import _check
 from mps_agent.tools.doctor.findings import Finding
 from tests.testbed import parts
-from tests.testbed.cluster import tenant_pod
+from tests.testbed.cluster import Refused, tenant_pod
 from tests.testbed.node import CHART
 from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
@@ -95,6 +95,59 @@ def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim
     )
 
 
+def define(cluster, kind, group, version):
+    """Add a stand-in for one of KAI's kinds, which takes any fields."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Cluster",
+        "names": {"plural": f"{kind.lower()}s", "kind": kind},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    name = f"{kind.lower()}s.{group}"
+    definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    cluster.apply(definition | {"metadata": {"name": name}, "spec": spec})
+    eventually(lambda: name in cluster.kubectl("api-resources", "-o", "name"))
+
+
+def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
+    def queue(name, quota, parent=""):
+        spec = {"parentQueue": parent, "resources": {"gpu": {"quota": quota}}}
+        kind = {"apiVersion": "scheduling.run.ai/v2", "kind": "Queue"}
+        cluster.apply(kind | {"metadata": {"name": name}, "spec": spec})
+
+    cluster = on_call.cluster
+    chart_pod(cluster, "webhook", "")
+    define(cluster, "Queue", "scheduling.run.ai", "v2")
+    pod = cluster.create(tenant_pod(spec=GATE, **MPS))
+    try:
+        queue("department", 0)
+        queue("default-queue", 2, "department")
+        assert '"department" has no quota' in examine(on_call, sim, pod)[1]["no-quota"]
+        assert "no-quota" in [each["id"] for each in on_call.json(sim, "doctor")["findings"]]
+    finally:
+        queue("department", -1)
+    assert examine(on_call, sim, pod)[1].keys() == {"unscheduled"}
+    with pytest.raises(Refused, match="Invalid value"):
+        cluster.label_and_bind(pod, "not a label")
+    assert "Invalid value" in examine(on_call, sim, pod, "tenant")[1]["binding-error"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "annotations", "id"),
+    [
+        (GATE, MPS | {"mps-agent.io/group": "gone"}, "no-reservation"),
+        ({"containers": UNITS}, {}, "not-a-tenant"),
+    ],
+)
+def test_a_running_pod_that_no_agent_lists_has_no_limit(on_call, sim, spec, annotations, id):
+    cluster = on_call.cluster
+    pod = cluster.create(tenant_pod(spec=spec | ON_NODE, **annotations))
+    cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": {"phase": "Running"}})
+    report, found = examine(on_call, sim, pod)
+    assert (list(found), report["limits"], "gets" in report["summary"]) == ([id], None, False)
+
+
 def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
     def ids():
         return {each["id"] for each in on_call.json(sim, "doctor")["findings"]}
@@ -105,30 +158,24 @@ def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
         env = {"HOME": str(sim.dir)}
         return subprocess.run(argv, capture_output=True, text=True, env=env)
 
-    def set_mode(mode):
+    def set_mode(mode, **more):
         config = {
             "apiVersion": "kai.scheduler/v1",
             "kind": "Config",
             "metadata": {"name": "kai-config"},
         }
-        cluster.apply(config | {"spec": {"global": {"gpuSharingMode": mode}}})
+        cluster.apply(config | {"spec": {"global": {"gpuSharingMode": mode}, **more}})
 
     cluster = on_call.cluster
     chart_pod(cluster, "webhook", "")
     usual = ids()
     assert not usual & {"nv-fractions", "not-checked"}
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": "kai.scheduler",
-        "scope": "Cluster",
-        "names": {"plural": "configs", "kind": "Config"},
-        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-    }
-    name = "configs.kai.scheduler"
-    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
-    cluster.apply(kind | {"metadata": {"name": name}, "spec": spec})
-    eventually(lambda: name in cluster.kubectl("api-resources", "-o", "name"))
+    define(cluster, "Config", "kai.scheduler", "v1")
     try:
+        set_mode("Disabled")
+        assert ids() - usual == {"sharing-off"}
+        set_mode(None, admission={"gpuSharing": False})
+        assert ids() - usual == {"sharing-off"}
         set_mode("NvFractions")
         assert ids() - usual == {"nv-fractions"}
         assert "runs its own MPS daemon" in helm().stderr
@@ -150,6 +197,19 @@ def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cg
         assert "outside MPS" in examine(on_call, rig, pod, user)[1]["outside-mps"]
     report, found = examine(on_call, rig, neighbour)
     assert (report["ok"], report["limits"]["memory_mib"]) == (True, 1000), found
+    assert "no process of it has been seen" in report["summary"]
+    assert "cannot count on its share" in examine(on_call, rig, pod)[0]["summary"]
+
+    def shown():
+        rows = map(str.split, rig.cli("status", group.name).stdout.splitlines())
+        cells = {row[0]: row[1] for row in rows if row}
+        return [cells[f"default/{each['metadata']['name']}"] for each in (pod, neighbour)]
+
+    assert shown() == ["no", "?"]
+    rig.gpu_processes(f"0 mps {worker.pid} 700 25")
+    eventually(lambda: shown() == ["yes", "?"], shown)
+    assert "gets 1000 MiB" in examine(on_call, rig, pod)[0]["summary"]
+    assert " 1+1? " in on_call.run(rig, "status").stdout
 
     group.kill()
     assert "no-agent" in examine(on_call, rig, neighbour)[1]

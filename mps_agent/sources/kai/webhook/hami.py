@@ -11,9 +11,9 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import parse_request
-from mps_agent.sources.kai.sharing import gpu_container, groups_of
+from mps_agent.sources.kai.sharing import as_asked, gpu_container, groups_of
 from mps_agent.sources.kai.webhook.patch import PodPatch, from_annotation, value
-from mps_agent.sources.kai.webhook.tenant import warn_of_unknown_keys
+from mps_agent.sources.kai.webhook.tenant import mark_fraction, warn_of_unknown_keys
 
 VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "GPU_MEMORY_LIMIT")
 UNTIL_KNOWN = "1m"
@@ -31,6 +31,7 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
         return
     warn_of_unknown_keys(patch)
     container = patch.container(gpu_container(pod).name)
+    mark_fraction(patch, container)
     needs_stamp = False
     for name in VARIABLES:
         ours = from_annotation(name, names.HAMI_STAMP)
@@ -55,6 +56,6 @@ def awaits_stamp(pod: Pod) -> bool:
 
 def stamp(patch: PodPatch, totals_mib: Sequence[int]) -> None:
     """Stamp the limit. One limit covers all of a pod's GPUs, so the smallest of them sets it."""
-    request = parse_request(patch.pod.metadata.annotations)
+    request = parse_request(as_asked(patch.pod))
     limit = f"{request.on(min(totals_mib)).memory_mib}m" if request else UNTIL_KNOWN
     patch.annotate(names.HAMI_STAMP, limit)

@@ -16,8 +16,6 @@ CAPABILITIES = (
     "KILL",  # and the agent ends those servers
     "DAC_OVERRIDE",  # and removes what tenants left in the shared /dev/shm
 )
-# With nodeName preset, a larger request could fail the kubelet's admission.
-SMALL_REQUESTS = {"cpu": "1m", "memory": "10Mi"}
 
 
 def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
@@ -95,8 +93,9 @@ def _make_room(resources: Json, settings: WebhookSettings) -> None:
         ("cpu", settings.reservation_cpu),
         ("memory", settings.reservation_memory),
     ):
-        # A missing request would default to the new limit.
-        requests.setdefault(name, SMALL_REQUESTS[name])
+        # A missing request would default to the new limit. KAI leaves no room for any, so on a full
+        # node even 1m would fail the reservation, or have another pod killed.
+        requests.setdefault(name, "0")
         limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)
 
 

@@ -13,6 +13,7 @@ from mps_agent.model.paths import check_group_name
 from mps_agent.model.text import listing
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import (
+    as_asked,
     asked_for_mps,
     gpu_container,
     gpu_memory,
@@ -21,7 +22,12 @@ from mps_agent.sources.kai.sharing import (
     thread_rule,
 )
 from mps_agent.sources.kai.webhook.patch import PodPatch
-from mps_agent.sources.kai.webhook.tenant import has_csi_volume, mps_request, wiring
+from mps_agent.sources.kai.webhook.tenant import (
+    has_csi_volume,
+    mps_request,
+    refuse_tiny_limit,
+    wiring,
+)
 
 
 def only_group(groups: Sequence[str]) -> str:
@@ -44,7 +50,7 @@ def usable_factor(wanted: float, reservation: Pod | None) -> float:
 
 
 def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 1) -> None:
-    request = mps_request(patch)
+    request = mps_request(as_asked(patch.pod))
     container = patch.container(gpu_container(patch.pod).name)
     variables = container.get("env", [])
     mounts = container.get("volumeMounts", [])
@@ -63,7 +69,10 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
         )
     total = total_memory(group, reservation)
     assert reservation
-    limits = request.on(total, thread_rule(reservation, factor)).variables()
+    share = request.on(total, thread_rule(reservation, factor))
+    refuse_tiny_limit(request, share.memory_mib)
+    limits = share.variables()
+    patch.annotate(names.GPU_STAMP, reservation.metadata.annotations.get(names.GPU_UUID))
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
     patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.

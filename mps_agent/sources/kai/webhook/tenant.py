@@ -4,12 +4,15 @@ A pod's spec cannot change later, but its annotations can. So variables and moun
 stamps that `stamp.py` adds once KAI has picked the GPU. Without them no container starts.
 """
 
+from collections.abc import Mapping
+
 from mps_agent.inject.edits import ContainerEdits, Mount
 from mps_agent.k8s.names import DRIVER
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE
-from mps_agent.model.paths import SHM_MOUNT
+from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, refuse_tiny_share
+from mps_agent.model.paths import DAEMON_LINK_PREFIX, GATE_MOUNT, SHM_MOUNT
 from mps_agent.model.settings import WebhookSettings
+from mps_agent.model.text import plain
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import (
     SHARE_CURE,
@@ -21,6 +24,7 @@ from mps_agent.sources.kai.request import (
 from mps_agent.sources.kai.sharing import flag, gpu_container, groups_of
 from mps_agent.sources.kai.webhook.gate import add_gate
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, is_within, value
+from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
 
 _PIPE_VOLUME = {"name": names.VOLUME, "csi": {"driver": DRIVER, "readOnly": True}}
 _SHM_VOLUME = {
@@ -68,6 +72,33 @@ def wiring(thread_limit: bool, shared_shm: bool, csi: bool) -> tuple[list[Json],
     return variables, [group_mount(mount, csi) for mount in edits.mounts]
 
 
+def restart_gate() -> tuple[list[Json], Json]:
+    """Return the variables and the mount that hold a hostPath container without a live daemon.
+
+    An older reservation keeps no such link. The kubelet then makes an empty directory, which holds
+    nothing up. And an older webhook stamps no GPU, so the path refers to the stamp only through a
+    second variable, which is never empty.
+    """
+    link = value(
+        names.DAEMON_LINK_VARIABLE, f"{DAEMON_LINK_PREFIX}$({names.RESERVED_GPU_VARIABLE})"
+    )
+    gpu = from_annotation(names.RESERVED_GPU_VARIABLE, names.GPU_STAMP)
+    mount = group_mount(Mount(f"$({names.DAEMON_LINK_VARIABLE})", GATE_MOUNT, read_only=True))
+    return [link, gpu], mount  # `put` reverses their order
+
+
+def mark_fraction(patch: PodPatch, container: Json) -> None:
+    """Note in the spec, which cannot change, whether the pod asks by a fraction alone."""
+    annotations = patch.pod.metadata.annotations
+    name = container.get("name", "")
+    sizes = (key.format(name) for key in (names.CONTAINER_REQUEST, names.CONTAINER_LIMIT))
+    for each in patch.containers():
+        if each is container and annotations.get(names.FRACTION) and not annotations.keys() & sizes:
+            patch.put(each, "env", value(names.FRACTION_VARIABLE, "true"))
+        else:
+            patch.drop(each, "env", names.FRACTION_VARIABLE)
+
+
 def wants_mps(patch: PodPatch, required: bool) -> bool:
     annotations = patch.pod.metadata.annotations
     asked = flag(annotations, names.MPS)
@@ -79,8 +110,8 @@ def wants_mps(patch: PodPatch, required: bool) -> bool:
     return True
 
 
-def mps_request(patch: PodPatch) -> ShareRequest:
-    request = parse_request(patch.pod.metadata.annotations)
+def mps_request(annotations: Mapping[str, str]) -> ShareRequest:
+    request = parse_request(annotations)
     if request is None:
         raise UsageError('mps: "true" needs a share', SHARE_CURE)
     if request.devices > 1:
@@ -88,12 +119,19 @@ def mps_request(patch: PodPatch) -> ShareRequest:
             f"MPS cannot serve one process on {request.devices} GPUs",
             f"Remove {names.DEVICES}, or run without mps, in a namespace that does not require it.",
         )
+    refuse_tiny_limit(request, request.limit_mib)
     return request
+
+
+def refuse_tiny_limit(request: ShareRequest, mib: int | None) -> None:
+    key = request.limit.key
+    cure = 'It counts MiB, so 4 GiB is "4096".' if key == names.MEMORY else "Raise it."
+    refuse_tiny_share(mib, plain(key), cure)
 
 
 def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     pod = patch.pod
-    mps_request(patch)
+    mps_request(pod.metadata.annotations)
     warn_of_unknown_keys(patch)
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it", "Use a nodeSelector.")
@@ -116,6 +154,12 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     else:
         gate = add_gate(patch, container, settings)
     variables, mounts = wiring(settings.thread_limit, shared_shm, csi)
+    if gate:
+        link_variables, link_mount = restart_gate()
+        variables += link_variables
+        mounts.append(link_mount)
+    _note_replaced(patch, container, variables, shared_shm)
+    mark_fraction(patch, container)
     for each in [container, gate] if gate else [container]:
         for variable in variables:
             patch.put(each, "env", variable, "variable")
@@ -124,6 +168,15 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
             patch.mount(each, mounts)
         else:  # a hostPath holds every group, so no other use of the volume stays
             patch.mount(each, mounts[:1] if each is gate else [])
+
+
+def _note_replaced(patch: PodPatch, container: Json, ours: list[Json], shared_shm: bool) -> None:
+    """Note what the pod is about to lose. A warning may reach only a controller."""
+    limits = {each["name"]: each for each in ours if each["name"] in LIMIT_VARIABLES}
+    lost = [v["name"] for v in container.get("env", []) if limits.get(v.get("name"), v) != v]
+    lost += [SHM_MOUNT] if shared_shm and _has_own_shm(container) else []
+    if lost:
+        patch.annotate(names.REPLACED, ",".join(dict.fromkeys(lost)))
 
 
 def warn_of_unknown_keys(patch: PodPatch) -> None:
@@ -154,15 +207,18 @@ def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> 
     asked = flag(patch.pod.metadata.annotations, names.SHARED_SHM)
     if asked is not None or not settings.shared_shm:
         return bool(asked)
-    own = [
-        m
-        for m in container.get("volumeMounts", [])
-        if m.get("name") not in (names.VOLUME, names.SHM_VOLUME)
-    ]
-    if any(is_within(mount.get("mountPath", ""), SHM_MOUNT) for mount in own):
+    if _has_own_shm(container):
         patch.warnings.append(
             "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
             f'{names.SHARED_SHM}: "true" replaces it'
         )
         return False
     return True
+
+
+def _has_own_shm(container: Json) -> bool:
+    return any(
+        is_within(mount.get("mountPath", ""), SHM_MOUNT)
+        for mount in container.get("volumeMounts", [])
+        if mount.get("name") not in (names.VOLUME, names.SHM_VOLUME)
+    )
