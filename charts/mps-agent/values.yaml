@@ -64,7 +64,7 @@ gate:
   resources: {}
 
 reservation:
-  # cpu and memory, in place of KAI's. No scheduler makes room for a reservation: on a full node the
+  # cpu and memory, in place of KAI's or 0. No scheduler makes room for a reservation: on a full node the
   # kubelet evicts other pods for these requests (with nodeCritical), or rejects the reservation.
   requests: {}
   # Room for the agent and an MPS server.
@@ -73,8 +73,8 @@ reservation:
     memory: 2Gi
   # After a graceful delete, how long MPS goes on serving clients that are still there.
   gracePeriodSeconds: 300
-  # Run as system-node-critical, so that the node's OOM killer takes reservations last. On a full
-  # node, the kubelet then evicts other pods to admit one. A priorityClass.name of your own wins.
+  # Run as system-node-critical, so that the node's OOM killer takes reservations last.
+  # A priorityClass.name of your own wins.
   nodeCritical: true
   # A disruption budget that lets no reservation be evicted. A drain then waits for each GPU's
   # pods to leave, and for KAI to delete their reservation.

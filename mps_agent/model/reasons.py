@@ -69,7 +69,7 @@ class Code(StrEnum):
     GPU_CHANGED = (
         "GpuChanged",
         "this pod reserved {}, but now has {}",
-        "Delete the reservation, so that KAI reschedules the group's pods.",
+        "Delete the group's pods. KAI then deletes the reservation.",
     )
     BAD_SETTING = "BadSetting", _AS_FOUND, "Correct the setting."
     LAUNCH_FAILED = "LaunchFailed", "cannot start the daemon: {}", _READ_LOG, "", _READ_POD_LOG

@@ -12,45 +12,51 @@ from tests.testbed.waiting import eventually
 ROUNDS = 15
 
 
+def pod_starts(node, rounds, *settings, **options):
+    """Return the median start in ms: without `mps`, under CSI, and under hostPath."""
+
+    def make(**annotations):
+        """Make pods under the present delivery, which start once they are bound."""
+        pods = []
+        for _ in range(rounds + 1):
+            pod = node.workload(gpu_fraction="0.02", **annotations)
+            main = pod["spec"]["containers"][0]
+            main["command"] = ["sh", "-c", "date +%s.%N; exec sleep infinity"]
+            node.patch(node.create(pod), labels={"runai-gpu-group": group_of(reservation)})
+            pods.append(pod)
+        return pods
+
+    def at_rest():  # with webhook, node service, reservation and the resident tenant
+        return len(list((node.box.files / "var/lib/kubelet/pods").iterdir())) == 4
+
+    def start_ms(pods):
+        """Time a pod from its binding to its own first instruction."""
+        pod, began = pods.pop(), time.time()
+        node.bind(pod)
+        node.running(pod)
+        started = float(eventually(lambda: node.logs(pod, "main")))
+        node.delete(pod)
+        eventually(at_rest, pause=0.2)
+        return (started - began) * 1000
+
+    node.helm("webhook.replicas=1", *settings, **options)
+    reservation = node.reserve()
+    host_path = make(mps="true")
+    node.helm("webhook.replicas=1", "tenants.delivery=csi", *settings, **options)
+    node.kubectl("-n", "mps-agent", "rollout", "status", "daemonset/mps-agent-node")
+    csi, plain = make(mps="true"), make()
+    node.running(resident := node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation))
+    eventually(at_rest, timeout=120)
+    found = medians(rounds, *(lambda pods=pods: start_ms(pods) for pods in (plain, csi, host_path)))
+    for pod in (resident, reservation):
+        node.delete(pod)
+    return found
+
+
 def bench_delivery():
     with closing(Node()) as node:
         node.start()
-
-        def make(**annotations):
-            """Make pods under the present delivery, which start once they are bound."""
-            pods = []
-            for _ in range(ROUNDS + 1):
-                pod = node.workload(gpu_fraction="0.02", **annotations)
-                main = pod["spec"]["containers"][0]
-                main["command"] = ["sh", "-c", "date +%s.%N; exec sleep infinity"]
-                node.patch(node.create(pod), labels={"runai-gpu-group": group_of(reservation)})
-                pods.append(pod)
-            return pods
-
-        def start_ms(pods):
-            """Time a pod from its binding to its own first instruction."""
-            pod, began = pods.pop(), time.time()
-            node.bind(pod)
-            node.running(pod)
-            started = float(eventually(lambda: node.logs(pod, "main")))
-            node.delete(pod)
-            eventually(lambda: len(list(directories.iterdir())) == at_rest, pause=0.2)
-            return (started - began) * 1000
-
-        node.helm("webhook.replicas=1")
-        reservation = node.reserve()
-        host_path = make(mps="true")
-        node.helm("webhook.replicas=1", "tenants.delivery=csi")
-        node.kubectl("-n", "mps-agent", "rollout", "status", "daemonset/mps-agent-node")
-        csi, plain = make(mps="true"), make()
-        node.running(node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation))
-        directories = node.box.files / "var/lib/kubelet/pods"
-        eventually(lambda: len(list(directories.iterdir())) == 4, timeout=120)
-        at_rest = 4  # webhook, node service, reservation and the resident tenant
-
-        floor, with_csi, with_gate = medians(
-            ROUNDS, *(lambda pods=pods: start_ms(pods) for pods in (plain, csi, host_path))
-        )
+        floor, with_csi, with_gate = pod_starts(node, ROUNDS)
         yield Figure("A pod's start, CSI", with_csi, "ms", floor, "without `mps`")
         yield Figure("A pod's start, hostPath", with_gate, "ms", floor, "without `mps`")
         yield Figure("What CSI adds", with_csi - floor, "ms", at_most=100)

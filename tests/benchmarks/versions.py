@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -11,10 +12,15 @@ from signal import SIGKILL
 
 from mps_agent.model.text import count
 from mps_agent.supervisor.machine import STABLE_AFTER
-from tests.benchmarks.measure import Figure, medians, resident_mib, stopwatch
+from tests.benchmarks.delivery import pod_starts
+from tests.benchmarks.measure import Figure, medians, p99, resident_mib, stopwatch
 from tests.benchmarks.supervision import LIMITS, launch
 from tests.testbed import parts, release
 from tests.testbed.cgroups import scratch_cgroup
+from tests.testbed.cluster import Cluster
+from tests.testbed.dra import GATE, DraNode, grant_driver
+from tests.testbed.images import build_release_image
+from tests.testbed.node import Node
 from tests.testbed.rig import Rig
 
 IDLE_SECONDS = 60
@@ -90,3 +96,38 @@ def bench_idle():
             yield beside(f"Idle CPU per GPU, of {gpus}", "%", *percents)
             memory = (resident_mib(agent.pid) for agent in agents)
             yield beside(f"`run` resident, {count(gpus, 'GPU')}", "MiB", *memory)
+
+
+def bench_prepare():
+    """Each version has its own node, and they take turns. Half of the claims raise a ceiling."""
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(contextlib.closing(Cluster(GATE)))
+        grant_driver(cluster)
+        drivers = []
+        for program in programs():
+            rig = stack.enter_context(contextlib.closing(Rig("550")))
+            rig.gpus(8)
+            drivers.append(stack.enter_context(DraNode(rig, cluster, program=program)))
+            drivers[-1].offers(*range(8))
+
+        def prepare(driver, number):
+            claim, _ = driver.allocate((number % 8, {"memory": f"{100 + number // 16 * 10}Mi"}))
+            elapsed = stopwatch()
+            assert not driver.prepare(claim).error
+            return elapsed()
+
+        rows = [[prepare(driver, number) for driver in drivers] for number in range(400)]
+    new, old = zip(*rows, strict=True)
+    yield beside("DRA prepare, median", "ms", statistics.median(new), statistics.median(old))
+    yield Figure("DRA prepare, p99", p99(new), "ms", p99(old), release.LAST)
+
+
+def bench_pod_start():
+    """One kubelet runs each version in turn. A pod without `mps` shows the noise."""
+    with contextlib.closing(Node()) as node:
+        node.start()
+        node.import_image(build_release_image(node.box, release.LAST))
+        old = pod_starts(node, 9, f"image.tag={release.LAST}", chart=release.chart(release.LAST))
+        new = pod_starts(node, 9)
+    for how, *times in zip(("without `mps`", "CSI", "hostPath"), new, old, strict=True):
+        yield Figure(f"A pod's start, {how}", times[0], "ms", times[1], release.LAST, None, 1.15)

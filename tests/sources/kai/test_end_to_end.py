@@ -172,6 +172,7 @@ def test_with_the_root_wiped_a_tenant_waits_and_sees_only_its_own_group(node, gp
     """As after a reboot: the reservation has its annotations, but is not running yet."""
     late = node.with_driver(reservation_pod("late"))
     late["metadata"]["annotations"] = {"mps-agent.io/gpu-memory-mib": "15360"}
+    late["metadata"]["annotations"]["run.ai/reserve_for_gpu_index"] = uuid(0)
     late["spec"]["volumes"].append({"name": "hold", "configMap": {"name": "hold"}})
     late["spec"]["containers"][0]["volumeMounts"].append({"name": "hold", "mountPath": "/hold"})
     node.create(late)
