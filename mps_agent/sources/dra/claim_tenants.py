@@ -6,7 +6,7 @@ They follow from the API server alone, so a driver that restarts has nothing of 
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -56,6 +56,7 @@ class ClaimTenants:
         self._watch = watch
         self._agent = agent
         self.changes = Changes()
+        self.departures = Changes()  # announced when a pod has let go of its claims
         self._claims: dict[str, dict[str, Claim]] = {}  # by the pod's UID, and by its own names
         self._incomplete: dict[str, Pod] = {}  # as each was when one of its claims was not ready
         self._expected: dict[str, tuple[Claim, float]] = {}  # by UID, with when that ends
@@ -126,13 +127,18 @@ class ClaimTenants:
             if unread := list(filter(self._is_unread, pods)):
                 await persist(lambda: asyncio.gather(*map(self.read, unread)), failure_log)
                 continue
-            self._claims = {pod.metadata.uid: self._claims[pod.metadata.uid] for pod in pods}
-            self._incomplete = {u: p for u, p in self._incomplete.items() if u in self._claims}
-            for users in self._users.values():
-                users.intersection_update(self._claims)
+            if len(self._claims) > len(pods):
+                self._keep_only(pods)
             self._has_read_all |= self._watch.known
             self.changes.announce()
             await self._watch.changes.next()
+
+    def _keep_only(self, pods: Sequence[Pod]) -> None:
+        self._claims = {pod.metadata.uid: self._claims[pod.metadata.uid] for pod in pods}
+        self._incomplete = {u: pod for u, pod in self._incomplete.items() if u in self._claims}
+        for users in self._users.values():
+            users.intersection_update(self._claims)
+        self.departures.announce()
 
     async def read(self, pod: Pod, known: Claim | None = None) -> dict[str, Claim]:
         """Return a pod's allocated claims by its own names, also those of other drivers."""
@@ -172,7 +178,11 @@ class ClaimTenants:
             raise
 
     def _pods(self) -> list[Pod]:
-        return [p for p in self._watch.pods.values() if claim_count(p) and not p.finished]
+        return [
+            p
+            for p in self._watch.pods.values()
+            if (p.spec.resource_claims or claim_count(p)) and not p.finished
+        ]
 
     def _expected_claims(self) -> list[Claim]:
         if not self._expected:

@@ -153,12 +153,12 @@ class SpecKeeper:
         self._files.remove_record(uid)
 
     async def run(self) -> None:
-        """Follow the pods closely, since the kubelet may be about to use a spec that is stale."""
+        """Sweep at once when a pod has left, since the kubelet may give its spec to the next."""
         failure_log = FailureLog(log, "keeping the CDI specs")
         while True:
             if self._agent.has_found_gpus and self._tenants.known and self._tenants.fresh:
                 failure_log.about(self._converge())
-            await self._tenants.changes.next(SWEEP_INTERVAL)
+            await self._tenants.departures.next(SWEEP_INTERVAL)
 
     def _inputs(self, claim: Claim) -> object:
         """Return all that a spec follows from, for as long as this agent runs."""
