@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint bench simulation chaos fuzz parts pins protos reference
+.PHONY: demo check test test-v2 lint bench simulation chaos fuzz parts pins protos reference
 .PHONY: images bundle portability check-arm64 test-pythons
 
 demo: .venv/installed
@@ -16,7 +16,11 @@ check: lint
 
 # Most tests wait on real deadlines, so there are more workers than cores.
 test: parts .venv/installed-dev .venv/installed-uv
-	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 6 --dist loadgroup -m 'not v2' $(ARGS)
+
+# These boot an emulated node, which is too slow for every run.
+test-v2: parts .venv/installed-dev
+	$(BIN)/pytest tests/v2 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

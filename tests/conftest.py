@@ -111,9 +111,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         # All tests that share a cluster run in one worker, which starts it once.
         for shared in CLUSTERS.intersection(item.fixturenames):
-            # Tests on a real kubelet mostly wait, so two workers each run one.
-            second = shared == "node" and getattr(item.module, "SECOND_NODE", False)
-            item.add_marker(pytest.mark.xdist_group("second-node" if second else shared))
+            # Tests on a real kubelet mostly wait, so several workers each run one.
+            group = getattr(item.module, "NODE", shared) if shared == "node" else shared
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -137,6 +137,7 @@ def pytest_runtest_teardown(item, nextitem):
         return (yield)
     finally:
         needed = nextitem and (nextitem.module is item.module or "node" in nextitem.fixturenames)
+        needed = needed and getattr(item.module, "NODE", "") == getattr(nextitem.module, "NODE", "")
         if NODES and not needed:
             NODES.pop().close()
 

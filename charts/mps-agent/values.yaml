@@ -139,8 +139,11 @@ devicePlugin:
   # Lets the GPU Operator (26.7 or later) remove the pod for a driver upgrade, which ends its
   # clients. Without that operator, the pod then runs nowhere.
   yieldToDriverUpgrades: false
-  # A restart ends every MPS client on the node, so replace each pod yourself, after a drain.
+  # OnDelete: deleting a pod ends every MPS client on its node, so drain that first. RollingUpdate:
+  # each pod hands its clients over to the next. Read docs/upgrades.md before you change to that.
   updateStrategy: OnDelete
+  # Lets pods hand over under OnDelete too, which prepares the change to RollingUpdate.
+  handOver: false
   # Added to the nodeSelector above, and beats it.
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
@@ -173,6 +176,7 @@ dra:
   privileged: false
   yieldToDriverUpgrades: false
   updateStrategy: OnDelete
+  handOver: false
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   priorityClassName: system-node-critical
@@ -215,6 +219,8 @@ access:
   viewers: []
   # The same, and restart.
   operators: []
+  # The same as viewers, and renew. They can evict every pod in the cluster.
+  renewers: []
 
 # serviceMonitor and rules need the Prometheus Operator; dashboard is for Grafana's sidecar.
 monitoring:

@@ -17,7 +17,7 @@ COMMANDS = {
     **dict.fromkeys(("run", "reserve", "device-plugin", "dra", "webhook", "node"), "services"),
     "status": "status",
     **dict.fromkeys(("events", "logs"), "history"),
-    **dict.fromkeys(("restart", "limits", "stop", "start", "ctl"), "operate"),
+    **dict.fromkeys(("restart", "renew", "limits", "stop", "start", "ctl"), "operate"),
     **dict.fromkeys(("exec", "simulate-client"), "clients"),
     **dict.fromkeys(("doctor", "verify"), "diagnose"),
     **dict.fromkeys(("template", "hand-over", "reap"), "host"),

@@ -82,4 +82,4 @@ def _notes(groups: Sequence[GroupStatus], problems: Sequence[Problem]) -> Iterat
 
 def _outdated(groups: Sequence[GroupStatus]) -> Iterator[str]:
     if pods := sorted({f"{g.agent_pod} (old {g.outdated})" for g in groups if g.outdated}):
-        yield f"An agent follows the chart only once its pod is replaced: {listing(pods, 3)}."
+        yield f"`kubectl mps renew` replaces outdated agents, such as {listing(pods, 3)}."

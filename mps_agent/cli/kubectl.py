@@ -5,7 +5,7 @@ import sys
 from mps_agent.cli.app import build, invoke
 from mps_agent.service.startup import skip_needless_collections
 
-COMMANDS = ("status", "events", "doctor", "restart")
+COMMANDS = ("status", "events", "doctor", "restart", "renew")
 HELP = """See and steer the MPS groups of a cluster.
 
 Each command takes --context and --kubeconfig. A group is named as GROUP or NODE/GROUP, by its

@@ -187,3 +187,45 @@ def ctl(
     if not line.isprintable():
         raise UsageError("a command is one line of printable text.")
     send(existing_group(root, group), admin.Control(line))
+
+
+@with_settings
+def renew(
+    settings: ClusterSettings,
+    name: Annotated[
+        str | None, Argument(metavar="[GROUP|NODE]", help="Only this group, or this node.")
+    ] = None,
+    every: Annotated[
+        bool, Option("--all", allow_from_autoenv=False, help="The whole cluster.")
+    ] = False,
+    yes: Annotated[
+        bool, Option("--yes", allow_from_autoenv=False, help="Do it. Without this, show the plan.")
+    ] = False,
+    timeout: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="Wait this long for a budget, or for a pod.")
+    ] = 600,
+) -> None:
+    """Replace outdated agents, and reservations that have no MPS.
+
+    Under KAI, it evicts all pods of one GPU together, as their disruption budgets allow, and then
+    goes on to the next GPU. It replaces a device plugin or DRA driver only on a node that has no
+    tenants. It exits with 1 if it had to leave any as it was.
+
+    \b
+    Examples:
+      kubectl mps renew --all
+      kubectl mps renew node7 --yes
+    """
+    import asyncio
+
+    from mps_agent.tools.cluster.renew import Renewer
+
+    if every == (name is not None):
+        raise UsageError("name one group or node, or give --all.")
+
+    async def run() -> bool:
+        renewer = Renewer(settings, timeout, lambda line: print(plain(line, 4000), flush=True))
+        return await renewer.run(name, yes)
+
+    if not asyncio.run(run()):
+        raise Exit(1)

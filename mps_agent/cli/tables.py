@@ -92,6 +92,12 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield "a restart or stop is waiting for the clients; `exec` and new pods are held"
     if group.pending:
         yield group.pending
+    if group.replaced_pod and group.state is not State.UNSUPERVISED:
+        yield (
+            f"the replaced pod {group.replaced_pod} supervises it until the new pod has started"
+            if group.awaits_successor
+            else f"its daemon runs in the replaced pod {group.replaced_pod} until the GPU is idle"
+        )
     if group.shortfall_mib and group.state is not State.UNSUPERVISED:
         yield (
             f"the pods' requests exceed the {group.gpu.usable_mib} MiB that the driver leaves "

@@ -5,6 +5,7 @@ that names no other endpoint is then called on that same socket, so it needs no 
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from mps_agent.k8s import names
 from mps_agent.k8s.protos.deviceplugin_pb2 import DevicePluginOptions, RegisterRequest
 from mps_agent.k8s.protos.podresources_pb2 import ListPodResourcesResponse
 from mps_agent.k8s.protos.registration_pb2 import PluginInfo, RegistrationStatus
-from mps_agent.linux.files import remove, socket_inode
+from mps_agent.linux.files import is_listening, remove, socket_inode
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import Tasks
@@ -114,10 +115,11 @@ class PluginSocket:
         self._server = server
         self._inode = socket_inode(self.path)
 
-    async def close(self) -> None:
+    async def close(self, grace: float | None = None) -> None:
+        """Stop listening, and give the calls that are under way this many seconds to end."""
         if server := self._server:
             self._server = self._inode = None
-            await server.stop(None)
+            await server.stop(grace)
 
 
 INTERVAL = 1.0
@@ -127,9 +129,17 @@ class Registration:
     """A registration serves a driver's services for as long as it runs."""
 
     def __init__(
-        self, kubelet_dir: Path, kind: str, version: str, services: Sequence[grpc.GenericRpcHandler]
+        self,
+        kubelet_dir: Path,
+        kind: str,
+        version: str,
+        services: Sequence[grpc.GenericRpcHandler],
+        instance: str = "",
     ) -> None:
-        """Take the kubelet's word for the `kind` of driver, and for the `version` of its API."""
+        """Take the kubelet's word for the `kind` of driver, and for the `version` of its API.
+
+        Each `instance` has a socket of its own, and the kubelet calls the newest.
+        """
         registry = kubelet_dir.absolute() / "plugins_registry"
         if not registry.is_dir():
             raise UsageError(f"there is no {registry}", "Check --kubelet-dir.")
@@ -139,16 +149,27 @@ class Registration:
             "NotifyRegistrationStatus": unary(self._note_status, RegistrationStatus),
         }
         own = service("pluginregistration.Registration", methods)
-        self._socket = PluginSocket(registry / f"{names.DRIVER}-{kind}.sock", [own, *services])
+        name = "-".join(filter(None, [names.DRIVER, kind, instance]))
+        self._socket = PluginSocket(registry / f"{name}.sock", [own, *services])
+        self._tasks: Tasks | None = None
         self._kind = kind
         self.registered = asyncio.Event()
         self._failure_log = FailureLog(log, "registering with the kubelet")
 
     def start(self, tasks: Tasks) -> None:
-        tasks.every("serving the kubelet", INTERVAL, self._socket.listen)
+        """Serve, unless that has begun already."""
+        if not self._tasks:
+            self._tasks = tasks.branch()
+            self._tasks.every("serving the kubelet", INTERVAL, self._socket.listen)
+            for path in self._socket.path.parent.glob(f"{names.DRIVER}-{self._kind}*.sock"):
+                if not is_listening(path):  # a killed instance has left it
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
-    async def close(self) -> None:
-        await self._socket.close()
+    async def close(self, grace: float | None = None) -> None:
+        if self._tasks:
+            self._tasks.cancel()
+        await self._socket.close(grace)
 
     async def _note_status(self, status: RegistrationStatus, context: Context) -> None:
         if status.plugin_registered:

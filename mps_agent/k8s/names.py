@@ -10,3 +10,4 @@ ANSWER_PREFIX = "answer.mps-agent.io/"
 # The labels of the chart's pods.
 CHART_SELECTOR = "app.kubernetes.io/name=mps-agent"
 COMPONENT = "app.kubernetes.io/component"
+REPLACED_AGENT = "replaced-agent"  # the component of a pod that has stepped out of its DaemonSet

@@ -21,6 +21,12 @@ def drop_nulls(document: T, depth: int = 0) -> T:
     return document
 
 
+class Owner(Struct, frozen=True):
+    """This is the API's OwnerReference."""
+
+    kind: str = ""
+
+
 class Metadata(Struct, frozen=True, rename="camel"):
     """This is the API's ObjectMeta, or on a list its ListMeta."""
 
@@ -33,6 +39,7 @@ class Metadata(Struct, frozen=True, rename="camel"):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     deletion_grace_period_seconds: int | None = None
+    owner_references: tuple[Owner, ...] = ()
 
 
 class Mount(Struct, frozen=True, rename="camel"):
@@ -173,6 +180,10 @@ class Pod(Struct, frozen=True):
     @property
     def deleted(self) -> bool:
         return self.metadata.deletion_grace_period_seconds is not None
+
+    @property
+    def is_ready(self) -> bool:
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
 
     @property
     def finished(self) -> bool:

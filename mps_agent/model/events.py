@@ -42,6 +42,7 @@ ROUTINE = (
     EventCode.RENAMED,
     EventCode.START_REQUESTED,
     Code.RECONFIGURED,
+    Code.DAEMON_MOVED,
     EventCode.RECOVERED,
     Code.RESTART_REQUESTED,
     Code.STOPPED_BY_OPERATOR,

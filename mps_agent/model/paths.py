@@ -101,5 +101,10 @@ def prepared_claims(root: Path) -> Path:
     return root.absolute() / ".claims"
 
 
+def succession_lock(root: Path, source: str, role: str) -> Path:
+    """Return one of the locks by which a DaemonSet's pods pass a node on."""
+    return root.absolute() / ".succession" / f"{source}.{role}"
+
+
 def node_shm(root: Path) -> Path:
     return root.absolute() / ".shm"

@@ -84,6 +84,7 @@ class Code(StrEnum):
     )
     RESTART_REQUESTED = "RestartRequested", "an operator asked for a restart", _REPLACED
     RECONFIGURED = "Reconfigured", "the daemon is not in the configured multi-user mode", _REPLACED
+    DAEMON_MOVED = "DaemonMoved", "the idle daemon moves from a replaced pod to this one", _REPLACED
     # The agent has adopted the group, and the rest of its start is not done.
     SETTING_UP = "SettingUp", "the agent is reading its configuration and the GPUs", _PASSES
     SETUP_FAILED = (
@@ -210,7 +211,7 @@ class Code(StrEnum):
         "ReservationWithoutMps",
         "reservation {} has no MPS: it is from before the install, or was made without the "
         "webhook; {}",
-        "Move its pods off the GPU, so that KAI makes a new reservation.",
+        "`kubectl mps renew {group}` evicts those pods together, so that KAI makes a new one.",
     )
     UNKNOWN = "Unknown", _AS_FOUND, "See the runbook."
     # `--cluster` gets no news, or only some, from a node service.

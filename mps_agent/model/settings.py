@@ -233,6 +233,7 @@ class ReserveSettings(TenantSettings):
         1800, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
     )
     group_label = KaiSettings.group_label
+    live_settings = Setting(None, Path, "FILE", "Follow enforcement and wedge recovery from here.")
 
 
 class NodeAgentSettings(MachineSettings, TenantSettings):
@@ -258,6 +259,10 @@ class NodeAgentSettings(MachineSettings, TenantSettings):
     shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
     shared_shm_if_needed = flag("Do so only if this node's driver is from before 580.")
     thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    daemon_set = text(
+        None, "NAME", "When this pod is deleted, hand over to the next pod of this DaemonSet."
+    )
+    ready_file = Setting(None, Path, "FILE", "Create this once the agent serves the node.")
     kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
 
 
@@ -338,6 +343,7 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     capabilities: Setting[list[str]] = Setting(
         [], list, "NAME", "One more for reservations. Repeatable.", repeatable="capability"
     )
+    live_config_map = text(None, "NAME", "Has the settings that reach running reservations.")
     mount_cgroups = flag("Show reservations the node's cgroups.")
     selinux_label = TenantSettings.selinux_label
     kai_account = text(KAI_NAMESPACE, "NAME", "The service account of KAI's reservations.")

@@ -225,6 +225,8 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     client_priority: str | None = None
     draining: bool = False  # a restart or stop is waiting for the clients
     pending: str | None = None  # a change of configuration that is waiting for them
+    replaced_pod: str | None = None  # a deleted pod that stays, since the daemon or agent is in it
+    awaits_successor: bool = False  # that pod's agent serves on, until the next pod's takes over
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
     other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS

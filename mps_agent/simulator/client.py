@@ -1,14 +1,14 @@
 """A simulated CUDA process joins the daemon if there is one, and holds memory."""
 
-import contextlib
 import os
+import select
 import signal
 import socket
 from collections.abc import Callable
 
 import msgspec
 
-from mps_agent.linux import files, procfs
+from mps_agent.linux import files, procfs, syscalls
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import (
     MEMORY_VARIABLE,
@@ -40,10 +40,10 @@ def hold(
     mib = memory.mib(status.gpu.memory_mib)
     pipe = os.environ.get(PIPE_VARIABLE, paths.pipe)
 
-    with socket.socket(socket.AF_UNIX) as daemon, socket.socket(socket.AF_UNIX) as server:
+    with socket.socket(socket.AF_UNIX) as daemon:
         # Like CUDA, it carries on without limits when it finds no daemon.
         joined = daemon.connect_ex(f"{pipe}/control") == 0
-        limits = _join(daemon, server, uid) if joined else Limits()
+        limits, server = _join(daemon, uid) if joined else (Limits(), -1)
         if limits.memory_mib and mib > limits.memory_mib:
             raise AgentError(
                 f"simulated CUDA: out of memory, at the limit of {limits.memory_mib} MiB"
@@ -61,8 +61,7 @@ def hold(
         say(f"simulated client {me.pid} holds {mib} MiB {how} MPS, with {limits}")
         if not joined:
             signal.pause()
-        with contextlib.suppress(OSError):
-            server.recv(1)
+        select.select([server], [], [])
     if linger:  # as a real process does until its next CUDA call, or if it catches the error
         files.remove(directory / str(me.pid))
         say("simulated CUDA: the MPS server is gone")
@@ -70,15 +69,18 @@ def hold(
     raise AgentError("simulated CUDA: error 806, the MPS server is gone")
 
 
-def _join(daemon: socket.socket, server: socket.socket, uid: int) -> Limits:
+def _join(daemon: socket.socket, uid: int) -> tuple[Limits, int]:
+    """Return the client's limits, and a descriptor that becomes readable when its server ends."""
     try:
         daemon.sendall(f"client {os.getpid()} {uid}\n".encode())
         code, *granted = daemon.makefile().readline().split() or ["805"]
         if code != "0":
             raise AgentError(f"simulated CUDA: error {code}, MPS takes no new client")
-        server.connect(f"\0simulated-mps-server-{granted[0]}")
+        server = syscalls.pidfd_open(int(granted[0]))
+        if select.select([server], [], [], 0)[0]:
+            raise ProcessLookupError
     except OSError:
         raise AgentError("simulated CUDA: error 805, the connection to MPS failed") from None
     # A client's own variables can only lower what the server grants.
     own = Limits.from_variables(os.getenv(MEMORY_VARIABLE), os.getenv(THREADS_VARIABLE))
-    return lowest([Limits(int(granted[1]), int(granted[2])), own]).normal()
+    return lowest([Limits(int(granted[1]), int(granted[2])), own]).normal(), server

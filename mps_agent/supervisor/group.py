@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import os
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from mps_agent import __version__
+from mps_agent.linux import keeper
 from mps_agent.linux.clock import clock
-from mps_agent.linux.keeper import LAST_END
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event, EventCode
 from mps_agent.model.gpu import too_few_sms
@@ -105,7 +104,7 @@ class Group:
         log.info("supervising %s%s in %s", simulated, desired.gpu, directory.paths.directory)
         self._warn_of_few_threads(desired, None)
         if interrupted:
-            how = os.environ.get(LAST_END, "ended without stopping the group")
+            how = keeper.how_the_last_agent_ended()
             message = f"the last agent {how}; version {__version__} takes over what it left running"
             self.events.record(EventCode.AGENT_RESTARTED, message)
         self._take_setup()
@@ -169,6 +168,12 @@ class Group:
         probes = runner.probes
         clients = await self.clients(IDLE_LOOK)
         return not clients and can_tell() and (runner.probes > probes or not daemon.pid)
+
+    async def replace_if_idle(self, cause: machine.Cause) -> bool:
+        """Replace the daemon if it is known to have no clients, and say whether it was."""
+        if is_idle := await self.is_idle():
+            self._runner.handle(machine.Restart(False, cause))
+        return is_idle
 
     async def read_xids(self) -> None:
         """Act on the Xids that have come. A stopped group's GPU stays closed."""
@@ -396,8 +401,7 @@ class Group:
         with contextlib.suppress(AgentError, OSError):  # the programs are gone, so no restart
             wanted = self.desired.settings.multi_user
             wrong = self._runner.machine.answered and not await self._daemon.is_in_mode(wanted)
-        if wrong and await self.is_idle():
-            self._runner.handle(machine.Restart(False, machine.Cause.RECONFIGURED))
+        if wrong and await self.replace_if_idle(machine.Cause.RECONFIGURED):
             wrong = False
         pending = "the daemon restarts to change multi-user mode once its clients have left"
         self.remark(pending_mode=pending if wrong else None)

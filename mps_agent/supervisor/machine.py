@@ -43,6 +43,14 @@ class Cause(StrEnum):
     CANNOT_FORK = "cannot_fork"
     REQUESTED = "requested"
     RECONFIGURED = "reconfigured"
+    MOVED = "moved"
+
+
+_PLANNED = {
+    Cause.REQUESTED: Code.RESTART_REQUESTED,
+    Cause.RECONFIGURED: Code.RECONFIGURED,
+    Cause.MOVED: Code.DAEMON_MOVED,
+}
 
 
 class Action(Enum):
@@ -171,8 +179,7 @@ def step(m: Machine, event: Event, now: float) -> Step:
         case Phase.RETIRING, Restart(False):
             return m, None  # a new action would cancel a forced restart half-way
         case _, Restart(cut_off_clients, cause):
-            code = Code.RESTART_REQUESTED if cause is Cause.REQUESTED else Code.RECONFIGURED
-            m = _retiring(m, cause, code.reason())
+            m = _retiring(m, cause, _PLANNED[cause].reason())
             return replace(m, failures=0), Action.REAP if cut_off_clients else Action.RETIRE
 
         case Phase.LAUNCHING, Launched():

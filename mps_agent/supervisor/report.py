@@ -28,6 +28,8 @@ class Remarks(Struct, frozen=True):
     pending_mode: str | None = None  # the same, for the daemon's multi-user mode
     setup: Reason | None = None  # why the agent has not finished starting
     access: AccessStatus | None = None
+    replaced_pod: str | None = None  # as in the status
+    awaits_successor: bool = False
     actions: Mapping[str, str] = {}  # what enforcement did about each pod, by its UID
     driver_limits: Mapping[tuple[str, str | None], int] = {}  # by a tenant's UID and container
 
@@ -74,6 +76,8 @@ def report(
         client_priority=reading.priority if reading else None,
         draining=observed.draining,
         pending=remarks.pending or remarks.pending_mode,
+        replaced_pod=remarks.replaced_pod,
+        awaits_successor=remarks.awaits_successor,
         servers=[
             ServerStatus(pid, state, daemon.uid_of(pid), memory.get(pid), limits)
             for pid, state, limits in servers

@@ -10,9 +10,8 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec import Struct
-
-from mps_agent.k8s.api import Api, ApiError, pause_after, pod_path
+from mps_agent.k8s.api import Api, ApiError, pause_after
+from mps_agent.k8s.eviction import evict
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.cgroups import container_cgroups
 from mps_agent.linux.clock import clock
@@ -38,7 +37,7 @@ class ViolationTimer:
     """This timer finds the violations that have held without a break. It does no I/O."""
 
     def __init__(self, grace: float) -> None:
-        self._grace = grace
+        self.grace = grace
         self._since: dict[tuple[str, str], float] = {}
 
     def due(self, violations: Iterable[Violation], sampled_at: float) -> list[Violation]:
@@ -46,12 +45,8 @@ class ViolationTimer:
         found = {(v.pod_uid, v.kind): v for v in violations if v.pod_uid and v.kind in EVICTABLE}
         self._since = {key: self._since.get(key, sampled_at) for key in found}
         return [
-            found[key] for key, since in self._since.items() if sampled_at - since >= self._grace
+            found[key] for key, since in self._since.items() if sampled_at - since >= self.grace
         ]
-
-
-class _Anything(Struct):
-    pass
 
 
 class Evictor:
@@ -68,10 +63,14 @@ class Evictor:
         not_before: dict[str | None, float] = {}  # by pod UID
         while True:
             await asyncio.sleep(0.5)
+            if not (self._must_act() or self._group.remarks.actions):
+                timer.due((), 0)
+                await self._group.until(self._must_act)
+            timer.grace = self._settings.violation_grace  # a reservation's settings can change
             now = clock()
             status = self._group.status
             sampled_at = status.sampled_monotonic or -math.inf
-            fresh = now - sampled_at < FRESH_FOR and self._source.fresh
+            fresh = now - sampled_at < FRESH_FOR and self._source.fresh and self._must_act()
             due = timer.due(status.violations if fresh else (), sampled_at)
             offenders = {violation.pod_uid for violation in status.violations}
             actions = self._group.remarks.actions
@@ -82,23 +81,19 @@ class Evictor:
             if violation := next((each for each in due if each.pod_uid not in spared), None):
                 not_before[violation.pod_uid] = now + await self._evict(violation, api)
 
+    def _must_act(self) -> bool:
+        return self._settings.on_violation == "evict" and bool(self._group.status.violations)
+
     async def _evict(self, violation: Violation, api: Api) -> float:
         """Try to evict the pod, and return the seconds to wait before trying again."""
         pause = RETRY_AFTER
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
-        path = f"{pod_path(pod.namespace, pod.name)}/eviction"
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name, "namespace": pod.namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},  # never a namesake
-        }
         try:
             if self._settings.terminate_clients:
                 # A pod that may stay must keep its GPU work.
-                await api.call("POST", path, _Anything, {"dryRun": "All"}, eviction)
+                await evict(api, pod, dry_run=True)
                 await self._terminate(pod)
-            await api.call("POST", path, _Anything, body=eviction)
+            await evict(api, pod)
         except ApiError as error:
             code = EventCode.EVICTION_REFUSED
             action = f"not evicted: {error}"

@@ -78,7 +78,7 @@ class TenantFollower:
         tasks.keep("following the tenants", self._follow, self._forget)
         if self._notifier:
             tasks.keep("posting Events", self._notifier.run)
-        if api and self._settings.on_violation == "evict":
+        if api:
             tasks.keep("evicting", lambda: self._evictor.run(api))
         if self._settings.driver_totals:
             tasks.keep("setting driver limits", self._totals.run)

@@ -1,7 +1,10 @@
 """This module supervises all of a node's GPUs for a source that hands them to the kubelet."""
 
+import asyncio
+import contextlib
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,6 +20,7 @@ from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import SHM_MOUNT, node_shm
 from mps_agent.model.settings import NodeAgentSettings, ReserveSettings
+from mps_agent.model.status import State
 from mps_agent.model.text import sentences
 from mps_agent.rundir.gate import gate_blocker
 from mps_agent.rundir.lock import make_shared
@@ -33,6 +37,7 @@ from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
 from mps_agent.tenancy.remote_restart import RequestServer
 from mps_agent.tenancy.source import TenantSource
+from mps_agent.tenancy.succession import Succession, leave_to_another_pod
 
 
 def node_name() -> str:
@@ -44,6 +49,14 @@ def node_name() -> str:
 def node_pods(api: Api) -> PodWatch:
     """Return a watch on this node's pods, which has not been started."""
     return PodWatch(api, node_name(), ReserveSettings.resync.default)
+
+
+async def _nothing() -> None:
+    pass
+
+
+def _has_started(group: Group) -> bool:
+    return not group.remarks.setup and group.status.state is not State.STARTING
 
 
 class NodeAgent:
@@ -63,21 +76,68 @@ class NodeAgent:
         self._devices = DeviceList(settings, runtime_reads_cdi)
         may_share = settings.shared_shm or settings.shared_shm_if_needed
         self._shm = node_shm(settings.root) if may_share else None
-        self.has_found_gpus = False
+        self._found_gpus = asyncio.Event()
+        self._succession = Succession(source, settings)
         self.manager = self._machine.manager
         self.groups = self.manager.groups
         self.tasks = all_tasks.branch()
 
-    async def run(self, signals: Signals, connect: SetupStep) -> None:
-        """Supervise until a signal. `connect` makes the source's own parts, and calls `serve`."""
-        steps = self._share_shm, connect, self._serve_metrics, self._find_gpus
+    async def run(
+        self,
+        signals: Signals,
+        connect: SetupStep,
+        before_take_over: SetupStep = _nothing,
+        before_hand_over: Callable[[], Awaitable[None]] = _nothing,
+    ) -> None:
+        """Supervise until a signal. `connect` makes the source's own parts, and calls `serve`.
+
+        The other two let a source pass the kubelet's calls from one pod to the next.
+        """
+        succession = self._succession
+        first, rest = (self._share_shm, connect), (self._serve_metrics, self._find_gpus)
+
+        async def take_over() -> None:
+            """Fail now if at all, while the old agent still serves."""
+            for step in first:
+                await step()
+            await self._machine.check(await self._selection())
+            await before_take_over()
+            await succession.take_over()
+
         self.tasks.every("checking how containers get the GPUs", 2, self._follow_access)
         try:
-            await signals.race(self.manager.start(*steps))
+            if not await succession.claim():
+                if not signals.stops:
+                    await signals.race(take_over())
+                if not succession.serves:
+                    leave_to_another_pod()
+                await self.manager.start(*rest)
+            elif self._settings.daemon_set:  # it may adopt clients, so no signal cuts this short
+                await self.manager.start(*first, *rest)
+            else:
+                await signals.race(self.manager.start(*first, *rest))
+            if path := self._settings.ready_file:
+                self.tasks.keep("showing that it is ready", lambda: self._show_ready(path))
             await signals.until_stopped()
+            if await succession.wait_for_successor(self.groups.values):
+                await succession.hand_over(self.groups.values(), before_hand_over())
             await self.manager.close(self._settings.drain_timeout, signals.is_urgent)
         finally:
             self.tasks.cancel()
+
+    async def until_serving(self, patience: float) -> None:
+        """Wait until the agent has its groups, which it may first have to take over."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._found_gpus.wait(), patience)
+
+    @property
+    def has_found_gpus(self) -> bool:
+        return self._found_gpus.is_set()
+
+    async def _show_ready(self, path: Path) -> None:
+        for group in list(self.groups.values()):
+            await group.until(functools.partial(_has_started, group))
+        path.touch()
 
     def serve(
         self,
@@ -101,10 +161,12 @@ class NodeAgent:
                 api
             )
             self._publish_access(group)
+            group.tasks.keep("moving the daemon", lambda: self._succession.move_when_idle(group))
             offer(group)
 
         if api and watch:
             watch.start(self.tasks)
+            self._succession.connect(api, watch)
             if uid:
                 RequestServer(api, watch, uid, self.groups.values).start(self.tasks)
         self.manager.for_each_group(add)
@@ -139,17 +201,17 @@ class NodeAgent:
         if why := gate_blocker(pipe, share):
             raise AgentError(f"waiting for {desired.name}: {why}")
 
-    async def _find_gpus(self) -> None:
+    async def _selection(self) -> Selection:
         def describe(gpus: Sequence[Gpu]) -> list[Desired]:
             return [
                 self._with_tenants(as_configured(g, self._source, self._settings)) for g in gpus
             ]
 
-        async def load() -> Selection:
-            return Selection(self._settings, describe)
+        return Selection(self._settings, describe)
 
-        await self._machine.apply(load)
-        self.has_found_gpus = True
+    async def _find_gpus(self) -> None:
+        await self._machine.apply(self._selection)
+        self._found_gpus.set()
 
     def _with_tenants(self, desired: Desired) -> Desired:
         limited = replace(desired, thread_limit=self._settings.thread_limit)

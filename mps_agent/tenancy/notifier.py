@@ -24,6 +24,7 @@ LOOK_INTERVAL = 2.0
 _OWN_POD = ""  # in place of a tenant's name
 _RESTARTS = (
     Code.RECONFIGURED,
+    Code.DAEMON_MOVED,
     Code.DAEMON_DIED,
     Code.DAEMON_HUNG,
     Code.SOCKET_GONE,

@@ -17,6 +17,7 @@ MODULES = (
     "cluster",
     "delivery",
     "dra",
+    "upgrade",
 )
 
 

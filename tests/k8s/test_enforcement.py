@@ -11,7 +11,7 @@ from mps_agent.tenancy.enforcement import ViolationTimer
 from tests.testbed.cluster import free_port, reservation_pod, tenant_pod
 from tests.testbed.shared_gpu import LABEL, Shared
 from tests.testbed.waiting import eventually
-from tests.testbed.webhook import render
+from tests.testbed.webhook import one, render
 
 EVICT = "--on-violation=evict", "--violation-grace=1"
 
@@ -217,3 +217,32 @@ def test_graphics_memory_counts_but_is_not_outside_mps(rig, cluster, token, pod_
         status = group.wait(lambda status, mib=mib: status["tenants"][0]["memory_mib"] == mib)
         assert [each["kind"] for each in status["violations"]] == kinds
         assert [each["graphics"] for each in status["other_processes"]] == [True]
+
+
+def test_a_running_reservation_follows_the_charts_enforcement(rig, cluster, token, pod_cgroups):
+    def upgrade(*settings):
+        (draft := rig.dir / "draft").write_text(
+            one(render(*settings), "ConfigMap")["data"]["live.json"]
+        )
+        draft.replace(live)
+
+    live = rig.dir / "live.json"
+    upgrade()
+    # It was made while eviction was on.
+    group = Shared(rig, cluster, token, *EVICT, f"--live-settings={live}")
+    first = group.wait(lambda status: True)
+    pod = group.join(1000, 10)
+    rig.gpu_processes(f"0 mps {rig.spawn(*pod_cgroups.enter(pod), 'sleep', 600).pid} 2000 0")
+    group.violation("over_share")
+    live.write_text('{"on_violation": "evict", "violation_grace": "soon"}')
+    group.agent.says("keeping the last settings")
+    rig.heartbeats(2, group.name)
+    assert not evicted(cluster, pod)
+
+    upgrade("enforcement.onViolation=evict", "enforcement.graceSeconds=1", "wedgeRecovery=false")
+    eventually(lambda: evicted(cluster, pod))
+    said = " ".join(event["message"] for event in rig.events(group.name))
+    assert (
+        "on_violation from report to evict" in said and "wedge_recovery from true to false" in said
+    )
+    assert group.wait(lambda status: True)["agent_pid"] == first["agent_pid"]

@@ -1,6 +1,7 @@
 """The keeper, around a real `reserve` with a simulated server and a live client."""
 
 import os
+import resource
 import subprocess
 import sys
 from signal import SIGCONT, SIGKILL, SIGSTOP
@@ -92,6 +93,18 @@ def test_an_agent_that_cannot_start_again_ends_no_client(sim, kept):
         moved.rename(path)
     assert next_agent(sim, kept)["daemon_pid"] == kept.first["daemon_pid"]
     assert kept.client.poll() is None
+
+
+def test_a_leaking_agent_is_ended_and_its_daemon_has_none_of_its_limits(rig, cluster):
+    keeper = cluster.reserve(rig, cluster.create(reservation_pod(group := str(uuid4()))))
+    keeper.group, keeper.first = group, rig.wait("ready", group)
+    (leak := rig.nvml / "leak").write_text("150")
+    assert "grew to" in rig.event("AgentRestarted", group)["message"]
+    leak.unlink()
+    daemon = psutil.Process(next_agent(rig, keeper)["daemon_pid"])
+    assert daemon.pid == keeper.first["daemon_pid"]
+    for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        assert daemon.rlimit(limit) == resource.getrlimit(limit)
 
 
 def test_the_agent_ends_with_its_keeper(kept):

@@ -15,7 +15,7 @@ from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
-SECOND_NODE = True
+NODE = "second-node"
 CSI = "tenants.delivery=csi", "webhook.replicas=1"
 NEW_FORM = {"nvidia.com/container.main.gpu-memory.request": "3Gi"}
 

@@ -172,3 +172,12 @@ def test_wedge_recovery_and_the_thread_limit_can_be_turned_off_in_every_mode():
         for component in ("device-plugin", "dra", "webhook"):
             text = json.dumps(pod_template(objects, component))
             assert ("NO_WEDGE_RECOVERY" in text, "--no-thread-limit" in text) == (is_off, is_off)
+
+
+def test_the_move_to_rolling_updates_replaces_no_pod_that_hands_over_already():
+    def template(*settings):
+        return pod_template(render(*BOTH, *settings), "dra")
+
+    assert (
+        template("dra.handOver=true") == template("dra.updateStrategy=RollingUpdate") != template()
+    )

@@ -45,14 +45,25 @@ def restrict(pod):
 
 
 class Node(Kube):
+    patience = 120  # seconds, for whatever must happen
+
     def __init__(self):
         parts.kubernetes()
         self.box = Sandbox("buildah", "curl", "iptables", "jq", "mmdebstrap", "runc")
         self.box.env["PATH"] = f"{parts.containerd()}:{self.box.env['PATH']}"
 
     def start(self):
-        box, self.driver = self.box, self.box.work / "driver"
-        image = build_image(box)
+        box, image = self.box, build_image(self.box)
+        self.install_driver(box.work / "driver")
+        box.up()
+        self.root = box.files / "run/mps-agent"
+        box.inside(TESTBED / "control-plane.sh")
+        box.inside(TESTBED / "node.sh")
+        self.import_image(image)
+        self.apply(*kai_objects())
+
+    def install_driver(self, directory):
+        self.driver = directory
         shutil.copytree(parts.nvidia("550") / "bin", self.driver / "bin")
         (self.driver / "bin/nvidia-cuda-mps-server").write_text(f"#!/bin/sh\n{STAND_IN_SERVER}\n")
         ignore = shutil.ignore_patterns("libnvidia-ml*")
@@ -62,12 +73,16 @@ class Node(Kube):
         (self.driver / "nvml").mkdir()
         self.set_gpus(1)
 
-        box.up()
-        self.root = box.files / "run/mps-agent"
-        box.inside(TESTBED / "control-plane.sh")
-        box.inside(TESTBED / "node.sh")
-        self.import_image(image)
-        self.apply(*kai_objects())
+    def run(self, *argv, check=True):
+        """Run a command as the node's root, and return its output."""
+        return self.box.inside(*argv, check=check).stdout.strip()
+
+    def group(self, name):
+        """A group's status, as its agent last wrote it."""
+        return json.loads((self.root / name / "status.json").read_text())
+
+    def parent_of(self, pid):
+        return self.run("ps", "-o", "ppid=", "-p", pid).strip()
 
     def import_image(self, archive):
         self.box.inside("ctr", "-n", "k8s.io", "images", "import", archive)
@@ -90,7 +105,7 @@ class Node(Kube):
         path = f"PATH={Path(MPS_AGENT).parent}:{parts.kubernetes()}"
         return self.box.inside("env", path, "kubectl", "mps", *words, check=False)
 
-    def helm(self, *settings, check=True, chart=CHART):
+    def helm(self, *settings, check=True, chart=CHART, flags=()):
         """Install, or upgrade to exactly these settings."""
         agents = (
             "reservation",
@@ -99,7 +114,7 @@ class Node(Kube):
         lazy = (f"{each}.env.MPS_AGENT_NO_START_SERVER=1" for each in agents)
         settings = "image.tag=test", "reservation.env.MPS_AGENT_HOLD_DOWN=1", *lazy, *settings
         words = ["upgrade", "--install", "mps-agent", chart, "-n", "mps-agent"]
-        words += ["--create-namespace", "--reset-values", *(f"--set={s}" for s in settings)]
+        words += ["--create-namespace", "--reset-values", *flags, *(f"--set={s}" for s in settings)]
         result = self.box.inside("helm", *words, check=check)
         if check and "kai.enabled=false" not in settings:
             rollout = "rollout", "status", "--timeout=120s", "deployment/mps-agent-webhook"
@@ -129,11 +144,12 @@ class Node(Kube):
         (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))
         (self.driver / "nvml/draft").replace(self.driver / "nvml/processes")
 
-    def pids(self, pod):
-        """The pod's `sleep` processes, as the node and NVML number them."""
+    def pids(self, pod, program="sleep"):
+        """The pod's processes of this program, as the node and NVML number them."""
         uid = self.get(pod)["metadata"]["uid"]
-        rows = self.box.inside("ps", "-ww", "-C", "sleep", "-o", "pid=,cgroup:9999=").stdout
-        return [int(row.split()[0]) for row in rows.splitlines() if uid in row]
+        rows = self.run("ps", "-ww", "-C", program, "-o", "pid=,cgroup:9999=", check=False)
+        # The systemd cgroup driver writes a UID with underscores.
+        return [int(r.split()[0]) for r in rows.splitlines() if uid in r.replace("_", "-")]
 
     def pods_of(self, component):
         query = f"labelSelector=app.kubernetes.io/component={component}"
@@ -152,7 +168,7 @@ class Node(Kube):
         def story():
             return self.kubectl("describe", "pods", "-n", "mps-agent")
 
-        return eventually(ready, story, 120, 0.2)
+        return eventually(ready, story, self.patience, 0.2)
 
     def with_driver(self, pod):
         """What the container toolkit would do."""
@@ -225,7 +241,7 @@ class Node(Kube):
             logs = self.kubectl("logs", "--all-containers", *words, check=False)
             return self.kubectl("describe", "pod", *words, check=False)[-3000:] + logs
 
-        return eventually(lambda: condition(self.get(pod)), story, 120, 0.1)
+        return eventually(lambda: condition(self.get(pod)), story, self.patience, 0.1)
 
     def running(self, *pods):
         for pod in pods:
@@ -247,7 +263,7 @@ class Node(Kube):
         return self.call("GET", f"{self.path(pod)}/log?container={container}")
 
     def status(self, reservation):
-        return json.loads((self.root / group_of(reservation) / "status.json").read_text())
+        return self.group(group_of(reservation))
 
     def wait(self, reservation, condition):
         def reached():

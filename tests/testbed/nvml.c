@@ -13,6 +13,7 @@
  *   recovery    the recovery action that the driver asks for; without the file, it has no such field
  *   numa-N      GPU N's NUMA node; without the file, it is unknown
  *   limits      written here, one a line: CGROUP SOFT HARD
+ *   leak        the MiB that each look at the processes leaks in its caller
  *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, memory, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
  */
@@ -202,7 +203,12 @@ static int list(void *device, const char *wanted, unsigned *count, process *out)
 }
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "mps", n, out); }
-int nvmlDeviceGetComputeRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "compute", n, out); }
+int nvmlDeviceGetComputeRunningProcesses_v3(void *d, unsigned *n, process *out) {
+  static void *volatile leaked;
+  size_t bytes = (size_t)number("", "leak") << 20;
+  if (bytes && (leaked = malloc(bytes))) memset(leaked, 1, bytes);
+  return list(d, "compute", n, out);
+}
 int nvmlDeviceGetGraphicsRunningProcesses_v3(void *d, unsigned *n, process *out) { return list(d, "graphics", n, out); }
 
 int nvmlDeviceGetTotalEccErrors(void *d, int kind, int counter, unsigned long long *count) {

@@ -38,12 +38,12 @@ def node_service(cluster, rig, node="node1", program=PROGRAM, namespace=NAMESPAC
 
 
 class OnCall:
-    """The users are `viewer`, `operator`, and `tenant`, who can read pods and Events in default."""
+    """The users have the chart's roles. `tenant` can only read pods and Events in default."""
 
     def __init__(self, cluster):
         self.cluster = cluster
         settings = ["devicePlugin.enabled=true"]
-        for user in ("viewer", "operator"):
+        for user in ("viewer", "operator", "renewer"):
             subject = {"kind": "ServiceAccount", "name": user, "namespace": "default"}
             settings += [f"access.{user}s[0].{key}={text}" for key, text in subject.items()]
         # No webhook runs here, so the tests create their pods with the stamps already on them.
@@ -56,7 +56,7 @@ class OnCall:
             "create", "rolebinding", "tenant", "--role=tenant", "--serviceaccount=default:tenant"
         )
         self._tokens = {"plugin": cluster.token("mps-agent-device-plugin", NAMESPACE)}
-        for user in ("viewer", "operator", "tenant"):
+        for user in ("viewer", "operator", "renewer", "tenant"):
             cluster.account("default", user)
             self._tokens[user] = cluster.token(user, "default")
         self.configs = {u: cluster.kubeconfig(cluster.dir / u, t) for u, t in self._tokens.items()}

@@ -1,7 +1,5 @@
 """The end of an agent's whole container on the real kubelet, as one of its tenants meets it."""
 
-import json
-
 from tests.testbed.node import SHARE
 from tests.testbed.waiting import eventually
 
@@ -21,8 +19,7 @@ def restart_without_the_agent(node, group, tenant):
         states = *container()["state"].values(), *container()["lastState"].values()
         return any(state.get("reason") in HELD for state in states)
 
-    agent = json.loads((node.root / group / "status.json").read_text())["agent_pid"]
-    keeper = node.box.inside("ps", "-o", "ppid=", "-p", agent).stdout.strip()
+    keeper = node.parent_of(node.group(group)["agent_pid"])
     (no_driver := node.driver / "nvml/fail-init").write_text("9")  # so the next one cannot start
     try:
         node.box.inside("kill", "-KILL", keeper)

@@ -14,7 +14,8 @@ TESTBED = parts.REPO / "tests/testbed/scripts"
 class Sandbox:
     def __init__(self, *programs):
         parts.need_root()
-        parts.need(Path("/sys/fs/cgroup/unified").is_dir(), "the cgroup v1 hybrid layout")
+        layouts = Path("/sys/fs/cgroup/unified"), Path("/sys/fs/cgroup/cgroup.controllers")
+        parts.need(any(map(Path.exists, layouts)), "cgroup v2, or the v1 hybrid layout")
         parts.need_programs("ip", "nsenter", "pgrep", *programs)
         self.work = Path(tempfile.mkdtemp(prefix="mps-box-", dir=parts.SCRATCH))
         self.work.chmod(0o755)

@@ -47,7 +47,7 @@ def test_every_finding_has_a_test():
     ids = re.findall(r'(?:error|warning)\(\s*"([-a-z]+)"', source)
     ids += [code.finding for code in Code if code.finding]
     tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
-    for other in ("gpu_access", "reconciling", "wedge", "newer_drivers"):
+    for other in ("gpu_access", "reconciling", "wedge", "newer_drivers", "rolling_upgrade"):
         tests += next(parts.REPO.glob(f"tests/**/test_{other}.py")).read_text()
     assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
 

@@ -29,7 +29,7 @@ groups:
           summary: Group {{ $labels.group }} is degraded.
           runbook_url: docs/runbook.md#a-group-is-degraded
       - alert: MpsDaemonRestarting
-        expr: sum without (cause) (increase(mps_agent_restarts_total{cause!~"requested|reconfigured"}[15m])) >= 3
+        expr: sum without (cause) (increase(mps_agent_restarts_total{cause!~"requested|reconfigured|moved"}[15m])) >= 3
         labels: {severity: warning}
         annotations:
           summary: The daemon of group {{ $labels.group }} keeps dying or hanging.

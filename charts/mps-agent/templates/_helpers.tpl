@@ -135,7 +135,10 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- range list "requests" "podLabels" "podAnnotations" -}}
 {{- if not (get $reservation .) }}{{ $_ := unset $reservation . }}{{ end -}}
 {{- end -}}
-{{- $values := list $reservation .Values.enforcement .Values.selinux .Values.root -}}
+{{- /* Running reservations follow these three, so they count as their defaults. */ -}}
+{{- $enforcement := pick .Values.enforcement "driverTotals" "computeMode" -}}
+{{- range $key, $value := dict "onViolation" "report" "graceSeconds" 60 "terminateClients" false }}{{ $_ := set $enforcement $key $value }}{{ end -}}
+{{- $values := list $reservation $enforcement .Values.selinux .Values.root -}}
 {{- with include "mps-agent.threadFactor" . }}{{ $values = append $values . }}{{ end -}}
 {{- with .Values.tenants.headroom }}{{ $values = append $values . }}{{ end -}}
 {{ toJson $values | sha256sum | trunc 12 }}

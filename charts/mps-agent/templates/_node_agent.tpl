@@ -23,6 +23,7 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- with .pool }}{{ $_ = set $metadata "name" (printf "%s-%s" $metadata.name .) }}{{ end -}}
 {{- $nodeSelector := merge (dict) $own.nodeSelector $.Values.nodeSelector -}}
 {{- if $own.yieldToDriverUpgrades }}{{ $_ = set $nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
+{{- $handsOver := or $own.handOver (eq $own.updateStrategy "RollingUpdate") -}}
 {{- $args := .args -}}
 {{- with $.Values.tenants.sharedShm }}{{ $args = append $args (eq (toString .) "auto" | ternary "--shared-shm-if-needed" "--shared-shm") }}{{ end -}}
 {{- if not $.Values.tenants.threadLimit }}{{ $args = append $args "--no-thread-limit" }}{{ end -}}
@@ -32,6 +33,10 @@ kind: DaemonSet
 metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
   updateStrategy: {type: {{ $own.updateStrategy }}}
+  {{- if $handsOver }}
+  # So that a version which fails soon after its start stops the rollout too.
+  minReadySeconds: 5
+  {{- end }}
   selector:
     matchLabels: {{- include "mps-agent.selector" .component | fromYaml | merge (dict) $poolLabel | toYaml | nindent 6 }}
   template:
@@ -44,6 +49,10 @@ spec:
       {{- end }}
       # The daemon and NVML name clients by their host pids.
       hostPID: true
+      {{- if $handsOver }}
+      # A replaced pod stays for as long as its daemons have clients. The agent ends it, not this.
+      terminationGracePeriodSeconds: 315360000
+      {{- end }}
       containers:
         # No liveness probe: a restart kills every client, and the keeper replaces a hung agent.
         - name: {{ .component }}
@@ -54,7 +63,16 @@ spec:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root }}
+            {{- if $handsOver }}{{ $defaults = merge $defaults (dict "MPS_AGENT_DAEMON_SET" $metadata.name "MPS_AGENT_READY_FILE" "/tmp/ready") }}{{ end }}
             {{- include "mps-agent.env" (list $defaults $access.env .env (include "mps-agent.enforcement" $ | fromYaml) $own.env) | trim | nindent 12 }}
+          {{- if $handsOver }}
+          # This holds the rollout until the agent has taken over. It never ends the container.
+          startupProbe:
+            exec: {command: [test, -e, /tmp/ready]}
+            periodSeconds: 1
+            timeoutSeconds: 10
+            failureThreshold: 2000000000
+          {{- end }}
           resources: {{ toJson $own.resources }}
           securityContext:
             runAsUser: 0

@@ -38,6 +38,11 @@ request:
 answer:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [mps-agent.io], resources: [answers], verbs: [create]}
+  # For a deleted pod to learn whether another will follow it.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+renew:
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
 {{- end }}
 
 {{- if include "mps-agent.enabled" . }}
@@ -45,10 +50,12 @@ answer:
 {{- $here := .Release.Namespace }}
 {{- $access := .Values.access | default dict }}
 {{- $operators := $access.operators | default list }}
-{{- $viewers := concat ($access.viewers | default list) $operators }}
+{{- $renewers := $access.renewers | default list }}
+{{- $viewers := concat ($access.viewers | default list) $operators $renewers }}
 {{- $namespaces := list $here }}
 {{- if .Values.kai.enabled }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
 {{- include "mps-agent.access" (list . "ClusterRole" "" "viewer" $viewers $rules.cluster) }}
+{{- include "mps-agent.access" (list . "ClusterRole" "" "renewer" $renewers $rules.renew) }}
 {{- if .Values.node.enabled }}
 {{- /* `status --cluster` also works under `kubectl exec` in a node service. */}}
 {{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list . "node"))) }}
@@ -95,11 +102,18 @@ spec:
         authorizer.group("").resource("pods").namespace(request.namespace).check("create").allowed()
     - name: prefix
       expression: 'variables.asks ? "request.mps-agent.io/" : "answer.mps-agent.io/"'
+    # An agent takes its deleted pod out of the DaemonSet by changing this one label.
+    - name: stepsOut
+      expression: >-
+        variables.answers && has(oldObject.metadata.deletionTimestamp) &&
+        object.metadata.?labels["app.kubernetes.io/component"].orValue("") == "replaced-agent" &&
+        [object, oldObject].all(p, p.metadata.?labels.orValue({}).all(k,
+        k == "app.kubernetes.io/component" || object.metadata.?labels[k] == oldObject.metadata.?labels[k]))
   validations:
     - expression: >-
         variables.exempt ||
         object.spec == oldObject.spec &&
-        object.metadata.?labels == oldObject.metadata.?labels &&
+        (object.metadata.?labels == oldObject.metadata.?labels || variables.stepsOut) &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?generateName == oldObject.metadata.?generateName &&

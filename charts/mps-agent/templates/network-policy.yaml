@@ -15,6 +15,10 @@
 {{- if (.Values.dra).enabled }}
 {{- $_ := set $ports "dra" (list (.Values.dra.env).MPS_AGENT_METRICS_PORT | compact) }}
 {{- end }}
+{{- /* A replaced pod goes on using the API server until the next has taken over. */}}
+{{- range concat (.Values.devicePlugin.pools | default list) (list .Values.devicePlugin (.Values.dra | default dict)) }}
+{{- if or .handOver (eq (toString .updateStrategy) "RollingUpdate") }}{{ $_ := set $ports "replaced-agent" list }}{{ end }}
+{{- end }}
 {{- range $component, $listening := $ports }}
 ---
 apiVersion: networking.k8s.io/v1

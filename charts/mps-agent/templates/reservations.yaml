@@ -2,6 +2,21 @@
 # What KAI's reservation account needs beyond KAI's own grants.
 {{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
 {{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
+---
+# Running reservations follow these settings. Their own list is in sources/kai/live_settings.py.
+{{- $env := include "mps-agent.variables" (list (include "mps-agent.enforcement" . | fromYaml) .Values.reservation.env) | fromJson }}
+{{- $live := dict "on_violation" $env.MPS_AGENT_ON_VIOLATION "violation_grace" $env.MPS_AGENT_VIOLATION_GRACE }}
+{{- $yes := list "true" "t" "yes" "y" "on" "1" }}
+{{- $_ := set $live "terminate_clients" (has (lower $env.MPS_AGENT_TERMINATE_CLIENTS) $yes | toString) }}
+{{- $_ = set $live "wedge_recovery" (has (get $env "MPS_AGENT_NO_WEDGE_RECOVERY" | lower) $yes | not | toString) }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "mps-agent.name" (list . "reservation") }}
+  namespace: {{ .Values.kai.namespace | quote }}
+  labels: {{- include "mps-agent.labels" . | nindent 4 }}
+data:
+  live.json: {{ toJson $live | quote }}
 {{- with .Values.reservation.priorityClass }}
 {{- if and .create .name }}
 ---

@@ -147,7 +147,8 @@ spec:
             {{- if .Values.selinux.enabled }}
             - {{ printf "--selinux-label=%s" .Values.selinux.label | quote }}
             {{- end }}
-          {{- with include "mps-agent.env" (list (include "mps-agent.threadFactor" . | fromYaml) $webhook.env) }}
+          {{- $live := dict "MPS_AGENT_LIVE_CONFIG_MAP" (include "mps-agent.name" (list . "reservation")) }}
+          {{- with include "mps-agent.env" (list $live (include "mps-agent.threadFactor" . | fromYaml) $webhook.env) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
           ports:

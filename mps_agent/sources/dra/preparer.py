@@ -59,6 +59,8 @@ class Preparer:
 
     async def _prepare(self, asked: dra.Claim) -> list[dra.Device]:
         deadline = clock() + GATE_WAIT
+        if not self._agent.groups:
+            await self._agent.until_serving(GATE_WAIT)
         claim = await self._tenants.get(asked.namespace, asked.name)
         if claim is None or claim.metadata.uid != asked.uid:
             raise AgentError("the claim is gone, or has been replaced", "Delete the pod.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.kubelet import Registration
@@ -17,6 +18,7 @@ from mps_agent.supervisor.root import Backend
 from mps_agent.tenancy.node_agent import NodeAgent, node_name, node_pods
 
 API_PATIENCE = 2.0
+HAND_OVER_PATIENCE = 3.0
 
 
 class DraDriver:
@@ -25,17 +27,29 @@ class DraDriver:
     def __init__(self, settings: DraSettings, backend: Backend) -> None:
         self._settings = settings
         self._agent = NodeAgent("dra", settings, backend, runtime_reads_cdi=True)
-        self._serving: tuple[Registration, SlicePublisher] | None = None
+        self._registration: Registration | None = None
+        self._publisher: SlicePublisher | None = None  # once it publishes
 
     async def run(self, signals: Signals) -> None:
         try:
-            await self._agent.run(signals, self._connect)
+            await self._agent.run(signals, self._connect, self._take_calls, self._finish_calls)
         finally:
-            if self._serving:
-                registration, publisher = self._serving
-                await registration.close()
+            if self._registration:
+                await self._registration.close()
+            if self._publisher:
                 with contextlib.suppress(ApiError, TimeoutError):
-                    await asyncio.wait_for(publisher.withdraw(), API_PATIENCE / 4)
+                    await asyncio.wait_for(self._publisher.withdraw(), API_PATIENCE / 4)
+
+    async def _take_calls(self) -> None:
+        """Register beside the old pod. The kubelet repeats a failed call only after a minute."""
+        if registration := self._registration:
+            registration.start(self._agent.tasks)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(registration.registered.wait(), HAND_OVER_PATIENCE)
+
+    async def _finish_calls(self) -> None:
+        if self._registration:
+            await self._registration.close(HAND_OVER_PATIENCE)
 
     async def _connect(self) -> None:
         agent, settings = self._agent, self._settings
@@ -47,7 +61,13 @@ class DraDriver:
         preparer = Preparer(api, watch, agent, tenants, specs)
         publisher = SlicePublisher(api, node, self._healthy_gpus)
         services = [preparer.service()]
-        registration = Registration(settings.kubelet_dir, "DRAPlugin", "v1.DRAPlugin", services)
+        self._registration = registration = Registration(
+            settings.kubelet_dir,
+            "DRAPlugin",
+            "v1.DRAPlugin",
+            services,
+            os.getenv("POD_UID", "")[:8],
+        )
         # The tenants of an adopted group must be followed, whatever the cluster lacks.
         if not agent.manager.adopted:
             with contextlib.suppress(ApiError, TimeoutError):  # the publisher checks again
@@ -55,8 +75,8 @@ class DraDriver:
 
         def offer(group: Group) -> None:
             """Begin once there are groups, or a restart would withdraw every GPU for a moment."""
-            if not self._serving:
-                self._serving = registration, publisher
+            if not self._publisher:
+                self._publisher = publisher
                 registration.start(agent.tasks)
                 agent.tasks.keep("keeping the CDI specs", specs.run)
                 publisher.start(agent.tasks, registration.registered)

@@ -7,6 +7,8 @@ import asyncio
 import os
 
 from mps_agent.k8s.api import Api, ApiError, pause_after
+from mps_agent.k8s.names import REPLACED_AGENT
+from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import NodeSettings
@@ -14,13 +16,16 @@ from mps_agent.model.status import State
 from mps_agent.node.metrics import serve_group_metrics
 from mps_agent.node.routes import routes
 from mps_agent.rundir.lock import GroupBusy, GroupLock
-from mps_agent.rundir.status import groups_under, read_status
+from mps_agent.rundir.status import groups_under, read_status, wall_clock_age
 from mps_agent.service.deadlines import in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.sources.kai.reservations import reason_to_keep_vacant
 from mps_agent.sources.kai.unattended import UnattendedGroups
+from mps_agent.tenancy.succession import is_agent_pod
+
+NODE_AGENTS = ("device-plugin", "dra")
 
 
 async def serve_node(settings: NodeSettings, signals: Signals) -> None:
@@ -53,7 +58,11 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
 
 
 class Sweeper:
-    """The sweeper deletes a dead group once the API server says that no pod carries it."""
+    """The sweeper deletes a dead group once the API server says that no pod carries it.
+
+    That covers a device plugin or DRA driver that has left the node, whose groups would otherwise
+    stay `unsupervised`, and page.
+    """
 
     def __init__(self, api: Api, settings: NodeSettings, node: str | None) -> None:
         self._api = api
@@ -65,7 +74,7 @@ class Sweeper:
         while True:
             failures = []
             pause = self._settings.sweep_interval
-            for paths in filter(_looks_abandoned, groups_under(self._settings.root)):
+            for paths in filter(self._looks_abandoned, groups_under(self._settings.root)):
                 try:
                     await self._sweep(paths)
                 except GroupBusy:
@@ -78,25 +87,46 @@ class Sweeper:
             failure_log.about(failures)
             await asyncio.sleep(pause)
 
-    async def _sweep(self, paths: GroupPaths) -> None:
-        # The cheap question first. The second is answered by etcd, and covers unbound pods too.
+    def _looks_abandoned(self, paths: GroupPaths) -> bool:
+        status = read_status(paths)
+        if status.state is not State.UNSUPERVISED:
+            return False
+        if status.source not in NODE_AGENTS:
+            return not reason_to_keep_vacant(paths)
+        # Its next pod may be about to come, and must find an operator's stop still there.
+        is_long_dead = wall_clock_age(status.updated_at) > 6 * self._settings.sweep_interval
+        can_tell = self._node and status.tenants_known
+        return bool(is_long_dead and can_tell) and not is_listening(paths.control_socket)
+
+    async def _is_in_use(self, paths: GroupPaths) -> bool:
+        status = read_status(paths)
         here = {"fieldSelector": f"spec.nodeName={self._node}"} if self._node else {}
+        if status.source in NODE_AGENTS:
+            found = await self._api.list_pods(resourceVersion="0", **here)
+            tenants = {(tenant.namespace, tenant.name) for tenant in status.tenants}
+            return any(
+                (pod.metadata.namespace, pod.metadata.name) in tenants
+                or is_agent_pod(pod, [status.source, REPLACED_AGENT])
+                for pod in found.items
+                if not pod.finished
+            )
+        # The cheap question first. The second is answered by etcd, and covers unbound pods too.
         for query in (here | {"resourceVersion": "0"}, {}):
             found = await self._api.list_pods(
                 "/api/v1/pods", labelSelector=f"{self._settings.group_label}={paths.name}", **query
             )
             if not all(pod.finished for pod in found.items):
-                return
+                return True
+        return False
+
+    async def _sweep(self, paths: GroupPaths) -> None:
+        if await self._is_in_use(paths):
+            return
         lock = GroupLock(paths)
         try:
             lock.take(lock_only=True)
-            if _looks_abandoned(paths):
+            if self._looks_abandoned(paths):
                 await in_thread(lock.remove)  # tenants may have left a huge tree
                 log.info("removed group %s, which no pod carries", paths.name)
         finally:
             lock.release()
-
-
-def _looks_abandoned(paths: GroupPaths) -> bool:
-    unsupervised = read_status(paths).state is State.UNSUPERVISED
-    return unsupervised and not reason_to_keep_vacant(paths)

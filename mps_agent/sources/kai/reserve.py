@@ -5,6 +5,7 @@ goes wrong with MPS is reported as `down`, and never ends the process.
 """
 
 import asyncio
+import contextlib
 import os
 from functools import partial
 
@@ -26,7 +27,7 @@ from mps_agent.service.deadlines import SingleFlight, in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai import names
+from mps_agent.sources.kai import live_settings, names
 from mps_agent.sources.kai.annotator import FIRST_WITHIN, Annotator
 from mps_agent.sources.kai.pod_tenants import KaiTenants
 from mps_agent.sources.kai.sharing import groups_of
@@ -78,6 +79,9 @@ class Reservation:
         settings = self._settings
         label = self._settings.group_label
         connecting = in_thread(Api)
+        if live := settings.live_settings:
+            with contextlib.suppress(UsageError, OSError):  # following the file reports that
+                live_settings.update(settings, live)
         # A daemon that still runs is in this very container, so NVML has nothing new to say.
         adopted = next(iter(self._manager.groups.values()), None)
         uuid = adopted.desired.gpu.uuid if adopted else await self._only_uuid()
@@ -115,6 +119,9 @@ class Reservation:
         tenants = KaiTenants(watch, pod)
         gpus = self._backend.gpus
         TenantFollower(group, tenants, settings, gpus, events, lambda: pod.metadata).start(api)
+        if live:
+            follow = partial(live_settings.follow, settings, live, group)
+            group.tasks.every("following the live settings", live_settings.LOOK_INTERVAL, follow)
         if settings.metrics_port:
             self._serve_metrics(desired.name, settings.metrics_port)
 

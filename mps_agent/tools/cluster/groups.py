@@ -77,7 +77,10 @@ def _of_daemon_sets(
         node = group.node or ""
         # An old node service does not name the source.
         source = group.source or next((s for at, s in agents if at == node), "")
-        if pod := agents.get((node, source)):
+        if group.awaits_successor and group.state is not State.UNSUPERVISED:
+            unheard.pop((node, source), None)
+            yield replace(group, agent_pod=group.replaced_pod)
+        elif pod := agents.get((node, source)):
             unheard.pop((node, source), None)
             yield _with_agent(replace(group, source=source), pod, install)
         elif not _is_about_to_be_swept(group):

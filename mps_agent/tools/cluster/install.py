@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from mps_agent.k8s.api import Api, pod_path
-from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT
+from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT, REPLACED_AGENT
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.text import listing
@@ -41,6 +41,10 @@ class Install(Struct, frozen=True):
     def of(self, component: str) -> list[Pod]:
         return [pod for pod in self.pods if component_of(pod) == component]
 
+    @property
+    def has_ready_webhook(self) -> bool:
+        return any(pod.is_ready for pod in self.of("webhook"))
+
     def node_services(self) -> dict[str, Pod]:
         """Return the newest node service of each node."""
         return {pod.spec.node_name: pod for pod in self.of("node") if pod.spec.node_name}
@@ -51,7 +55,7 @@ class Install(Struct, frozen=True):
             (pod.spec.node_name, component_of(pod)): pod
             for pod in self.pods
             if REVISION in pod.metadata.labels and pod.spec.node_name
-            if component_of(pod) != "node"
+            if component_of(pod) not in ("node", REPLACED_AGENT)
         }
 
     def outdated(self, agent: Pod) -> str | None:

@@ -33,6 +33,10 @@ class View(Struct, frozen=True):
     problems: list[Problem]
     install: Install
 
+    @property
+    def nodes(self) -> set[str]:
+        return {group.node or "" for group in self.groups} | self.install.node_services().keys()
+
 
 class Cluster:
     """This is the cluster that the settings name. Use it within one event loop."""
@@ -41,10 +45,10 @@ class Cluster:
         self.api = Api(settings.kubeconfig, settings.context)
         self._settings = settings
 
-    async def look(self, name: str | None = None) -> View:
-        """Return every group, or only the one that the name means."""
+    async def look(self, name: str | None = None, only_node: str | None = None) -> View:
+        """Return every group, or those of one node, or only the one that the name means."""
         install, reserving = await self.agent_pods()
-        nodes = nodes_of(install, reserving)
+        nodes = {only_node} if only_node else nodes_of(install, reserving)
         if name is not None:
             nodes = await self._likely_nodes(name, nodes, reserving) or nodes
         reserving = [pod for pod in reserving if pod.spec.node_name in nodes]

@@ -61,12 +61,11 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
             yield from _of_group(group)
     for what in ("version", "settings"):
         if old := [group.full_name for group in view.groups if group.outdated == what]:
-            cure = "Replace an agent's pod once its GPUs are idle: that ends their clients."
+            cure = "See what `kubectl mps renew --all` would do."
             message = f"the agent of {listing(old)} is older than the chart's {what}"
             yield warning(f"old-{what}", message, cure)
     webhooks = view.install.of("webhook")
-    conditions = {(c.type, c.status) for pod in webhooks for c in pod.status.conditions}
-    if whole and webhooks and ("Ready", "True") not in conditions:
+    if whole and webhooks and not view.install.has_ready_webhook:
         cure = f"Read `kubectl describe pods -n {webhooks[0].metadata.namespace}`."
         yield error("webhook-down", "no webhook is ready, so new MPS pods are refused", cure)
     if whole and not view.install.pods:

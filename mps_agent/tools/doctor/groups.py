@@ -92,6 +92,10 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
     if status.shortfall_mib:
         message = f"its pods' requests exceed the usable memory by {status.shortfall_mib} MiB"
         yield warning("shortfall", message, "Set a headroom, or ask for less.")
+    if status.awaits_successor:
+        message = f"the pod that replaces {status.replaced_pod} has not taken over"
+        cure = "If that lasts, read the new pod's log and Events, and run `helm rollback`."
+        yield warning("upgrade-waits", message, cure)
     if status.tenants_known is False:
         cure = "Check the API server, and the chart's RBAC."
         yield warning("tenants-unknown", "the ceiling does not follow the tenants", cure)

@@ -189,7 +189,11 @@ def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node,
     clear(node)
     assert node.ours("device-plugin")["metadata"]["uid"] == old["metadata"]["uid"]
     eventually(lambda: "(old settings)" in node.mps("status").stdout, timeout=60)
-    node.delete(old, grace=30)
+    eventually(lambda: "replace mps-agent/" in node.mps("renew", "node1").stdout, timeout=60)
+    result = node.mps("renew", "node1", "--yes")
+    assert (result.returncode, "the new agent is ready" in result.stdout) == (0, True), (
+        result.stdout
+    )
     offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
     for model in ("tesla-t4", "nvidia-a10g"):
         pod = start(node, 4, f"mps-agent.io/{model}-memory")

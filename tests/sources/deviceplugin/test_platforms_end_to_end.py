@@ -11,7 +11,7 @@ from tests.testbed.node import RESTRICTED, SHARE, restrict
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
-SECOND_NODE = True
+NODE = "second-node"
 # The sandbox begins with the machine's own /dev, so the nodes go into a copy that covers it there.
 # Each is /dev/zero under another name.
 STAND_IN_NODES = """

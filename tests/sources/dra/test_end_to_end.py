@@ -15,7 +15,7 @@ from tests.testbed.rig import uuid
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
-SECOND_NODE = True
+NODE = "second-node"
 
 
 def start(node, *wishes):

@@ -7,6 +7,7 @@ import pytest
 
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE
 from tests.testbed import parts
+from tests.testbed.cgroups import own_cgroup
 from tests.testbed.gpu_host import GpuHost
 from tests.testbed.rig import AS_NOBODY, Rig, uuid
 from tests.testbed.sandbox import Sandbox
@@ -46,6 +47,7 @@ def docker(host):
 @pytest.fixture(scope="module")
 def slurm(host):
     parts.need_programs("munged", "slurmctld", "slurmd", "srun")
+    own_cgroup("devices")  # which skips on pure cgroup v2
     host.start_slurm()
     return host
 

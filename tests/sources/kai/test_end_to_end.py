@@ -239,7 +239,13 @@ def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):
         return secret["data"]
 
     before, daemon = certificate(), node.status(gpu.reservation)["daemon_pid"]
-    node.helm("tenants.threadLimit=false", "webhook.replicas=1")
+    node.helm("tenants.threadLimit=false", "webhook.replicas=1", "enforcement.graceSeconds=7")
+    node.patch(gpu.reservation, annotations={"touched": "so that the kubelet looks now"})
+    assert (
+        "to 7"
+        in eventually(lambda: node.events(gpu.reservation, "MpsSettingsChanged"), None, 120)[0]
+    )
+    assert "(old " not in node.mps("status", group_of(gpu.reservation)).stdout
     assert certificate() == before
     node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
     assert node.sh(gpu.half, "cuinit") == "805"

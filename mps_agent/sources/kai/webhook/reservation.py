@@ -17,6 +17,8 @@ CAPABILITIES = (
     "DAC_OVERRIDE",  # and removes what tenants left in the shared /dev/shm
 )
 
+LIVE_SETTINGS = "/etc/mps-agent-live"
+
 
 def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
     labels = pod.metadata.labels
@@ -44,6 +46,12 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
         path = "/sys/fs/cgroup"
         patch.put(spec, "volumes", {"name": name, "hostPath": {"path": path, "type": "Directory"}})
         mounts.append({"name": name, "mountPath": path})
+    if settings.live_config_map:
+        name = f"{names.VOLUME}-settings"
+        source = {"name": settings.live_config_map, "optional": True, "defaultMode": 0o644}
+        patch.put(spec, "volumes", {"name": name, "configMap": source})
+        mounts.append({"name": name, "mountPath": LIVE_SETTINGS, "readOnly": True})
+        patch.put(container, "env", value("MPS_AGENT_LIVE_SETTINGS", f"{LIVE_SETTINGS}/live.json"))
     patch.mount(container, mounts)
     # A container restart would kill every client, and the keeper replaces a hung agent itself.
     for probe in ("livenessProbe", "startupProbe"):

@@ -87,8 +87,7 @@ def total_memory(group: str, reservation: Pod | None) -> int:
         raise UsageError(
             f"reservation {reservation} does not run mps-agent: it is from before the install, or "
             "was made without the webhook",
-            "It goes when the pods that hold it do, and `mps-agent status --cluster` names them. "
-            "Restart those, or use another node.",
+            f"It goes only when all of its pods go together: run `kubectl mps renew {group}`.",
         )
     total = gpu_memory(reservation)
     if total is None:

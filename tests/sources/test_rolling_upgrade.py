@@ -1,0 +1,113 @@
+"""`helm upgrade` of the device plugin and the DRA driver, on the real kubelet. In order.
+
+The daemon, its server and the clients are simulated, since a live server needs a GPU.
+"""
+
+import json
+
+import pytest
+
+from tests.testbed.node import is_leaving
+from tests.testbed.rollout import SECTIONS, Rollout
+
+NODE = "third-node"
+BAD_SETTING = "env.MPS_AGENT_MEMORY_LIMIT=99G"
+
+
+@pytest.fixture(scope="module", params=SECTIONS)
+def rollout(node, request):
+    rollout = Rollout(node, request.param)
+    rollout.helm()
+    rollout.client = rollout.start_client()
+    yield rollout
+    node.uninstall()
+
+
+def server_of(rollout):
+    assert rollout.restarts(rollout.client) == 0
+    (server,) = rollout.group_of(rollout.client)["servers"]
+    return server["pid"]
+
+
+def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
+    server, first = server_of(rollout), rollout.new_pod()["metadata"]["name"]
+    rollout.helm("podLabels.version=second")
+    rollout.helm("env.MPS_AGENT_CLIENT_PRIORITY=below-normal")
+    assert rollout.until_the_new_pod_serves()["client_priority"] == "below-normal"
+    assert server_of(rollout) == server
+
+    # The idle GPU has moved on twice, so only the first pod is still needed.
+    rollout.until(lambda: [pod["metadata"]["name"] for pod in rollout.old_pods()] == [first])
+    table = node.mps("status")
+    assert f"runs in the replaced pod mps-agent/{first}" in table.stdout
+    assert (table.returncode, "(old " in table.stdout) == (0, False)
+    assert len(node.pids(rollout.old_pods()[0], "mps-agent")) == 1  # its keeper
+    rollout.end(rollout.start_client())
+
+
+def test_the_new_pod_can_be_killed_at_any_depth(node, rollout):
+    server, agent = server_of(rollout), rollout.until_the_new_pod_serves()["agent_pid"]
+    for kill in (
+        lambda agent: node.run("kill", "-KILL", agent),
+        lambda agent: node.run("kill", "-KILL", node.parent_of(agent)),
+        lambda agent: node.delete(rollout.new_pod()),
+    ):
+        kill(agent)
+        agent = rollout.until_the_new_pod_serves(not_by=agent)["agent_pid"]
+        assert server_of(rollout) == server
+    assert "whole container" in node.mps("events").stdout
+
+
+def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout):
+    server = server_of(rollout)
+    assert rollout.helm(BAD_SETTING, wait="10s", check=False).returncode == 1
+    rollout.until(lambda: "more than the GPU's" in str(rollout.new_pod()["status"]))
+    findings = json.loads(node.mps("doctor", "--json").stdout)["findings"]
+    assert "upgrade-waits" in [finding["id"] for finding in findings]
+    rollout.end(rollout.start_client())  # the old pod still serves new pods
+    node.run("kill", "-KILL", old := node.group("gpu0")["agent_pid"])
+    rollout.until(lambda: (g := node.group("gpu0"))["agent_pid"] != old and g["awaits_successor"])
+    node.delete(rollout.new_pod())
+    rollout.roll_back()
+    rollout.until_the_new_pod_serves()
+    assert server_of(rollout) == server
+
+
+def test_the_old_pod_ends_with_its_last_client(node, rollout):
+    server = server_of(rollout)
+    rollout.end(rollout.client)
+    rollout.until(lambda: not rollout.old_pods())
+    assert node.run("ps", "-o", "pid=", "-p", server, check=False) == ""
+    assert [group["replaced_pod"] for group in rollout.groups()] == [None, None]
+    assert "DaemonMoved" in node.mps("events").stdout
+
+
+def test_the_end_of_an_old_pod_costs_only_its_own_clients(node, rollout):
+    client = rollout.start_client()
+    rollout.helm()
+    rollout.until(lambda: len(rollout.old_pods()) == 1)
+    node.run("kill", "-KILL", *node.pids(rollout.old_pods()[0], "mps-agent"))
+    rollout.until(lambda: rollout.restarts(client) and not rollout.old_pods())
+    node.until_restarted(client)
+    assert "through MPS, with 3072 MiB" in rollout.until(lambda: node.logs(client, "main"))
+    rollout.client = client
+
+
+def test_leaving_the_pool_or_an_uninstall_ends_everything(node, rollout):
+    """Each mode tries one of the two, with a replaced pod that still has a client."""
+
+    def agents():
+        return node.pods_of(rollout.component) + rollout.old_pods()
+
+    rollout.helm("podLabels.version=last")
+    assert any(map(is_leaving, agents()))
+    if rollout.component == "dra":
+        node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
+    else:
+        rollout.helm("nodeSelector.pool=elsewhere", wait=None)
+    rollout.until(lambda: not agents())
+    assert "control.py" not in node.run("ps", "-eo", "args")
+    node.delete(rollout.client)
+    if rollout.component != "dra":  # the node service is still there, and would page
+        rollout.until(lambda: not list(node.root.glob("gpu*")))
+        assert rollout.groups() == []

@@ -1,0 +1,122 @@
+"""The product on pure cgroup v2, in an emulated guest. `make test-v2` runs these, in order."""
+
+import contextlib
+import json
+import shutil
+import types
+
+import pytest
+
+from tests.testbed.guest import GuestNode
+from tests.testbed.node import SHARE, group_of
+from tests.testbed.rollout import SECTIONS, Rollout
+from tests.testbed.sandbox import TESTBED
+from tests.testbed.waiting import eventually
+
+pytestmark = [pytest.mark.v2, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def guest():
+    with contextlib.closing(GuestNode()) as node:
+        node.start()
+        assert node.run("stat", "-fc%T", "/sys/fs/cgroup") == "cgroup2fs"
+        yield node
+
+
+@pytest.fixture(scope="class")
+def gpu(guest):
+    guest.helm("webhook.replicas=1", "reservation.limits.memory=400Mi", "node.enabled=false")
+    reservation = guest.place_first(pod := guest.workload(gpu_fraction="0.5", mps="true"))
+    guest.running(pod)
+    yield types.SimpleNamespace(reservation=reservation, pod=pod)
+    guest.uninstall()
+
+
+def last_end(guest, reservation, words):
+    def told():
+        return words in guest.run(
+            "cat", f"/run/mps-agent/.events/{group_of(reservation)}.json", check=False
+        )
+
+    eventually(told, lambda: guest.status(reservation), guest.patience, 1)
+
+
+class TestUnderKai:
+    def test_a_pod_gets_its_share_and_its_use_is_counted(self, guest, gpu):
+        assert guest.sh(gpu.pod, f"{SHARE}; cuinit").split() == ["0=7680M", "50", "805"]
+        guest.gpu_processes(f"0 mps {guest.pids(gpu.pod)[0]} 9000 10")
+        status = guest.wait(gpu.reservation, lambda status: status["violations"])
+        guest.gpu_processes()
+        assert [v["pod"] for v in status["violations"]] == [gpu.pod["metadata"]["name"]]
+
+    def test_a_leaking_agent_is_ended_before_its_container(self, guest, gpu):
+        assert guest.sh(gpu.reservation, "cat /sys/fs/cgroup/memory.oom.group") == "1"
+        daemon = guest.status(gpu.reservation)["daemon_pid"]
+        (leak := guest.driver / "nvml/leak").write_text("40")
+        last_end(guest, gpu.reservation, "grew to")
+        leak.write_text("0")
+        (container,) = guest.get(gpu.reservation)["status"]["containerStatuses"]
+        assert container["restartCount"] == 0
+        guest.wait(gpu.reservation, lambda status: status["daemon_pid"] == daemon)
+
+    def test_a_lost_container_is_named_as_such(self, guest, gpu):
+        """Another process than the agent grows here, and the kernel ends the whole container."""
+        with contextlib.suppress(AssertionError):
+            guest.sh(gpu.reservation, "python3 -c 'b\"x\" * (600 << 20)'")
+        last_end(guest, gpu.reservation, "whole container")
+        guest.wait(gpu.reservation, lambda status: status["state"] == "ready")
+        assert guest.sh(gpu.pod, "cuinit") == "805"
+
+
+@pytest.mark.parametrize("component", SECTIONS)
+def test_a_client_keeps_its_server_through_an_upgrade(guest, component):
+    rollout = Rollout(guest, component)
+    rollout.helm(wait="400s")
+    client = rollout.start_client()
+    servers = rollout.group_of(client)["servers"]
+    rollout.helm("podLabels.version=second", wait="400s")
+    rollout.until_the_new_pod_serves()
+    assert [s["pid"] for s in rollout.group_of(client)["servers"]] == [s["pid"] for s in servers]
+    assert (rollout.restarts(client), len(rollout.old_pods())) == (0, 1)
+    rollout.end(client)
+    rollout.until(lambda: not rollout.old_pods())
+    guest.uninstall()
+    rollout.until(lambda: "control.py" not in guest.run("ps", "-eo", "args"))
+
+
+def test_the_unit_adopts_and_reaps(guest):
+    def group():
+        return json.loads(guest.run("mps-agent", "status", "--json", check=False))["groups"][0]
+
+    driver = guest.driver
+    settings = [f"PATH={driver}/bin:/usr/bin", f"LD_LIBRARY_PATH={driver}/lib64"]
+    settings += [f"NVML_STAND_IN={driver}/nvml", "MPS_AGENT_NO_START_SERVER=1"]
+    settings += ["MPS_AGENT_MEMORY_LIMIT=2G"]
+    lines = ["[Service]", *(f"Environment={each}" for each in settings)]
+    unit = "\n".join([guest.run("mps-agent", "template", "unit"), *lines, ""])
+    (guest.share / "mps-agent.service").write_text(unit)
+    guest.run("rm", "-rf", "/run/mps-agent")
+    guest.run("cp", guest.share / "mps-agent.service", "/etc/systemd/system")
+    guest.run("systemctl", "start", "mps-agent")
+    first = group()
+    assert (first["state"], first["limits"]["memory_mib"]) == ("ready", 2048)
+    guest.run("systemctl", "kill", "--kill-who=main", "--signal=KILL", "mps-agent")
+    eventually(lambda: group()["agent_pid"] != first["agent_pid"], group, guest.patience)
+    eventually(lambda: group()["daemon_pid"] == first["daemon_pid"], group, guest.patience)
+    guest.run("systemctl", "stop", "mps-agent")
+    assert guest.run("pgrep", "-r", "R,S,T,D", "nvidia-cuda-mps", check=False) == ""
+
+
+def test_the_sandbox_runs_a_kubelet_on_such_a_machine(guest):
+    """The guest plays a user's machine. A static pod spares it a control plane of its own."""
+    scripts = shutil.copytree(TESTBED, guest.share / "scripts")
+    env = "env", "WORK=/data/box", "K8S_BIN=/data/bin", "NODE=inner"
+    guest.run(*env, scripts / "sandbox.sh", "up")
+    try:
+        inside = *env, scripts / "sandbox.sh", "exec"
+        limit = guest.run(*inside, scripts / "static-pod.sh", guest.share / "pause-image.tar")
+        assert limit.splitlines()[-1] == str(64 << 20)
+    finally:
+        guest.run(*env, scripts / "sandbox.sh", "down")
+    assert "sandbox-" not in guest.run("ls", "/sys/fs/cgroup")
