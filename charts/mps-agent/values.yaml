@@ -46,6 +46,9 @@ tenants:
   # false limits memory only, and lets each pod use all of an idle GPU's threads. A DRA claim that
   # asks for threads still gets that limit.
   threadLimit: true
+  # Lets a pod ask for no thread limit, with the annotation mps-agent.io/thread-limit: "false" or the
+  # claim's parameter threadLimit.
+  threadLimitOptOut: false
   # Lets each pod use this multiple of its share of the threads. At least 1.
   threadFactor: 1
   # Memory to leave out of each GPU's total, so that shares that add up to 100% fit beside what the
@@ -93,8 +96,10 @@ reservation:
   failurePolicy: Ignore
 
 enforcement:
-  # report, or evict a pod that stays over its share or outside MPS for graceSeconds.
-  onViolation: report
+  # report (the default), or evict a pod that stays over its share, outside MPS or cut off for
+  # graceSeconds. For single kinds, give a map: {cut_off: evict, over_share: report}. Only a map can
+  # evict not_a_tenant, which frees the units or the claim of a pod that can never start.
+  onViolation:
   graceSeconds: 60
   # With evict: end the pod's GPU work first. That protects its neighbours, but can hang the daemon.
   terminateClients: false
@@ -124,6 +129,8 @@ devicePlugin:
   resourceName: ""
   # pack fills one GPU before the next; spread puts each container on the emptiest.
   placement: pack
+  # Offers each instance of a card in MIG mode as a GPU. This gives the agent CAP_SYS_ADMIN.
+  mig: false
   # More DaemonSets, for nodes that need other values: [{name: big, nodeSelector: {...}, slices: 20}].
   # A pool's values replace those here. A node belongs to the first pool that selects it.
   pools: []
@@ -170,6 +177,8 @@ devicePlugin:
 # Its values mean the same as under devicePlugin.
 dra:
   enabled: false
+  mig: false
+  pools: []
   deviceListStrategy: auto
   cdiKind: nvidia.com/gpu
   cdiDirs: []

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -13,13 +14,22 @@ from typer.core import TyperCommand
 
 from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
 from mps_agent.inject.render import docker_options, process_env
+from mps_agent.linux.clock import clock
 from mps_agent.linux.gpu_nodes import minor_of
 from mps_agent.model import parsing
-from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, LimitRequest, parse_memory
+from mps_agent.model.client_options import parse_processes
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.limits import LimitRequest, parse_memory
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.text import plain
-from mps_agent.tools.exec import admit, group_on, opens_only_its_gpu
+from mps_agent.tools.exec import (
+    NotReady,
+    admit,
+    cannot_run,
+    client_environment,
+    group_on,
+    opens_only_its_gpu,
+)
 
 # `docker run $(...) IMAGE` ignores our exit status, but stops at an option that it does not know.
 REFUSED_OPTION = "--mps-agent-refused-this-container"
@@ -34,6 +44,12 @@ def exec(
         str | None,
         Option(metavar="N/M", help="Take this part of both memory and threads, such as 1/4."),
     ] = None,
+    processes: Annotated[
+        str, Option(metavar="N", help="Divide the share among this many processes.")
+    ] = "1",
+    wait: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="Wait this long for the group to be ready.")
+    ] = 0,
     print_env: Annotated[
         bool, Option("--print-env", help="Print `export` lines instead, for a Slurm prolog.")
     ] = False,
@@ -63,11 +79,21 @@ def exec(
         if hide_other_gpus and print_env:
             raise UsageError("variables cannot hide a GPU", "Give --hide-other-gpus a command.")
         minor = minor_of(group)
-        paths = existing_group(root, group if minor is None else group_on(root, minor))
         request = LimitRequest.parse(memory_limit, thread_percentage)
-        edits = admit(
-            paths, request, os.environ, _tell, None if share is None else parsing.part(share)
-        )
+        part = None if share is None else parsing.part(share)
+        parts = parse_processes(processes)
+        deadline = clock() + wait
+        while True:
+            paths = None
+            try:
+                paths = existing_group(root, group if minor is None else group_on(root, minor))
+                edits = admit(paths, request, os.environ, _tell, part, parts)
+                break
+            except AgentError as error:
+                # The agent may not have made the group yet, as when both start at boot.
+                if (paths and not isinstance(error, NotReady)) or clock() >= deadline:
+                    raise
+            time.sleep(0.1)
     if print_docker:
         print(shlex.join(docker_options(edits)))
         return
@@ -133,15 +159,12 @@ def _tell(message: str) -> None:
 
 
 def _become(command: list[str], env: Mapping[str, str]) -> None:
-    # An inherited entry for a GPU that the client cannot see would void all its limits.
-    kept = {k: v for k, v in os.environ.items() if k not in (MEMORY_VARIABLE, THREADS_VARIABLE)}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0] or "''", command, {**kept, **env})
+        os.execvpe(command[0] or "''", command, client_environment(env))
     except OSError as error:
-        _tell(f"cannot run {command[0]}: {error.strerror}.")
-        raise Exit(127 if isinstance(error, FileNotFoundError) else 126) from None  # as a shell
+        raise cannot_run(command[0], error) from None
 
 
 def simulate_client(

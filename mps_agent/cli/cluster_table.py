@@ -11,8 +11,10 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from mps_agent.cli import tables
+from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, State, booked_mib, total
 from mps_agent.model.text import listing, plain
+from mps_agent.tools.cluster.namespace import NamespaceView
 from mps_agent.tools.cluster.nodes import Problem
 
 HEADINGS = ("NODE", "GROUP", "STATE", "GPU", "MPS", "PODS", "SHARES", "USED", "SM", "VERSION")
@@ -83,3 +85,21 @@ def _notes(groups: Sequence[GroupStatus], problems: Sequence[Problem]) -> Iterat
 def _outdated(groups: Sequence[GroupStatus]) -> Iterator[str]:
     if pods := sorted({f"{g.agent_pod} (old {g.outdated})" for g in groups if g.outdated}):
         yield f"`kubectl mps renew` replaces outdated agents, such as {listing(pods, 3)}."
+
+
+def of_namespace(view: NamespaceView) -> RenderableType:
+    """Show each pod's share, with its violations below the table."""
+    lines = list(view.notes)
+    rows = []
+    for pod in view.pods:
+        share = pod.share or Limits()
+        use = tables.bar(pod.memory_mib, share.memory_mib) if share.memory_mib else "?"
+        threads, sm = tables.percent(share.thread_percentage), tables.percent(pod.sm_percent)
+        rows.append((pod.name, pod.phase, pod.node, pod.asked, use, threads, sm))
+        for each in filter(None, [*pod.violations, pod.at_limit]):
+            when = f" (reported at {each.reported_at})" if each.reported_at else ""
+            lines.append(f"{pod.name}: {each.kind}{when}: {each.message}")
+    grid: RenderableType = tables.text(f"No pod in namespace {view.namespace} asks for a share.")
+    if rows:
+        grid = tables.table(("POD", "STATUS", "NODE", "ASKED", "MEMORY", "THREADS", "SM"), rows)
+    return Group(grid, *map(tables.text, ["", *lines] if lines else []))

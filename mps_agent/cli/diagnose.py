@@ -8,7 +8,16 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mps_agent.cli.options import AnyGroup, Json, Root, option, print_json, with_settings
+from mps_agent.cli.options import (
+    AnyGroup,
+    Json,
+    Namespace,
+    Root,
+    in_namespace,
+    option,
+    print_json,
+    with_settings,
+)
 from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT
@@ -20,6 +29,7 @@ from mps_agent.model.text import count, plain
 def doctor(
     settings: ClusterSettings,
     group: AnyGroup = None,
+    namespace: Namespace = None,
     client: Annotated[
         bool, Option("--client", help="Ask only: would CUDA here be limited, and to what?")
     ] = False,
@@ -33,15 +43,19 @@ def doctor(
 
     It works out whether it is on a host, in a reservation pod or in a client's container, and
     changes nothing. Exits 1 if it finds an error; warnings leave the status at 0. With
-    --cluster and NAMESPACE/POD, it explains why that pod waits or has no limit.
+    --cluster and a pod, it explains why that pod waits or has no limit.
 
     \b
     Examples:
       sudo mps-agent doctor
       mps-agent exec gpu0 -- mps-agent doctor
       sudo mps-agent doctor --pid 41207
-      kubectl mps doctor team-a/trainer-0
+      kubectl mps doctor -n team-a trainer-0
     """
+    if own := in_namespace(settings, namespace, group):
+        if own[1] is None:
+            raise UsageError("name a pod", f"`kubectl mps status -n {own[0]}` lists them.")
+        group = f"{own[0]}/{own[1]}"
     if settings.cluster:
         if client or pid:
             raise UsageError(
@@ -66,7 +80,9 @@ def doctor(
 
 
 def verify(
-    gpu: Annotated[str, Option(metavar="INDEX|UUID", help="An idle GPU.")] = "0",
+    gpu: Annotated[
+        str, Option(metavar="INDEX|UUID", help="An idle GPU, or a MIG instance's UUID.")
+    ] = "0",
     other_libcuda: Annotated[
         Path, Option(metavar="DIR", help="Has a libcuda of another version, to try as a client.")
     ] = Path("/usr/local/cuda/compat"),

@@ -6,6 +6,7 @@ from mps_agent.cli.app import build, invoke
 from mps_agent.service.startup import skip_needless_collections
 
 COMMANDS = ("status", "events", "doctor", "restart", "renew")
+_GLOBAL_OPTIONS = ("--context", "--kubeconfig", "--namespace", "-n")
 HELP = """See and steer the MPS groups of a cluster.
 
 Each command takes --context and --kubeconfig. A group is named as GROUP or NODE/GROUP, by its
@@ -18,7 +19,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     # As with kubectl, the choice of a cluster may come before the command.
     at = 0
-    while at < len(arguments) and arguments[at].startswith(("--context", "--kubeconfig")):
+    while at < len(arguments) and arguments[at].startswith(_GLOBAL_OPTIONS):
         at += 1 if "=" in arguments[at] else 2
     command = arguments[at : at + 1]
     if known := [name for name in command if name in COMMANDS]:

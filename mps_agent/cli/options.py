@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from typer import Argument, Context, Option
 
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
-from mps_agent.model.settings import AgentSettings, Setting, Settings
+from mps_agent.model.settings import AgentSettings, ClusterSettings, Setting, Settings
 from mps_agent.model.text import listing, plain
 from mps_agent.rundir.status import groups_under
 
@@ -117,6 +118,16 @@ AnyGroup = Annotated[
         autocompletion=_complete_group,
     ),
 ]
+Namespace = Annotated[
+    str | None,
+    Option(
+        "--namespace",
+        "-n",
+        metavar="NAME",
+        help="With --cluster: look only at this namespace's pods. It needs no other rights.",
+        allow_from_autoenv=False,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Root = Annotated[Path, option(Settings.root)]
 Memory = Annotated[str | None, option(AgentSettings.memory_limit)]
@@ -131,6 +142,26 @@ def existing_group(root: Path, name: str) -> GroupPaths:
         cure = f"The groups are {listing(known)}." if known else "Start an agent, or check --root."
         raise UsageError(f"there is no group {name} in {wanted.root}", cure)
     return wanted
+
+
+def in_namespace(
+    settings: ClusterSettings, namespace: str | None, name: str | None
+) -> tuple[str, str | None] | None:
+    """Return the namespace and the pod that `-n NS [POD]` or `pod/NAME` means, as for kubectl."""
+    pod = name and re.sub(r"^pods?/", "", name)
+    if namespace is None and (pod == name or not settings.cluster):
+        return None
+    if not settings.cluster:
+        raise UsageError("--namespace looks at a cluster", "Add --cluster, or use `kubectl mps`.")
+    from mps_agent.k8s.api import current_namespace
+
+    namespace = namespace or current_namespace(settings.kubeconfig, settings.context)
+    for each in filter(None, [namespace, pod]):
+        if not re.fullmatch(r"[a-z0-9][-.a-z0-9]*", each):
+            raise UsageError(
+                f"{each!r} cannot name a namespace or a pod", "Write -n NAMESPACE POD."
+            )
+    return namespace, pod
 
 
 def print_json(value: object) -> None:

@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 from mps_agent.cli.options import with_settings
+from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.settings import (
     AgentSettings,
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 @with_settings
 def run(
     flags: RunSettings,
+    command: Annotated[
+        list[str] | None,
+        Argument(metavar="[-- COMMAND...]", help="Supervise one GPU only while this runs."),
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Print what would be supervised, and start nothing.")
     ] = False,
@@ -35,18 +40,30 @@ def run(
 
     SIGHUP reads the config file again. Flags and variables beat it.
 
+    With a command, it starts a private daemon on the one visible GPU, runs the command as its
+    client, and exits with the command's status. That needs no root.
+
     \b
     Examples:
       mps-agent run --memory-limit 25% --thread-percentage 25
       mps-agent run --gpu 0 --group inference --memory-limit 4G
       mps-agent run --config new.toml --check
       mps-agent run --simulate
+      mps-agent run --thread-percentage 50 -- mpirun -n 4 ./solver
     """
     import asyncio
 
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.host.run import Host
 
+    if command:
+        from mps_agent.tools.job import run_job
+
+        if check or "--" not in sys.argv:
+            raise UsageError(
+                f"`run` takes {command[0]!r} for a command", "Put `--` before one, without --check."
+            )
+        raise Exit(run_job(flags, command, lambda own: backend(own, own.simulated_gpus)))
     if flags.simulate and flags.root == DEFAULT_ROOT and os.geteuid() != 0:
         flags.root = Path(f"/tmp/mps-agent-simulated-{os.geteuid()}")
         print(f"For the other commands: export MPS_AGENT_ROOT={flags.root}", file=sys.stderr)

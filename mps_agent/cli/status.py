@@ -3,14 +3,22 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
 from typer import Exit, Option
 
 from mps_agent.cli.history import event_line
-from mps_agent.cli.options import AnyGroup, Json, existing_group, print_json, with_settings
+from mps_agent.cli.options import (
+    AnyGroup,
+    Json,
+    Namespace,
+    existing_group,
+    in_namespace,
+    print_json,
+    with_settings,
+)
 from mps_agent.model.events import Event
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import VERSION, GroupStatus, State
@@ -21,6 +29,7 @@ from mps_agent.rundir.status import read_all, read_status
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+T = TypeVar("T")
 LAST_EVENTS = 5
 
 
@@ -37,6 +46,7 @@ class Look(Struct, frozen=True, omit_defaults=True):
 def status(
     settings: ClusterSettings,
     group: AnyGroup = None,
+    namespace: Namespace = None,
     json: Json = False,
     watch: Annotated[
         bool, Option("--watch", "-w", help="A live view; with --json, one line at each look.")
@@ -52,7 +62,10 @@ def status(
       mps-agent status
       mps-agent status gpu0 --watch
       kubectl mps status team-a/trainer-0
+      kubectl mps status -n team-a
     """
+    if own := in_namespace(settings, namespace, group):
+        _show_namespace(settings, *own, json, watch)
     cluster = settings.cluster
     read = (_cluster_reader if cluster else _local_reader)(settings, group)
     nothing = (
@@ -79,6 +92,30 @@ def status(
         for line in (nothing, *map(str, look.problems or ())):
             print(plain(line), file=sys.stderr)
     raise Exit(0 if look.groups and all(each.state is State.READY for each in look.groups) else 1)
+
+
+def _show_namespace(
+    settings: ClusterSettings, namespace: str, pod: str | None, json: bool, watch: bool
+) -> NoReturn:
+    import asyncio
+
+    from mps_agent.cli import cluster_table, tables
+    from mps_agent.tools.cluster.namespace import NamespaceView, look_at_namespace
+    from mps_agent.tools.cluster.view import Cluster
+
+    loop, cluster = asyncio.new_event_loop(), Cluster(settings)
+
+    def read() -> NamespaceView:
+        return loop.run_until_complete(look_at_namespace(cluster, namespace, pod))
+
+    if watch:
+        _watch(read, None if json else cluster_table.of_namespace, interval=10)
+    view = read()
+    if json:
+        print_json(view)
+    else:
+        tables.show(cluster_table.of_namespace(view))
+    raise Exit(1 if any(each.violations for each in view.pods) else 0)
 
 
 def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], Look]:
@@ -131,7 +168,7 @@ def _layout(look: Look) -> "RenderableType":
 
 
 def _watch(
-    read: Callable[[], Look], view: Callable[[Look], "RenderableType"] | None, interval: float
+    read: Callable[[], T], view: Callable[[T], "RenderableType"] | None, interval: float
 ) -> NoReturn:
     if view:
         from mps_agent.cli.tables import keep_showing

@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
 _IDLE = (State.STOPPED, State.UNSUPERVISED)
-_FOLDING = ("GROUP", "GPU", "NODE", "TENANT", "OWNER", "COMMAND")  # give way on a narrow screen
+_FOLDING = (
+    "GROUP",
+    "GPU",
+    "NODE",
+    "TENANT",
+    "POD",
+    "ASKED",
+    "OWNER",
+    "COMMAND",
+)  # give way on a narrow screen
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -40,7 +49,7 @@ def size(mib: int | None) -> str | None:
 
 def _limits(group: GroupStatus) -> list[str | None]:
     """Return the limits in force, with a `?` where they could not be read back of late."""
-    cells = [size(group.limits.memory_mib), _percent(group.limits.thread_percentage)]
+    cells = [size(group.limits.memory_mib), percent(group.limits.thread_percentage)]
     old = group.limits_unverified_for or group.state is State.UNSUPERVISED
     return [f"{cell}?" if cell and old else cell for cell in cells]
 
@@ -90,6 +99,8 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"limits were set by hand; configured: {group.configured_limits}"
     if group.draining and group.state is not State.UNSUPERVISED:
         yield "a restart or stop is waiting for the clients; `exec` and new pods are held"
+    for why in group.skipped_gpus:
+        yield f"its agent skips a GPU: {why}"
     if group.pending:
         yield group.pending
     if group.replaced_pod and group.state is not State.UNSUPERVISED:
@@ -109,16 +120,16 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"{violation.kind}: {violation} {violation.action or ''}".strip()
 
 
-def _bar(used: int | None, limit: int | None) -> Text:
+def bar(used: int | None, limit: int | None) -> Text:
     """Draw use against its limit, in ASCII, which every terminal and bug report can show."""
     if used is None or not limit:
         return text(f"{size(used) or '?'} of {size(limit) or '-'}")
     filled = max(0, min(10, math.ceil(10 * used / limit)))
-    bar = text(f"[{'#' * filled:.<10}]", "red" if used > limit else "green")
-    return bar + text(f" {used}/{limit}M")
+    gauge = text(f"[{'#' * filled:.<10}]", "red" if used > limit else "green")
+    return gauge + text(f" {used}/{limit}M")
 
 
-def _percent(value: int | None) -> str | None:
+def percent(value: int | None) -> str | None:
     return None if value is None else f"{value}%"
 
 
@@ -138,9 +149,9 @@ def _tenants(group: GroupStatus) -> Table:
         [
             "/".join(filter(None, [t.namespace, t.name, t.container])),
             {True: "yes", False: "no", None: "?"}[uses_mps(t, group)],
-            _bar(t.memory_mib, t.share.memory_mib),
-            _percent(t.sm_percent),
-            _percent(t.share.thread_percentage if t.mps else None),
+            bar(t.memory_mib, t.share.memory_mib),
+            percent(t.sm_percent),
+            percent(t.share.thread_percentage if t.mps else None),
         ]
         for t in tenants
     ]
@@ -154,7 +165,7 @@ def _tenants(group: GroupStatus) -> Table:
 def _memory_limit(group: GroupStatus, process: ClientStatus, through_mps: bool) -> int | None:
     """Return the limit to show a process's use against: its own share, where that is known."""
     shares = (
-        t.share.memory_mib
+        t.share.memory_mib and t.share.memory_mib // max(1, t.processes)
         for t in group.tenants
         if (t.namespace, t.name) == (process.namespace, process.pod)
         if t.container in (None, process.container)
@@ -167,6 +178,13 @@ def _memory_limit(group: GroupStatus, process: ClientStatus, through_mps: bool) 
     if limit is None or (not process.pod and (process.memory_mib or 0) > limit):
         return process.share_mib
     return min(limit, process.share_mib)
+
+
+def _owner(process: ClientStatus) -> str | None:
+    if process.pod:
+        return "/".join(filter(None, [process.pod, process.container]))
+    place = f"container {process.container}" if process.container else process.unit
+    return f"{process.user} in {place}" if place else process.user
 
 
 def detail(groups: Sequence[GroupStatus]) -> RenderableType:
@@ -186,9 +204,9 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
         return (
             process.pid,
             "yes" if through_mps else "no",
-            _bar(process.memory_mib, _memory_limit(group, process, through_mps)),
-            _percent(process.sm_percent),
-            "/".join(filter(None, [process.pod, process.container])) or process.user,
+            bar(process.memory_mib, _memory_limit(group, process, through_mps)),
+            percent(process.sm_percent),
+            _owner(process),
             process.command and plain(process.command, 60),
         )
 

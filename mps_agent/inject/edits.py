@@ -38,8 +38,8 @@ class GpuAccess(Struct, frozen=True):
 class ContainerEdits(Struct, frozen=True):
     """This is all that one client needs. Directories are named as its runtime finds them."""
 
-    share: Mapping[str, str]  # the limit variables
-    pipe: str
+    share: Mapping[str, str]  # the variables that set the limits, and that tell them
+    pipe: str | None  # None for a container that has several whole GPUs, and so no MPS
     shm: str | None = None  # the servers' /dev/shm, where the client must have it
     gpu_uuid: str | None = None  # None where the scheduler hands out the GPU
     access: GpuAccess = field(default_factory=GpuAccess)  # where the kubelet does
@@ -47,11 +47,14 @@ class ContainerEdits(Struct, frozen=True):
 
     @property
     def env(self) -> dict[str, str]:
-        return {**self.access.env, PIPE_VARIABLE: PIPE_MOUNTS[0], **self.share}
+        pipe = {PIPE_VARIABLE: PIPE_MOUNTS[0]} if self.pipe else {}
+        return {**self.access.env, **pipe, **self.share}
 
     @property
     def mounts(self) -> list[Mount]:
-        mounts = [Mount(self.pipe, destination, read_only=True) for destination in PIPE_MOUNTS]
+        mounts = (
+            [Mount(self.pipe, path, read_only=True) for path in PIPE_MOUNTS] if self.pipe else []
+        )
         if self.shm:
             mounts.append(Mount(self.shm, SHM_MOUNT, read_only=False))
         if self.gate:
@@ -65,24 +68,24 @@ _DEVICE_MOUNTS = "/var/run/nvidia-container-devices"
 NO_GPU = GpuAccess({VISIBLE_DEVICES: "void"})  # or an image's own `all` would give it every GPU
 
 
-def by_variable(name: str) -> GpuAccess:
-    """NVIDIA's runtime reads a UUID, or a CDI name that it makes up itself, from the variable."""
-    return GpuAccess({VISIBLE_DEVICES: name})
+def by_variable(names: Sequence[str]) -> GpuAccess:
+    """NVIDIA's runtime reads UUIDs, or CDI names that it makes up itself, from the variable."""
+    return GpuAccess({VISIBLE_DEVICES: ",".join(names)})
 
 
-def by_cdi(kind: str, uuid: str, fallback: bool) -> GpuAccess:
-    """Name a CDI device. The fallback is the variable, for a runtime that silently ignores CDI.
+def by_cdi(kind: str, uuids: Sequence[str], fallback: bool) -> GpuAccess:
+    """Name CDI devices. The fallback is the variable, for a runtime that silently ignores CDI.
 
     Where CDI works, NVIDIA's spec sets the variable to `void`, so the GPU is not added twice.
     """
-    env = {VISIBLE_DEVICES: uuid} if fallback else NO_GPU.env
-    return GpuAccess(env, cdi_devices=[f"{kind}={uuid}"])
+    env = by_variable(uuids).env if fallback else NO_GPU.env
+    return GpuAccess(env, cdi_devices=[f"{kind}={uuid}" for uuid in uuids])
 
 
-def by_volume_mounts(uuid: str) -> GpuAccess:
+def by_volume_mounts(uuids: Sequence[str]) -> GpuAccess:
     """NVIDIA's runtime reads the UUID from a mount's name, which a pod cannot write itself."""
-    mount = Mount("/dev/null", f"{_DEVICE_MOUNTS}/{uuid}", read_only=True)
-    return GpuAccess({VISIBLE_DEVICES: _DEVICE_MOUNTS}, [mount])
+    mounts = [Mount("/dev/null", f"{_DEVICE_MOUNTS}/{uuid}", read_only=True) for uuid in uuids]
+    return GpuAccess({VISIBLE_DEVICES: _DEVICE_MOUNTS}, mounts)
 
 
 def by_device_nodes(nodes: Sequence[str], driver_directory: str) -> GpuAccess:

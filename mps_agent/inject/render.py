@@ -42,7 +42,7 @@ def _gpu(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
 
 def process_env(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
     """Return the variables of a process that has no mounts, and so uses the pipe in place."""
-    return _gpu(edits, only_gpu) | edits.env | {PIPE_VARIABLE: edits.pipe}
+    return _gpu(edits, only_gpu) | edits.env | {PIPE_VARIABLE: str(edits.pipe)}
 
 
 def docker_options(edits: ContainerEdits) -> list[str]:

@@ -59,8 +59,7 @@ class _WatchEvent(msgspec.Struct):
 
 
 def pod_path(namespace: str, name: str = "") -> str:
-    path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods"
-    return f"{path}/{quote(name, safe='')}" if name else path
+    return namespaced("/api/v1", namespace, "pods", name)
 
 
 class Api:
@@ -208,6 +207,24 @@ def _load_client(kubeconfig: str | None, context: str | None) -> Any:
     api = client.ApiClient(settings)
     api.user_agent = f"mps-agent/{__version__}"
     return api
+
+
+def current_namespace(kubeconfig: str | None, context: str | None) -> str:
+    """Return the namespace that kubectl would use."""
+    from kubernetes import config
+
+    with contextlib.suppress(Exception):  # `Api` reports a bad file, and a pod has none
+        path = kubeconfig or os.environ.get("KUBECONFIG")
+        contexts, current = config.list_kube_config_contexts(path)
+        chosen = next((each for each in contexts if each["name"] == context), current)
+        return str(chosen["context"].get("namespace") or "default")
+    return "default"
+
+
+def namespaced(api: str, namespace: str, resource: str, name: str = "") -> str:
+    """Return the path of a namespace's objects of one kind, or of one of them."""
+    path = f"{api}/namespaces/{quote(namespace, safe='')}/{resource}"
+    return f"{path}/{quote(name, safe='')}" if name else path
 
 
 def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:

@@ -87,6 +87,7 @@ class ClaimReference(Struct, frozen=True, rename="camel"):
     name: str = ""
     request: str = ""
     resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
 
 
 class Resources(Struct, frozen=True):
@@ -193,6 +194,21 @@ class Pod(Struct, frozen=True):
     def grace_period(self) -> int:
         deletion = self.metadata.deletion_grace_period_seconds
         return self.spec.termination_grace_period_seconds if deletion is None else deletion
+
+
+class Subject(Struct, frozen=True):
+    """This is the API's ObjectReference."""
+
+    uid: str = ""
+
+
+class PodEvent(Struct, frozen=True, rename="camel"):
+    """This is the API's Event."""
+
+    reason: str = ""
+    message: str = ""
+    last_timestamp: str = ""
+    involved_object: Subject = Subject()
 
 
 class Page(Struct, Generic[T], frozen=True):

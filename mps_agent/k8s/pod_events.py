@@ -3,12 +3,11 @@
 import os
 from collections import deque
 from datetime import UTC, datetime
-from urllib.parse import quote
 
 import tenacity
 
-from mps_agent.k8s.api import Api, ApiError, retrying
-from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.k8s.api import Api, ApiError, namespaced, retrying
+from mps_agent.k8s.pod import Metadata, Pod, PodEvent
 from mps_agent.linux.clock import clock
 from mps_agent.model.text import plain
 from mps_agent.service.logs import FailureLog, log
@@ -68,7 +67,7 @@ class PodEvents:
             "lastTimestamp": now,
             "count": 1,
         }
-        path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/events"
+        path = namespaced("/api/v1", pod.namespace, "events")
         try:
             await retrying(self._failure_log).copy(
                 retry=tenacity.retry_if_exception(_may_pass),
@@ -83,3 +82,11 @@ class PodEvents:
 
 def _may_pass(error: BaseException) -> bool:
     return isinstance(error, ApiError) and (error.status or 500) in (401, 429, 500, 502, 503, 504)
+
+
+async def warnings(api: Api, namespace: str, pod_uid: str | None = None) -> list[PodEvent]:
+    """Return the warnings of one pod or of a whole namespace, oldest first."""
+    selector = "type=Warning" + (f",involvedObject.uid={pod_uid}" if pod_uid else "")
+    path = namespaced("/api/v1", namespace, "events")
+    found = await api.list_all(path, PodEvent, fieldSelector=selector)
+    return sorted(found.items, key=lambda event: event.last_timestamp)

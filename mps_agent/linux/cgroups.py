@@ -1,4 +1,4 @@
-"""This module tells from cgroup paths which pod and container a process is in."""
+"""This module tells from cgroup paths which pod, container or unit a process is in."""
 
 import errno
 import os
@@ -31,6 +31,23 @@ def parse_placement(text: str) -> Placement | None:
     return None
 
 
+class Owner(Struct, frozen=True):
+    """This says what has started a process outside Kubernetes, as far as its cgroup shows."""
+
+    unit: str | None = None  # a systemd service, or a Slurm job
+    container: str | None = None  # the id, as `docker ps` shortens it
+
+
+def parse_owner(text: str) -> Owner:
+    if match := re.search(r"/(?:docker[-/]|libpod-)([0-9a-f]{12})[0-9a-f]{52}", text):
+        return Owner(container=match[1])
+    if match := re.search(r"/slurm.*/job_([0-9]+)", text):
+        return Owner(f"Slurm job {match[1]}")
+    # The last is the innermost, such as a user's service within that user's manager.
+    services = re.findall(r"/((?!user@)[^/\n]+\.service)(?=/|$)", text, re.MULTILINE)
+    return Owner(services[-1] if services else None)
+
+
 def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
     """Find the cgroup v2 directory of each of a pod's containers, by container id."""
     root = root / "unified" if (root / "unified").is_dir() else root
@@ -48,8 +65,13 @@ def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
     return found
 
 
-def placement_of(pid: int) -> Placement | None:
+def cgroups_of(pid: int) -> str:
+    """Return a process's cgroup paths, which are empty once it has gone."""
     try:
-        return parse_placement(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
+        return Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
     except OSError:
-        return None
+        return ""
+
+
+def placement_of(pid: int) -> Placement | None:
+    return parse_placement(cgroups_of(pid))

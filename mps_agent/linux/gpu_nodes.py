@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mps_agent.linux import syscalls
 
+CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
 _MS_NODEV = 0x4
@@ -70,3 +71,14 @@ def _mount(source: str | None, target: str, flags: int) -> None:
     syscalls.call(
         "mount", source and source.encode(), target.encode(), None, ctypes.c_ulong(flags), None
     )
+
+
+def mig_nodes(minor: int, gpu_instance: int, compute_instance: int) -> list[str]:
+    """Return the two device files that give access to a MIG instance. Raises OSError."""
+    instance = CAPABILITIES / f"gpu{minor}/mig/gi{gpu_instance}"
+    texts = (
+        path.read_text()
+        for path in (instance / "access", instance / f"ci{compute_instance}/access")
+    )
+    minors = re.findall(r"^DeviceFileMinor: *([0-9]+)", "\n".join(texts), re.MULTILINE)
+    return [f"/dev/nvidia-caps/nvidia-cap{each}" for each in minors]

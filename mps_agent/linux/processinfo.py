@@ -9,7 +9,7 @@ import psutil
 from msgspec import Struct
 
 from mps_agent.linux import procfs
-from mps_agent.linux.cgroups import Placement, placement_of
+from mps_agent.linux.cgroups import Owner, Placement, cgroups_of, parse_owner, parse_placement
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, Limits
@@ -29,6 +29,7 @@ class ProcessInfo(Struct, frozen=True):
     placement: Placement | None = None
     settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
     share_mib: int | None = None  # the memory limit in the environment that it started with
+    owner: Owner = Owner()
 
 
 def _user(pid: int, by_name: bool) -> str:
@@ -58,7 +59,8 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     # The kernel rounds the start down to a tick, which could put it before an outage's end.
     latest_start = (identity.started + 1) / os.sysconf("SC_CLK_TCK")
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - latest_start
-    placement = placement_of(pid)
+    cgroups = cgroups_of(pid)
+    placement = parse_placement(cgroups)
     try:
         process = psutil.Process(pid)
         name = process.name()
@@ -79,4 +81,5 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
         placement,
         age > 1,
         _share_mib(process),
+        Owner() if placement else parse_owner(cgroups),
     )

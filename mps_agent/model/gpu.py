@@ -34,8 +34,25 @@ def no_memory_limits(driver_version: str | None) -> Reason:
     return Code.NO_MEMORY_LIMITS.reason(driver_version or "of unknown version")
 
 
+class MigInstance(Struct, frozen=True):
+    """This is where a MIG instance is: on which card, and under which of the driver's ids."""
+
+    card_uuid: str
+    gpu_instance: int
+    compute_instance: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.gpu_instance}" + (
+            f".{self.compute_instance}" if self.compute_instance else ""
+        )
+
+
+def is_mig_uuid(name: int | str) -> bool:
+    return str(name).startswith("MIG-")
+
+
 class Gpu(Struct, frozen=True):
-    """This is what NVML says of a GPU when it is found."""
+    """This is what NVML says of a GPU. A MIG instance is one too, with its card's index."""
 
     index: int
     uuid: str
@@ -52,9 +69,24 @@ class Gpu(Struct, frozen=True):
     has_own_memory: bool = True  # otherwise it uses the system's
     sms: int | None = None
     numa_nodes: tuple[int, ...] = ()  # those nearest to it
+    instances: tuple["Gpu", ...] = ()  # of a card in MIG mode
+    instance: MigInstance | None = None  # set if this is one of them
 
     def __str__(self) -> str:
-        return f"GPU {self.index} ({self.name})"
+        part = f"MIG instance {self.instance} of " if self.instance else ""
+        return f"{part}GPU {self.index} ({self.name})"
+
+    @property
+    def card_uuid(self) -> str:
+        return self.instance.card_uuid if self.instance else self.uuid
+
+    @property
+    def default_group(self) -> str:
+        return f"gpu{self.index}" + (f"-mig{self.instance}" if self.instance else "")
+
+    def numbered_instances(self) -> list["Gpu"]:
+        """Return the card's MIG instances, each with the card's number."""
+        return [replace(each, index=self.index) for each in self.instances]
 
     def status(self, access: AccessStatus | None = None) -> GpuStatus:
         return GpuStatus(
@@ -67,6 +99,7 @@ class Gpu(Struct, frozen=True):
             sms=self.sms,
             minor=self.minor,
             access=access,
+            card_uuid=self.instance.card_uuid if self.instance else None,
         )
 
     def as_found(self) -> "Gpu":
@@ -99,8 +132,9 @@ class Gpu(Struct, frozen=True):
             )
         if self.mig:
             return UsageError(
-                f"{self} is in MIG mode, which mps-agent does not support",
-                f"Use another GPU, or turn MIG off with `nvidia-smi -i {self.index} -mig 0`.",
+                f"{self} is in MIG mode, so only its instances can run CUDA",
+                "To share them, turn on the setting `mig`, which KAI mode lacks. To turn MIG off, "
+                f"run `nvidia-smi -i {self.index} -mig 0`.",
             )
         return None
 

@@ -102,6 +102,8 @@ def gpu(text: str) -> int | str:
     text = text.strip()
     if re.fullmatch(r"[0-9]{1,4}", text):
         return int(text)
+    if match := re.fullmatch(r"mig-([0-9a-f]{8}(?:-[0-9a-f]+)+)", text.lower()):
+        return f"MIG-{match[1]}"
     if match := re.fullmatch(r"(?:gpu-)?([0-9a-f]{8}(?:-[0-9a-z]+)+)|gpu-([-\w]+)", text.lower()):
         return f"GPU-{match[1] or match[2]}"
     raise UsageError(f"{text!r} is not a GPU's index or UUID", "`nvidia-smi -L` lists them.")
@@ -111,7 +113,7 @@ def could_be_a_gpu(name: int | str) -> bool:
     """Say whether a GPU of this index or UUID could appear, where there is none now."""
     if isinstance(name, int):
         return name < 256
-    return bool(re.fullmatch(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name))
+    return bool(re.fullmatch(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name))
 
 
 def gpus(words: list[str]) -> list[int | str]:

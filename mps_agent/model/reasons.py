@@ -65,7 +65,7 @@ class Code(StrEnum):
         "a daemon that mps-agent did not start is serving {}",
         "Stop that daemon.",
     )
-    UNSUITABLE_GPU = "UnsuitableGpu", _AS_FOUND, "Use a Volta or newer GPU, without MIG."
+    UNSUITABLE_GPU = "UnsuitableGpu", _AS_FOUND, "Use a Volta or newer GPU."
     GPU_CHANGED = (
         "GpuChanged",
         "this pod reserved {}, but now has {}",

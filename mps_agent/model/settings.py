@@ -11,9 +11,9 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.model import parsing
+from mps_agent.model import enforcement, parsing
 from mps_agent.model.errors import UsageError
-from mps_agent.model.gpu import Gpu, GroupSettings
+from mps_agent.model.gpu import Gpu, GroupSettings, is_mig_uuid
 from mps_agent.model.limits import LimitRequest, Limits, parse_memory, parse_percentage
 from mps_agent.model.parsing import one_of, or_none, seconds, switch, whole_number
 from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
@@ -151,8 +151,9 @@ class AgentSettings(ServiceSettings):
         headroom = automatic if self.headroom is None else self.headroom
         if headroom >= total:
             raise UsageError(f"a headroom of {headroom} MiB leaves nothing of {total}", "Lower it.")
+        physical = gpu.physical_mib or gpu.memory_mib
         return replace(
-            gpu, memory_mib=total - headroom, physical_mib=gpu.memory_mib, headroom_mib=headroom
+            gpu, memory_mib=total - headroom, physical_mib=physical, headroom_mib=headroom
         )
 
     def of_group(self) -> GroupSettings:
@@ -182,9 +183,16 @@ class MachineSettings(AgentSettings):
         "top",
     )
     simulated_gpus = Setting(1, whole_number(1, 128), "N", "How many GPUs --simulate has.")
+    mig = Setting(False, switch, "", "Give each MIG instance a group of its own.", "top")
 
-    def selects(self, uuid: str, number: int | None) -> bool:
-        return not self.gpus or uuid in self.gpus or number in self.gpus
+    @property
+    def uses_mig(self) -> bool:
+        """Whether MIG instances get groups. Selecting one by its UUID asks for that too."""
+        return self.mig or any(map(is_mig_uuid, self.gpus))
+
+    def selects(self, *names: int | str | None) -> bool:
+        """Say whether a GPU is wanted that has this UUID or number, or is on such a card."""
+        return not self.gpus or any(name in self.gpus for name in names)
 
 
 class RunSettings(MachineSettings):
@@ -205,9 +213,9 @@ class TenantSettings(AgentSettings):
     )
     on_violation = Setting(
         "report",
-        one_of("report", "evict"),
+        enforcement.on_violation,
         "report|evict",
-        "For a pod over its share, or outside MPS.",
+        "What to do with a pod that breaks a rule. For single kinds, write cut_off=evict,...",
     )
     violation_grace = Setting(
         60.0, seconds(), "SECONDS", "How long a violation lasts before an eviction."
@@ -219,8 +227,12 @@ class TenantSettings(AgentSettings):
     )
     selinux_label = text(None, "LABEL", "SELinux context for what containers mount.")
 
+    @property
+    def evicted_kinds(self) -> frozenset[str]:
+        return enforcement.evicted_kinds(self.on_violation)
+
     def check(self) -> None:
-        if self.terminate_clients and self.on_violation != "evict":
+        if self.terminate_clients and not self.evicted_kinds:
             raise UsageError(
                 "--terminate-clients is a step of eviction", "Add --on-violation evict."
             )
@@ -283,6 +295,8 @@ class PluginSettings(NodeAgentSettings):
 class DraSettings(NodeAgentSettings):
     """These are the settings of `dra`."""
 
+    thread_limit_opt_out = flag("Let a pod ask for no thread limit.")
+
 
 class NodeSettings(ServiceSettings):
     """These are the settings of `node`."""
@@ -314,6 +328,7 @@ class WebhookSettings(ServiceSettings, KaiSettings):
         "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
     )
     thread_limit = NodeAgentSettings.thread_limit
+    thread_limit_opt_out = DraSettings.thread_limit_opt_out
     thread_factor = TenantSettings.thread_factor
     shared_shm = flag("Give tenants the group's /dev/shm by default.")
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")

@@ -88,6 +88,12 @@ class GpuStatus(Struct, frozen=True):
     sms: Whole | None = None
     access: AccessStatus | None = None
     minor: Whole | None = None  # the N of /dev/nvidiaN
+    card_uuid: str | None = None  # only for a MIG instance
+
+    @property
+    def whole_mib(self) -> int | None:
+        """The memory before a headroom is taken off."""
+        return self.memory_mib and self.memory_mib + self.headroom_mib
 
 
 class ServerStatus(Struct, frozen=True):
@@ -113,6 +119,7 @@ class ClientStatus(Struct, frozen=True):
     container: str | None = None
     share_mib: Whole | None = None  # the memory limit in its own environment
     graphics: bool = False  # it uses only Vulkan or OpenGL, which MPS cannot limit
+    unit: str | None = None  # outside pods: its systemd service or Slurm job
 
 
 class ContainerUse(Struct, frozen=True):
@@ -140,6 +147,8 @@ class TenantStatus(Struct, frozen=True):
     request_mib: Whole | None = None  # what the scheduler booked; `share` is the limit
     claim: str | None = None  # under DRA: tenants that have the same one have one share together
     mps_observed: bool | None = None  # whether its processes are seen to use MPS; None is unknown
+    processes: Whole = 1  # into how many parts the share is divided
+    priority: str = "normal"
 
     @property
     def booked_mib(self) -> int | None:
@@ -227,6 +236,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     pending: str | None = None  # a change of configuration that is waiting for them
     replaced_pod: str | None = None  # a deleted pod that stays, since the daemon or agent is in it
     awaits_successor: bool = False  # that pod's agent serves on, until the next pod's takes over
+    skipped_gpus: list[str] = []  # why the agent leaves other GPUs out; its first group says this
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
     other_processes: list[ClientStatus] = []  # on the GPU, but not through MPS

@@ -5,9 +5,10 @@ NVML's indexes shift, because containers keep that GPU's `pipe/` mounted.
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -76,6 +77,18 @@ class Inventory:
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         await within(LATE_AFTER, pending)
         return any(each.done() and not each.exception() for each in new.values())
+
+    async def follow_layouts(self, uuids: Collection[str]) -> None:
+        """Describe these cards again, since their MIG mode and their instances can change."""
+
+        async def follow(uuid: str) -> None:
+            with contextlib.suppress(AgentError):  # the last layout stands, and its groups report
+                gpu = await self._ask(self._nvml.describe, uuid)
+                before = self.found[uuid]
+                if (gpu.mig, gpu.instances) != (before.mig, before.instances):
+                    self.found[uuid] = replace(gpu, index=before.index)
+
+        await within(LATE_AFTER, [all_tasks.spawn(follow(uuid)) for uuid in uuids])
 
     def answers(self, names: Sequence[int | str]) -> tuple[list[Gpu], list[BaseException]]:
         """Return those of the named GPUs, or of all, that NVML has described, and the failures."""

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 import psutil
 import pynvml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Gpu, Usage
+from mps_agent.model.gpu import Gpu, MigInstance, Usage, is_mig_uuid
 from mps_agent.model.limits import MIB
 from mps_agent.nvml.api import GpuLost, NoSuchGpu, Unsupported
 from mps_agent.service.deadlines import start_thread
@@ -39,6 +41,21 @@ _UNKNOWN = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _MAX_XIDS = 100_000  # in one call, so that an endless stream cannot hold it
 _SM_WINDOW = 3.0
+_WHOLE_CARD = 0xFFFFFFFF  # in an event, in place of a MIG instance's id
+_NO_INSTANCE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION)
+
+
+class _EventSet(Struct, frozen=True):
+    """This collects a card's Xids, for the card itself or for one of its MIG instances."""
+
+    handle: Any
+    instance: MigInstance | None
+
+    def is_concerned(self, event: Any) -> bool:
+        return not self.instance or (
+            event.gpuInstanceId in (_WHOLE_CARD, self.instance.gpu_instance)
+            and event.computeInstanceId in (_WHOLE_CARD, self.instance.compute_instance)
+        )
 
 
 class Nvml:
@@ -50,7 +67,10 @@ class Nvml:
         self._started = False
         self._bus: list[str] = []
         self._indexes: dict[str, int] = {}
-        self._event_sets: dict[str, Any] = {}  # by UUID; None where the GPU reports no Xids
+        self._slots: dict[str, tuple[int, int]] = {}  # each MIG instance's card and slot
+        self._event_sets: dict[
+            str, _EventSet | None
+        ] = {}  # by UUID; None where the GPU reports no Xids
         self._listeners: dict[str, threading.Lock] = {}  # the GPUs whose Xids are wanted
         self._unread: dict[str, list[int]] = {}  # what a release found in other GPUs' sets
 
@@ -66,24 +86,32 @@ class Nvml:
 
     def describe(self, which: int | str) -> Gpu:
         with self._device(which) as device:
-            memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, device)
-            capability = _if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, device)
+            card = _card(device, which)
+            in_mig_mode = _in_mig_mode(card)
+            # In MIG mode, the card's own memory takes a privilege to read.
+            read = _if_known if in_mig_mode else _if_supported
+            memory = read(pynvml.nvmlDeviceGetMemoryInfo, card)
+            capability = _if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, card)
             gpu = Gpu(
-                index=which if isinstance(which, int) else pynvml.nvmlDeviceGetIndex(device),
-                uuid=pynvml.nvmlDeviceGetUUID(device),
-                name=_if_supported(pynvml.nvmlDeviceGetName, device) or "unnamed",
+                index=which if isinstance(which, int) else pynvml.nvmlDeviceGetIndex(card),
+                uuid=pynvml.nvmlDeviceGetUUID(card),
+                name=_if_supported(pynvml.nvmlDeviceGetName, card) or "unnamed",
                 memory_mib=(memory.total if memory else psutil.virtual_memory().total) // MIB,
                 driver_version=_driver_version(),
                 compute_capability=capability and tuple(capability),
-                mig=_in_mig_mode(device),
-                minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, device),
-                reserved_mib=_if_known(_reserved_mib, device),
+                mig=in_mig_mode,
+                minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, card),
+                reserved_mib=_if_known(_reserved_mib, card),
                 has_own_memory=memory is not None,
-                sms=_sms(_if_known(pynvml.nvmlDeviceGetNumGpuCores, device), capability),
-                numa_nodes=_if_known(_numa_nodes, device) or (),
+                sms=_sms(_if_known(pynvml.nvmlDeviceGetNumGpuCores, card), capability),
+                numa_nodes=_if_known(_numa_nodes, card) or (),
             )
-        self._indexes[gpu.uuid] = gpu.index
-        return gpu
+            self._indexes[gpu.uuid] = gpu.index
+            if is_mig_uuid(which):
+                return _describe_instance(device, gpu)
+            slots = dict(_instances(card, gpu)) if in_mig_mode else {}
+        self._slots |= {each.uuid: (gpu.index, slot) for slot, each in slots.items()}
+        return replace(gpu, instances=tuple(slots.values()))
 
     def xids(self, uuid: str) -> list[int]:
         self._listeners.setdefault(uuid, threading.Lock())
@@ -93,9 +121,8 @@ class Nvml:
 
     def shows_damage(self, uuid: str) -> bool:
         with self._device(uuid) as device:
-            return bool(
-                _if_supported(_recovery_action, device) or _if_supported(_ecc_errors, device)
-            )
+            card = _card(device, uuid)
+            return bool(_if_supported(_recovery_action, card) or _if_supported(_ecc_errors, card))
 
     def usage(self, uuid: str) -> Usage:
         with self._device(uuid) as device:
@@ -142,7 +169,7 @@ class Nvml:
                     other, events = self._event_sets.popitem()
                     if events:
                         self._unread.setdefault(other, []).extend(_drain(events))
-                        _if_known(pynvml.nvmlEventSetFree, events)
+                        _if_known(pynvml.nvmlEventSetFree, events.handle)
                 with contextlib.suppress(pynvml.NVMLError):
                     pynvml.nvmlShutdown()
             self._unread.pop(uuid, None)  # they would be blamed on the GPU after its reset
@@ -154,7 +181,9 @@ class Nvml:
         with contextlib.suppress(AgentError, KeyError), self._session(), self._listeners[uuid]:
             if uuid not in self._event_sets:
                 with self._device(uuid) as device:
-                    self._event_sets[uuid] = _if_supported(_listen_for_xids, device)
+                    instance = _instance_of(device) if is_mig_uuid(uuid) else None
+                    events = _if_supported(_listen_for_xids, _card(device, uuid))
+                    self._event_sets[uuid] = _EventSet(events, instance) if events else None
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -197,10 +226,60 @@ class Nvml:
             return pynvml.nvmlDeviceGetHandleByIndex(which)
         # A search by UUID opens other GPUs on its way, also sick ones and those we let go of.
         with contextlib.suppress(KeyError, pynvml.NVMLError):
-            device = pynvml.nvmlDeviceGetHandleByIndex(self._indexes[which])
+            if which in self._slots:  # another instance may have taken the slot
+                index, slot = self._slots[which]
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
+                device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+            else:
+                device = pynvml.nvmlDeviceGetHandleByIndex(self._indexes[which])
             if pynvml.nvmlDeviceGetUUID(device) == which:
                 return device
         return pynvml.nvmlDeviceGetHandleByUUID(which)
+
+
+def _card(device: Any, name: int | str) -> Any:
+    """Return the card that a MIG instance is on. Any other GPU is its own card."""
+    if is_mig_uuid(name):
+        return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
+    return device
+
+
+def _instance_of(device: Any) -> MigInstance:
+    return MigInstance(
+        pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)),
+        pynvml.nvmlDeviceGetGpuInstanceId(device),
+        pynvml.nvmlDeviceGetComputeInstanceId(device),
+    )
+
+
+def _instances(device: Any, card: Gpu) -> Iterator[tuple[int, Gpu]]:
+    """Yield a card's MIG instances with their slots, which have gaps."""
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
+        try:
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, slot)
+            yield slot, _describe_instance(handle, card)
+        except pynvml.NVMLError as error:
+            if error.value not in _NO_INSTANCE:
+                raise
+
+
+def _describe_instance(device: Any, card: Gpu) -> Gpu:
+    attributes = pynvml.nvmlDeviceGetAttributes_v2(device)
+    physical = pynvml.nvmlDeviceGetMemoryInfo(device).total // MIB
+    # The compute instances of one GPU instance share its memory, so each counts on its own part.
+    own = physical * attributes.computeInstanceSliceCount // attributes.gpuInstanceSliceCount
+    return replace(
+        card,
+        uuid=pynvml.nvmlDeviceGetUUID(device),
+        name=pynvml.nvmlDeviceGetName(device),
+        memory_mib=own,
+        physical_mib=physical,
+        mig=False,
+        reserved_mib=None,
+        has_own_memory=True,
+        sms=attributes.multiprocessorCount,
+        instance=_instance_of(device),
+    )
 
 
 def _sm_percent(device: Any) -> dict[int, int]:
@@ -270,11 +349,14 @@ def _listen_for_xids(device: Any) -> Any:
     return events
 
 
-def _drain(events: Any) -> list[int]:
+def _drain(events: _EventSet | None) -> list[int]:
     found: list[int] = []
     with contextlib.suppress(pynvml.NVMLError):  # a time-out, or a loss that a sample reports
-        while events and len(found) < _MAX_XIDS:
-            found.append(int(pynvml.nvmlEventSetWait_v2(events, 0).eventData))
+        for _ in range(_MAX_XIDS):
+            if events is None:
+                break
+            if events.is_concerned(event := pynvml.nvmlEventSetWait_v2(events.handle, 0)):
+                found.append(int(event.eventData))
     return found
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import node_monotonic
 from mps_agent.linux.files import BadFile, read_document
 from mps_agent.model.errors import UsageError
-from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup
+from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup, is_mig_uuid
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths, compute_mode_record, is_group_name
 from mps_agent.model.reasons import Code, Reason, code_from_message
@@ -114,9 +114,13 @@ def read_binding(paths: GroupPaths) -> Binding | None:
 
 
 def recorded_numbers(root: Path, simulated: bool) -> dict[str, int]:
-    """Return the number of each GPU of this kind that has a group, by UUID."""
-    bindings = filter(None, map(read_binding, groups_under(root)))
-    return {b.uuid: b.index for b in bindings if b.index is not None and b.simulated == simulated}
+    """Return the number of each card of this kind that has a group, by UUID."""
+    numbers = {}
+    for binding in filter(None, map(read_binding, groups_under(root))):
+        card = binding.setup.gpu.card_uuid if binding.setup else binding.uuid
+        if binding.index is not None and binding.simulated == simulated and not is_mig_uuid(card):
+            numbers[card] = binding.index
+    return numbers
 
 
 def setup_from_status(paths: GroupPaths, status: GroupStatus, binding: Binding) -> Setup | None:

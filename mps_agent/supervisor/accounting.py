@@ -59,7 +59,14 @@ def account(
         if info is None:
             return ClientStatus(pid, *used, graphics=graphics)
         process = ClientStatus(
-            pid, *used, info.user, info.command, share_mib=info.share_mib, graphics=graphics
+            pid,
+            *used,
+            info.user,
+            info.command,
+            container=info.owner.container,
+            share_mib=info.share_mib,
+            graphics=graphics,
+            unit=info.owner.unit,
         )
         at = info.placement
         for use in by_pod.get(at.pod_uid, ()) if at else ():
@@ -110,6 +117,8 @@ def tenant_status(
         request_mib=tenant.booked_mib,
         claim=tenant.claim,
         mps_observed=_uses_mps(use, violations),
+        processes=tenant.options.processes,
+        priority=tenant.options.priority,
     )
 
 

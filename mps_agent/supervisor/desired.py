@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.gpu import Gpu, GroupSettings, Setup, least_threads
 from mps_agent.model.limits import Limits, ThreadRule, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
@@ -28,6 +29,8 @@ class Tenant(Struct, frozen=True):
     claim: str | None = None  # under DRA: tenants that have the same one have one share together
     request_mib: int | None = None  # where the scheduler may have booked less than the share
     replaced: tuple[str, ...] = ()  # the pod's own variables and mounts that ours have replaced
+    options: ClientOptions = ClientOptions()
+    ignored: tuple[str, ...] = ()  # its annotations that count only under KAI
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -70,6 +73,10 @@ class Desired(Struct, frozen=True):
         """Return what a tenant gets for a part of this GPU."""
         both = share(numerator, denominator, self.gpu.memory_mib, self.thread_rule)
         return both if self.thread_limit else Limits(both.memory_mib)
+
+    def variables(self, share: Limits, options: ClientOptions) -> dict[str, str]:
+        """Return the variables of a container with this share of the GPU."""
+        return options.variables(share, self.gpu.whole_mib, least_threads(self.gpu.sms))
 
     @property
     def paths(self) -> GroupPaths:

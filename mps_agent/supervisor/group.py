@@ -128,6 +128,11 @@ class Group:
         """Whether an operator has stopped the group."""
         return self._directory.overrides.stopped
 
+    @property
+    def may_be_exclusive(self) -> bool:
+        """Whether the compute mode may shut out a process that does not use MPS."""
+        return bool(self._decision.exclusive or self._gpu.exclusive or self._gpu.mode_problem)
+
     def remark(self, **changes: object) -> None:
         """Change some of the `Remarks` that the status shows."""
         if (remarks := replace(self.remarks, **changes)) != self.remarks:
@@ -169,7 +174,11 @@ class Group:
         clients = await self.clients(IDLE_LOOK)
         return not clients and can_tell() and (runner.probes > probes or not daemon.pid)
 
-    async def replace_if_idle(self, cause: machine.Cause) -> bool:
+    async def move_if_idle(self) -> bool:
+        """Replace an idle daemon that an earlier pod has started, and say whether it was."""
+        return await self._replace_if_idle(machine.Cause.MOVED)
+
+    async def _replace_if_idle(self, cause: machine.Cause) -> bool:
         """Replace the daemon if it is known to have no clients, and say whether it was."""
         if is_idle := await self.is_idle():
             self._runner.handle(machine.Restart(False, cause))
@@ -401,7 +410,7 @@ class Group:
         with contextlib.suppress(AgentError, OSError):  # the programs are gone, so no restart
             wanted = self.desired.settings.multi_user
             wrong = self._runner.machine.answered and not await self._daemon.is_in_mode(wanted)
-        if wrong and await self.replace_if_idle(machine.Cause.RECONFIGURED):
+        if wrong and await self._replace_if_idle(machine.Cause.RECONFIGURED):
             wrong = False
         pending = "the daemon restarts to change multi-user mode once its clients have left"
         self.remark(pending_mode=pending if wrong else None)

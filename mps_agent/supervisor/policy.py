@@ -196,7 +196,7 @@ def _needs(tenancy: Tenancy, observed: Observed, now: float) -> Needs:
 
 
 def _wants_exclusive(desired: Desired) -> bool:
-    if desired.settings.compute_mode != "exclusive":
+    if desired.settings.compute_mode != "exclusive" or desired.gpu.instance:  # MIG has no modes
         return False
     if desired.tenancy is None:
         return True

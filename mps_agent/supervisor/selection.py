@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from msgspec import Struct
 
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.gpu import Gpu
+from mps_agent.model.gpu import Gpu, is_mig_uuid
 from mps_agent.model.parsing import could_be_a_gpu
 from mps_agent.model.settings import MachineSettings
 from mps_agent.nvml.api import NoSuchGpu
@@ -52,7 +52,8 @@ class MachineGroups:
         self._flags = flags
         self._backend = backend
         self._inventory = Inventory(backend.gpus)
-        self._considered = 0  # how many of the inventory's GPUs `wanted` knows of
+        self._considered: dict[str, Gpu] = {}  # the inventory, as `wanted` knows it
+        self._skipped: tuple[str, ...] = ()
         self._turn = asyncio.Lock()
         self._logged: set[str] = set()
 
@@ -71,8 +72,8 @@ class MachineGroups:
         for name in (*selection.settings.gpus, *selection.mentioned):
             if name not in there and not could_be_a_gpu(name):
                 raise NoSuchGpu.called(name)
-        unsuitable = [gpu.blocker for gpu in gpus if gpu.blocker]
-        if unsuitable and selection.settings.gpus:
+        unsuitable = _blockers(gpus, selection.settings)
+        if unsuitable and names:
             raise unsuitable[0]
         if unsuitable and len(unsuitable) == len(gpus) and not failures:
             raise AgentError(" ".join(sorted(map(str, unsuitable))))
@@ -90,8 +91,9 @@ class MachineGroups:
             self.wanted = await self.check(selection)
             is_first = self.selection is None
             self.selection = selection
-            self._considered = len(self._inventory.found)
+            self._considered = dict(self._inventory.found)
             await self.manager.converge(self.wanted, is_first and not self.manager.adopted)
+            self._show_skipped()
         if is_first:
             tasks = self.manager.tasks
             tasks.every("following the configuration", CONVERGE_INTERVAL, self._converge)
@@ -99,13 +101,18 @@ class MachineGroups:
 
     async def _converge(self) -> None:
         async with self._turn:
-            if self.selection and self._considered != len(self._inventory.found):
-                self._considered = len(self._inventory.found)
+            if self.selection and self._considered != self._inventory.found:
+                self._considered = dict(self._inventory.found)
                 try:
                     self.wanted = self._work_out(self.selection)
                 except AgentError as error:
                     self._warn_once(f"skipping a GPU until it is usable: {error}")
             await self.manager.converge(self.wanted)
+            self._show_skipped()
+
+    def _show_skipped(self) -> None:
+        for number, group in enumerate(self.manager.groups.values()):
+            group.remark(skipped_gpus=() if number else self._skipped)
 
     async def _look_again(self) -> None:
         if selection := self.selection:
@@ -115,15 +122,34 @@ class MachineGroups:
     async def _look(self, selection: Selection) -> list[int | str]:
         """Ask NVML about the selected GPUs, and return the names by which they were asked for."""
         names = selection.settings.gpus
+        if any(map(is_mig_uuid, names)):
+            names = []  # an instance is found through its card, which could be any
         if any(isinstance(name, int) for name in names):
             # A number stays with its GPU, also where NVML now uses that index for another.
             uuids = {number: uuid for uuid, number in self._numbers().items()}
             names = [uuids.get(name, name) if isinstance(name, int) else name for name in names]
         opened = await self._inventory.look(names)
+        if selection.settings.uses_mig and self.selection:
+            opened |= await self._follow_layouts()
         if opened and any(group.is_stopped for group in self.manager.groups.values()):
             with contextlib.suppress(AgentError):  # a hung GPU must not fail a reload
                 await self._inventory.close_handles()  # a stopped one must stay closed for a reset
         return names
+
+    async def _follow_layouts(self) -> bool:
+        """Follow the cards' MIG layouts, and say whether that opened a card that was closed.
+
+        A stopped card without MIG is left closed. One with MIG is not, since its instances must be
+        stopped for their layout to change.
+        """
+        groups = self.manager.groups.values()
+        closed = {g.desired.gpu.card_uuid for g in groups if g.is_stopped}
+        closed -= {g.desired.gpu.card_uuid for g in groups if not g.is_stopped}
+        cards = {
+            uuid for uuid, gpu in self._inventory.found.items() if gpu.mig or uuid not in closed
+        }
+        await self._inventory.follow_layouts(cards)
+        return bool(cards & closed)
 
     def _numbers(self) -> dict[str, int]:
         return recorded_numbers(self._flags.root, self._flags.simulate) | self._inventory.numbers
@@ -138,21 +164,35 @@ class MachineGroups:
                     f"that each group in {settings.root} keeps its GPU"
                 )
         unsuitable = {gpu.uuid for gpu in gpus if gpu.blocker}
+        cards = {gpu.index for gpu in gpus}
+        if settings.uses_mig:
+            gpus = [each for gpu in gpus for each in gpu.numbered_instances() or [gpu]]
+        usable = (gpu for gpu in gpus if not gpu.blocker)
+        chosen = {g.uuid: g for g in usable if settings.selects(g.uuid, g.index, g.card_uuid)}
 
         def drops(uuid: str, number: int | None) -> bool:
+            if uuid in chosen:
+                return False
+            if is_mig_uuid(uuid) and (number in cards or not settings.uses_mig):
+                return True  # unlike a GPU that is missing, it has been removed on purpose
             return uuid in unsuitable or not settings.selects(uuid, number)
 
-        chosen = [gpu for gpu in gpus if not drops(gpu.uuid, gpu.index)]
-        return Wanted(selection.describe(chosen), drops)
+        return Wanted(selection.describe(list(chosen.values())), drops)
 
     def _warn_of_absences(
         self, selection: Selection, wanted: Wanted, names: Sequence[int | str]
     ) -> None:
         gpus, failures = self._inventory.answers(names)
-        for problem in sorted(map(str, [*failures, *filter(None, (g.blocker for g in gpus))])):
+        gpus = [self._inventory.found[gpu.uuid] for gpu in gpus]
+        blockers = _blockers(gpus, selection.settings)
+        if selection.settings.uses_mig:
+            blockers += [_no_instances(gpu) for gpu in gpus if gpu.mig and not gpu.instances]
+        self._skipped = tuple(sorted(map(str, blockers)))
+        for problem in (*sorted(map(str, failures)), *self._skipped):
             self._warn_once(f"skipping a GPU until it is usable: {problem}")
         # A misspelt UUID would leave its GPU with the defaults, but a missing GPU may come back.
-        there = {name for each in wanted.groups for name in (each.gpu.index, each.gpu.uuid)}
+        supervised = (each.gpu for each in wanted.groups)
+        there = {name for gpu in supervised for name in (gpu.index, gpu.uuid, gpu.card_uuid)}
         for name in set(selection.mentioned) - there:
             self._warn_once(f"the table [gpu.{name}] applies to no supervised GPU now")
         is_current = all(gpu.uuid in self._inventory.numbers for gpu in gpus)
@@ -169,6 +209,18 @@ class MachineGroups:
             log.warning("%s", message)
 
 
+def _blockers(gpus: Sequence[Gpu], settings: MachineSettings) -> list[UsageError]:
+    """Say why each of these cards cannot be used, neither whole nor through MIG instances."""
+    return [gpu.blocker for gpu in gpus if gpu.blocker and not (gpu.mig and settings.uses_mig)]
+
+
+def _no_instances(card: Gpu) -> UsageError:
+    return UsageError(
+        f"{card} is in MIG mode, and has no instance that the agent may use",
+        "Create instances with `nvidia-smi mig`. The agent finds them by itself.",
+    )
+
+
 def as_configured(
     gpu: Gpu, source: str, settings: MachineSettings, name: str | None = None
 ) -> Desired:
@@ -178,5 +230,5 @@ def as_configured(
         limits = settings.limits_on(gpu)
     except UsageError as error:
         raise error.within(gpu) from None
-    name = name or f"gpu{gpu.index}"
+    name = name or gpu.default_group
     return Desired(name, gpu, source, settings.root, settings.of_group(), limits)

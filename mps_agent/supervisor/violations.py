@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from mps_agent.model.gpu import Gpu
-from mps_agent.model.limits import Limits, highest
+from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.status import (
     ClientStatus,
     TenantStatus,
@@ -21,7 +21,7 @@ from mps_agent.supervisor.desired import Desired, Tenant
 SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it
 SLOW_START = 3.0  # from missing the daemon to showing on the GPU
 _CURES = {
-    ViolationKind.OVER_SHARE: "MPS limits each process alone: divide the share, or ask for more.",
+    ViolationKind.OVER_SHARE: "MPS limits each process alone. Set `processes`, or ask for more.",
     ViolationKind.OUTSIDE_MPS: "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process.",
     ViolationKind.SHORT_SHARE: "Restart the process to get all of it.",
     ViolationKind.OVERSUBSCRIBED: "Check that the node's nvidia.com/gpu.memory label is right.",
@@ -120,7 +120,10 @@ def violations(
             yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
     yield from _cut_off(account, faulted, hung)
     yield from _of_group(account, desired.gpu)
-    yield from desired.tenancy.violations if desired.tenancy else ()
+    if desired.tenancy:
+        yield from desired.tenancy.violations
+    else:
+        yield from _shares_of_clients(account, at_connect, desired.gpu)
 
 
 def without_daemon(tenants: Iterable[Tenant | TenantStatus]) -> Iterator[Violation]:
@@ -209,6 +212,24 @@ def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
         busy = (use for use in account.tenants if use.clients)
         busiest = max(busy, key=lambda use: len(use.clients), default=None)
         yield _violation(ViolationKind.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
+
+
+def _shares_of_clients(
+    account: Account, at_connect: LimitsAtConnect, gpu: Gpu
+) -> Iterator[Violation]:
+    """On a host, no scheduler keeps the clients' shares within the GPU."""
+    limits = (
+        lowest([Limits(client.share_mib), at_connect.granted.get(client.pid) or Limits()])
+        for client in account.clients
+    )
+    shares = [each.memory_mib for each in limits if each.memory_mib]
+    if sum(shares) > gpu.memory_mib:
+        message = (
+            f"the shares of {count(len(shares), 'client')} add up to {sum(shares)} MiB, and the "
+            f"GPU has {gpu.memory_mib}, so a client can run out of memory below its limit"
+        )
+        cure = "Give them smaller shares, or run fewer."
+        yield Violation(ViolationKind.OVERSUBSCRIBED.value, message, cure=cure)
 
 
 def _pids(processes: Sequence[ClientStatus]) -> str:

@@ -15,10 +15,11 @@ from mps_agent.k8s.eviction import evict
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.cgroups import container_cgroups
 from mps_agent.linux.clock import clock
+from mps_agent.model.enforcement import EVICTABLE
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import EventCode
 from mps_agent.model.settings import TenantSettings
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.nvml.api import Gpus, Unsupported
 from mps_agent.rundir.admin import Control
 from mps_agent.service.deadlines import SingleFlight
@@ -27,8 +28,6 @@ from mps_agent.supervisor.desired import Tenant
 from mps_agent.supervisor.group import Group
 from mps_agent.tenancy.source import TenantSource
 
-# A new pod cures these kinds, and no others.
-EVICTABLE = (ViolationKind.OVER_SHARE, ViolationKind.OUTSIDE_MPS, ViolationKind.CUT_OFF)
 FRESH_FOR = 5.0
 RETRY_AFTER = 10.0
 
@@ -71,7 +70,7 @@ class Evictor:
             status = self._group.status
             sampled_at = status.sampled_monotonic or -math.inf
             fresh = now - sampled_at < FRESH_FOR and self._source.fresh and self._must_act()
-            due = timer.due(status.violations if fresh else (), sampled_at)
+            due = timer.due(self._offences() if fresh else (), sampled_at)
             offenders = {violation.pod_uid for violation in status.violations}
             actions = self._group.remarks.actions
             self._group.remark(actions={uid: actions[uid] for uid in actions if uid in offenders})
@@ -82,7 +81,12 @@ class Evictor:
                 not_before[violation.pod_uid] = now + await self._evict(violation, api)
 
     def _must_act(self) -> bool:
-        return self._settings.on_violation == "evict" and bool(self._group.status.violations)
+        return bool(self._offences())
+
+    def _offences(self) -> list[Violation]:
+        """Return the present violations of those kinds that get a pod evicted."""
+        kinds = self._settings.evicted_kinds
+        return [each for each in self._group.status.violations if each.kind in kinds]
 
     async def _evict(self, violation: Violation, api: Api) -> float:
         """Try to evict the pod, and return the seconds to wait before trying again."""

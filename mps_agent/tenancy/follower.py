@@ -80,7 +80,7 @@ class TenantFollower:
             tasks.keep("posting Events", self._notifier.run)
         if api:
             tasks.keep("evicting", lambda: self._evictor.run(api))
-        if self._settings.driver_totals:
+        if self._settings.driver_totals and not self._group.desired.gpu.instance:  # MIG has none
             tasks.keep("setting driver limits", self._totals.run)
 
     async def _follow(self) -> None:

@@ -1,5 +1,6 @@
 """This module applies `--device-list-strategy` to one GPU, by what this node has."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -56,21 +57,25 @@ class DeviceList:
             return AccessStatus(strategy, warning=warning.cause, cure=warning.cure)
         return AccessStatus(strategy)
 
-    def access(self, gpu: Gpu) -> GpuAccess:
+    def access(self, *gpus: Gpu) -> GpuAccess:
+        """Return what gives one container all of these GPUs."""
         settings = self._settings
-        match self.status(gpu).strategy:
+        uuids = [gpu.uuid for gpu in gpus]
+        strategies = {self.status(gpu).strategy for gpu in gpus}
+        match max(strategies):  # only `auto` can differ by GPU, and then envvar serves all
             case "cdi":
                 unsure = settings.device_list_strategy == "auto"
                 fallback = unsure and not self._runtime_reads_cdi
-                return edits.by_cdi(settings.cdi_kind, gpu.uuid, fallback)
+                return edits.by_cdi(settings.cdi_kind, uuids, fallback)
             case "runtime-cdi":
-                return edits.by_variable(f"{RUNTIME_KIND}={gpu.uuid}")
+                return edits.by_variable([f"{RUNTIME_KIND}={uuid}" for uuid in uuids])
             case "volume-mounts":
-                return edits.by_volume_mounts(gpu.uuid)
+                return edits.by_volume_mounts(uuids)
             case "device-nodes":
-                nodes = [*_needed_nodes(gpu), *filter(os.path.exists, _OPTIONAL_NODES)]
+                needed = dict.fromkeys(node for gpu in gpus for node in _needed_nodes(gpu))
+                nodes = [*needed, *filter(os.path.exists, _OPTIONAL_NODES)]
                 return edits.by_device_nodes(nodes, str(settings.driver_dir))
-        return edits.by_variable(gpu.uuid)
+        return edits.by_variable(uuids)
 
     def _cdi_problem(self, gpu: Gpu) -> AgentError | None:
         name = f"{self._settings.cdi_kind}={gpu.uuid}"
@@ -149,13 +154,21 @@ def _specs_in(directory: Path) -> list[Path]:
 
 def _needed_nodes(gpu: Gpu) -> list[str]:
     own = [] if gpu.minor is None else [gpu_nodes.node(gpu.minor)]
-    return [*own, "/dev/nvidiactl", "/dev/nvidia-uvm"]
+    return [*own, *_mig_nodes(gpu), "/dev/nvidiactl", "/dev/nvidia-uvm"]
+
+
+def _mig_nodes(gpu: Gpu) -> list[str]:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if (at := gpu.instance) and gpu.minor is not None:
+            return gpu_nodes.mig_nodes(gpu.minor, at.gpu_instance, at.compute_instance)
+    return []
 
 
 def _nodes_problem(gpu: Gpu) -> AgentError | None:
-    if gpu.minor is None:
+    if gpu.minor is None or (gpu.instance and not _mig_nodes(gpu)):
         return AgentError(
-            f"NVML does not say which device node {gpu} has", "Change --device-list-strategy."
+            f"the driver does not say which device nodes {gpu} has",
+            "Change --device-list-strategy.",
         )
     if missing := [node for node in _needed_nodes(gpu) if not os.path.exists(node)]:
         return AgentError(

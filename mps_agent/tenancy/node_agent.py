@@ -15,6 +15,7 @@ from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import inode_of
+from mps_agent.model.client_options import ClientOptions, planning_variables
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
@@ -171,16 +172,23 @@ class NodeAgent:
                 RequestServer(api, watch, uid, self.groups.values).start(self.tasks)
         self.manager.for_each_group(add)
 
-    def edits(self, group: Desired, share: Limits) -> ContainerEdits:
+    def edits(self, group: Desired, share: Limits, options: ClientOptions) -> ContainerEdits:
         """Return all that a container with this share needs."""
         paths = group.paths
         return ContainerEdits(
-            share.variables(),
+            group.variables(share, options),
             str(paths.pipe),
             str(self._shm) if self.shares_shm(group.gpu) else None,
             access=self._devices.access(group.gpu),
             gate=str(paths.daemon_link(group.gpu.uuid)),
         )
+
+    def whole_gpu_edits(self, groups: Sequence[Desired]) -> ContainerEdits:
+        """Return what gives a container several whole GPUs. MPS would serve it from only one."""
+        smallest = min((group.gpu for group in groups), key=lambda gpu: gpu.memory_mib)
+        access = self._devices.access(*(group.gpu for group in groups))
+        told = planning_variables(smallest.memory_mib, smallest.whole_mib)
+        return ContainerEdits(told, None, access=access)
 
     def shares_shm(self, gpu: Gpu) -> bool:
         """Say whether this GPU's tenants get the agent's /dev/shm."""
@@ -200,6 +208,21 @@ class NodeAgent:
         await self.groups[desired.gpu.uuid].until(lambda: not gate_blocker(pipe, share), patience)
         if why := gate_blocker(pipe, share):
             raise AgentError(f"waiting for {desired.name}: {why}")
+
+    async def whole_gpu_gate(self, groups: Sequence[Desired], patience: float) -> None:
+        """Wait until processes without MPS would run on these GPUs, or refuse with the reason."""
+
+        def blocker(group: Group) -> str | None:
+            if not group.status.takes_work:
+                return group.status.explanation or "it takes no new work"
+            return "it is still in exclusive compute mode" if group.may_be_exclusive else None
+
+        async def wait_for(group: Group) -> None:
+            await group.until(lambda: not blocker(group), patience)
+            if why := blocker(group):
+                raise AgentError(f"waiting for {group.desired.name}: {why}")
+
+        await asyncio.gather(*(wait_for(self.groups[each.gpu.uuid]) for each in groups))
 
     async def _selection(self) -> Selection:
         def describe(gpus: Sequence[Gpu]) -> list[Desired]:

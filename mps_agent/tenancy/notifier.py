@@ -20,6 +20,7 @@ from mps_agent.supervisor.group import Group
 
 POST_WITHIN = 150.0  # long enough for two bursts to pass
 MAX_DUE = 1000
+AT_LIMIT = 0.95  # allocations fail before the last MiB is taken
 LOOK_INTERVAL = 2.0
 _OWN_POD = ""  # in place of a tenant's name
 _RESTARTS = (
@@ -80,6 +81,14 @@ def advice(
                 "as in `env NAME=VALUE PROGRAM`."
             )
             yield Event.of("VariableReplaced", message, pods=pods)
+        if tenant.ignored:
+            message = (
+                f"The pod's {listing(tenant.ignored)} counts only under KAI. With DRA, use the "
+                "claim's parameters. With the device plugin, set CUDA's own variables."
+            )
+            yield Event.of("AnnotationIgnored", message, pods=pods)
+        if at_limit := _at_limit(tenant, status):
+            yield Event.of("AtLimit", at_limit, pods=pods)
         if why := too_few_sms(tenant.share.thread_percentage, status.gpu.sms):
             yield Event.of("TooFewThreads", str(why), pods=pods)
         if tenant.uid in waiting or (
@@ -91,6 +100,22 @@ def advice(
                 "(driver 555 or later)."
             )
             yield Event.of("UidMustWait", message, pods=pods)
+
+
+def _at_limit(tenant: Tenant, status: GroupStatus) -> str | None:
+    """Say so if one of a tenant's processes holds nearly all that it may."""
+    part = (tenant.share.memory_mib or 0) // tenant.options.processes
+    for client in status.clients if part else ():
+        is_own = (client.namespace, client.pod) == (tenant.namespace, tenant.name)
+        limit = min(part, client.share_mib or part)
+        used = client.memory_mib or 0
+        if is_own and tenant.container in (None, client.container) and used >= AT_LIMIT * limit:
+            return (
+                f"A process of container {client.container} holds {used} of the {limit} MiB of GPU "
+                "memory that it may use. Beyond that it runs out of memory, even if the GPU has "
+                "more. Ask for a larger share, or have the program plan with GPU_SHARE_MIB."
+            )
+    return None
 
 
 class Notifier:
@@ -124,6 +149,12 @@ class Notifier:
         for event in advice(self._group.desired.tenants, status, waiting, self._shm_cure):
             pod, _ = self._pods[event.pods[0]]
             self._events.post(pod, event_reason(event.code), event.message, once=True)
+        # Events expire, and a pod's owner may have no other way to see a violation that lasts.
+        for each in status.violations:
+            if (seen := self._pods.get(f"{each.namespace}/{each.pod}")) and not self._due:
+                self._events.post(
+                    seen[0], event_reason(violation_code(each.kind)), str(each), once=True
+                )
 
     def _post_events(self) -> None:
         """Post the group's events on the pods that they concern, or else on the agent's own."""

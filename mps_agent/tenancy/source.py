@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from mps_agent.k8s.pod import Container, Pod
+from mps_agent.model.client_options import ANNOTATIONS
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
@@ -86,6 +87,11 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
         leaving=pod.deleted,
     )
+
+
+def kai_only_annotations(pod: Pod) -> tuple[str, ...]:
+    """Name the pod's annotations that have no effect under the device plugin or DRA."""
+    return tuple(name for name in ANNOTATIONS.values() if name in pod.metadata.annotations)
 
 
 def pod_violation(kind: ViolationKind, pod: Pod, problem: AgentError) -> Violation:

@@ -35,7 +35,6 @@ from mps_agent.model.settings import NodeAgentSettings
 from mps_agent.service.logs import FailureLog, flush_log, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor.group import Group
-from mps_agent.supervisor.machine import Cause
 
 POLL_INTERVAL = 0.02
 LOOK_INTERVAL = 1.0
@@ -230,7 +229,7 @@ class Succession:
                 if group.status.clients:
                     busy_at = clock()
                 elif is_vacant or clock() > busy_at + MOVE_AFTER:
-                    await group.replace_if_idle(Cause.MOVED)
+                    await group.move_if_idle()
             await group.until(lambda: group.status.daemon_pid != pid, LOOK_INTERVAL)
         if not group.remarks.awaits_successor:
             group.remark(replaced_pod=None)

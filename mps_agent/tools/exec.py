@@ -1,5 +1,6 @@
 """This module hands out what a client needs to join a group, while joining would work."""
 
+import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.linux import gpu_nodes
 from mps_agent.linux.files import inode_of
+from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import least_threads, too_few_sms
 from mps_agent.model.limits import (
@@ -22,8 +24,13 @@ from mps_agent.model.limits import (
 from mps_agent.model.limits import share as limits_of
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
 from mps_agent.model.status import State
+from mps_agent.model.text import listing
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
 from mps_agent.rundir.status import read_all, read_status
+
+
+class NotReady(AgentError):
+    """The group takes no such client now, but may later."""
 
 
 def group_on(root: Path, minor: int) -> str:
@@ -34,6 +41,10 @@ def group_on(root: Path, minor: int) -> str:
             f"no group in {root} is known to have {gpu_nodes.node(minor)}",
             "Start or upgrade the agent, or name a group that `mps-agent status` shows.",
         )
+    if instances := [group.name for group in groups if group.gpu.card_uuid]:
+        raise UsageError(
+            f"{gpu_nodes.node(minor)} is in MIG mode", f"Name one of {listing(instances)}."
+        )
     return min(groups, key=lambda group: group.state is State.UNSUPERVISED).name
 
 
@@ -43,6 +54,7 @@ def admit(
     env: Mapping[str, str],
     warn: Callable[[str], None],
     part: Fraction | None = None,
+    processes: int = 1,
 ) -> ContainerEdits:
     """Return the edits for a client with this share, or refuse with the reason.
 
@@ -67,13 +79,21 @@ def admit(
     if not why and (request.memory or part) and not total:
         why = "the size of its GPU is unknown"
     if why:
-        raise AgentError(
+        raise NotReady(
             f"{paths.name} takes no such client now: {why}", f"See `mps-agent status {paths.name}`."
         )
     if few := too_few_sms(share.thread_percentage, status.gpu.sms):
         warn(str(few))
     shm = SHM_MOUNT if needs_shared_shm(status.gpu.driver_version) else None
-    return ContainerEdits(share.variables(), str(paths.pipe), shm, status.gpu.uuid)
+    variables = share.variables()
+    if total:
+        if processes > 1:  # without a limit, the share that is divided is the whole GPU
+            share = share.filled_from(Limits(total))
+        options = ClientOptions(processes)
+        variables = options.variables(
+            share, total + status.gpu.headroom_mib, least_threads(status.gpu.sms)
+        )
+    return ContainerEdits(variables, str(paths.pipe), shm, status.gpu.uuid)
 
 
 def _held_share(paths: GroupPaths, env: Mapping[str, str]) -> Limits:
@@ -101,7 +121,12 @@ def opens_only_its_gpu(paths: GroupPaths, hide_others: bool) -> bool:
 
     It refuses a GPU that is closed to this process, such as another Slurm job's.
     """
-    minor = read_status(paths).gpu.minor
+    gpu = read_status(paths).gpu
+    minor = gpu.minor
+    if gpu.card_uuid:  # the card's other instances have the same device file
+        if hide_others:
+            raise UsageError("--hide-other-gpus cannot hide MIG instances", "Use --print-docker.")
+        return False
     nodes = gpu_nodes.gpu_nodes()
     if minor is None or minor not in nodes:
         if hide_others:
@@ -128,3 +153,17 @@ def opens_only_its_gpu(paths: GroupPaths, hide_others: bool) -> bool:
             ) from None
         return True
     return not others
+
+
+def client_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's environment for a command that gets these variables."""
+    # An inherited entry for a GPU that the client cannot see would void all its limits.
+    kept = {k: v for k, v in os.environ.items() if k not in (MEMORY_VARIABLE, THREADS_VARIABLE)}
+    return {**kept, **variables}
+
+
+def cannot_run(program: str, failure: OSError) -> AgentError:
+    """Return the error for a command that does not start, with the exit status of a shell."""
+    error = AgentError(f"cannot run {program}: {failure.strerror}.")
+    error.exit_status = 127 if isinstance(failure, FileNotFoundError) else 126
+    return error

@@ -27,7 +27,7 @@ from tests.benchmarks.measure import (
 )
 from tests.testbed.cluster import Cluster, reservation_pod
 from tests.testbed.node import Node
-from tests.testbed.rig import MPS_AGENT, PROGRAM, SIMULATED, Rig
+from tests.testbed.rig import A100_IN_MIG_MODE, MPS_AGENT, PROGRAM, SIMULATED, Rig, write_mig_layout
 from tests.testbed.waiting import eventually
 
 LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
@@ -148,6 +148,31 @@ def bench_many_groups():
         yield Figure("`status`, 80 GPUs", value, "ms", floor, "the imports")
         memory = resident_mib(agent.pid)
     yield Figure("`run` resident, 80 GPUs", memory, "MiB", interpreter_mib(), "Python")
+
+
+def bench_mig():
+    """Both agents run at once, so that a noisy moment hits both."""
+    with closing(Rig("550")) as plain, closing(Rig("550")) as split:
+        plain.gpus(8)
+        split.gpus(*[A100_IN_MIG_MODE] * 8)
+        for card in range(8):
+            write_mig_layout(split.nvml, card, dict.fromkeys(range(7), 1))
+        names = [f"gpu{card}-mig{gi}" for card in range(8) for gi in range(7)]
+        families = []
+        for rig, groups in ((split, names), (plain, [f"gpu{n}" for n in range(8)])):
+            agent = (
+                rig.start("run", "--no-start-server", "--mig", *LIMITS)
+                if rig is split
+                else rig.run(*LIMITS)
+            )
+            families.append(
+                [agent.pid, *(rig.wait("ready", name)["daemon_pid"] for name in groups)]
+            )
+        costs = {"Idle CPU": ("%", cpu_percents(30, *families))}
+        costs["Agent's memory"] = "MiB", [resident_mib(pids[0]) for pids in families]
+        for what, (unit, (of_56, of_8)) in costs.items():
+            name = f"{what} per group, 8 cards of 7 MIG instances"
+            yield Figure(name, of_56 / 56, unit, of_8 / 8, "8 plain GPUs", ratio_at_most=1)
 
 
 def bench_status():

@@ -87,3 +87,27 @@ def test_a_part_of_the_gpu_and_one_that_fits_no_context(sim):
     for words, cause in (("--share=5/4", "not a part"), ("--memory-limit=4M", "gives 4 MiB")):
         result = sim.cli("exec", "gpu0", words, "--", "true")
         assert (result.returncode, cause in result.stderr) == (2, True)
+
+
+def test_exec_waits_for_an_agent_that_starts_later_and_divides_the_share(sim):
+    show = (
+        "sh",
+        "-c",
+        f"echo ${MEMORY_VARIABLE} ${THREADS_VARIABLE} $GPU_SHARE_MIB $GPU_SHARE_FRACTION",
+    )
+    assert "no group gpu0" in sim.cli("exec", "gpu0", "--wait=0.2", "--", "true").stderr
+    client = sim.start("exec", "gpu0", "--wait=60", "--share=1/2", "--processes=4", "--", *show)
+    sim.run()
+    assert (client.wait(30), client.output) == (0, "0=1920M 12 1920 0.0916\n")
+    hopeless = sim.cli("exec", "gpu0", "--wait=600", "--memory-limit=99G", "--", "true")
+    assert hopeless.returncode == 2
+
+
+def test_shares_that_add_up_to_more_than_the_gpu_are_reported(sim):
+    sim.run("--memory-limit=60%")
+    sim.client()
+    sim.client(env={MEMORY_VARIABLE: "0=6144M"})
+    assert sim.wait(until=lambda s: len(s["clients"]) == 2)["violations"] == []
+    sim.client(env={MEMORY_VARIABLE: "0=1024M"})
+    assert "add up to 16384 MiB" in sim.event("Oversubscribed")["message"]
+    assert "oversubscribed" in sim.cli("status").stdout

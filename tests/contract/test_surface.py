@@ -121,7 +121,9 @@ def test_chart_values(commit):
 
     old = accepted(release.chart(commit))
     assert ("/properties/tenants/properties/threadLimit/type", "boolean") in old
-    assert old - accepted(CHART) == set()
+    # This value is now a word or a map. `EVERYTHING_ON` and the old values file give both words.
+    widened = {each for each in old if "/onViolation/" in each[0]}
+    assert old - accepted(CHART) == widened
 
 
 @pytest.mark.parametrize("settings", [(), EVERYTHING_ON], ids=["defaults", "everything on"])

@@ -97,6 +97,8 @@ def runs_on(spec, labels):
     def holds(rule):
         return (labels.get(rule["key"]) in rule["values"]) == (rule["operator"] == "In")
 
+    if "affinity" not in spec:
+        return spec["nodeSelector"].items() <= labels.items()
     affinity = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
     terms = (all(map(holds, term["matchExpressions"])) for term in affinity["nodeSelectorTerms"])
     return spec.get("nodeSelector", {}).items() <= labels.items() and any(terms)
@@ -181,3 +183,38 @@ def test_the_move_to_rolling_updates_replaces_no_pod_that_hands_over_already():
     assert (
         template("dra.handOver=true") == template("dra.updateStrategy=RollingUpdate") != template()
     )
+
+
+def test_pools_with_the_same_labels_grow_linearly_and_others_are_refused(tmp_path):
+    def dra(selectors, check=True):
+        pools = [
+            {"name": f"p{n}", "nodeSelector": s, "mig": not n} for n, s in enumerate(selectors)
+        ]
+        (file := tmp_path / "values.json").write_text(json.dumps({"dra": {"pools": pools}}))
+        return render(BOTH[0], BOTH[2], values=file, check=check)
+
+    selectors = [{"gpu": f"g{n // 3}", "team": f"t{n % 5}"} for n in range(12)]
+    found = [
+        o for o in dra(selectors) if o["kind"] == "DaemonSet" and "dra" in o["metadata"]["name"]
+    ]
+    specs = [each["spec"]["template"]["spec"] for each in found]
+    assert max(len(json.dumps(each)) for each in found) < 5000
+    assert [n for n, each in enumerate(specs) if "SYS_ADMIN" in str(each)] == [0]
+    assert {"name": "MPS_AGENT_MIG", "value": "true"} in specs[0]["containers"][0]["env"]
+    for gpu, team in itertools.product(("g0", "g1", "g3", "g9", None), ("t0", "t3", "t4", None)):
+        labels = {"gpu": gpu, "team": team}
+        wanted = selectors.index(labels) if labels in selectors else 12
+        assert [n for n, spec in enumerate(specs) if runs_on(spec, labels)] == [wanted]
+    disjoint = [{f"a{n}": "x", f"b{n}": "x"} for n in range(12)]
+    assert "the same label keys" in dra(disjoint, check=False)
+    assert "dra.pools[p1] would get no node" in dra([{"a": "x"}, {"a": "x", "b": "y"}], check=False)
+
+
+def test_eviction_can_be_chosen_for_each_kind():
+    settings = "enforcement.onViolation.cut_off=evict", "enforcement.onViolation.over_share=report"
+    objects = render(*BOTH[1:], *settings)
+    for component in ("device-plugin", "dra", "webhook"):
+        assert "cut_off=evict,over_share=report" in str(pod_template(objects, component))
+    assert "pods/eviction" in str(one(objects, "ClusterRole", "-dra"))
+    assert "pods/eviction" not in str(one(render(*BOTH, settings[1]), "ClusterRole", "-dra"))
+    assert "one of 'over_share'" in render("enforcement.onViolation.client_cap=evict", check=False)

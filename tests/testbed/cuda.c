@@ -40,7 +40,8 @@ static void publish(int mib) {
   FILE *old = fopen("processes", "r"), *new = fopen("processes.new", "w");
   while (old && new && fgets(line, sizeof line, old))
     if (sscanf(line, "%*d %*s %d", &pid) == 1 && pid != getpid()) fputs(line, new);
-  if (new && mib) fprintf(new, "0 %s %d %d %d\n", joined ? "mps" : "compute", getpid(), mib, busy ? BUSY : quirk("blurs") ? BUSY - 1 : 0);
+  const char *gpu = getenv("CUDA_STAND_IN_GPU"); /* as the NVML stand-in numbers it */
+  if (new && mib) fprintf(new, "%s %s %d %d %d\n", gpu ? gpu : "0", joined ? "mps" : "compute", getpid(), mib, busy ? BUSY : quirk("blurs") ? BUSY - 1 : 0);
   if (old) fclose(old);
   if (new) fclose(new), rename("processes.new", "processes");
   close(lock);

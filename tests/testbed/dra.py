@@ -37,8 +37,12 @@ def claim_spec(*wishes):
     return {"devices": {"requests": [request(*each) for each in enumerate(wishes)]}}
 
 
-def make_claim(kube, namespace, *wishes):
+def make_claim(kube, namespace, *wishes, parameters=None):
     body = {"metadata": {"generateName": "claim-"}, "spec": claim_spec(*wishes)}
+    if parameters:
+        body["spec"]["devices"]["config"] = [
+            {"opaque": {"driver": DRIVER, "parameters": parameters}}
+        ]
     return kube.call("POST", f"{API}/namespaces/{namespace}/resourceclaims", body)
 
 
@@ -180,7 +184,8 @@ class DraNode(contextlib.ExitStack):
 def install(node):
     """Put the driver on the real kubelet's node, with two T4s."""
     node.set_gpus(2)
-    node.helm(*CHART_SETTINGS, f"dra.driverDir={node.driver}", "dra.env.MPS_AGENT_HOLD_DOWN=1")
+    own = f"dra.driverDir={node.driver}", "dra.env.MPS_AGENT_HOLD_DOWN=1", "dra.mig=true"
+    node.helm(*CHART_SETTINGS, *own, "tenants.threadLimitOptOut=true")
     node.add_restricted_namespace()
     eventually(
         lambda: len(offered(node)) == 2, lambda: node.logs(node.ours("dra"), "dra"), 120, 0.2

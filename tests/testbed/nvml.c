@@ -1,14 +1,16 @@
 /* A stand-in for libnvidia-ml.so.1, so that the real pynvml runs without a GPU.
  * Every call reads the directory $NVML_STAND_IN afresh:
  *   gpus        one a line: UUID MIB MAJOR MIG NAME
+ *   mig-N       GPU N's MIG instances, one a line: SLOT UUID GI CI MIB SMS CI-SLICES GI-SLICES
  *   processes   one a line: GPU-INDEX mps|compute|graphics PID MIB SM-PERCENT  (-1: unknown)
+ *               A MIG instance's GPU-INDEX is 1000 * (SLOT + 1) + N.
  *   processes-N the same, for GPU N alone
  *   live-only   while it exists, processes that have ended are left out
  *   driver      its major version
  *   mode-N      GPU N's compute mode
  *   cores       each GPU's CUDA cores; without the file, they are unknown
  *   reserved    the MiB that the driver keeps of each GPU
- *   xids-N      GPU N's Xid errors, one a line; append to it
+ *   xids-N      GPU N's Xid errors, one a line, as XID or XID:GI; append to it
  *   ecc         each GPU's uncorrected errors since its last reset; without the file, it has no ECC
  *   recovery    the recovery action that the driver asks for; without the file, it has no such field
  *   numa-N      GPU N's NUMA node; without the file, it is unknown
@@ -17,14 +19,15 @@
  *   hang-WHAT   while it exists, that call hangs   (WHAT: init, gpuN, memory, processes, mode, limits)
  *   fail-WHAT   that call returns the error number in the file
  */
+#include <errno.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
-typedef struct { char uuid[96], name[96]; unsigned long long mib; int major, mig; } gpu;
+enum { OK, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
+typedef struct { char uuid[96], name[96]; unsigned long long mib; int major, mig; unsigned gi, ci, sms, ci_slices, gi_slices; } gpu;
 typedef struct { unsigned pid; unsigned long long bytes; unsigned gi, ci; } process;
 
 static FILE *file(const char *prefix, const char *name, const char *mode) {
@@ -62,7 +65,31 @@ static int load(int index, gpu *g) {
 }
 
 #define INDEX(device) ((int)(intptr_t)(device) - 1)
-#define GPU(device) gpu g; if (!load(INDEX(device), &g)) return INVALID
+#define CARD(device) (INDEX(device) % 1000)
+#define SLOT(device) (INDEX(device) / 1000 - 1)
+#define GPU(device) gpu g; if (!describe(device, &g)) return INVALID
+
+static int describe(void *device, gpu *g) {
+  char index[16];
+  int found = 0, slot;
+  if (!load(CARD(device), g)) return 0;
+  if (SLOT(device) < 0) return 1;
+  snprintf(index, sizeof index, "%d", CARD(device));
+  FILE *f = g->mig ? file("mig-", index, "re") : NULL;
+  while (f && !found && fscanf(f, "%d %95s %u %u %llu %u %u %u", &slot, g->uuid, &g->gi, &g->ci,
+                               &g->mib, &g->sms, &g->ci_slices, &g->gi_slices) == 8)
+    found = slot == SLOT(device);
+  if (f) fclose(f);
+  if (found) sprintf(g->name + strlen(g->name), " MIG %ug.%llugb", g->gi_slices, (g->mib + 1023) / 1024);
+  return found;
+}
+
+/* As the real library does, this leaves out a GPU that a device cgroup has closed. */
+static int is_hidden(int line) {
+  char path[32];
+  snprintf(path, sizeof path, "/dev/nvidia%d", line);
+  return access(path, R_OK | W_OK) && errno == EPERM;
+}
 
 /* As the real library holds /dev/nvidiaN, this holds device-N from first use until shutdown. */
 static FILE *devices[256];
@@ -85,11 +112,12 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) {
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
   gpu g;
-  for (*count = 0; load(*count, &g);) ++*count;
+  *count = 0;
+  for (int line = 0; load(line, &g); line++) *count += !is_hidden(line);
   return OK;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
+static int open_card(unsigned index, void **device) {
   char what[32];
   snprintf(what, sizeof what, "gpu%u", index);
   *device = (void *)(intptr_t)(index + 1);
@@ -98,14 +126,45 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
   return trouble(what);
 }
 
-int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) {
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
+  for (unsigned line = 0; line <= index && line < 256; line++) index += is_hidden(line);
+  return open_card(index, device);
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(void *d, unsigned *count) { *count = 7; return OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(void *d, unsigned slot, void **device) {
   gpu g;
-  for (int i = 0; load(i, &g); i++)
-    if (!strcmp(g.uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, device);
+  *device = (void *)((intptr_t)d + 1000 * (slot + 1));
+  return describe(*device, &g) ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void *d, void **card) { return open_card(CARD(d), card); }
+int nvmlDeviceGetGpuInstanceId(void *d, unsigned *id) { GPU(d); *id = g.gi; return OK; }
+int nvmlDeviceGetComputeInstanceId(void *d, unsigned *id) { GPU(d); *id = g.ci; return OK; }
+
+int nvmlDeviceGetAttributes_v2(void *d, unsigned attributes[8]) {
+  GPU(d);
+  attributes[0] = g.sms, attributes[6] = g.gi_slices, attributes[7] = g.ci_slices;
+  return SLOT(d) < 0 ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) {
+  gpu g, part;
+  for (int i = 0; load(i, &g); i++) {
+    if (!strcmp(g.uuid, uuid)) return open_card(i, device);
+    for (int slot = 0; g.mig && slot < 7; slot++)
+      if (describe(*device = (void *)(intptr_t)(i + 1 + 1000 * (slot + 1)), &part) && !strcmp(part.uuid, uuid)) return OK;
+  }
   return NOT_FOUND;
 }
 
-int nvmlDeviceGetIndex(void *d, unsigned *index) { *index = INDEX(d); return OK; }
+int nvmlDeviceGetIndex(void *d, unsigned *index) {
+  *index = 0;
+  for (int line = 0; line < INDEX(d); line++) *index += !is_hidden(line);
+  return OK;
+}
+
 int nvmlDeviceGetMinorNumber(void *d, unsigned *minor) { *minor = INDEX(d); return OK; }
 int nvmlDeviceGetUUID(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.uuid); return OK; }
 int nvmlDeviceGetName(void *d, char *out, unsigned n) { GPU(d); snprintf(out, n, "%s", g.name); return OK; }
@@ -114,6 +173,7 @@ int nvmlDeviceGetMemoryInfo(void *d, unsigned long long memory[3]) {
   GPU(d);
   memory[0] = memory[1] = g.mib << 20;
   memory[2] = 0;
+  if (g.mig && SLOT(d) < 0) return NO_PERMISSION;
   return trouble("memory");
 }
 
@@ -147,8 +207,9 @@ int nvmlDeviceRegisterEvents(void *d, unsigned long long types, event_set *set) 
 int nvmlEventSetWait_v2(event_set *set, event *out, unsigned ms) {
   FILE *f = xids(set->device);
   if (!f) return TIMEOUT;
-  *out = (event){set->device, 8};
+  *out = (event){set->device, 8, 0, ~0U, ~0U};
   int found = !fseek(f, set->read, SEEK_SET) && fscanf(f, "%llu", &out->data) == 1;
+  if (found && fscanf(f, ":%u", &out->gi) == 1) out->ci = 0;
   if (found) set->read = ftell(f);
   fclose(f);
   return found ? OK : TIMEOUT;
@@ -249,7 +310,7 @@ int nvmlDeviceGetComputeMode(void *d, int *mode) {
 
 int nvmlDeviceSetComputeMode(void *d, int mode) {
   char index[16];
-  int error = trouble("mode");
+  int error = SLOT(d) < 0 ? trouble("mode") : NOT_SUPPORTED;
   if (error) return error;
   snprintf(index, sizeof index, "%d", INDEX(d));
   FILE *f = file("mode-", index, "we");

@@ -41,6 +41,23 @@ def uuid(index):
     return f"GPU-5d1c90aa-73be-0f42-aaaa-{index:012x}"
 
 
+A100_IN_MIG_MODE = "40960 8 1 NVIDIA A100"
+
+
+def mig_uuid(card, gpu_instance):
+    return f"MIG-7e0c3b1d-2a44-5f10-{card:04x}-{gpu_instance:012x}"
+
+
+def write_mig_layout(nvml, card, sizes):
+    """Give a card one instance for each GPU instance id in `sizes`, with that many of 7 slices."""
+    lines = (
+        f"{gi % 7} {mig_uuid(card, gi)} {gi} 0 {4864 * n} {14 * n} {n} {n}\n"
+        for gi, n in sizes.items()
+    )
+    (nvml / "draft").write_text("".join(lines))
+    (nvml / "draft").replace(nvml / f"mig-{card}")
+
+
 def nest(directory, depth):
     """Make a chain of directories, which may be longer than any path."""
     here = os.open(directory, os.O_RDONLY)

@@ -17,7 +17,11 @@ from tests.testbed.node import CHART
 
 def render_text(*settings, check=True, values=os.devnull, chart=CHART):
     argv = [parts.kubernetes() / "helm", "template", "mps-agent", chart, "-n", "mps-agent"]
-    argv += [f"--values={values}", *(f"--set={setting}" for setting in settings)]
+    argv += [
+        "--kube-version=1.34.0",
+        f"--values={values}",
+        *(f"--set={setting}" for setting in settings),
+    ]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert (result.returncode == 0) is check, result.stderr
     return result.stdout if check else result.stderr

@@ -20,7 +20,7 @@ from mps_agent.sources.kai.webhook.reservation import CAPABILITIES
 from mps_agent.tools.verify import questions
 from mps_agent.tools.verify.scratch import ScratchGroup, bare_daemon
 from tests.testbed import parts
-from tests.testbed.rig import uuid
+from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 from tests.testbed.waiting import eventually
 
 # Another user may not reach this Python, so root's next front end passes its commands on.
@@ -244,3 +244,12 @@ def test_without_a_gpu_it_says_so(rig):
     assert "error 100" in rig.cli("verify").stderr  # NVIDIA's libcuda, under the NVML stand-in
     result = rig.cli("verify", env={"LD_LIBRARY_PATH": f"{rig.nvidia}/lib"})
     assert (result.returncode, "there is no GPU to verify" in result.stderr) == (1, True)
+
+
+def test_a_mig_instance_is_a_target(gpu):
+    gpu.gpus(A100_IN_MIG_MODE)
+    write_mig_layout(gpu.nvml, 0, {2: 3})
+    assert f"one of its instances: {mig_uuid(0, 2)}" in gpu.cli("verify").stderr
+    words = "--gpu", mig_uuid(0, 2)
+    failed, _, report = verify(gpu, only=[], words=words, CUDA_STAND_IN_GPU="3000")
+    assert (failed, report["gpu"]["card_uuid"]) == (set(), uuid(0))

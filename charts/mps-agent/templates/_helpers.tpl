@@ -61,9 +61,10 @@ labels:
   app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* CEL: the annotations that only the webhook writes. Its own list is in k8s/names.py. */}}
+{{/* CEL: the annotations that only the webhook writes. Its own list is in sources/kai/names.py. */}}
 {{- define "mps-agent.stamps" -}}
-["mps-agent.io/group", "mps-agent.io/pinned-memory", "mps-agent.io/thread-percentage", "mps-agent.io/gpu-uuid", "mps-agent.io/hami-memory"]
+["mps-agent.io/group", "mps-agent.io/pinned-memory", "mps-agent.io/thread-percentage", "mps-agent.io/gpu-uuid", "mps-agent.io/hami-memory",
+{{- "" }} "mps-agent.io/share-mib", "mps-agent.io/share-fraction", "mps-agent.io/process-pinned-memory", "mps-agent.io/process-thread-percentage"]
 {{- end }}
 
 {{/* CEL: whether a pod has a group label that another lacks. Takes (list $ POD OTHER). */}}
@@ -107,11 +108,28 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 {{ if or .Values.enforcement.driverTotals (eq .Values.enforcement.computeMode "exclusive") }}true{{ end }}
 {{- end }}
 
+{{/* One word, or from a map the pairs KIND=ACTION. */}}
+{{- define "mps-agent.onViolation" -}}
+{{- $given := .Values.enforcement.onViolation | default "report" -}}
+{{- if kindIs "map" $given -}}
+{{- $pairs := list -}}
+{{- range $kind, $action := $given }}{{ $pairs = append $pairs (printf "%s=%s" $kind $action) }}{{ end -}}
+{{- $given = join "," $pairs -}}
+{{- end -}}
+{{ $given }}
+{{- end }}
+
+{{/* A map of variables for the webhook and the DRA driver, empty by default. */}}
+{{- define "mps-agent.threadLimitOptOut" -}}
+{{ if .Values.tenants.threadLimitOptOut }}MPS_AGENT_THREAD_LIMIT_OPT_OUT: "true"{{ end }}
+{{- end }}
+
 {{/* The supervisor's options, as a map of variables. */}}
 {{- define "mps-agent.enforcement" -}}
 {{- with .Values.enforcement -}}
-{{- if and .terminateClients (ne .onViolation "evict") }}{{ fail "enforcement.terminateClients needs enforcement.onViolation=evict" }}{{ end -}}
-MPS_AGENT_ON_VIOLATION: {{ .onViolation }}
+{{- $onViolation := include "mps-agent.onViolation" $ -}}
+{{- if and .terminateClients (not (contains "evict" $onViolation)) }}{{ fail "enforcement.terminateClients needs enforcement.onViolation=evict" }}{{ end -}}
+MPS_AGENT_ON_VIOLATION: {{ $onViolation | quote }}
 MPS_AGENT_VIOLATION_GRACE: "{{ int .graceSeconds }}"
 MPS_AGENT_TERMINATE_CLIENTS: "{{ .terminateClients }}"
 MPS_AGENT_DRIVER_TOTALS: "{{ .driverTotals }}"
@@ -148,7 +166,7 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{- define "mps-agent.supervisorRules" -}}
 pods: [list, watch]
 events: [create]
-{{- if eq .Values.enforcement.onViolation "evict" }}
+{{- if contains "evict" (include "mps-agent.onViolation" .) }}
 pods/eviction: [create]
 {{- end }}
 {{- end }}

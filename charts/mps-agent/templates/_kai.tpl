@@ -10,7 +10,8 @@ Takes the expression for the pod. The webhook's own list is in sources/kai/reque
 {{/* CEL: whether a pod's limits follow from the annotation whose key is `k`. */}}
 {{- define "mps-agent.isRequestKey" -}}
 (k in ["mps", "gpu-fraction", "gpu-memory", "gpu-fraction.limit", "gpu-memory.limit",
-{{- "" }} "gpu-fraction-num-devices", "gpu-fraction-container-name"] ||
+{{- "" }} "gpu-fraction-num-devices", "gpu-fraction-container-name",
+{{- "" }} "mps-agent.io/processes", "mps-agent.io/priority", "mps-agent.io/thread-limit"] ||
 {{- "" }} k.startsWith("nvidia.com/container.") &&
 {{- "" }} (k.endsWith(".gpu-memory.request") || k.endsWith(".gpu-memory.limit")) ||
 {{- "" }} k.startsWith("kai.scheduler/container.") && k.endsWith(".gpu-memory.portion.limit"))

@@ -24,6 +24,12 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $nodeSelector := merge (dict) $own.nodeSelector $.Values.nodeSelector -}}
 {{- if $own.yieldToDriverUpgrades }}{{ $_ = set $nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
 {{- $handsOver := or $own.handOver (eq $own.updateStrategy "RollingUpdate") -}}
+{{- $capabilities := include "mps-agent.capabilities" $ | fromYamlArray -}}
+{{- if $own.mig -}}
+{{- /* This capability opens every MIG instance, also one that is made after the pod has started. */ -}}
+{{- $capabilities = append $capabilities "SYS_ADMIN" | uniq -}}
+{{- $_ = merge $access.env (dict "MPS_AGENT_MIG" "true" "NVIDIA_MIG_MONITOR_DEVICES" "all") -}}
+{{- end -}}
 {{- $args := .args -}}
 {{- with $.Values.tenants.sharedShm }}{{ $args = append $args (eq (toString .) "auto" | ternary "--shared-shm-if-needed" "--shared-shm") }}{{ end -}}
 {{- if not $.Values.tenants.threadLimit }}{{ $args = append $args "--no-thread-limit" }}{{ end -}}
@@ -80,7 +86,7 @@ spec:
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: {{ include "mps-agent.capabilities" $ }}}
+            capabilities: {drop: [ALL], add: {{ toJson $capabilities }}}
             {{- end }}
             {{- if $.Values.selinux.enabled }}
             seLinuxOptions: {type: spc_t}

@@ -24,6 +24,9 @@ subjects: {{ toJson . }}
 cluster:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
+  # To tell why a pod has no node.
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates, resourceslices], verbs: [get, list]}
   # To see whether KAI's settings let a pod share a GPU.
   - {apiGroups: [kai.scheduler], resources: [configs], verbs: [list]}
   - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list]}

@@ -7,16 +7,15 @@
 {{- end }}
 {{- /* Prometheus scrapes this port, and the API server calls it for `kubectl mps`. */}}
 {{- if .Values.node.enabled }}{{ $_ := set $ports "node" (list .Values.node.port) }}{{ end }}
-{{- if .Values.devicePlugin.enabled }}
+{{- range $component, $own := dict "device-plugin" .Values.devicePlugin "dra" (.Values.dra | default dict) }}
+{{- if $own.enabled }}
 {{- $served := list }}
-{{- range append (.Values.devicePlugin.pools | default list) .Values.devicePlugin }}{{ $served = append $served (.env).MPS_AGENT_METRICS_PORT }}{{ end }}
-{{- $_ := set $ports "device-plugin" ($served | compact | uniq) }}
+{{- range append ($own.pools | default list) $own }}{{ $served = append $served (.env).MPS_AGENT_METRICS_PORT }}{{ end }}
+{{- $_ := set $ports $component ($served | compact | uniq) }}
 {{- end }}
-{{- if (.Values.dra).enabled }}
-{{- $_ := set $ports "dra" (list (.Values.dra.env).MPS_AGENT_METRICS_PORT | compact) }}
 {{- end }}
 {{- /* A replaced pod goes on using the API server until the next has taken over. */}}
-{{- range concat (.Values.devicePlugin.pools | default list) (list .Values.devicePlugin (.Values.dra | default dict)) }}
+{{- range include "mps-agent.nodeAgentValues" . | fromJsonArray }}
 {{- if or .handOver (eq (toString .updateStrategy) "RollingUpdate") }}{{ $_ := set $ports "replaced-agent" list }}{{ end }}
 {{- end }}
 {{- range $component, $listening := $ports }}

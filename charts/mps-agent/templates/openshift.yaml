@@ -11,7 +11,11 @@ allowHostNetwork: false
 allowHostPorts: false
 allowPrivilegedContainer: false
 allowPrivilegeEscalation: false
-allowedCapabilities: {{ include "mps-agent.capabilities" . }}
+{{- $capabilities := include "mps-agent.capabilities" . | fromYamlArray }}
+{{- range include "mps-agent.nodeAgentValues" . | fromJsonArray }}
+{{- if .mig }}{{ $capabilities = append $capabilities "SYS_ADMIN" | uniq }}{{ end }}
+{{- end }}
+allowedCapabilities: {{ toJson $capabilities }}
 readOnlyRootFilesystem: false
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}

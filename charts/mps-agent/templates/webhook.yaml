@@ -148,7 +148,7 @@ spec:
             - {{ printf "--selinux-label=%s" .Values.selinux.label | quote }}
             {{- end }}
           {{- $live := dict "MPS_AGENT_LIVE_CONFIG_MAP" (include "mps-agent.name" (list . "reservation")) }}
-          {{- with include "mps-agent.env" (list $live (include "mps-agent.threadFactor" . | fromYaml) $webhook.env) }}
+          {{- with include "mps-agent.env" (list $live (include "mps-agent.threadLimitOptOut" . | fromYaml) (include "mps-agent.threadFactor" . | fromYaml) $webhook.env) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
           ports:

@@ -23,6 +23,7 @@ from mps_agent.k8s.kubelet import (
     unary,
 )
 from mps_agent.k8s.protos import deviceplugin_pb2 as api
+from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits, refuse_tiny_share
 from mps_agent.model.text import count
@@ -30,7 +31,13 @@ from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import log
 from mps_agent.service.tasks import Tasks
 from mps_agent.sources.deviceplugin.kubelet_tenants import KubeletTenants
-from mps_agent.sources.deviceplugin.units import ResourceLayout, grant, preferred
+from mps_agent.sources.deviceplugin.units import (
+    ResourceLayout,
+    grant,
+    preferred,
+    preferred_whole_gpus,
+    whole_gpus,
+)
 from mps_agent.supervisor.desired import Desired
 from mps_agent.tenancy.conflicts import own_pipe
 from mps_agent.tenancy.node_agent import NodeAgent
@@ -71,19 +78,27 @@ class Allocator:
     ) -> list[str]:
         available, required = request.available_deviceIDs, request.must_include_deviceIDs
         size = request.allocation_size
+        if whole := preferred_whole_gpus(available, required, size, self._desired()):
+            return whole
         later = [] if required else await self._tenants.sizes_after_init(resource, size)
         return preferred(available, required, size, self._layout.spread, later)
 
     def allocate(self, ids: Collection[str]) -> api.ContainerAllocateResponse:
+        if whole := whole_gpus(ids, self._desired()):
+            return _response(self._agent.whole_gpu_edits(whole))
         try:
             desired, share = self._grant(ids)
         except AgentError:
             # No GPU at all, since a kubelet that has just started may skip the gate.
             return api.ContainerAllocateResponse(envs=NO_GPU.env)
-        return _response(self._agent.edits(desired, share))
+        return _response(self._agent.edits(desired, share, ClientOptions()))
 
     async def admit(self, ids: Collection[str]) -> None:
         """Be the gate: wait until a container with these units would get its share, or refuse."""
+        if whole := whole_gpus(ids, self._desired()):
+            await self._tenants.refresh()
+            await self._agent.whole_gpu_gate(whole, GATE_WAIT)
+            return
         desired, share = self._grant(ids)
         refuse_tiny_share(
             share.memory_mib, f"a share of {count(len(ids), 'unit')}", "Ask for more units."
@@ -97,7 +112,10 @@ class Allocator:
         await self._agent.gate(desired, share, GATE_WAIT)
 
     def _grant(self, ids: Collection[str]) -> tuple[Desired, Limits]:
-        return grant(ids, [group.desired for group in self._groups.values()])
+        return grant(ids, self._desired())
+
+    def _desired(self) -> list[Desired]:
+        return [group.desired for group in self._groups.values()]
 
 
 def _response(edits: ContainerEdits) -> api.ContainerAllocateResponse:

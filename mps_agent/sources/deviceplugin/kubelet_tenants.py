@@ -12,14 +12,22 @@ from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.k8s.watch import TRUST_FOR, PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
+from mps_agent.model.limits import Limits
 from mps_agent.model.status import ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
-from mps_agent.sources.deviceplugin.units import by_home, grant, home, is_unit, share_of
+from mps_agent.sources.deviceplugin.units import by_home, grant, home, is_unit, share_of, whole_gpus
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.tenancy.conflicts import has_own_shm, overrides, own_pipe
 from mps_agent.tenancy.node_agent import NodeAgent
-from mps_agent.tenancy.source import SET_SHARED_SHM, Findings, as_tenant, pod_violation, tenancy_of
+from mps_agent.tenancy.source import (
+    SET_SHARED_SHM,
+    Findings,
+    as_tenant,
+    kai_only_annotations,
+    pod_violation,
+    tenancy_of,
+)
 
 POLL_INTERVAL = 2.0
 WATCH_LAG = 0.5  # the kubelet admits no other pod meanwhile
@@ -150,6 +158,8 @@ class KubeletTenants:
     def _examine(
         self, group: Desired, holder: ContainerUnits, pod: Pod, container: Container
     ) -> Findings:
+        if whole_gpus(holder.ids, (each.desired for each in self._agent.groups.values())):
+            return [as_tenant(pod, False, Limits(group.gpu.memory_mib), container, whole_pod=False)]
         try:
             _, share = grant(holder.ids, [group])
         except AgentError as error:
@@ -158,6 +168,7 @@ class KubeletTenants:
         hides_shm = offered and has_own_shm(container)
         tenant = as_tenant(pod, True, share, container, whole_pod=False)
         tenant = replace(tenant, shares_shm=offered and not hides_shm, hides_shm=hides_shm)
+        tenant = replace(tenant, ignored=kai_only_annotations(pod))
         problems = [*overrides(container, share, group.gpu.uuid)]
         problems += filter(None, map(own_pipe, _with_its_init_containers(container, pod)[1:]))
         return [tenant, *(pod_violation(ViolationKind.OVERRIDDEN, pod, each) for each in problems)]

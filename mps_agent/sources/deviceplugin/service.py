@@ -58,7 +58,7 @@ def _api_if_possible(settings: PluginSettings) -> Api | None:
         node_name()
         return Api()
     except UsageError as error:
-        if settings.on_violation == "evict" or settings.driver_totals:
+        if settings.evicted_kinds or settings.driver_totals:
             raise
         log.warning("no use by pod, violations or Events: %s", error)
         return None

@@ -115,6 +115,37 @@ def share_of(ids: Collection[str], group: Desired) -> Limits | None:
     return group.share_of(min(part, whole), whole) if fits else None
 
 
+def whole_gpus(ids: Collection[str], groups: Iterable[Desired]) -> list[Desired]:
+    """Return the GPUs, if the units are all those of two or more cards of one model."""
+    homes = by_home(ids)
+    found = [group for group in groups if _is_whole(homes.get(home(group), ()), group)]
+    models = {group.gpu.name for group in found}
+    return found if len(found) == len(homes) > 1 and len(models) == 1 else []
+
+
+def _is_whole(ids: Sequence[str], group: Desired) -> bool:
+    if group.gpu.instance or not (ids and share_of(ids, group)):  # CUDA takes one MIG instance
+        return False
+    unit = _UNIT.fullmatch(ids[0].rpartition("/")[2])
+    assert unit
+    return len(ids) >= (int(unit[1]) if unit[1] else group.gpu.memory_mib // int(unit[2]))
+
+
+def preferred_whole_gpus(
+    available: Collection[str], required: Sequence[str], size: int, groups: Sequence[Desired]
+) -> list[str]:
+    """Choose free GPUs that together have exactly this many units, unless one GPU has room."""
+    free = by_home([*available, *required])
+    if any(len(ids) >= size for ids in free.values()):
+        return []
+    by_model: dict[str, list[str]] = defaultdict(list)
+    for group in sorted(groups, key=lambda group: home(group) not in by_home(required)):
+        if _is_whole(ids := free.get(home(group), []), group):
+            by_model[group.gpu.name] += ids
+    choices = (ids[:size] for ids in by_model.values() if len(ids) >= size)
+    return next((ids for ids in choices if {*required} <= {*ids} and whole_gpus(ids, groups)), [])
+
+
 def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Limits]:
     for group in groups:
         if granted := share_of(ids, group):
@@ -123,10 +154,11 @@ def grant(ids: Collection[str], groups: Iterable[Desired]) -> tuple[Desired, Lim
     if len(homes) > 1:
         parts = listing(f"{len(own)} on {at.partition('/')[0]}" for at, own in homes.items())
         raise AgentError(
-            f"the container's {len(ids)} units span {count(len(homes), 'GPU')} ({parts}), and MPS "
-            "serves a process from one",
-            "Ask for one resource, and for as many units in an init container as in the largest "
-            "container. If the pod does, no GPU had that many free: delete it when one has.",
+            f"the container is stranded: its {len(ids)} units span {count(len(homes), 'GPU')} "
+            f"({parts}), and MPS serves a process from one",
+            "Ask for a part of one GPU, or for all units of several, in one resource. An init "
+            "container must ask for the same. If the pod does, no GPU had room: delete it, which "
+            "frees these units.",
         )
     raise AgentError(
         f"the container's units are on {listing(homes) or 'no GPU'}, which this node no longer "

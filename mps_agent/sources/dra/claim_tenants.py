@@ -7,16 +7,16 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError, persist
+from mps_agent.k8s.api import Api, ApiError, namespaced, persist
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
+from mps_agent.model.settings import DraSettings
 from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
@@ -29,6 +29,7 @@ from mps_agent.sources.dra.claims import (
     missing_device,
     refuse_unfit_pod,
     share_of,
+    together,
 )
 from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
 from mps_agent.tenancy.conflicts import replaced_by_ours
@@ -38,6 +39,7 @@ from mps_agent.tenancy.source import (
     Findings,
     TenantCache,
     as_tenant,
+    kai_only_annotations,
     pod_violation,
     tenancy_of,
 )
@@ -51,7 +53,8 @@ class ClaimTenants:
 
     shared_shm_cure = SET_SHARED_SHM
 
-    def __init__(self, api: Api, watch: PodWatch, agent: NodeAgent) -> None:
+    def __init__(self, api: Api, watch: PodWatch, agent: NodeAgent, settings: DraSettings) -> None:
+        self._settings = settings
         self._api = api
         self._watch = watch
         self._agent = agent
@@ -85,6 +88,14 @@ class ClaimTenants:
         """Return those of a pod's claims that have been read, by its own names."""
         return self._claims.get(pod.metadata.uid, {})
 
+    def groups(self) -> dict[str, Desired]:
+        """Return the node's groups, by the names of their devices."""
+        return {device_name(g.desired.gpu): g.desired for g in self._agent.groups.values()}
+
+    def refuse_if_unfit(self, pod: Pod) -> None:
+        may_lift = self._settings.thread_limit_opt_out or not self._settings.thread_limit
+        refuse_unfit_pod(pod, self.claims_of(pod), self.groups(), may_lift)
+
     def tenancy(self, group: Desired) -> Tenancy:
         pods = self._users_of(device_name(group.gpu))
         findings = self._cache.findings(pods, group)
@@ -99,8 +110,7 @@ class ClaimTenants:
         return list(filter(None, map(self._watch.pods.get, self._users[device])))
 
     def _on_missing_gpus(self) -> Iterator[Violation]:
-        present = {device_name(group.desired.gpu) for group in self._agent.groups.values()}
-        for device in sorted(self._users.keys() - present):
+        for device in sorted(self._users.keys() - self.groups().keys()):
             for pod in self._users_of(device):
                 yield pod_violation(ViolationKind.NOT_A_TENANT, pod, missing_device(device))
 
@@ -169,7 +179,7 @@ class ClaimTenants:
         return uid not in self._claims or self._incomplete.get(uid, pod) is not pod
 
     async def get(self, namespace: str, name: str) -> Claim | None:
-        path = f"{API}/namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(name, safe='')}"
+        path = namespaced(API, namespace, "resourceclaims", name)
         try:
             return await self._api.call("GET", path, Claim)
         except ApiError as error:
@@ -207,15 +217,26 @@ class ClaimTenants:
         shares_shm = self._agent.shares_shm(group.gpu)
         tenants: dict[str | None, Tenant] = {}  # by container
         try:
-            if pod.status.phase == "Pending":  # one that an older agent has let in keeps its share
-                refuse_unfit_pod(pod, claims)
+            # A pod that an older agent has let in keeps its share.
+            if pod.status.phase == "Pending" and self._agent.has_found_gpus:
+                self.refuse_if_unfit(pod)
+            joint = together(pod, claims)
             for container, name, result in here:
                 share = share_of(result, group)
+                if name in joint:
+                    own = as_tenant(pod, False, Limits(share.memory_mib), container, whole_pod)
+                    tenants[own.container] = replace(own, claim=name)
+                    continue
                 own = as_tenant(pod, True, share, container, whole_pod)
                 tenant = tenants.get(own.container) or replace(
-                    own, shares_shm=shares_shm, claim=name
+                    own,
+                    shares_shm=shares_shm,
+                    claim=name,
+                    options=result.options,
+                    ignored=kai_only_annotations(pod),
                 )
-                replaced = {*tenant.replaced, *replaced_by_ours(container, share, shares_shm)}
+                part = result.options.per_process(share, group.thread_rule.least)
+                replaced = {*tenant.replaced, *replaced_by_ours(container, part, shares_shm)}
                 tenants[own.container] = replace(tenant, replaced=tuple(sorted(replaced)))
         except AgentError as error:
             return [pod_violation(ViolationKind.NOT_A_TENANT, pod, error)]

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Container, Metadata, Pod
 from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.model.client_options import CLAIM_PARAMETERS, ClientOptions
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import MIB, Limits, ThreadRule, refuse_tiny_share
-from mps_agent.model.text import listing
+from mps_agent.model.text import listing, plain
 from mps_agent.supervisor.desired import Desired
 
 MEMORY = "memory"
@@ -31,6 +33,11 @@ class Result(Struct, frozen=True, rename="camel"):
     device: str = ""
     admin_access: bool = False
     consumed_capacity: dict[str, str] = {}
+    parameters: dict[str, object] = {}  # not the API's: `Claim.results` takes them from the config
+
+    @property
+    def options(self) -> ClientOptions:
+        return ClientOptions.parse(self.parameters, CLAIM_PARAMETERS)
 
     @property
     def main_request(self) -> str:
@@ -40,11 +47,15 @@ class Result(Struct, frozen=True, rename="camel"):
 
 class _Opaque(Struct, frozen=True):
     driver: str = ""
+    parameters: object = None
 
 
 class _Config(Struct, frozen=True):
     requests: list[str] = []  # none means all
     opaque: _Opaque = _Opaque()
+
+    def covers(self, result: Result) -> bool:
+        return not self.requests or bool({result.request, result.main_request} & {*self.requests})
 
 
 class _Devices(Struct, frozen=True):
@@ -82,7 +93,20 @@ class Claim(Struct, frozen=True):
     def results(self) -> dict[str, Result]:
         """This driver's results, each under a name that is the same whenever it is read."""
         numbered = enumerate(self.status.allocation.devices.results)
-        return {f"{self.metadata.uid}-{n}": r for n, r in numbered if r.driver == names.DRIVER}
+        ours = ((n, result) for n, result in numbered if result.driver == names.DRIVER)
+        return {f"{self.metadata.uid}-{n}": self._with_parameters(result) for n, result in ours}
+
+    def _with_parameters(self, result: Result) -> Result:
+        """Add this driver's parameters. The claim's come after its class's, and so win."""
+        for config in self.status.allocation.devices.config:
+            given = config.opaque.parameters
+            if (
+                config.opaque.driver == names.DRIVER
+                and config.covers(result)
+                and isinstance(given, dict)
+            ):
+                result = replace(result, parameters=result.parameters | given)
+        return result
 
     def is_for(self, pod: Pod) -> bool:
         """Say whether the claim is allocated, and reserved for the pod or for a group of pods."""
@@ -116,6 +140,8 @@ def share_of(result: Result, group: Desired) -> Limits:
             "Delete the pod and its claim.",
         )
     mib = min(mib, total)  # a headroom may have been set since the allocation
+    if not result.options.thread_limit:
+        return Limits(mib)
     if not threads:
         return group.share_of(mib, total)
     # The scheduler has counted these, so they are not raised. The pod is told if they are too few.
@@ -156,35 +182,70 @@ def holders(pod: Pod, claims: Mapping[str, Claim]) -> Iterator[tuple[Container, 
             yield container, name, result
 
 
-def refuse_unfit_pod(pod: Pod, claims: Mapping[str, Claim]) -> None:
-    """Refuse a pod that would start with another share than it means, or with a useless one."""
+def together(pod: Pod, claims: Mapping[str, Claim]) -> dict[str, Sequence[Result]]:
+    """Map each result that a container gets beside others to all of that container's results."""
+    by_container = (results_of(pod, container, claims) for container in pod.all_containers)
+    return {name: list(own.values()) for own in by_container if len(own) > 1 for name in own}
+
+
+def refuse_unfit_pod(
+    pod: Pod, claims: Mapping[str, Claim], groups: Mapping[str, Desired], may_lift_threads: bool
+) -> None:
+    """Refuse a pod that would start with another share than it means, or with a useless one.
+
+    `groups` are the node's, by the names of their devices.
+    """
     for claim in claims.values():
         _refuse_config(claim)
+    joint = together(pod, claims)
     for container in pod.all_containers:
-        results = list(results_of(pod, container, claims).values())
-        if len(results) > 1:  # it has one pipe directory
+        results = results_of(pod, container, claims)
+        who = f"container {container.name} of pod {pod}"
+        own = list(results.values())
+        if len(own) > 1 and not all(_is_whole_card(each, groups) for each in own):
             raise AgentError(
-                f"container {container.name} of pod {pod} would get {_describe(results)}, and MPS "
-                "serves a process from one",
-                "Give each container one request, for one device.",
+                f"{who} would get {_describe(own)}, and MPS serves a process from one",
+                "Give each container a share of one GPU, or several whole GPUs without MIG.",
             )
-        for result in results:
+        if any(
+            {r.device for r in joint.get(name, own)} != {r.device for r in own} for name in results
+        ):
+            raise AgentError(
+                f"{who} shares only some of its GPUs with another container",
+                "Give both the same requests, or different ones.",
+            )
+        for result in own:
             cure = 'Give memory a unit, as in "4000Mi": a bare number counts bytes.'
             refuse_tiny_share(_memory_mib(result), f"the request {result.request}", cure)
+            result.options.refuse_if_forbidden(may_lift_threads)
+            result.options.per_process(Limits(_memory_mib(result)))
+
+
+def _is_whole_card(result: Result, groups: Mapping[str, Desired]) -> bool:
+    if result.device not in groups:
+        raise missing_device(result.device)
+    gpu = groups[result.device].gpu
+    return not gpu.instance and (_memory_mib(result) or 0) >= gpu.memory_mib
 
 
 def _refuse_config(claim: Claim) -> None:
     """Refuse `config` that can only be meant for this driver, which would ignore it."""
     devices = claim.status.allocation.devices
+    known = CLAIM_PARAMETERS.values()
     for config in devices.config:
-        covered = [
-            result
-            for result in devices.results
-            if not config.requests or {result.request, result.main_request} & {*config.requests}
-        ]
+        covered = list(filter(config.covers, devices.results))
+        given = config.opaque.parameters
+        if config.opaque.driver == names.DRIVER:
+            keys = (
+                given.keys() - {"apiVersion", "kind"} if isinstance(given, dict) else {str(given)}
+            )
+            if covered and (unknown := sorted(keys.difference(known))):
+                raise AgentError(
+                    f"claim {claim} has the unknown parameter {plain(unknown[0], 70)}",
+                    f"The parameters are {listing(known)}. Ask for memory with capacity.requests.",
+                )
         # In a `firstAvailable`, another driver's config may be for a choice that was not taken.
-        only_ours = all(r.driver == names.DRIVER and "/" not in r.request for r in covered)
-        if covered and (only_ours or config.opaque.driver == names.DRIVER):
+        elif covered and all(r.driver == names.DRIVER and "/" not in r.request for r in covered):
             raise AgentError(
                 f"claim {claim} has config for {config.opaque.driver}, which mps-agent does not "
                 "read, so it would not set the share",

@@ -14,10 +14,7 @@ from mps_agent.model.errors import AgentError
 from mps_agent.model.text import plain
 from mps_agent.service.logs import log
 from mps_agent.sources.dra.claim_tenants import ClaimTenants
-from mps_agent.sources.dra.claims import (
-    Claim,
-    refuse_unfit_pod,
-)
+from mps_agent.sources.dra.claims import Claim
 from mps_agent.sources.dra.specs import KIND, SpecKeeper
 from mps_agent.tenancy.node_agent import NodeAgent
 
@@ -67,9 +64,13 @@ class Preparer:
         pods = await self._fit_pods(claim)
         shares = self._specs.used_shares(claim, pods)
         self._tenants.expect(claim)
-        for group, share in shares.values():
-            await self._agent.gate(group, share, max(0, deadline - clock()))
-        edits = self._specs.prepare(claim)
+        for each in shares.values():
+            patience = max(0, deadline - clock())
+            if each.whole_gpus:
+                await self._agent.whole_gpu_gate(each.whole_gpus, patience)
+            else:
+                await self._agent.gate(each.group, each.share, patience)
+        edits = self._specs.prepare(claim, pods)
         return [
             dra.Device(
                 request_names=[result.main_request],
@@ -87,7 +88,8 @@ class Preparer:
             pod = self._watch.pods.get(consumer.uid)
             pod = pod or await self._api.get_pod(claim.metadata.namespace, consumer.name)
             if pod and pod.spec.node_name and not pod.finished:
-                refuse_unfit_pod(pod, await self._tenants.read(pod, claim))
+                await self._tenants.read(pod, claim)
+                self._tenants.refuse_if_unfit(pod)
                 pods.append(pod)
         return pods
 

@@ -56,7 +56,7 @@ class DraDriver:
         node = node_name()
         api = Api()
         watch = node_pods(api)
-        tenants = ClaimTenants(api, watch, agent)
+        tenants = ClaimTenants(api, watch, agent, settings)
         specs = SpecKeeper(agent, tenants, ClaimFiles(settings.cdi_dirs[-1], settings.root))
         preparer = Preparer(api, watch, agent, tenants, specs)
         publisher = SlicePublisher(api, node, self._healthy_gpus)

@@ -48,6 +48,8 @@ class _Object(Struct, frozen=True):
 def device(gpu: Gpu) -> Json:
     """Describe a GPU. A claim that leaves out memory gets all of it, and threads then follow."""
     attributes: Json = {"uuid": {"string": gpu.uuid}, "model": {"string": gpu.name[:64]}}
+    if gpu.instance:
+        attributes["cardUuid"] = {"string": gpu.card_uuid}
     if gpu.compute_capability:
         attributes["computeCapability"] = {"version": "{}.{}.0".format(*gpu.compute_capability)}
     if gpu.driver_version and gpu.driver_major:

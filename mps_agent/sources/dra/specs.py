@@ -21,13 +21,21 @@ from mps_agent.inject.render import cdi_spec
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
 from mps_agent.linux import files
+from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import prepared_claims
 from mps_agent.rundir.gate import gate_blocker
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.dra.claim_tenants import ClaimTenants
-from mps_agent.sources.dra.claims import Claim, device_name, holders, missing_device, share_of
+from mps_agent.sources.dra.claims import (
+    Claim,
+    Result,
+    holders,
+    missing_device,
+    share_of,
+    together,
+)
 from mps_agent.supervisor.desired import Desired
 from mps_agent.tenancy.node_agent import NodeAgent
 
@@ -36,7 +44,17 @@ SWEEP_INTERVAL = 2.0
 _PREFIX = f"{names.DRIVER}-claim_"
 _SPEC = re.compile(rf"\.?{_PREFIX}([-\w]+)\.json(\.new)?")
 
-Shares = Mapping[str, tuple[Desired, Limits]]  # by the name of the claim's result
+
+class Grant(Struct, frozen=True):
+    """This is what one of a claim's results gives a container."""
+
+    group: Desired
+    share: Limits
+    options: ClientOptions
+    whole_gpus: Sequence[Desired] = ()  # all of the container's, if it has several and so no MPS
+
+
+Shares = Mapping[str, Grant]  # by the name of the claim's result
 
 
 class Prepared(Struct, frozen=True):
@@ -103,7 +121,8 @@ def as_prepared(edits: ContainerEdits, gpu_uuid: str, told: Prepared | None) -> 
     """Fit the edits to the GPU's own CDI devices, which the kubelet adds as it was once told."""
     if told is None:
         return edits
-    if told.gpu_uuid == gpu_uuid:  # the strategy may have changed since
+    # The strategy may have changed since. Of several whole GPUs, another may have moved.
+    if told.gpu_uuid == gpu_uuid and (edits.pipe or edits.access == told.access):
         return replace(edits, access=told.access)
     if told.access.cdi_devices or edits.access.cdi_devices:
         raise AgentError(
@@ -123,26 +142,47 @@ class SpecKeeper:
         self._files = claim_files
         self._current: dict[str, object] = {}  # what each spec was last made from, by claim's UID
 
-    def shares(self, claim: Claim) -> Shares:
-        groups = {device_name(g.desired.gpu): g.desired for g in self._agent.groups.values()}
-        shares = {}
-        for name, result in claim.results.items():
-            if not (group := groups.get(result.device)):
+    def shares(self, claim: Claim, pods: Sequence[Pod]) -> Shares:
+        groups = self._tenants.groups()
+
+        def group_of(result: Result) -> Desired:
+            if result.device not in groups:
                 raise missing_device(result.device)
-            shares[name] = group, share_of(result, group)
-        return shares
+            return groups[result.device]
+
+        joint: dict[str, Sequence[Result]] = {}
+        for pod in pods:
+            joint = together(pod, self._tenants.claims_of(pod)) | joint
+        return {
+            name: Grant(
+                group_of(result),
+                share_of(result, group_of(result)),
+                result.options,
+                [group_of(each) for each in joint.get(name, ())],
+            )
+            for name, result in claim.results.items()
+        }
+
+    def _edits_of(self, grant: Grant) -> ContainerEdits:
+        if grant.whole_gpus:
+            return self._agent.whole_gpu_edits(grant.whole_gpus)
+        return self._agent.edits(grant.group, grant.share, grant.options)
 
     def used_shares(self, claim: Claim, pods: Sequence[Pod]) -> Shares:
         """Return the shares that a container uses. The ceiling does not follow the others."""
         used = {name for pod in pods for _, name, _ in holders(pod, self._tenants.claims_of(pod))}
-        return {name: each for name, each in self.shares(claim).items() if name in used or not pods}
+        return {
+            name: each
+            for name, each in self.shares(claim, pods).items()
+            if name in used or not pods
+        }
 
-    def prepare(self, claim: Claim) -> dict[str, ContainerEdits]:
+    def prepare(self, claim: Claim, pods: Sequence[Pod]) -> dict[str, ContainerEdits]:
         """Write the spec of a claim that the kubelet prepares, and return its edits."""
         uid = claim.metadata.uid
-        shares = self.shares(claim)
-        edits = {name: self._agent.edits(*each) for name, each in shares.items()}
-        told = {name: Prepared(shares[name][0].gpu.uuid, edits[name].access) for name in shares}
+        shares = self.shares(claim, pods)
+        edits = {name: self._edits_of(each) for name, each in shares.items()}
+        told = {name: Prepared(shares[name].group.gpu.uuid, edits[name].access) for name in shares}
         self._files.write_record(uid, told)
         self._files.write_spec(uid, edits)
         self._current[uid] = self._inputs(claim)
@@ -194,24 +234,28 @@ class SpecKeeper:
         if not (claim.results and pods and (told or has_a_spec or runs)):
             return  # the kubelet has yet to prepare it
         try:
-            edits = self._edits(claim, told or {})
+            for pod in (pod for pod in pods if pod.status.phase == "Pending" and not runs):
+                self._tenants.refuse_if_unfit(pod)  # the kubelet does not ask about this one
+            edits = self._edits(claim, pods, told or {})
         except AgentError:
             self._files.remove_spec(uid)
             raise
         if not self._files.has_spec(uid, edits):
             self._files.remove_spec(uid)
             used = self.used_shares(claim, pods).values()
-            if any(gate_blocker(group.paths.pipe, share) for group, share in used):
+            if any(gate_blocker(g.group.paths.pipe, g.share) for g in used if not g.whole_gpus):
                 return
             self._files.write_spec(uid, edits)
         self._current[uid] = self._inputs(claim)
 
-    def _edits(self, claim: Claim, told: Mapping[str, Prepared]) -> dict[str, ContainerEdits]:
-        shares = self.shares(claim)
+    def _edits(
+        self, claim: Claim, pods: Sequence[Pod], told: Mapping[str, Prepared]
+    ) -> dict[str, ContainerEdits]:
+        shares = self.shares(claim, pods)
         try:
             return {
-                name: as_prepared(self._agent.edits(group, share), group.gpu.uuid, told.get(name))
-                for name, (group, share) in shares.items()
+                name: as_prepared(self._edits_of(each), each.group.gpu.uuid, told.get(name))
+                for name, each in shares.items()
             }
         except AgentError as error:
             self._tenants.stuck[claim.metadata.uid] = error

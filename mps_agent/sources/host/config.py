@@ -40,10 +40,11 @@ class Config(Struct, frozen=True):
             )
         by_name: dict[str, Desired] = {}
         for gpu in gpus:
-            if gpu.index in self.tables and gpu.uuid in self.tables:
-                both = f"[gpu.{gpu.index}] and [gpu.{gpu.uuid}]"
+            if gpu.index in self.tables and gpu.card_uuid in self.tables:
+                both = f"[gpu.{gpu.index}] and [gpu.{gpu.card_uuid}]"
                 raise UsageError(f"{both} are the same GPU", "Keep one.")
-            table = self.tables.get(gpu.index) or self.tables.get(gpu.uuid) or {}
+            table = self.tables.get(gpu.index) or self.tables.get(gpu.card_uuid) or {}
+            table = table | self.tables.get(gpu.uuid, {})  # a MIG instance's beats its card's
             settings = flags.over(self.defaults | table)
             desired = as_configured(gpu, "run", settings, settings.group)
             if (other := by_name.setdefault(desired.name, desired)) is not desired:

@@ -26,7 +26,9 @@ READ_DEADLINE = 5.0
 class Host:
     """This source takes its groups from flags and the config file."""
 
-    def __init__(self, flags: RunSettings, backend: Backend) -> None:
+    def __init__(self, flags: RunSettings, backend: Backend, needs_limits: bool = True) -> None:
+        """Without `needs_limits`, a group without any is no cause for a warning."""
+        self._needs_limits = needs_limits
         self._flags = flags
         self._path = flags.config
         config = os.path.abspath(flags.config) if flags.config else ""
@@ -69,7 +71,7 @@ class Host:
 
     async def _configure(self) -> None:
         await self._machine.apply(self._load)
-        groups = self._machine.wanted.groups
+        groups = self._machine.wanted.groups if self._needs_limits else ()
         if unlimited := [each.name for each in groups if each.limits.normal() == Limits()]:
             log.warning(
                 "no limit is set for %s, so each client can take the whole GPU. Set memory_limit "

@@ -41,6 +41,7 @@ def annotations(
     if reserved_uuid in (None, status.gpu.uuid):
         wanted[names.GPU_UUID] = str(status.gpu.uuid)
         sizes = {names.GPU_MEMORY: status.gpu.memory_mib, names.SMS: status.gpu.sms}
+        sizes[names.GPU_TOTAL] = status.gpu.whole_mib
         wanted |= {key: str(size) for key, size in sizes.items() if size}
     if status.simulated:
         wanted[names.SIMULATED] = "true"

@@ -28,6 +28,7 @@ REASON = "mps-agent.io/reason"
 REASON_CODE = "mps-agent.io/reason-code"
 TAKES_WORK = "mps-agent.io/takes-work"
 GPU_MEMORY = "mps-agent.io/gpu-memory-mib"
+GPU_TOTAL = "mps-agent.io/gpu-total-mib"  # the same, before a headroom is taken off
 SMS = "mps-agent.io/gpu-sms"
 VERSION = "mps-agent.io/version"
 THREAD_FACTOR = "mps-agent.io/thread-factor"
@@ -39,6 +40,11 @@ GROUP_STAMP = "mps-agent.io/group"
 MEMORY_STAMP = "mps-agent.io/pinned-memory"
 THREADS_STAMP = "mps-agent.io/thread-percentage"
 GPU_STAMP = "mps-agent.io/gpu-uuid"  # KAI can make a lost group again, on another GPU
+SHARE_MIB_STAMP = "mps-agent.io/share-mib"
+SHARE_FRACTION_STAMP = "mps-agent.io/share-fraction"
+# Each process's part, for a pod that divides its share. The stamps above stay the pod's total.
+PROCESS_MEMORY_STAMP = "mps-agent.io/process-pinned-memory"
+PROCESS_THREADS_STAMP = "mps-agent.io/process-thread-percentage"
 # The pod's own variables and mounts that the webhook has replaced, so that its agent can tell it.
 REPLACED = "mps-agent.io/replaced"
 
@@ -47,7 +53,17 @@ HAMI_STAMP = "mps-agent.io/hami-memory"
 ISOLATOR_INJECT = "kai-resource-isolator.io/inject"
 NODE_GPU_MEMORY = "nvidia.com/gpu.memory"
 
-STAMPS = (GROUP_STAMP, MEMORY_STAMP, THREADS_STAMP, GPU_STAMP, HAMI_STAMP)
+STAMPS = (
+    GROUP_STAMP,
+    MEMORY_STAMP,
+    THREADS_STAMP,
+    GPU_STAMP,
+    HAMI_STAMP,
+    SHARE_MIB_STAMP,
+    SHARE_FRACTION_STAMP,
+    PROCESS_MEMORY_STAMP,
+    PROCESS_THREADS_STAMP,
+)
 
 # What the webhook adds to a pod's spec.
 VOLUME = "mps-agent"

@@ -13,6 +13,7 @@ from mps_agent.sources.kai.sharing import (
     entitlement,
     gpu_container,
     on_another_gpu,
+    wired_options,
 )
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
@@ -58,6 +59,7 @@ def _examine(pod: Pod, group: Desired) -> Findings:
         as_tenant(pod, granted.mps and not elsewhere, granted.share, container, whole_pod=True),
         request_mib=granted.request_mib,
         shares_shm=shares_shm,
+        options=wired_options(pod),
         replaced=tuple(name for name in (*LIMIT_VARIABLES, SHM_MOUNT) if name in noted),
     )
     if elsewhere:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model import parsing
+from mps_agent.model.client_options import ANNOTATIONS, ClientOptions
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import least_threads
 from mps_agent.model.limits import PLAIN_THREADS, Limits, ThreadRule, highest, lowest
@@ -103,6 +104,15 @@ def entitlement(
     return Entitlement(mps, share, min(requests[0], share.memory_mib or 0))
 
 
+def stamped_share(pod: Pod) -> Limits | None:
+    """Return the share that the webhook has stamped on a pod, if it has."""
+    annotations = pod.metadata.annotations
+    with contextlib.suppress(KeyError, UsageError):
+        threads = annotations.get(names.THREADS_STAMP)
+        return Limits.from_variables(annotations[names.MEMORY_STAMP], threads)
+    return None
+
+
 def _within_stamps(pod: Pod, granted: Limits) -> Limits:
     annotations = pod.metadata.annotations
     memory = annotations.get(names.MEMORY_STAMP)
@@ -117,9 +127,21 @@ def _within_stamps(pod: Pod, granted: Limits) -> Limits:
 
 def _has_thread_limit(pod: Pod) -> bool:
     """Say whether the webhook limited the pod's threads. Unlike a stamp, its spec cannot change."""
-    stamp = f"metadata.annotations['{names.THREADS_STAMP}']"
+    return _refers_to(pod, names.THREADS_STAMP) or _refers_to(pod, names.PROCESS_THREADS_STAMP)
+
+
+def _refers_to(pod: Pod, stamp: str) -> bool:
+    path = f"metadata.annotations['{stamp}']"
     variables = (v for each in pod.all_containers for v in each.env)
-    return any(variable.value_from.field_ref.field_path == stamp for variable in variables)
+    return any(variable.value_from.field_ref.field_path == path for variable in variables)
+
+
+def wired_options(pod: Pod) -> ClientOptions:
+    """Return the options that are in force. An older webhook has ignored the annotations."""
+    with contextlib.suppress(UsageError):
+        if _refers_to(pod, names.SHARE_MIB_STAMP):
+            return ClientOptions.parse(pod.metadata.annotations, ANNOTATIONS)
+    return ClientOptions()
 
 
 def is_wired(pod: Pod) -> bool:

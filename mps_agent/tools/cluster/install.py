@@ -13,7 +13,7 @@ from mps_agent.sources.kai import names
 
 USUAL_NAMESPACE = "mps-agent"
 REVISION = "controller-revision-hash"  # Kubernetes puts this label on a DaemonSet's pods
-POOL = "mps-agent.io/pool"  # the chart puts this one on the pods of `devicePlugin.pools`
+POOL = "mps-agent.io/pool"  # the chart puts this one on the pods of a pool
 
 
 class _Template(Struct):

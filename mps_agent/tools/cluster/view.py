@@ -89,8 +89,8 @@ class Cluster:
                 raise
             raise Forbidden(
                 f"{error}",
-                "Ask for the chart's viewer role. Without it, `kubectl mps doctor NAMESPACE/POD` "
-                "still explains a pod of your own.",
+                "Ask for the chart's viewer role. Without it, `kubectl mps status -n NAMESPACE` "
+                "and `doctor -n NAMESPACE POD` still show your own pods.",
             ) from error
         return install, reserving.items
 

@@ -119,7 +119,7 @@ def _own_limits(env: Mapping[str, str]) -> tuple[Limits, list[Finding]]:
 
 def _surroundings(view: View, name: str, ceiling: Ceiling) -> Iterator[Finding]:
     visible = view.env.get("CUDA_VISIBLE_DEVICES", "0")
-    if not re.fullmatch(r"0|GPU-[^,]+", visible):
+    if not re.fullmatch(r"0|(GPU|MIG)-[^,]+", visible):
         message = f"CUDA_VISIBLE_DEVICES is {visible!r}, but a group has one GPU, which is device 0"
         yield error("visible-devices", message, "Give the GPU's UUID, or unset it.")
     if needs_shared_shm(ceiling.driver_version) and inode_of(view.path("/dev/shm")) != ceiling.shm:

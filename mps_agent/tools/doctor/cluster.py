@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import AgentError
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
@@ -21,7 +21,8 @@ from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, error, tally, warning
 from mps_agent.tools.doctor.groups import check_status
 from mps_agent.tools.doctor.kai import check_queue, check_quotas, check_sharing_mode
-from mps_agent.tools.doctor.pod import Evidence, PodEvent, explain
+from mps_agent.tools.doctor.pod import Evidence, explain
+from mps_agent.tools.doctor.scheduling import why_unscheduled
 
 
 def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:
@@ -45,6 +46,10 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
             raise
         raise NoSuchGroup(f"there is no pod or group {name}", "Check the spelling.") from None
     findings = list(_check(view, whole=name is None))
+    # Each of its GPUs reports a pod that spans several.
+    findings = list(
+        {(f.id, f.message, f.id == "not-a-tenant" or f.group): f for f in findings}.values()
+    )
     if name is None and view.install.of("webhook"):
         findings += await check_sharing_mode(cluster.api)
         findings += await check_quotas(cluster.api)
@@ -59,6 +64,8 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
     for group in view.groups:
         if (group.reason_code, group.node) not in explained:
             yield from _of_group(group)
+        for why in group.skipped_gpus:
+            yield warning("unsuitable-gpu", f"{group.node} skips a GPU: {why}", "Do as that says.")
     for what in ("version", "settings"):
         if old := [group.full_name for group in view.groups if group.outdated == what]:
             cure = "See what `kubectl mps renew --all` would do."
@@ -94,7 +101,7 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
     group = None
     has_no_group = False
     try:
-        events = await _warnings(cluster.api, pod)
+        events = await warnings(cluster.api, pod.metadata.namespace, pod.metadata.uid)
     except ApiError as failure:
         unread.append(f"its Events cannot be read ({failure})")
     try:
@@ -112,7 +119,10 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
     about_group = _of_group(replace(group, violations=[])) if group and group.live else ()
     gate_says = await _gate_says(cluster.api, pod)
     of_kai = await check_queue(cluster.api, pod)
-    return Evidence(pod, events, gate_says, group, list(about_group), unread, of_kai, has_no_group)
+    unscheduled = None if pod.spec.node_name else await why_unscheduled(cluster.api, pod)
+    return Evidence(
+        pod, events, gate_says, group, list(about_group), unread, of_kai, has_no_group, unscheduled
+    )
 
 
 async def _look_for(cluster: Cluster, pod: Pod) -> View:
@@ -123,13 +133,6 @@ async def _look_for(cluster: Cluster, pod: Pod) -> View:
         if not (stamp := pod.metadata.annotations.get(names.GROUP_STAMP)):
             raise
     return await cluster.look(f"{pod.spec.node_name}/{stamp}")
-
-
-async def _warnings(api: Api, pod: Pod) -> list[PodEvent]:
-    path = f"/api/v1/namespaces/{quote(pod.metadata.namespace, safe='')}/events"
-    selector = f"involvedObject.uid={pod.metadata.uid},type=Warning"
-    found = await api.list_all(path, PodEvent, fieldSelector=selector)
-    return sorted(found.items, key=lambda event: event.last_timestamp)
 
 
 async def _gate_says(api: Api, pod: Pod) -> str:

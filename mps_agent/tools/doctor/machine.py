@@ -92,7 +92,9 @@ def _driver(root: Path, place: Place, gpus: list[Gpu]) -> Iterator[Finding]:
         for lookup in inventory.lookups.values():
             try:
                 gpus.append(gpu := await lookup)
-                mode = await ask(nvml.compute_mode, gpu.uuid, deadline=NVML_DEADLINE)
+                mode = 0  # MIG has no compute modes
+                if not gpu.mig:
+                    mode = await ask(nvml.compute_mode, gpu.uuid, deadline=NVML_DEADLINE)
                 findings.extend(_gpu(root, gpu, mode))
             except AgentError as failure:
                 findings.append(error("nvml", failure.cause, failure.cure))
@@ -110,7 +112,8 @@ def _driver(root: Path, place: Place, gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _gpu(root: Path, gpu: Gpu, mode: int) -> Iterator[Finding]:
-    if gpu.blocker:
+    has_groups = any(group.gpu.card_uuid == gpu.uuid for group in read_all(root))
+    if gpu.blocker and not has_groups:
         yield warning("unsuitable-gpu", gpu.blocker.cause, gpu.blocker.cure)
     if gpu.uuid in abandoned_modes(root):
         message = f"a dead agent left {gpu} in exclusive compute mode"
@@ -187,7 +190,8 @@ def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]
             named = set(flags.over(config.defaults).gpus)
             chosen = [gpu for gpu in gpus if not named or named & {gpu.index, gpu.uuid}]
             config.desired(flags, [gpu for gpu in chosen if not gpu.blocker])
-            there = {name for gpu in gpus for name in (gpu.index, gpu.uuid)}
+            every = (each for gpu in gpus for each in (gpu, *gpu.instances))
+            there = {name for gpu in every for name in (gpu.index, gpu.uuid)}
             for name in {*named, *config.tables} - there if gpus else ():
                 raise UsageError(f"the config names no present GPU: {name}", "See `nvidia-smi -L`.")
     except UsageError as failure:

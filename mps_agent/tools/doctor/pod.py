@@ -6,13 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation, ViolationKind
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import sharing_keys
-from mps_agent.sources.kai.sharing import asked_for_mps, gpu_container, is_wired
+from mps_agent.sources.kai.sharing import (
+    asked_for_mps,
+    gpu_container,
+    is_wired,
+    stamped_share,
+    wired_options,
+)
 from mps_agent.tools.doctor.findings import (
     Finding,
     Report,
@@ -29,19 +35,13 @@ _LASTING_EVENTS = (
     "MpsTooFewThreads",
     "MpsShmReplaced",
     "MpsVariableReplaced",
+    "MpsAnnotationIgnored",
+    "MpsAtLimit",
 )
 _BESIDE_THE_SHARE = {"over-share", "oversubscribed", "client-cap"}  # errors that leave it in force
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
 _CANNOT_START = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
 _NOT_YET = ("PodInitializing", "ContainerCreating")
-
-
-class PodEvent(Struct, frozen=True, rename="camel"):
-    """This is the API's Event."""
-
-    reason: str = ""
-    message: str = ""
-    last_timestamp: str = ""
 
 
 class Evidence(Struct, frozen=True):
@@ -55,6 +55,7 @@ class Evidence(Struct, frozen=True):
     unread: Sequence[str] = ()  # why something is missing here
     of_kai: Sequence[Finding] = ()  # what KAI's settings hold against it
     has_no_group: bool = False  # the cluster was asked, and lists none for this pod
+    unscheduled: Finding | None = None  # why it has no node, where its request shows that
 
     @property
     def tenants(self) -> list[TenantStatus]:
@@ -85,7 +86,9 @@ def explain(evidence: Evidence) -> Report:
     in_doubt = bool(errors - _BESIDE_THE_SHARE) and not (pod.finished or waits)
     limits = None if unlimited or in_doubt else _share(evidence)
     where = f" on {evidence.group.full_name}" if evidence.group else ""
-    share = f"{limits or 'its share'} for each process{where}{_burst(evidence.tenants)}"
+    parts = max([wired_options(pod).processes, *(each.processes for each in evidence.tenants)])
+    how = f"divided among {parts} processes" if parts > 1 else "for each process"
+    share = f"{limits or 'its share'} {how}{where}{_burst(evidence.tenants)}"
     if pod.finished or waits:
         outcome = "has ended" if pod.finished else "has not started"
     elif unlimited:
@@ -112,23 +115,19 @@ def _burst(tenants: Sequence[TenantStatus]) -> str:
 
 
 def _share(evidence: Evidence) -> Limits | None:
-    if tenants := evidence.tenants:
-        return tenants[0].share
-    annotations = evidence.pod.metadata.annotations
-    if names.MEMORY_STAMP in annotations:
-        with contextlib.suppress(UsageError):
-            threads = annotations.get(names.THREADS_STAMP)
-            return Limits.from_variables(annotations[names.MEMORY_STAMP], threads)
-    return None
+    return evidence.tenants[0].share if evidence.tenants else stamped_share(evidence.pod)
 
 
 def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
     pod = evidence.pod
     containers = pod.all_containers
-    if (any(each.mps for each in evidence.tenants) or evidence.violations) and not asked_for_mps(
-        pod
-    ):
+    is_listed = any(each.mps for each in evidence.tenants) or evidence.violations
+    if is_listed and not asked_for_mps(pod):
         return  # another source than KAI gave it its share
+    if evidence.tenants and not (sharing_keys(pod.metadata.annotations) or asked_for_mps(pod)):
+        message = "it has several whole GPUs, and so runs without MPS"
+        yield warning("whole-gpus", message, "Nothing is needed, since it shares none of them.")
+        return
     if asked_for_mps(pod):
         if not is_wired(pod):
             message = "it asks for MPS, but was created while mps-agent's webhook was not installed"
@@ -164,6 +163,9 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
         if failed := [event.message for event in evidence.events if event.reason == "BindingError"]:
             cure = "Do as that message says. KAI goes on trying."
             yield error("binding-error", f"KAI could not bind it: {failed[-1]}", cure)
+            return
+        if evidence.unscheduled:
+            yield evidence.unscheduled
             return
         said = (c.message for c in pod.status.conditions if c.type == "PodScheduled")
         message = f"it has no node: {next(said, '') or 'no scheduler has placed it yet'}"

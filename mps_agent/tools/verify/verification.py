@@ -11,7 +11,7 @@ from typing import TypeVar
 import psutil
 
 from mps_agent.linux.procfs import describe
-from mps_agent.model.errors import AgentError
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.status import State
 from mps_agent.model.text import listing
@@ -44,6 +44,9 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
         return gpu, sorted({*usage.mps_clients, *usage.others})
 
     gpu, users = asyncio.run(look())
+    if gpu.instances:
+        uuids = listing(each.uuid for each in gpu.instances)
+        raise UsageError(f"{gpu} is in MIG mode", f"Give --gpu one of its instances: {uuids}.")
     if gpu.blocker:
         raise gpu.blocker
     if gpu.memory_mib < PLENTY_MIB + 512:

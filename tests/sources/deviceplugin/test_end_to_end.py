@@ -5,11 +5,12 @@ import types
 
 import pytest
 
+from tests.testbed.cluster import Refused
 from tests.testbed.images import IMAGE
 from tests.testbed.metrics import values
 from tests.testbed.node import RESTRICTED, SHARE
 from tests.testbed.outage import restart_without_the_agent
-from tests.testbed.rig import uuid
+from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
@@ -178,6 +179,7 @@ def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, pl
     log = node.ours("device-plugin"), "device-plugin"
     eventually(lambda: node.logs(*log).count("holding a container") >= 3, timeout=120, pause=0.5)
     assert (len(pods(node)), node.get(wide)["status"]["phase"]) == (4, "Pending")
+    eventually(lambda: node.mps("doctor").stdout.count("is stranded") == 1, pause=0.5)
     node.call("DELETE", f"{sets}/wide")
     eventually(lambda: len(pods(node)) == 3, timeout=120, pause=0.2)
 
@@ -212,3 +214,27 @@ def test_two_models_in_one_container_are_held_and_an_own_shm_is_reported(node, p
     assert "one resource" in eventually(lambda: node.events(both, "MpsNotATenant"))[0]
     assert "[not-a-tenant]" in node.mps("doctor", f"{RESTRICTED}/{both['metadata']['name']}").stdout
     assert "own /dev/shm" in eventually(lambda: node.events(own_shm, "MpsNeedsSharedShm"))[0]
+
+
+def test_two_whole_gpus_beside_a_share_and_no_fraction_of_several(node, plugin):
+    clear(node)
+    write_mig_layout(node.driver / "nvml", 3, {1: 1})
+    gpus = [T4, T4, T4, A100_IN_MIG_MODE]
+    install(node, gpus, "devicePlugin.mig=true")
+    node.delete(node.ours("device-plugin"), grace=30)
+    offered(node, vgpu=40)
+    part, both = start(node, 3), start(node, 20)
+    said = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()
+    assert said == [f"{uuid(1)},{uuid(2)}", "100"]
+    wait(
+        node, "gpu2", lambda s: [t["mps"] for t in s["tenants"]] == [False] and not s["violations"]
+    )
+    told = "echo $NVIDIA_VISIBLE_DEVICES $GPU_SHARE_MIB $GPU_SHARE_FRACTION; cuinit"
+    assert node.sh(part, told).split() == [uuid(0), "4608", "0.2666", "805"]
+    assert node.sh(start(node, 10), told).split() == [mig_uuid(3, 1), "4864", "0.8947", "805"]
+    with pytest.raises(Refused, match="or for a multiple"):
+        start(node, 15)
+    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
+    for units, resource, cause in ((1, f"{VGPU}s", "unknown-capacity"), (50, VGPU, "too-large")):
+        pod = node.create({"metadata": metadata, "spec": restricted_spec(node, units, resource)})
+        assert f"[{cause}]" in node.mps("doctor", "-n", RESTRICTED, pod["metadata"]["name"]).stdout

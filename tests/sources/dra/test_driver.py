@@ -9,7 +9,7 @@ from signal import SIGKILL
 import pytest
 
 from tests.testbed.cluster import Link, Refused
-from tests.testbed.dra import API, DraNode, claim_spec, make_claim, offered
+from tests.testbed.dra import API, DRIVER, DraNode, claim_spec, make_claim, offered
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
@@ -17,9 +17,9 @@ from tests.testbed.waiting import eventually
 @pytest.mark.parametrize(
     ("capacity", "share"),
     [
-        ({"memory": "4000Mi", "threads": "25"}, ("0=4000M", "25")),
-        ({"memory": "6Gi", "threads": "0"}, ("0=6144M", "40")),
-        ({"memory": "15Gi", "threads": "0"}, ("0=15360M", "100")),
+        ({"memory": "4000Mi", "threads": "25"}, ("0=4000M", "25", "0.2270")),
+        ({"memory": "6Gi", "threads": "0"}, ("0=6144M", "40", "0.3666")),
+        ({"memory": "15Gi", "threads": "0"}, ("0=15360M", "100", "0.9666")),
     ],
 )
 def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacity, share):
@@ -32,6 +32,8 @@ def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacit
         "CUDA_MPS_PIPE_DIRECTORY=/run/nvidia-mps",
         f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={share[0]}",
         f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share[1]}",
+        f"GPU_SHARE_MIB={share[0][2:-1]}",
+        f"GPU_SHARE_FRACTION={share[2]}",
     }
     mounts = driver.edits(claim)["mounts"]
     found = {(Path(m["hostPath"]).resolve(), m["options"][-1]) for m in mounts}
@@ -83,6 +85,12 @@ def test_the_count_that_crashes_the_scheduler_is_refused(gated):
         return ""
 
     eventually(lambda: "one device" in refusal(make_claim, gated, "default", {"count": 2}))
+    assert "a share is of" in refusal(make_claim, gated, "default", {"count": 2, "memory": "1Gi"})
+    misspelt = {"capacity": {"requests": {"memroy": "1Gi"}}}
+    assert "memory and threads" in refusal(make_claim, gated, "default", misspelt)
+    for parameters, cause in (({"procs": 2}, "are processes,"), ({"threadLimit": False}, "OptOut")):
+        with pytest.raises(Refused, match=cause):
+            make_claim(gated, "default", {}, parameters=parameters)
     assert "one device" in refusal(make_claim, gated, "default", {"allocationMode": "All"})
     choices = [{"name": "a", "deviceClassName": "mps-agent.io", "count": 2}]
     spec = {"devices": {"requests": [{"name": "r", "firstAvailable": choices}]}}
@@ -164,3 +172,48 @@ def test_a_gpu_whose_server_cannot_start_is_withdrawn(rig, driver):
     rig.wait("ready")
     assert rig.cuinit() == 805  # NVIDIA's server finds no GPU
     driver.offers(1)
+
+
+def test_parameters_that_cannot_work_hold_the_pod(driver):
+    for parameters, cause in (
+        ({"processes": 20}, "in 20 parts gives 51 MiB"),
+        ({"processes": "many"}, "processes: 'many'"),
+        ({"threadLimit": False}, "does not allow"),
+        ({"memory": "1Gi"}, "unknown parameter memory"),
+    ):
+        config = [{"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": parameters}}]
+        claim, _ = driver.allocate((0, {"memory": "1Gi"}), config=config)
+        assert cause in driver.prepare(claim).error
+
+
+def test_exclusive_mode_steps_aside_for_whole_gpus(rig, gated):
+    rig.gpus(2)
+    with DraNode(rig, gated, "--compute-mode=exclusive") as driver:
+        driver.offers(0, 1)
+        _, (leaving,) = driver.allocate((0, {"memory": "1Gi"}))
+        eventually(lambda: [path.read_text() for path in rig.nvml.glob("mode-0")] == ["3"])
+        gated.delete(leaving)
+        claim, _ = driver.allocate((0, {"memory": "15Gi"}), (1, {"memory": "15Gi"}))
+        assert driver.prepare(claim).error == ""
+        assert (rig.nvml / "mode-0").read_text() == "0"
+        edits = driver.edits(claim)
+        assert (edits["mounts"], "CUDA_MPS" in str(edits)) == ([], False)
+        assert f"NVIDIA_VISIBLE_DEVICES={uuid(0)},{uuid(1)}" in edits["env"]
+
+
+def test_a_pod_at_its_limit_is_told_and_only_the_chosen_kind_is_evicted(rig, gated, pod_cgroups):
+    with DraNode(rig, gated, "--on-violation=outside_mps=evict", "--violation-grace=1") as driver:
+        driver.offers(0)
+        full, over, outside = (driver.allocate((0, {"memory": "4000Mi"}))[1][0] for _ in range(3))
+        rig.wait(until=lambda s: len(s["tenants"]) == 3 and s["limits"]["memory_mib"] == 4000)
+        pods = full, over, over, outside
+        running = {p["metadata"]["name"]: driver.set_running(p) for p in pods}
+        entered = (pod_cgroups.enter(running[p["metadata"]["name"]]) for p in pods)
+        pids = [rig.spawn(*prefix, "sleep", 600).pid for prefix in entered]
+        uses = "mps {} 3900", "mps {} 2500", "mps {} 2500", "compute {} 100"
+        rig.gpu_processes(*(f"0 {use.format(pid)} 0" for use, pid in zip(uses, pids, strict=True)))
+        assert "3900 of the 4000 MiB" in eventually(lambda: gated.events(full, "MpsAtLimit"))[0]
+        eventually(lambda: gated.events(outside, "MpsEvicted"))
+        rig.heartbeats(2)
+        assert gated.events(over, "MpsOverShare")
+        assert gated.events(over, "MpsEvicted") == gated.events(over, "MpsAtLimit") == []

@@ -11,15 +11,15 @@ from tests.testbed.images import IMAGE
 from tests.testbed.node import RESTRICTED, SHARE
 from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.parts import REPO
-from tests.testbed.rig import uuid
+from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
 NODE = "second-node"
 
 
-def start(node, *wishes):
-    name = make_claim(node, RESTRICTED, *wishes)["metadata"]["name"]
+def start(node, *wishes, **options):
+    name = make_claim(node, RESTRICTED, *wishes, **options)["metadata"]["name"]
     pod = node.restricted(node.workload(namespace=RESTRICTED))
     return node.create(with_claim(pod, resourceClaimName=name))
 
@@ -63,7 +63,7 @@ def test_the_scheduler_counts_by_gpu(node):
     eventually(lambda: name in node.mps("status", name).stdout, pause=0.5)
     assert "is set up for 6000 MiB and 39% of threads" in node.mps("doctor", name).stdout
     waits = node.mps("doctor", f"{RESTRICTED}/{third['metadata']['name']}").stdout
-    assert ("[unscheduled]" in waits, "[no-share]" in waits) == (True, False)
+    assert ("[cluster-full]" in waits, "[no-share]" in waits) == (True, False)
     assert "gives each client" in node.mps("restart", name).stdout
 
     node.delete(first, grace=1)
@@ -94,6 +94,70 @@ def test_the_example_a_selector_the_whole_gpu_and_two_gpus(node):
     said = eventually(lambda: node.events(wide, "FailedPrepareDynamicResources"), timeout=60)
     assert "would get 2 GPUs" in said[0]
     clear(node)
+
+
+def test_doctor_tells_why_a_pod_has_no_node(node):
+    huge = start(node, {"memory": "40Gi"})
+    pod = node.restricted(node.workload(namespace=RESTRICTED))
+    lost = node.create(with_claim(pod, resourceClaimTemplateName="misspelt"))
+    for pod, words in (
+        (huge, "largest has memory: 15Gi"),
+        (lost, "ResourceClaimTemplate misspelt"),
+    ):
+        assert (
+            words in node.mps("doctor", "-n", RESTRICTED, f"pod/{pod['metadata']['name']}").stdout
+        )
+    clear(node)
+
+
+def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
+    """A third T4 and an A100 appear while the driver runs."""
+    node.set_gpus(3)
+    write_mig_layout(node.driver / "nvml", 3, {1: 2, 5: 1})
+    with (node.driver / "nvml/gpus").open("a") as gpus:
+        gpus.write(f"{uuid(3)} {A100_IN_MIG_MODE}\n")
+    eventually(lambda: len(offered(node)) == 5, timeout=60, pause=0.2)
+
+    def where(fact):
+        return {"selectors": [{"cel": {"expression": f'device.attributes["mps-agent.io"].{fact}'}}]}
+
+    t4 = where('model == "Tesla T4"')
+    options = {"processes": 4, "priority": "below-normal", "threadLimit": False}
+    node.running(part := start(node, t4 | {"memory": "8000Mi"}, parameters=options))
+    both = start(node, t4, t4)
+    instance = start(node, where('model.endsWith("MIG 1g.5gb")') | {"memory": "2432Mi"})
+    node.running(both, instance)
+    told = "echo $CUDA_MPS_CLIENT_PRIORITY $GPU_SHARE_MIB $GPU_SHARE_FRACTION"
+    assert node.sh(part, f"{SHARE}; {told}; cuinit").split() == [
+        "0=2000M",
+        "1",
+        "2000",
+        "0.0968",
+        "805",
+    ]
+    gpus, code = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()
+    used = [*gpus.split(","), node.sh(part, "echo $NVIDIA_VISIBLE_DEVICES")]
+    assert (sorted(used), code) == ([uuid(0), uuid(1), uuid(2)], "100")
+    for gpu in gpus.split(","):
+        (tenant,) = node.group(f"gpu{gpu[-1]}")["tenants"]
+        assert (tenant["name"], tenant["mps"]) == (both["metadata"]["name"], False)
+    script = f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit"
+    script += "; grep -o 'gpu[^/]*/pipe /run/nvidia-mps ' /proc/self/mountinfo"
+    assert node.sh(instance, script).split()[:5] == [
+        "0=2432M",
+        "50",
+        mig_uuid(3, 5),
+        "805",
+        "gpu3-mig5/pipe",
+    ]
+    assert node.group("gpu3-mig5")["limits"] == {"memory_mib": 2432, "thread_percentage": 50}
+    table = node.mps("status", "-n", RESTRICTED).stdout
+    assert all(size in table for size in ("0/8000M", "0/30720M", "0/2432M")), table
+    clear(node)
+    write_mig_layout(node.driver / "nvml", 3, {})
+    eventually(lambda: len(offered(node)) == 3, timeout=60, pause=0.2)
+    node.set_gpus(2)
+    eventually(lambda: len(offered(node)) == 2, timeout=60, pause=0.2)
 
 
 def test_claims_that_name_a_request(node):

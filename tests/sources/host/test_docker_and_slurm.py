@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 
 import pytest
 
@@ -9,7 +10,7 @@ from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIA
 from tests.testbed import parts
 from tests.testbed.cgroups import own_cgroup
 from tests.testbed.gpu_host import GpuHost
-from tests.testbed.rig import AS_NOBODY, Rig, uuid
+from tests.testbed.rig import AS_NOBODY, MPS_AGENT, Rig, uuid
 from tests.testbed.sandbox import Sandbox
 
 pytestmark = pytest.mark.xdist_group("docker-and-slurm")
@@ -139,6 +140,7 @@ def test_a_batch_job_and_its_steps(slurm):
 
 
 def test_each_gpu_has_its_own_number_of_shards_and_a_small_share_gets_two_sms(slurm):
+    slurm.wait(lambda: not slurm.sh("squeue -h").stdout, "slurmctld")  # or the first GPU is taken
     job = slurm.sh("sbatch --parsable --gres=shard:8 --wrap 'touch full; sleep 600'").stdout
     try:
         slurm.wait((slurm.rig.dir / "full").exists, "slurmctld", "slurmd")
@@ -190,3 +192,36 @@ def test_without_a_device_cgroup_the_prolog_goes_by_slurms_number(host):
     ):
         result = prolog(gpus, shards)
         assert result.returncode == 1 and re.search(f"^print .*{cause}", result.stdout, re.M)
+
+
+def test_an_ordinary_users_job_runs_its_own_daemon(slurm):
+    """The job's GPU is the second one, which its device cgroup turns into number 0."""
+    groups = "gpu0", "gpu1"
+    (script := slurm.rig.dir / "job").write_text(
+        f"{SHOW}; echo CUDA=$({parts.cuinit()}) $(id -u); exit 9"
+    )
+    job = shlex.join([*AS_NOBODY, MPS_AGENT, "run", "--no-start-server", "--memory-limit=2G", "--"])
+    result = slurm.sh(f"srun --gres=gpu:1 {job} sh {script}")
+    assert result.returncode == 9, result.stdout + result.stderr
+    env = dict(re.findall(r"^(\w+)=(.*)", result.stdout, re.MULTILINE))
+    assert (env["CUDA"], env[MEMORY_VARIABLE], env[VISIBLE]) == ("805 65534", "0=2048M", "0")
+    assert (env["OPENS"], env[PIPE_VARIABLE][:15]) == ("/dev/nvidia1", "/tmp/mps-agent-")
+    assert slurm.sh(f"test -e {env['MPS_AGENT_ROOT']}").returncode == 1
+    daemons = slurm.sh("pgrep -r R,S,D -f 'nvidia-cuda-mps-control [-]f'").stdout.split()
+    assert sorted(map(int, daemons)) == sorted(slurm.rig.status(g)["daemon_pid"] for g in groups)
+
+
+def test_status_names_a_clients_container_or_job(docker, slurm):
+    container = docker.sh("docker run -d cuda sleep 600", check=True).stdout.strip()
+    job = slurm.sh("sbatch --parsable --wrap 'echo $$ >pid; exec sleep 600'").stdout.strip()
+    try:
+        pids = [docker.sh(f"docker inspect -f '{{{{.State.Pid}}}}' {container}").stdout.strip()]
+        pids.append(slurm.wait(lambda: slurm.sh("cat pid").stdout.strip(), "slurmctld"))
+        docker.rig.gpu_processes(*(f"0 mps {pid} 100 0" for pid in pids))
+        docker.rig.wait(until=lambda status: len(status["clients"]) == 2)
+        table = docker.cli("status", "gpu0").stdout
+    finally:
+        docker.rig.gpu_processes()
+        docker.sh(f"docker rm -f {container}; scancel {job}")
+    assert f"root in container {container[:12]}" in table
+    assert f"root in Slurm job {job}" in table

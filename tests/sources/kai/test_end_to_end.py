@@ -42,7 +42,7 @@ def test_pod_security_is_caught_at_install(node):
 @pytest.fixture(scope="module")
 def gpu(node):
     """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
-    node.helm()
+    node.helm("tenants.threadLimitOptOut=true")
     reservation = node.place_first(half := node.workload(gpu_fraction="0.5", mps="true"))
     small = node.place(
         node.workload(1000, gpu_memory="2000", mps="true", **SHARED_SHM), reservation
@@ -60,6 +60,28 @@ def test_two_pods_share_one_daemon(node, gpu):
     assert sorted(tenant["share"]["memory_mib"] for tenant in status["tenants"]) == [2000, 7680]
     table = node.sh(gpu.reservation, f"mps-agent status {group_of(gpu.reservation)} || true")
     assert f"default/{gpu.small['metadata']['name']}" in table
+
+
+def test_each_option_arrives_in_the_container(node, gpu):
+    asked = {"processes": "4", "priority": "below-normal", "thread-limit": "false"}
+    asked = {f"mps-agent.io/{key}": text for key, text in asked.items()}
+    pod = node.place(node.workload(gpu_memory="4000", mps="true", **asked), gpu.reservation)
+    node.running(pod)
+    told = "echo $CUDA_MPS_CLIENT_PRIORITY $GPU_SHARE_MIB $GPU_SHARE_FRACTION"
+    assert node.sh(pod, f"{SHARE}; {told}; cuinit").split() == [
+        "0=1000M",
+        "1",
+        "1000",
+        "0.0325",
+        "805",
+    ]
+    assert node.sh(gpu.half, told) == "7680 0.4666"
+    tenants = ceiling(node, gpu.reservation, 7680, None)["tenants"]
+    assert [t["share"]["memory_mib"] for t in tenants if t["processes"] == 4] == [4000]
+    with pytest.raises(Refused, match="cannot change"):
+        node.patch(pod, annotations={"mps-agent.io/processes": "1"})
+    node.delete(pod, grace=1)
+    ceiling(node, gpu.reservation, 7680, 50)
 
 
 def test_the_image_has_no_compiler_and_nothing_of_nvidias(node, gpu):

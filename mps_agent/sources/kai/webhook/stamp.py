@@ -20,9 +20,12 @@ from mps_agent.sources.kai.sharing import (
     is_ours,
     thread_factor,
     thread_rule,
+    whole_number,
+    wired_options,
 )
 from mps_agent.sources.kai.webhook.patch import PodPatch
 from mps_agent.sources.kai.webhook.tenant import (
+    PLANNING_STAMPS,
     has_csi_volume,
     mps_request,
     refuse_tiny_limit,
@@ -57,8 +60,10 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
     csi = has_csi_volume(patch)
     gated = csi or any(each.name == names.GATE for each in patch.pod.spec.init_containers)
 
+    options = wired_options(patch.pod)
+
     def has_wiring(thread_limit: bool) -> bool:
-        wanted, (pipe, *_) = wiring(thread_limit, shared_shm=False, csi=csi)
+        wanted, (pipe, *_) = wiring(thread_limit, False, csi, divided=options.processes > 1)
         return all(variable in variables for variable in wanted) and pipe in mounts
 
     if not (asked_for_mps(patch.pod) and gated and has_wiring(thread_limit=False)):
@@ -69,7 +74,8 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
         )
     total = total_memory(group, reservation)
     assert reservation
-    share = request.on(total, thread_rule(reservation, factor))
+    rule = thread_rule(reservation, factor)
+    share = request.on(total, rule)
     refuse_tiny_limit(request, share.memory_mib)
     limits = share.variables()
     patch.annotate(names.GPU_STAMP, reservation.metadata.annotations.get(names.GPU_UUID))
@@ -78,6 +84,13 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
     # By the pod and not by today's policy, which may have changed since its creation.
     threads = limits[THREADS_VARIABLE] if has_wiring(thread_limit=True) else None
     patch.annotate(names.THREADS_STAMP, threads)
+    whole = whole_number(reservation.metadata.annotations, names.GPU_TOTAL) or total
+    own = options.variables(share, whole, rule.least)
+    for name, key in PLANNING_STAMPS.items():
+        patch.annotate(key, own[name])
+    if options.processes > 1:
+        patch.annotate(names.PROCESS_MEMORY_STAMP, own[MEMORY_VARIABLE])
+        patch.annotate(names.PROCESS_THREADS_STAMP, threads and own[THREADS_VARIABLE])
 
 
 def total_memory(group: str, reservation: Pod | None) -> int:

@@ -8,8 +8,14 @@ from collections.abc import Mapping
 
 from mps_agent.inject.edits import ContainerEdits, Mount
 from mps_agent.k8s.names import DRIVER
+from mps_agent.model.client_options import (
+    ANNOTATIONS,
+    SHARE_FRACTION_VARIABLE,
+    SHARE_MIB_VARIABLE,
+    ClientOptions,
+)
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, refuse_tiny_share
+from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, Limits, refuse_tiny_share
 from mps_agent.model.paths import DAEMON_LINK_PREFIX, GATE_MOUNT, SHM_MOUNT
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
@@ -30,6 +36,10 @@ _PIPE_VOLUME = {"name": names.VOLUME, "csi": {"driver": DRIVER, "readOnly": True
 _SHM_VOLUME = {
     "name": names.SHM_VOLUME,
     "csi": {"driver": DRIVER, "volumeAttributes": {names.DIRECTORY_ATTRIBUTE: "shm"}},
+}
+PLANNING_STAMPS = {
+    SHARE_MIB_VARIABLE: names.SHARE_MIB_STAMP,
+    SHARE_FRACTION_VARIABLE: names.SHARE_FRACTION_STAMP,
 }
 POD_SECURITY_CURE = (
     "this namespace's Pod Security level refuses the hostPath that an MPS pod gets. "
@@ -59,11 +69,14 @@ def has_csi_volume(patch: PodPatch) -> bool:
     return _PIPE_VOLUME in patch.spec.get("volumes", [])
 
 
-def wiring(thread_limit: bool, shared_shm: bool, csi: bool) -> tuple[list[Json], list[Json]]:
+def wiring(
+    thread_limit: bool, shared_shm: bool, csi: bool, divided: bool = False
+) -> tuple[list[Json], list[Json]]:
     """Render a client's edits as a container's variables and mounts, which refer to the stamps."""
-    stamps = {names.GROUP_VARIABLE: names.GROUP_STAMP, MEMORY_VARIABLE: names.MEMORY_STAMP}
+    stamps = {names.GROUP_VARIABLE: names.GROUP_STAMP}
+    stamps[MEMORY_VARIABLE] = names.PROCESS_MEMORY_STAMP if divided else names.MEMORY_STAMP
     if thread_limit:
-        stamps[THREADS_VARIABLE] = names.THREADS_STAMP
+        stamps[THREADS_VARIABLE] = names.PROCESS_THREADS_STAMP if divided else names.THREADS_STAMP
     edits = ContainerEdits(stamps, "pipe", "shm" if shared_shm else None)
     variables = [
         from_annotation(name, text) if name in stamps else value(name, text)
@@ -131,7 +144,10 @@ def refuse_tiny_limit(request: ShareRequest, mib: int | None) -> None:
 
 def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     pod = patch.pod
-    mps_request(pod.metadata.annotations)
+    request = mps_request(pod.metadata.annotations)
+    options = ClientOptions.parse(pod.metadata.annotations, ANNOTATIONS)
+    options.refuse_if_forbidden(settings.thread_limit_opt_out or not settings.thread_limit)
+    options.per_process(Limits(request.limit_mib))
     warn_of_unknown_keys(patch)
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it", "Use a nodeSelector.")
@@ -153,7 +169,8 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
         add_csi_volumes(patch, shared_shm)
     else:
         gate = add_gate(patch, container, settings)
-    variables, mounts = wiring(settings.thread_limit, shared_shm, csi)
+    thread_limit = settings.thread_limit and options.thread_limit
+    variables, mounts = wiring(thread_limit, shared_shm, csi, divided=options.processes > 1)
     if gate:
         link_variables, link_mount = restart_gate()
         variables += link_variables
@@ -163,6 +180,10 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     for each in [container, gate] if gate else [container]:
         for variable in variables:
             patch.put(each, "env", variable, "variable")
+    for name, stamp in PLANNING_STAMPS.items():
+        patch.put(container, "env", from_annotation(name, stamp), "variable")
+    for name, text in options.priority_variables.items():
+        patch.put(container, "env", value(name, text), "variable")
     for each in patch.containers():
         if each is container:
             patch.mount(each, mounts)

@@ -1,0 +1,37 @@
+"""`status -n` and `doctor -n`, for a user who has rights in one namespace only."""
+
+import json
+
+from tests.testbed.on_call import KUBECTL_MPS, node_service
+from tests.testbed.waiting import eventually
+
+
+def test_a_tenant_sees_shares_and_violations_and_a_viewer_live_use(
+    rig, on_call, reserve, pod_cgroups
+):
+    group = reserve(rig)
+    node_service(on_call.cluster, rig)
+    greedy, quiet = group.join(1000, 10), group.join(2000, 20)
+    name = greedy["metadata"]["name"]
+    group.ceiling(2000, 20)
+    rig.gpu_processes(f"0 mps {rig.spawn(*pod_cgroups.enter(greedy), 'sleep', 600).pid} 1500 5")
+    eventually(lambda: on_call.cluster.events(greedy, "MpsOverShare"))
+
+    result = on_call.run(rig, "-n", "default", "status", user="tenant")
+    assert result.returncode == 1, result.stderr
+    for words in ("? of 1000M", "? of 2000M", f"{name}: over_share (reported at", "viewer role"):
+        assert words in result.stdout
+    (live,) = on_call.json(rig, "status", f"pod/{name}")["pods"]
+    assert (live["memory_mib"], live["violations"][0]["reported_at"]) == (1500, None)
+    one = on_call.run(rig, "status", "-n", "default", quiet["metadata"]["name"], user="tenant")
+    assert (one.returncode, name in one.stdout) == (0, False)
+    assert "[over-share]" in on_call.run(rig, "doctor", "-n", "default", name, user="tenant").stdout
+
+    assert "forbidden" in on_call.run(rig, "status", "-n", "kube-system", user="tenant").stderr
+    assert "status -n NAMESPACE" in on_call.run(rig, "status", user="tenant").stderr
+    assert on_call.json(rig, "status", "-n", "kube-system")["pods"] == []
+    config = json.loads(on_call.configs["viewer"].read_text())
+    config["contexts"][0]["context"]["namespace"] = "team-b"
+    (path := rig.dir / "other").write_text(json.dumps(config))
+    elsewhere = rig.cli("status", f"pod/{name}", f"--kubeconfig={path}", program=[KUBECTL_MPS])
+    assert (elsewhere.returncode, "team-b has no pod" in elsewhere.stderr) == (2, True)
