@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test test-v2 lint bench simulation chaos fuzz parts pins protos reference
-.PHONY: images bundle portability check-arm64 test-pythons
+.PHONY: release publish images bundle portability check-arm64 test-pythons
 
 demo: .venv/installed
 	@scripts/demo $(BIN)/mps-agent
@@ -45,6 +45,13 @@ fuzz: .venv/installed-dev
 # For a GPU node without a network: make bundle PYTHON_VERSION=3.12 ARCH=arm64
 bundle: .venv/installed-uv
 	$(BIN)/python scripts/bundle.py $(if $(PYTHON_VERSION),--python $(PYTHON_VERSION)) $(if $(ARCH),--arch $(ARCH))
+
+# make release REGISTRY=registry.example.com/team, and then the same with publish
+release: .venv/installed-uv
+	scripts/release build
+
+publish:
+	scripts/release publish
 
 portability: test-pythons check-arm64
 

@@ -1,7 +1,3 @@
-# helm install mps-agent charts/mps-agent -n mps-agent --create-namespace -f examples/canary-values.yaml
-image:
-  repository: registry.example.com/mps-agent
+# Add this to an install under KAI, to confine MPS to the nodes with the label pool=canary.
 nodeSelector:
   pool: canary
-tenants:
-  sharedShm: true # for drivers before 580

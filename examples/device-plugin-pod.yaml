@@ -1,20 +1,17 @@
-# Three tenths of a GPU, under the default scheduler. It passes Pod Security's `restricted` level.
+# Half of a GPU under the device plugin. The pod prints its limits, and ends.
+# Ask for a number that divides a GPU's 10 slices: the leftovers of others can strand a later pod.
 apiVersion: v1
 kind: Pod
 metadata:
-  name: three-tenths
+  name: first-share
 spec:
   restartPolicy: Never
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: 1000
-    seccompProfile: {type: RuntimeDefault}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
+  securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
   containers:
     - name: main
-      image: pytorch/pytorch
-      command: [python, -c, "import torch; print('free MiB:', torch.cuda.mem_get_info()[0] >> 20)"]
+      image: ubuntu:24.04
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
       resources:
-        limits: {mps-agent.io/vgpu: 3}
-      securityContext:
-        allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL]}
+        limits: {mps-agent.io/vgpu: 5}
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -1,4 +1,4 @@
-# An exact share of one GPU under the default scheduler. It needs the chart's dra.enabled.
+# An exact share of one GPU under DRA. The pod prints its limits, and ends.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -16,15 +16,17 @@ spec:
 apiVersion: v1
 kind: Pod
 metadata:
-  name: trainer
+  name: first-share
 spec:
+  restartPolicy: Never
   resourceClaims:
     - {name: gpu, resourceClaimTemplateName: quarter-gpu}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
   securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
   containers:
     - name: main
-      image: pytorch/pytorch
-      command: [python, -c, "import torch; print(torch.cuda.mem_get_info())"]
+      image: ubuntu:24.04
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
       resources:
         claims: [{name: gpu}]
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -13,7 +13,7 @@ global:
   imageRegistry: ""
 
 image:
-  # Build Dockerfile.ubuntu, and push it where your nodes can pull from.
+  # `make release` sets the repository and the digest in the packaged chart.
   repository: localhost/mps-agent
   # Default: the chart's appVersion.
   tag: ""
@@ -147,7 +147,7 @@ devicePlugin:
   # clients. Without that operator, the pod then runs nowhere.
   yieldToDriverUpgrades: false
   # OnDelete: deleting a pod ends every MPS client on its node, so drain that first. RollingUpdate:
-  # each pod hands its clients over to the next. Read docs/upgrades.md before you change to that.
+  # each pod hands its clients over to the next. Read docs/operate/upgrades.md before you change to that.
   updateStrategy: OnDelete
   # Lets pods hand over under OnDelete too, which prepares the change to RollingUpdate.
   handOver: false
@@ -224,9 +224,9 @@ node:
 
 # Who may use `kubectl mps`, as RBAC subjects: [{kind: Group, name: sre}].
 access:
-  # status, events and doctor. They can read every pod's spec.
+  # status, events, logs, doctor and capacity. They can read every pod's spec.
   viewers: []
-  # The same, and restart.
+  # The same, and restart, stop, start and reap.
   operators: []
   # The same as viewers, and renew. They can evict every pod in the cluster.
   renewers: []
@@ -238,8 +238,11 @@ monitoring:
   dashboard: false
   # Labels by which your Prometheus selects them.
   labels: {}
-  # Where your copy of docs/runbook.md is published. Alerts link to its sections.
+  # Where your copy of docs/runbook.md is published. Each alert links to its own section.
   runbookUrl: docs/runbook.md
+  # Changes to single alerts, by name. Each takes enabled, severity and for, and those that count
+  # take threshold: {MpsShortOutages: {threshold: 5, severity: info}, MpsDown: {for: 5m}}
+  alerts: {}
 
 webhook:
   replicas: 2

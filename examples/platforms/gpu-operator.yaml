@@ -1,10 +1,12 @@
 # Nodes of the GPU Operator 25.10 or later, with its default settings. Tenants need the runtime
 # class too.
+#
+# Set the operator's own devicePlugin.enabled=false. Do not turn its plugin off for single nodes with
+# the label nvidia.com/gpu.deploy.device-plugin: its validator would then wait for ever there, and
+# driver upgrades would fail.
 devicePlugin: &platform
   deviceListStrategy: runtime-cdi
   runtimeClassName: nvidia
-  # Put this label on the nodes. It also takes the operator's own device plugin off them.
-  nodeSelector: {nvidia.com/gpu.deploy.device-plugin: "false"}
   # From 26.7, true lets the operator remove the agent for a driver upgrade.
   yieldToDriverUpgrades: false
 dra: *platform

@@ -4,25 +4,51 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from mps_agent import __version__
 from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.text import plain
 
-# Each command is a function of its own name, in this module of the package.
-COMMANDS = {
-    **dict.fromkeys(("run", "reserve", "device-plugin", "dra", "webhook", "node"), "services"),
-    "status": "status",
-    **dict.fromkeys(("events", "logs"), "history"),
-    **dict.fromkeys(("restart", "renew", "limits", "stop", "start", "ctl"), "operate"),
-    **dict.fromkeys(("exec", "simulate-client"), "clients"),
-    **dict.fromkeys(("doctor", "verify"), "diagnose"),
-    **dict.fromkeys(("template", "hand-over", "reap"), "host"),
-    "wait": "wait",
+# These are the sections of --help. Each command is a function of its own name, in that module.
+SECTIONS = {
+    "To look": {
+        "status": "status",
+        "events": "history",
+        "logs": "history",
+        "doctor": "diagnose",
+        "capacity": "status",
+    },
+    "To repair and steer": dict.fromkeys(
+        ("restart", "stop", "start", "renew", "reap", "limits", "ctl"), "operate"
+    ),
+    "To run a workload": {"exec": "clients", "simulate-client": "clients"},
+    "To set up a host": {
+        "run": "services",
+        "verify": "diagnose",
+        "template": "host",
+        "hand-over": "host",
+    },
+    "Entrypoints, which the chart runs": {
+        **dict.fromkeys(("reserve", "device-plugin", "dra", "webhook", "node"), "services"),
+        "wait": "wait",
+    },
 }
+COMMANDS = {name: module for section in SECTIONS.values() for name, module in section.items()}
+
+
+class _Sectioned(TyperGroup):
+    """This lists the commands by who runs them."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in SECTIONS.items():
+            found = ((name, self.commands[name]) for name in names if name in self.commands)
+            if rows := [(f"{name:15}", each.get_short_help_str(100)) for name, each in found]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,6 +70,7 @@ def _main(
 
 def build(commands: Iterable[str] = COMMANDS, completion: bool = True) -> typer.Typer:
     app = typer.Typer(
+        cls=_Sectioned,
         callback=_main,
         no_args_is_help=True,
         add_completion=completion,

@@ -169,11 +169,13 @@ def _become(command: list[str], env: Mapping[str, str]) -> None:
 
 def simulate_client(
     group: Group,
-    allocate: Annotated[str, Option(metavar="Q", help="Simulated memory to hold.")] = "256M",
+    allocate: Annotated[str, Option(metavar="Q", help="Hold this much simulated memory.")] = "256M",
     uid: Annotated[int | None, Option(metavar="N", help="Pretend to be this user.")] = None,
     fault: Annotated[bool, Option("--fault", help="Cause a fatal GPU error.")] = False,
     wedge: Annotated[bool, Option("--wedge", help="Wedge the server when killed.")] = False,
-    linger: Annotated[bool, Option("--linger", help="Run on when the server is gone.")] = False,
+    linger: Annotated[
+        bool, Option("--linger", help="Keep running when the server is gone.")
+    ] = False,
     root: Root = DEFAULT_ROOT,
 ) -> None:
     """Be a CUDA process on a simulated group, until killed.

@@ -1,6 +1,6 @@
-"""This module lays out `status --cluster`, in columns as kubectl does.
+"""This module lays out what `kubectl mps` shows, in columns as kubectl does.
 
-It pads the cells itself, because rich's own tables take seconds for a cluster's thousands of rows.
+It pads the overview itself, because rich's own tables take seconds for thousands of rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from mps_agent.cli import tables
+from mps_agent.model.fleet import Capacity, ModelCapacity
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, State, booked_mib, total
 from mps_agent.model.text import listing, plain
@@ -50,7 +51,7 @@ def _row(group: GroupStatus) -> Sequence[str]:
     processes = [*group.clients, *group.other_processes]
     measured = supervised and group.usage_known
     shares = str(booked_mib(tenants)) if listed else "?"
-    used = total(each.memory_mib for each in processes) if measured else None
+    used = group.used_mib if measured else None
     sm = total(each.sm_percent for each in processes) if measured else None
     return (
         group.node or "-",
@@ -103,3 +104,35 @@ def of_namespace(view: NamespaceView) -> RenderableType:
     if rows:
         grid = tables.table(("POD", "STATUS", "NODE", "ASKED", "MEMORY", "THREADS", "SM"), rows)
     return Group(grid, *map(tables.text, ["", *lines] if lines else []))
+
+
+def of_capacity(found: Capacity, problems: Sequence[Problem]) -> RenderableType:
+    def part(mib: int | None, whole: int = 0) -> str:
+        if mib is None:
+            return "?"
+        return f"{mib / 1024:.1f}G" + (f" ({mib / whole:.0%})" if whole else "")
+
+    def of_model(model: ModelCapacity) -> Sequence[object]:
+        parts = (part(mib, model.total_mib) for mib in (model.booked_mib, model.used_mib))
+        return model.model, model.gpus, part(model.total_mib), *parts, model.gpus_needed
+
+    models = found.models
+    whole = ModelCapacity(
+        "all",
+        sum(each.gpus for each in models),
+        sum(each.total_mib for each in models),
+        sum(each.booked_mib for each in models),
+        total(each.used_mib for each in models),
+        sum(each.gpus_needed for each in models),
+    )
+    headings = "MODEL", "GPUS", "TOTAL", "BOOKED", "USED", "WOULD FIT ON"
+    by_model = tables.table(headings, map(of_model, [*models, whole]))
+    rows = (
+        (n.namespace, n.pods, part(n.booked_mib, whole.total_mib), part(n.used_mib, n.booked_mib))
+        for n in found.namespaces
+    )
+    by_namespace = tables.table(("NAMESPACE", "PODS", "BOOKED", "USED OF BOOKED"), rows)
+    notes = list(map(str, problems))
+    if found.unknown:
+        notes.append(f"Left out, since their pods are not known now: {listing(found.unknown)}.")
+    return Group(by_model, tables.text(""), by_namespace, tables.lines(notes and ["", *notes]))

@@ -31,10 +31,10 @@ def doctor(
     group: AnyGroup = None,
     namespace: Namespace = None,
     client: Annotated[
-        bool, Option("--client", help="Ask only: would CUDA here be limited, and to what?")
+        bool, Option("--client", help="Only say which limits a CUDA process would get here.")
     ] = False,
     pid: Annotated[
-        int | None, Option(min=1, metavar="N", help="Ask that about a running process.")
+        int | None, Option(min=1, metavar="N", help="Only say which limits this process has.")
     ] = None,
     json: Json = False,
     config: Annotated[Path | None, option(RunSettings.config)] = None,
@@ -84,7 +84,7 @@ def verify(
         str, Option(metavar="INDEX|UUID", help="An idle GPU, or a MIG instance's UUID.")
     ] = "0",
     other_libcuda: Annotated[
-        Path, Option(metavar="DIR", help="Has a libcuda of another version, to try as a client.")
+        Path, Option(metavar="DIR", help="Also try a client with the libcuda in this directory.")
     ] = Path("/usr/local/cuda/compat"),
     json: Json = False,
     root: Root = DEFAULT_ROOT,
@@ -128,7 +128,7 @@ def verify(
     if json:
         print_json(report)
     else:
-        print(f"\nThe row for the table in docs/verify.md:\n{report.table_row}")
+        print(f"\nThe row for the table in docs/install/verify.md:\n{report.table_row}")
         failed = sum(not check.passed for check in report.checks)
         print("\nLimits hold on this GPU." if report.ok else f"\n{count(failed, 'check')} FAILED.")
     raise Exit(0 if report.ok else 1)

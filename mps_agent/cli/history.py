@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from typer import Exit, Option
@@ -13,17 +13,19 @@ from mps_agent.cli.options import (
     AnyGroup,
     Group,
     Json,
-    Root,
     existing_group,
     remark,
     with_settings,
 )
 from mps_agent.model import parsing
 from mps_agent.model.events import Event
-from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
+from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.text import plain
-from mps_agent.rundir.history import groups_with_history, read_events
+
+if TYPE_CHECKING:
+    from mps_agent.mps.log import Transcript
+    from mps_agent.tools.cluster.log_reader import RemoteTranscript
 
 # The events that could be read, and a message for each place that could not.
 Reader = Callable[[], tuple[list[Event], list[str]]]
@@ -34,9 +36,9 @@ def events(
     settings: ClusterSettings,
     group: AnyGroup = None,
     json: Json = False,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on as more happen.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new events.")] = False,
     since: Annotated[
-        str | None, Option(metavar="AGE", help="Only the last 90s, 30m, 2h or 7d.")
+        str | None, Option(metavar="AGE", help="Show only newer events, as in 90s, 30m, 2h or 7d.")
     ] = None,
 ) -> None:
     """Show what has happened to the groups, oldest first.
@@ -89,6 +91,8 @@ def event_line(event: Event) -> str:
 
 
 def _local_reader(root: Path, group: str | None) -> Reader:
+    from mps_agent.rundir.history import groups_with_history, read_events
+
     only = None if group is None else GroupPaths(root, group)
     if only and not only.history.exists():
         existing_group(root, only.name)
@@ -99,29 +103,41 @@ def _local_reader(root: Path, group: str | None) -> Reader:
     return read
 
 
+@with_settings
 def logs(
+    settings: ClusterSettings,
     group: Group,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on as the log grows.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines.")] = False,
     lines: Annotated[
-        int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N.")
+        int | None, Option("--lines", "-n", min=0, metavar="N", help="Show only the last N lines.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Keep the lines that probes cause.")] = False,
-    root: Root = DEFAULT_ROOT,
 ) -> None:
     """Show a group's MPS log, without probe noise.
 
     \b
-    Example:
+    Examples:
       mps-agent logs gpu0 -f
+      kubectl mps logs team-a/trainer-0
     """
-    from mps_agent.mps.log import Transcript
-
-    transcript = Transcript(existing_group(root, group), raw)
+    transcript = _transcript(settings, group, raw)
     found = transcript.history()
     found = found if lines is None else found[max(0, len(found) - lines) :]
     while True:
         print("".join(f"{plain(line, 4000)}\n" for line in found), end="", flush=True)
         if not follow:
             return
-        time.sleep(0.1)
+        time.sleep(2 if settings.cluster else 0.1)
         found = transcript.news()
+
+
+def _transcript(
+    settings: ClusterSettings, group: str, raw: bool
+) -> "Transcript | RemoteTranscript":
+    if settings.cluster:
+        from mps_agent.tools.cluster.log_reader import RemoteTranscript
+
+        return RemoteTranscript(settings, group, raw)
+    from mps_agent.mps.log import Transcript
+
+    return Transcript(existing_group(settings.root, group), raw)

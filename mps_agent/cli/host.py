@@ -1,10 +1,10 @@
-"""These commands install, upgrade and clean up after the agent on a host."""
+"""These commands install and upgrade the agent on a host."""
 
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from mps_agent.cli.options import Root, remark
 from mps_agent.linux.procfs import own_command
@@ -54,30 +54,3 @@ def hand_over(root: Root = DEFAULT_ROOT) -> None:
     for group in failed:
         remark(f"mps-agent: {group.name}: {group.explanation}")
     raise Exit(1 if failed else 0)
-
-
-def reap(
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be done.")] = False,
-    force: Annotated[bool, Option("--force", help="Cut off clients that are left.")] = False,
-    keep_directories: Annotated[
-        bool, Option("--keep-directories", help="For an agent that will be back.")
-    ] = False,
-    root: Root = DEFAULT_ROOT,
-) -> None:
-    """Clean up after dead agents.
-
-    It ends their processes, restores the compute mode and removes their directories.
-    Supervised groups, other people's MPS daemons and directories that a container has mounted
-    are left alone.
-
-    \b
-    Example:
-      sudo mps-agent reap --dry-run
-    """
-    import asyncio
-
-    from mps_agent.nvml.library import Nvml
-    from mps_agent.tools.reap import Reaper
-
-    reaper = Reaper(root, Nvml(), lambda line: print(plain(line)), dry_run, force, keep_directories)
-    raise Exit(0 if asyncio.run(reaper.run()) else 1)

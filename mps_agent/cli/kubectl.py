@@ -5,7 +5,18 @@ import sys
 from mps_agent.cli.app import build, invoke
 from mps_agent.service.startup import skip_needless_collections
 
-COMMANDS = ("status", "events", "doctor", "restart", "renew")
+COMMANDS = (
+    "status",
+    "events",
+    "logs",
+    "doctor",
+    "capacity",
+    "restart",
+    "stop",
+    "start",
+    "renew",
+    "reap",
+)
 _GLOBAL_OPTIONS = ("--context", "--kubeconfig", "--namespace", "-n")
 HELP = """See and steer the MPS groups of a cluster.
 

@@ -1,5 +1,9 @@
 """These commands steer a running group, through its agent."""
 
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -16,16 +20,20 @@ from mps_agent.cli.options import (
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import LimitRequest
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.model.settings import AgentSettings, ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import duration, plain
 from mps_agent.rundir import admin
-from mps_agent.rundir.status import groups_under, read_status
 
-Force = Annotated[bool, Option("--force", help="Cut off the clients; with --drain, at the end.")]
+CALL_OFF_WITHIN = 12  # seconds; a request from outside the node lapses after 10
+Force = Annotated[
+    bool, Option("--force", help="Cut off the clients. With --drain, wait until the timeout.")
+]
 Drain = Annotated[bool, Option("--drain", help="Wait for the clients to leave. Ctrl-C gives up.")]
 Timeout = Annotated[
-    float | None, Option(min=0, metavar="SECONDS", help="End of the drain. Default: never.")
+    float | None,
+    Option(min=0, metavar="SECONDS", help="Give up the drain after this long. Default: never."),
 ]
 
 
@@ -36,8 +44,56 @@ def drain_timeout(timeout: float | None, drain: bool) -> float | None:
 
 
 def send(paths: GroupPaths, request: admin.Request) -> None:
-    for line in admin.ask(paths, request, remark).splitlines():
+    from mps_agent.rundir.status import read_status
+
+    with _telling_the_outcome(request, read_status(paths), lambda: read_status(paths)):
+        _print(admin.ask(paths, request, remark))
+
+
+def send_anywhere(settings: ClusterSettings, name: str, request: admin.Request) -> None:
+    """Send a request to a group on this host, or with --cluster to one on any node."""
+    if not settings.cluster:
+        send(existing_group(settings.root, name), request)
+        return
+    from mps_agent.tools.cluster.requests import RemoteGroup
+
+    group = RemoteGroup(settings, name)
+    with _telling_the_outcome(request, group.first_status, group.status):
+        _print(group.ask(request, remark))
+
+
+def _print(answer: str) -> None:
+    for line in answer.splitlines():
         print(plain(line), flush=True)
+
+
+@contextlib.contextmanager
+def _telling_the_outcome(
+    request: admin.Request, before: GroupStatus, read: Callable[[], GroupStatus]
+) -> Iterator[None]:
+    """After Ctrl-C or SIGTERM, say whether a restart or a stop was called off in time."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    except KeyboardInterrupt:
+        if isinstance(request, admin.Interruption):
+            remark(f"mps-agent: interrupted. {_outcome(request, before, read)}")
+        raise
+
+
+def _outcome(request: admin.Request, before: GroupStatus, read: Callable[[], GroupStatus]) -> str:
+    what = type(request).__name__.lower()
+    code = Code.STOPPED_BY_OPERATOR if isinstance(request, admin.Stop) else Code.RESTART_REQUESTED
+    with contextlib.suppress(AgentError):
+        for _ in range(CALL_OFF_WITHIN if before.updated_at else 0):
+            time.sleep(1)  # for the agent to hear of it
+            if (now := read()).state is State.UNSUPERVISED or not now.updated_at:
+                break
+            if now.event_counts.get(code, 0) > before.event_counts.get(code, 0):
+                return f"The {what} of {now.full_name} had already been carried out."
+            if not now.draining:
+                return f"The {what} of {now.full_name} was called off, and nothing was changed."
+    return f"The {what} is called off, unless it had been carried out. `events` shows which."
 
 
 @with_settings
@@ -45,7 +101,7 @@ def restart(
     settings: ClusterSettings,
     group: AnyGroup = None,
     every: Annotated[
-        bool, Option("--all", envvar="MPS_AGENT_ALL", help="Every group, one after another.")
+        bool, Option("--all", envvar="MPS_AGENT_ALL", help="Restart every group in turn.")
     ] = False,
     force: Force = False,
     drain: Drain = False,
@@ -67,14 +123,11 @@ def restart(
     if every == (group is not None):
         raise UsageError("name one group, or give --all.")
     request = admin.Restart(force, drain, drain_timeout(timeout, drain))
-    if settings.cluster and group is not None:
-        from mps_agent.tools.cluster.restart import restart_in_cluster
-
-        print(plain(restart_in_cluster(settings, group, request, remark)))
-        return
     if group is not None:
-        send(existing_group(root, group), request)
+        send_anywhere(settings, group, request)
         return
+    from mps_agent.rundir.status import groups_under, read_status
+
     if not (groups := groups_under(root)):
         raise AgentError(f"there are no groups in {root}", "Start an agent, or check --root.")
     failed = False
@@ -114,6 +167,8 @@ def limits(
       mps-agent limits gpu0
       mps-agent limits gpu0 --memory-limit 4G --thread-percentage none
     """
+    from mps_agent.rundir.status import read_status
+
     paths = existing_group(root, group)
     LimitRequest.parse(memory_limit, thread_percentage)
     if (request := admin.Limit(memory_limit, thread_percentage, reset)) != admin.Limit():
@@ -140,33 +195,36 @@ def _show_limits(status: GroupStatus) -> None:
         print("That is the ceiling, which follows the tenants' shares.")
 
 
+@with_settings
 def stop(
+    settings: ClusterSettings,
     group: Group,
     force: Force = False,
     drain: Drain = False,
     timeout: Timeout = None,
-    root: Root = DEFAULT_ROOT,
 ) -> None:
-    """Let go of one GPU, for a reset or driver work.
+    """Stop sharing one GPU, for a reset or driver work.
 
     Its daemon and server end and the agent closes it, while the other GPUs run on. It stays
     stopped over a restart of the agent.
 
     \b
-    Example:
+    Examples:
       mps-agent stop gpu1 --drain && nvidia-smi -i UUID -r && mps-agent start gpu1
+      kubectl mps stop node7/gpu1 --drain
     """
-    send(existing_group(root, group), admin.Stop(force, drain, drain_timeout(timeout, drain)))
+    send_anywhere(settings, group, admin.Stop(force, drain, drain_timeout(timeout, drain)))
 
 
-def start(group: Group, root: Root = DEFAULT_ROOT) -> None:
-    """Take a stopped GPU again, and wait for its limits.
+@with_settings
+def start(settings: ClusterSettings, group: Group) -> None:
+    """Share a stopped GPU again, and wait for its limits.
 
     \b
     Example:
       mps-agent start gpu1
     """
-    send(existing_group(root, group), admin.Start())
+    send_anywhere(settings, group, admin.Start())
 
 
 def ctl(
@@ -196,10 +254,11 @@ def renew(
         str | None, Argument(metavar="[GROUP|NODE]", help="Only this group, or this node.")
     ] = None,
     every: Annotated[
-        bool, Option("--all", allow_from_autoenv=False, help="The whole cluster.")
+        bool, Option("--all", allow_from_autoenv=False, help="Renew the whole cluster.")
     ] = False,
     yes: Annotated[
-        bool, Option("--yes", allow_from_autoenv=False, help="Do it. Without this, show the plan.")
+        bool,
+        Option("--yes", allow_from_autoenv=False, help="Carry the plan out, and not only show it."),
     ] = False,
     timeout: Annotated[
         float, Option(min=0, metavar="SECONDS", help="Wait this long for a budget, or for a pod.")
@@ -229,3 +288,43 @@ def renew(
 
     if not asyncio.run(run()):
         raise Exit(1)
+
+
+@with_settings
+def reap(
+    settings: ClusterSettings,
+    group: AnyGroup = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be done.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Cut off clients, and remove groups that pods may still use.")
+    ] = False,
+    keep_directories: Annotated[
+        bool, Option("--keep-directories", help="Keep the groups' files for the next agent.")
+    ] = False,
+) -> None:
+    """Clean up after dead agents.
+
+    It ends their processes, restores the compute mode and removes their directories. It leaves
+    alone supervised groups, other people's MPS daemons and directories that a container has
+    mounted. Exits 1 if a dead group is left.
+
+    \b
+    Examples:
+      sudo mps-agent reap --dry-run
+      kubectl mps reap node7/gpu3
+    """
+    if settings.cluster:
+        from mps_agent.tools.cluster.requests import RemoteGroup
+
+        if group is None or keep_directories:
+            raise UsageError("name one group: in a cluster, `reap` removes one dead group's files.")
+        _print(RemoteGroup(settings, group).ask(admin.Reap(force, dry_run), remark))
+        return
+    import asyncio
+
+    from mps_agent.nvml.library import Nvml
+    from mps_agent.tools.reap import Reaper
+
+    only = group and existing_group(settings.root, group).name
+    reaper = Reaper(settings.root, Nvml(), _print, dry_run, force, keep_directories)
+    raise Exit(0 if asyncio.run(reaper.run(only)) else 1)

@@ -16,7 +16,6 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
 from mps_agent.model.settings import AgentSettings, ClusterSettings, Setting, Settings
 from mps_agent.model.text import listing, plain
-from mps_agent.rundir.status import groups_under
 
 
 def option(setting: Setting[Any], *spellings: str, from_variable: bool = True) -> Any:
@@ -94,6 +93,8 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _complete_group(context: Context, incomplete: str) -> list[str]:
+    from mps_agent.rundir.status import groups_under
+
     root = context.params.get("root") or os.environ.get("MPS_AGENT_ROOT") or DEFAULT_ROOT
     try:
         return [g.name for g in groups_under(Path(root)) if g.name.startswith(incomplete)]
@@ -136,6 +137,8 @@ Threads = Annotated[str | None, option(AgentSettings.thread_percentage)]
 
 def existing_group(root: Path, name: str) -> GroupPaths:
     """Return the paths of a group, or say which groups there are."""
+    from mps_agent.rundir.status import groups_under
+
     wanted = GroupPaths(root, name)
     known = [paths.name for paths in groups_under(root)]
     if name not in known:

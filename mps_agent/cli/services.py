@@ -116,7 +116,7 @@ def dra(settings: DraSettings) -> None:
 
 @with_settings
 def node(settings: NodeSettings) -> None:
-    """Serve a node's metrics, sweep up after reservations, and publish CSI volumes."""
+    """Serve a node's metrics and CSI volumes, and remove its dead groups."""
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.kai.node_service import serve_node
 
@@ -125,7 +125,7 @@ def node(settings: NodeSettings) -> None:
 
 @with_settings
 def webhook(settings: WebhookSettings) -> None:
-    """Serve the admission webhook. The chart runs this."""
+    """Serve the admission webhook for KAI's pods."""
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.kai.webhook.server import serve_webhook
 

@@ -1,4 +1,4 @@
-"""`mps-agent status` shows what the agents have published."""
+"""These commands show what the agents have published: `status`, and `capacity`."""
 
 import sys
 import time
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from typer import Exit, Option
 
 from mps_agent.cli.history import event_line
@@ -19,12 +20,13 @@ from mps_agent.cli.options import (
     print_json,
     with_settings,
 )
+from mps_agent.model import fleet
+from mps_agent.model.errors import UsageError
 from mps_agent.model.events import Event
+from mps_agent.model.fleet import Totals, has_problem
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import VERSION, GroupStatus, State
 from mps_agent.model.text import plain
-from mps_agent.rundir.history import read_events
-from mps_agent.rundir.status import read_all, read_status
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -40,6 +42,7 @@ class Look(Struct, frozen=True, omit_defaults=True):
     groups: Sequence[GroupStatus]
     events: Sequence[Event] | None = None  # only for a single group
     problems: Sequence[Any] | None = None  # only with --cluster
+    totals: Totals | None = None  # only for several groups: with --cluster, or with --problems
 
 
 @with_settings
@@ -47,27 +50,51 @@ def status(
     settings: ClusterSettings,
     group: AnyGroup = None,
     namespace: Namespace = None,
+    node: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="With --cluster: show only this node.", allow_from_autoenv=False
+        ),
+    ] = None,
+    problems: Annotated[
+        bool, Option("--problems", help="Show only groups that are not ready or have violations.")
+    ] = False,
     json: Json = False,
     watch: Annotated[
-        bool, Option("--watch", "-w", help="A live view; with --json, one line at each look.")
+        bool,
+        Option("--watch", "-w", help="Keep the view current. With --json, print a line each time."),
     ] = False,
 ) -> None:
     """Show each group's state, limits and clients.
 
-    Exits 0 only if every listed group is ready. It never touches a daemon, so it works while
-    daemon or agent is hung or dead. For a single group, it also shows the last events.
+    Exits 0 only if every listed group is ready, or with --problems if it finds none. It never
+    touches a daemon, so it also works while a daemon or an agent is hung. For a single group, it
+    shows the last events too.
 
     \b
     Examples:
       mps-agent status
       mps-agent status gpu0 --watch
+      kubectl mps status --problems
       kubectl mps status team-a/trainer-0
       kubectl mps status -n team-a
     """
+    if (node or problems) and (group or namespace):
+        raise UsageError("--node and --problems choose among all groups", "Name no group or pod.")
+    if node and not settings.cluster:
+        raise UsageError("--node looks at a cluster", "Add --cluster, or use `kubectl mps`.")
     if own := in_namespace(settings, namespace, group):
         _show_namespace(settings, *own, json, watch)
     cluster = settings.cluster
-    read = (_cluster_reader if cluster else _local_reader)(settings, group)
+    read_all = _cluster_reader(settings, group, node) if cluster else _local_reader(settings, group)
+
+    def read() -> Look:
+        look = read_all()
+        if look.groups and group is None and (cluster or problems):
+            shown = [each for each in look.groups if not problems or has_problem(each)]
+            return replace(look, groups=shown, totals=Totals.of(look.groups))
+        return look
+
     nothing = (
         f"No groups: no reservation pods in namespace {settings.kai_namespace}, and no other agent."
         if cluster
@@ -77,21 +104,48 @@ def status(
     def view(look: Look) -> "RenderableType":
         from mps_agent.cli import tables
 
-        return _layout(look) if look.groups else tables.text(nothing)
+        if look.groups:
+            return _layout(look)
+        lines = [*map(str, look.problems or ()), f"No problems. {look.totals}"]
+        return tables.lines(lines if look.totals else [nothing])
 
     if watch:
         _watch(read, None if json else view, interval=10 if cluster else 1)
     look = read()
     if json:
         print_json(look)
-    elif look.groups:
+    elif look.groups or look.totals:
         from mps_agent.cli.tables import show
 
         show(view(look))
     else:
         for line in (nothing, *map(str, look.problems or ())):
             print(plain(line), file=sys.stderr)
+    if problems:
+        raise Exit(0 if look.totals and not look.groups else 1)
     raise Exit(0 if look.groups and all(each.state is State.READY for each in look.groups) else 1)
+
+
+@with_settings
+def capacity(settings: ClusterSettings, json: Json = False) -> None:
+    """Show how much of a cluster's GPU memory is booked and used.
+
+    It adds up by model and by namespace, and says how many GPUs the booked shares would fit on.
+    Under KAI, it sees only the GPUs that are shared now. Exits 1 if it had to leave a GPU out.
+
+    \b
+    Example:
+      kubectl mps capacity
+    """
+    from mps_agent.cli import cluster_table, tables
+
+    look = _cluster_reader(settings, None, None)()
+    found = fleet.capacity(look.groups)
+    if json:
+        print_json(found)
+    else:
+        tables.show(cluster_table.of_capacity(found, look.problems or ()))
+    raise Exit(1 if found.unknown or not found.models else 0)
 
 
 def _show_namespace(
@@ -119,13 +173,18 @@ def _show_namespace(
 
 
 def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], Look]:
+    from mps_agent.rundir.history import read_events
+    from mps_agent.rundir.status import read_all, read_status
+
     if group is None:
         return lambda: Look(VERSION, read_all(settings.root))
     paths = existing_group(settings.root, group)
     return lambda: Look(VERSION, [read_status(paths)], read_events([paths])[0][-LAST_EVENTS:])
 
 
-def _cluster_reader(settings: ClusterSettings, name: str | None) -> Callable[[], Look]:
+def _cluster_reader(
+    settings: ClusterSettings, name: str | None, node: str | None
+) -> Callable[[], Look]:
     import asyncio
 
     from mps_agent.tools.cluster import event_reader
@@ -133,7 +192,9 @@ def _cluster_reader(settings: ClusterSettings, name: str | None) -> Callable[[],
 
     async def read() -> Look:
         cluster = Cluster(settings)
-        view = await cluster.look(name)
+        view = await cluster.look(name, node)
+        if node and not view.groups:
+            raise UsageError(f"there is no group on node {node}", "`kubectl mps status` lists all.")
         if name is None:
             return Look(VERSION, view.groups, problems=view.problems)
         (group,) = view.groups
@@ -153,18 +214,18 @@ def _layout(look: Look) -> "RenderableType":
 
     from mps_agent.cli import tables
 
-    if look.problems is None:
-        if look.events is None:
-            return tables.overview(look.groups)
-        detail = tables.detail(look.groups)
-    else:
+    if look.problems is not None:
         from mps_agent.cli import cluster_table
 
         if look.events is None:
-            return cluster_table.overview(look.groups, look.problems)
-        detail = cluster_table.detail(look.groups[0], look.problems)
+            shown = cluster_table.overview(look.groups, look.problems)
+        else:
+            shown = cluster_table.detail(look.groups[0], look.problems)
+    else:
+        shown = (tables.overview if look.events is None else tables.detail)(look.groups)
     lines = ["", "Last events:", *map(event_line, look.events)] if look.events else []
-    return Group(detail, *map(tables.text, lines))
+    lines += ["", str(look.totals)] if look.totals else []
+    return Group(shown, *map(tables.text, lines))
 
 
 def _watch(

@@ -43,6 +43,10 @@ def text(value: object, style: str = "") -> Text:
     return Text(plain(str(value)), style)
 
 
+def lines(texts: Iterable[str]) -> RenderableType:
+    return Group(*map(text, texts))
+
+
 def size(mib: int | None) -> str | None:
     return None if mib is None else f"{mib}M"
 

@@ -10,6 +10,7 @@ import functools
 import logging
 import os
 import random
+import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
@@ -205,8 +206,26 @@ def _load_client(kubeconfig: str | None, context: str | None) -> Any:
     settings.retries = False  # callers retry, and say so
     settings.connection_pool_maxsize = MAX_CALLS
     api = client.ApiClient(settings)
+    if settings.verify_ssl:
+        _accept_older_certificates(api.rest_client.pool_manager.connection_pool_kw)
     api.user_agent = f"mps-agent/{__version__}"
     return api
+
+
+def _accept_older_certificates(pool: dict[str, Any]) -> None:
+    """Verify as kubectl does. From Python 3.13, urllib3 would reject older clusters' CAs."""
+    try:
+        context = ssl.create_default_context(
+            cafile=pool.pop("ca_certs"), cadata=pool.pop("ca_cert_data")
+        )
+        if certificate := pool.pop("cert_file"):
+            context.load_cert_chain(certificate, pool.pop("key_file"))
+    except OSError as error:
+        raise UsageError(
+            f"cannot load the cluster's certificates ({error})", "Check the kubeconfig."
+        ) from error
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    pool["ssl_context"] = context
 
 
 def current_namespace(kubeconfig: str | None, context: str | None) -> str:

@@ -1,5 +1,6 @@
 """This module declares the few fields of a pod that the agent reads, under the API's names."""
 
+import re
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
@@ -25,6 +26,7 @@ class Owner(Struct, frozen=True):
     """This is the API's OwnerReference."""
 
     kind: str = ""
+    name: str = ""
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
@@ -179,6 +181,16 @@ class Pod(Struct, frozen=True):
         return [*self.spec.containers, *self.spec.init_containers]
 
     @property
+    def workload(self) -> str:
+        """The name of what made the pod, which stays the same over rollouts and scheduled runs."""
+        owner = next(iter(self.metadata.owner_references), None)
+        if owner is None:
+            return self.metadata.name
+        if owner.kind == "Job":  # a CronJob adds the minute since 1970
+            return re.sub(r"-[0-9]{8}$", "", owner.name)
+        return owner.name.removesuffix(f"-{self.metadata.labels.get('pod-template-hash')}")
+
+    @property
     def deleted(self) -> bool:
         return self.metadata.deletion_grace_period_seconds is not None
 
@@ -199,6 +211,8 @@ class Pod(Struct, frozen=True):
 class Subject(Struct, frozen=True):
     """This is the API's ObjectReference."""
 
+    namespace: str = ""
+    name: str = ""
     uid: str = ""
 
 

@@ -111,3 +111,25 @@ def _heaviest(events: Sequence[Event], cause: Callable[[Event], object]) -> list
         return max(len(own) / MAX_EVENTS, len(msgspec.json.encode(own)) / MAX_BYTES)
 
     return max(by_cause.values(), key=room)
+
+
+_RESTARTS = (
+    Code.RECONFIGURED,
+    Code.DAEMON_MOVED,
+    Code.DAEMON_DIED,
+    Code.DAEMON_HUNG,
+    Code.SOCKET_GONE,
+    Code.DAEMON_CANNOT_FORK,
+    Code.RESTART_REQUESTED,
+)
+
+
+_REASONS: dict[str, str] = {
+    Code.GPU_FAULT: "MpsFault",
+    **dict.fromkeys(_RESTARTS, "MpsDaemonRestarted"),
+}
+
+
+def event_reason(code: str) -> str:
+    """Return the reason of the Kubernetes Event for an event's code."""
+    return _REASONS.get(code, f"Mps{code}")

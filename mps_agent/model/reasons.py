@@ -90,7 +90,7 @@ class Code(StrEnum):
     SETUP_FAILED = (
         "SetupFailed",
         "the agent supervises the daemon that it adopted, but {}",
-        "Mend that. The agent tries again by itself.",
+        "Correct that. The agent tries again by itself.",
         "setup-failed",
     )
     # A daemon runs.
@@ -133,9 +133,8 @@ class Code(StrEnum):
     SERVER_FAILED = (
         "ServerFailed",
         "the MPS server fails: {}",
-        "Read `mps-agent logs {name}`, and check `nvidia-smi`.",
+        "Read `{tool} logs {group}`, and check `nvidia-smi`.",
         "server-fails",
-        _READ_POD_LOG,
     )
     SERVER_ORPHANED = (
         "ServerOrphaned",
@@ -184,9 +183,8 @@ class Code(StrEnum):
     STOPPED_BY_OPERATOR = (
         "StoppedByOperator",
         "an operator stopped it",
-        "`mps-agent start {name}` takes the GPU again.",
+        "`{tool} start {group}` shares the GPU again.",
         "stopped",
-        "Run `mps-agent start {name}` in that node's node service.",
     )
     WAITING_FOR_CLIENTS = "WaitingForClients", "waiting for {} to leave", _PASSES
     CUTTING_OFF_CLIENTS = "CuttingOffClients", "cutting off {}", "Restart them."
@@ -196,7 +194,8 @@ class Code(StrEnum):
         _AS_FOUND,
         "Start an agent, or clean up with `mps-agent reap`.",
         "no-agent",
-        "Read `kubectl describe pod {pod}`, and its log.",
+        "Read `kubectl describe pod {pod}`, and its log. If the GPU is gone for good, run `{tool} "
+        "reap {group}`.",
     )
     AGENT_HUNG = (
         "AgentHung",
@@ -229,7 +228,7 @@ class Code(StrEnum):
     )
     OLD_NODE_SERVICE = (
         "OldNodeService",
-        "the node service is too old to tell use, reasons or events",
+        "the node service is too old for use, reasons, events or logs",
         "Upgrade the chart.",
         "old-node-service",
     )

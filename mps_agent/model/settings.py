@@ -58,7 +58,7 @@ def repeated_pairs(flag: str, metavar: str, help: str) -> Setting[dict[str, str]
 class Settings:
     """A command's settings hold the parsed values that were given, as attributes."""
 
-    root = Setting(DEFAULT_ROOT, Path, "DIR", "Where groups live.")
+    root = Setting(DEFAULT_ROOT, Path, "DIR", "The directory that holds the groups.")
 
     def __init__(self, **given: object) -> None:
         vars(self).update(given)
@@ -84,16 +84,16 @@ class KaiSettings(Settings):
     """These names must match KAI's own configuration."""
 
     group_label = text("runai-gpu-group", "KEY", "The label by which KAI names a group.")
-    kai_namespace = text(KAI_NAMESPACE, "NAME", "Where KAI keeps reservation pods.")
+    kai_namespace = text(KAI_NAMESPACE, "NAME", "The namespace of KAI's reservation pods.")
 
 
 class ClusterSettings(KaiSettings):
     """A command that also works from outside the nodes takes these settings."""
 
     cluster = flag("Work on the cluster's groups, through the API server.")
-    kubeconfig = text(None, "FILE", "With --cluster: as for kubectl.")
+    kubeconfig = text(None, "FILE", "With --cluster: the kubeconfig to use, as for kubectl.")
     context = text(None, "NAME", "With --cluster: the kubeconfig's context to use.")
-    agent_namespace = text(None, "NAME", "Where the chart is. Default: found by its pods.")
+    agent_namespace = text(None, "NAME", "The chart's namespace. Default: found by its pods.")
 
     def check(self) -> None:
         if (self.kubeconfig or self.context) and not self.cluster:
@@ -103,23 +103,39 @@ class ClusterSettings(KaiSettings):
 class ServiceSettings(Settings):
     """Every long-running command takes these settings."""
 
-    log_format = Setting("text", one_of("text", "json"), "text|json", "One line per event.", "top")
-    address = Setting(None, str.strip, "IP", "Listen here only. Default: everywhere.", "top")
+    log_format = Setting(
+        "text", one_of("text", "json"), "text|json", "Write the log in this format.", "top"
+    )
+    address = Setting(None, str.strip, "IP", "Listen on this address only. Default: all.", "top")
 
 
 class AgentSettings(ServiceSettings):
     """Every command that supervises groups takes these settings."""
 
     memory_limit = Setting(
-        None, or_none(parse_memory), "Q", "Memory for each client: 2G, 512M, 25% or none.", "both"
+        None,
+        or_none(parse_memory),
+        "Q",
+        "Limit each client's GPU memory, as in 2G, 512M, 25% or none.",
+        "both",
     )
     thread_percentage = Setting(
-        None, or_none(parse_percentage), "P", "Threads for each client: 1 to 100, or none.", "both"
+        None,
+        or_none(parse_percentage),
+        "P",
+        "Limit each client to this percentage of the GPU's threads, or none.",
+        "both",
     )
     client_priority = Setting(
-        "normal", parsing.priority, "normal|below-normal", "A hint to the GPU's scheduler.", "both"
+        "normal",
+        parsing.priority,
+        "normal|below-normal",
+        "The priority of clients that set none themselves.",
+        "both",
     )
-    start_server = Setting(True, switch, "", "Leave the first client to start the server.", "both")
+    start_server = Setting(
+        True, switch, "", "Start no MPS server until the first client comes.", "both"
+    )
     multi_user = Setting(True, switch, "", "Serve one uid at a time, even on driver 555+.", "both")
     wedge_recovery = Setting(
         True, switch, "", "Never replace an idle server, and run no canary.", "both"
@@ -128,20 +144,24 @@ class AgentSettings(ServiceSettings):
         "keep",
         one_of("keep", "exclusive"),
         "keep|exclusive",
-        "`exclusive` shuts processes without MPS out.",
+        "With `exclusive`, processes that skip MPS cannot use the GPU.",
         "both",
     )
     headroom: Setting[int | None] = Setting(
-        0, parsing.headroom, "SIZE|auto", "Memory to leave out of every share's total.", "both"
+        0,
+        parsing.headroom,
+        "SIZE|auto",
+        "Take this much off the GPU's memory before it is divided into shares.",
+        "both",
     )
     gpu_memory: Setting[int | None] = Setting(
         None,
         parsing.size_or_auto,
         "SIZE|auto",
-        "Of a GPU that has none of its own. Default: the system's.",
+        "The size of a GPU that uses system memory. Default: all of that.",
         "both",
     )
-    metrics_port = Setting(None, _port, "N", "Serve Prometheus metrics here.", "top")
+    metrics_port = Setting(None, _port, "N", "Serve Prometheus metrics on this port.", "top")
     simulate = flag("Use a simulated GPU and MPS. Nothing real is limited.")
 
     def sized(self, gpu: Gpu) -> Gpu:
@@ -173,7 +193,12 @@ class MachineSettings(AgentSettings):
     """A command that supervises all of a machine's GPUs takes these settings."""
 
     gpus: Setting[list[int | str]] = Setting(
-        [], parsing.gpus, "INDEX|UUID", "Only this GPU; repeatable. Default: all.", "top", "gpu"
+        [],
+        parsing.gpus,
+        "INDEX|UUID",
+        "Supervise only this GPU. Repeatable. Default: all.",
+        "top",
+        "gpu",
     )
     drain_timeout = Setting(
         0.0,
@@ -199,15 +224,26 @@ class RunSettings(MachineSettings):
     """These are the settings of `run`."""
 
     group = Setting(
-        None, check_group_name, "NAME", "Name for a single GPU's group. Default: gpuN.", "table"
+        None,
+        check_group_name,
+        "NAME",
+        "With a single GPU, give its group this name. Default: gpuN.",
+        "table",
     )
-    config = Setting(None, Path, "FILE", "Default: /etc/mps-agent/config.toml, if there.")
+    config = Setting(
+        None, Path, "FILE", "The config file. Default: /etc/mps-agent/config.toml, if it exists."
+    )
 
 
 class TenantSettings(AgentSettings):
     """A command whose groups have tenants takes these settings."""
 
-    hold_down = Setting(10.0, seconds(), "SECONDS", "How long the ceiling waits before it falls.")
+    hold_down = Setting(
+        10.0,
+        seconds(),
+        "SECONDS",
+        "Keep the ceiling for this long after its largest tenant has left.",
+    )
     thread_factor = Setting(
         1.0, parsing.factor, "F", "Give each tenant this multiple of its share of threads."
     )
@@ -215,17 +251,17 @@ class TenantSettings(AgentSettings):
         "report",
         enforcement.on_violation,
         "report|evict",
-        "What to do with a pod that breaks a rule. For single kinds, write cut_off=evict,...",
+        "What to do with a pod that breaks a rule. For single kinds, write cut_off=evict.",
     )
     violation_grace = Setting(
-        60.0, seconds(), "SECONDS", "How long a violation lasts before an eviction."
+        60.0, seconds(), "SECONDS", "Evict a pod only once its violation has lasted this long."
     )
-    terminate_clients = flag("End a pod's GPU work first. Can hang the daemon.")
+    terminate_clients = flag("End a pod's GPU work before evicting it. This can hang the daemon.")
     driver_totals = flag("Have the driver (615+) cap each container's total.")
     cgroup_root = Setting(
         Path("/sys/fs/cgroup"), Path, "DIR", "The node's cgroups, for --driver-totals."
     )
-    selinux_label = text(None, "LABEL", "SELinux context for what containers mount.")
+    selinux_label = text(None, "LABEL", "Give this SELinux context to what containers mount.")
 
     @property
     def evicted_kinds(self) -> frozenset[str]:
@@ -245,7 +281,9 @@ class ReserveSettings(TenantSettings):
         1800, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
     )
     group_label = KaiSettings.group_label
-    live_settings = Setting(None, Path, "FILE", "Follow enforcement and wedge recovery from here.")
+    live_settings = Setting(
+        None, Path, "FILE", "Reread the settings for enforcement and wedge recovery from this file."
+    )
 
 
 class NodeAgentSettings(MachineSettings, TenantSettings):
@@ -257,24 +295,29 @@ class NodeAgentSettings(MachineSettings, TenantSettings):
         "NAME",
         "How a container gets its GPU: envvar, cdi, runtime-cdi, volume-mounts or device-nodes.",
     )
-    cdi_kind = Setting("nvidia.com/gpu", parsing.cdi_kind, "KIND", "Of the GPUs' CDI devices.")
+    cdi_kind = Setting(
+        "nvidia.com/gpu", parsing.cdi_kind, "KIND", "The kind of the GPUs' CDI devices."
+    )
     cdi_dirs: Setting[list[Path]] = Setting(
         [Path("/etc/cdi"), Path("/var/run/cdi")],
         lambda words: [Path(word) for word in words],
         "DIR",
-        "Has CDI specs; `dra` writes to the last. Repeatable.",
+        "Look for CDI specs here. Repeatable; `dra` writes its own to the last.",
         repeatable="cdi_dir",
     )
     driver_dir = Setting(
-        Path("/home/kubernetes/bin/nvidia"), Path, "DIR", "The node's driver, for device-nodes."
+        Path("/home/kubernetes/bin/nvidia"),
+        Path,
+        "DIR",
+        "The node's driver directory, which device-nodes mounts in containers.",
     )
-    shared_shm = flag("Give tenants our /dev/shm, for drivers before 580.")
-    shared_shm_if_needed = flag("Do so only if this node's driver is from before 580.")
-    thread_limit = Setting(True, switch, "", "Limit tenants' memory only.")
+    shared_shm = flag("Give tenants the agent's /dev/shm, which drivers before 580 need.")
+    shared_shm_if_needed = flag("Give tenants the agent's /dev/shm only on a driver before 580.")
+    thread_limit = Setting(True, switch, "", "Limit tenants' memory, but not their threads.")
     daemon_set = text(
         None, "NAME", "When this pod is deleted, hand over to the next pod of this DaemonSet."
     )
-    ready_file = Setting(None, Path, "FILE", "Create this once the agent serves the node.")
+    ready_file = Setting(None, Path, "FILE", "Create this file once the agent serves the node.")
     kubelet_dir = Setting(Path("/var/lib/kubelet"), Path, "DIR", "The kubelet's own directory.")
 
 
@@ -282,11 +325,20 @@ class PluginSettings(NodeAgentSettings):
     """These are the settings of `device-plugin`."""
 
     # MPS takes 48 clients.
-    vgpu = Setting(None, whole_number(1, 48), "N", "Slices for each GPU. Default: 10.")
+    vgpu = Setting(
+        None, whole_number(1, 48), "N", "Offer each GPU as this many slices. Default: 10."
+    )
     vgpu_memory = flag("Offer chunks of memory, and not slices.")
-    chunk = Setting(None, parse_memory, "SIZE", "A unit of --vgpu-memory, from 128M. Default: 1G.")
+    chunk = Setting(
+        None,
+        parse_memory,
+        "SIZE",
+        "The size of a unit of --vgpu-memory, from 128M up. Default: 1G.",
+    )
     by_model = flag("Name the resource after each GPU's model.")
-    resource_name = text(None, "NAME", "Default: mps-agent.io/vgpu or vgpu-memory.")
+    resource_name = text(
+        None, "NAME", "The resource's name. Default: mps-agent.io/vgpu or vgpu-memory."
+    )
     placement = Setting(
         "pack", one_of("pack", "spread"), "pack|spread", "Fill one GPU first, or use the emptiest."
     )
@@ -301,7 +353,7 @@ class DraSettings(NodeAgentSettings):
 class NodeSettings(ServiceSettings):
     """These are the settings of `node`."""
 
-    port = Setting(9450, _port, "N", "Metrics port.")
+    port = Setting(9450, _port, "N", "Serve metrics, status, events and logs on this port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
     csi = flag("Be the CSI driver of tenants' volumes.")
     kubelet_dir = NodeAgentSettings.kubelet_dir
@@ -312,17 +364,28 @@ class NodeSettings(ServiceSettings):
 class WebhookSettings(ServiceSettings, KaiSettings):
     """These are the settings of `webhook`, which the chart gives it."""
 
-    tls_cert = Setting(Path(), Path, "FILE", "Reloaded when it changes.", required=True)
+    tls_cert = Setting(
+        Path(),
+        Path,
+        "FILE",
+        "The TLS certificate, which is reloaded when it changes.",
+        required=True,
+    )
     tls_key = Setting(Path(), Path, "FILE", "The certificate's key.", required=True)
-    image = Setting("", str, "REF", "Image for reservations and gates.", required=True)
-    port = Setting(8443, _port, "N", "HTTPS port.")
+    image = Setting("", str, "REF", "The image that reservations and gates run.", required=True)
+    port = Setting(8443, _port, "N", "Take reviews on this HTTPS port.")
     metrics_port = AgentSettings.metrics_port
-    pull_policy = text("IfNotPresent", "POLICY", "For --image.")
+    pull_policy = text("IfNotPresent", "POLICY", "The pull policy of --image.")
     pull_secrets: Setting[list[str]] = Setting(
         [], list, "NAME", "A pull secret for the image. Repeatable.", repeatable="pull_secret"
     )
     node_selector: Setting[dict[str, str]] = Setting(
-        {}, parsing.pairs, "KEY=VALUE", "Confine MPS to nodes. Repeatable.", None, "node_selector"
+        {},
+        parsing.pairs,
+        "KEY=VALUE",
+        "Confine MPS to nodes with this label. Repeatable.",
+        None,
+        "node_selector",
     )
     delivery = Setting(
         "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
@@ -333,17 +396,22 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     shared_shm = flag("Give tenants the group's /dev/shm by default.")
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")
     grace_period = Setting(
-        300, whole_number(0), "SECONDS", "How long a drained reservation may serve on."
+        300,
+        whole_number(0),
+        "SECONDS",
+        "After its deletion, a reservation keeps serving clients for this long.",
     )
-    priority_class = text(None, "NAME", "Of reservations.")
-    reservation_cpu = text("2", "CPU", "A reservation's limit.")
-    reservation_memory = text("2Gi", "SIZE", "A reservation's limit.")
+    priority_class = text(None, "NAME", "The priority class of reservations.")
+    reservation_cpu = text("2", "CPU", "A reservation's CPU limit.")
+    reservation_memory = text("2Gi", "SIZE", "A reservation's memory limit.")
     reservation_requests = repeated_pairs(
         "reservation_request", "NAME=QUANTITY", "A request of reservations, in place of KAI's."
     )
-    reservation_labels = repeated_pairs("reservation_label", "KEY=VALUE", "Set on reservations.")
+    reservation_labels = repeated_pairs(
+        "reservation_label", "KEY=VALUE", "Put this label on reservations."
+    )
     reservation_annotations = repeated_pairs(
-        "reservation_annotation", "KEY=VALUE", "Set on reservations."
+        "reservation_annotation", "KEY=VALUE", "Put this annotation on reservations."
     )
     gate_requests = repeated_pairs(
         "gate_request", "NAME=QUANTITY", "A request of gates. Default: the GPU container's."
@@ -351,15 +419,26 @@ class WebhookSettings(ServiceSettings, KaiSettings):
     gate_limits = repeated_pairs(
         "gate_limit", "NAME=QUANTITY", "A limit of gates. Default: the GPU container's."
     )
-    review_timeout = Setting(5.0, seconds(1), "SECONDS", "How long the API server waits for us.")
+    review_timeout = Setting(
+        5.0, seconds(1), "SECONDS", "How long the API server waits for a review."
+    )
     reservation_env: Setting[dict[str, str]] = Setting(
-        {}, parsing.pairs, "NAME=VALUE", "Set in reservations. Repeatable.", None, "reservation_env"
+        {},
+        parsing.pairs,
+        "NAME=VALUE",
+        "Set this variable in reservations. Repeatable.",
+        None,
+        "reservation_env",
     )
     capabilities: Setting[list[str]] = Setting(
-        [], list, "NAME", "One more for reservations. Repeatable.", repeatable="capability"
+        [],
+        list,
+        "NAME",
+        "Give reservations this capability too. Repeatable.",
+        repeatable="capability",
     )
-    live_config_map = text(None, "NAME", "Has the settings that reach running reservations.")
-    mount_cgroups = flag("Show reservations the node's cgroups.")
+    live_config_map = text(None, "NAME", "The ConfigMap whose settings reach running reservations.")
+    mount_cgroups = flag("Mount the node's cgroups in reservations.")
     selinux_label = TenantSettings.selinux_label
     kai_account = text(KAI_NAMESPACE, "NAME", "The service account of KAI's reservations.")
-    kai_app = text(KAI_NAMESPACE, "VALUE", "Reservations' `app` label.")
+    kai_app = text(KAI_NAMESPACE, "VALUE", "The value of reservations' `app` label.")

@@ -149,6 +149,8 @@ class TenantStatus(Struct, frozen=True):
     mps_observed: bool | None = None  # whether its processes are seen to use MPS; None is unknown
     processes: Whole = 1  # into how many parts the share is divided
     priority: str = "normal"
+    workload: str | None = None  # the Deployment, Job or the like that the pod belongs to
+    pending: bool = False  # its containers have not started yet
 
     @property
     def booked_mib(self) -> int | None:
@@ -173,10 +175,14 @@ def total(values: Iterable[int | None]) -> int | None:
     return sum(known) if known or not values else None
 
 
-def booked_mib(tenants: Iterable[Booking]) -> int:
-    """Add up what the scheduler has booked for these tenants, with each claim once."""
+def bookings(tenants: Iterable[Booking]) -> list[int]:
+    """List the MiB that the scheduler has booked for these tenants, with each claim once."""
     by_share = {tenant.claim or n: tenant.booked_mib or 0 for n, tenant in enumerate(tenants)}
-    return sum(by_share.values())
+    return list(by_share.values())
+
+
+def booked_mib(tenants: Iterable[Booking]) -> int:
+    return sum(bookings(tenants))
 
 
 class Violation(Struct, frozen=True):
@@ -260,6 +266,12 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
         return f"{self.node}/{self.name or '*'}" if self.node else self.name
 
     @property
+    def used_mib(self) -> int | None:
+        """What the GPU's processes hold, without its MPS server."""
+        processes = [*self.clients, *self.other_processes]
+        return total(each.memory_mib for each in processes) if self.usage_known else None
+
+    @property
     def present_violations(self) -> list[Violation]:
         """The violations, without those that only an agent which is gone has reported."""
         attended = self.state is not State.UNSUPERVISED
@@ -290,7 +302,6 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
         return (cure or code.cure).format(
             tool="kubectl mps" if self.node else "mps-agent",
             group=self.full_name,
-            name=self.name,
             pod=f"-n {namespace} {pod}",
         )
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from mps_agent.linux import files
-from mps_agent.model.errors import AgentError
+from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.text import plain
@@ -327,6 +327,17 @@ class Transcript:
         self._paths = paths
         self._raw = raw
         self._seen: dict[Path, tuple[int, int]] = {}  # inode and offset
+
+    @property
+    def position(self) -> str:
+        """How far the log has been read, so that another transcript can go on from there."""
+        return "{}:{}".format(*self._seen.get(self._paths.log, (0, 0)))
+
+    @position.setter
+    def position(self, text: str) -> None:
+        if not (match := re.fullmatch(r"([0-9]{1,20}):([0-9]{1,18})", text)):
+            raise UsageError(f"{text!r} is not a position in a log.")
+        self._seen[self._paths.log] = int(match[1]), int(match[2])
 
     def history(self) -> list[str]:
         return self._unread(self._paths.older_log) + self.news()

@@ -7,10 +7,18 @@ from msgspec import Struct
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
+from mps_agent import __version__
 from mps_agent.model.limits import MIB
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import ServiceSettings
-from mps_agent.model.status import GroupStatus, State, Violation, ViolationKind
+from mps_agent.model.status import (
+    GroupStatus,
+    State,
+    TenantStatus,
+    Violation,
+    ViolationKind,
+    booked_mib,
+)
 from mps_agent.model.text import plain
 from mps_agent.rundir.status import heartbeat_age, read_all, read_status
 from mps_agent.service.http import Routes, serve_metrics
@@ -33,6 +41,10 @@ METRICS = {
     "events_total": "Events, by code, over all of the group's agents.",
     "probe_duration_seconds": "How long the last answered probe took.",
     "gpu_memory_bytes": "The GPU's memory.",
+    "gpu_memory_booked_bytes": "The part of the GPU's memory that the scheduler has booked.",
+    "gpu_memory_used_bytes": "GPU memory that all processes hold, without the MPS server.",
+    "workloads": "MPS pods, and clients outside pods. Without an agent, those last known.",
+    "agent_outdated": "1 while the agent has another version than the service that reports this.",
     "memory_limit_bytes": "The memory limit in force for each client. Absent for none.",
     "thread_limit_ratio": "The thread limit in force for each client. Absent for none.",
     "clients": "MPS clients.",
@@ -44,6 +56,10 @@ METRICS = {
     "pod_thread_share_ratio": "A pod's share of threads.",
     "pod_memory_used_bytes": "GPU memory that a pod's processes hold.",
     "pod_sm_utilization_ratio": "A pod's use of the GPU's SMs.",
+    "pod_pending": "1 for an MPS pod that has its share, but has not started.",
+    "namespace_memory_booked_bytes": "What a namespace has booked, with a shared claim once.",
+    "workload_memory_share_bytes": "The largest share among a workload's pods.",
+    "workload_memory_used_bytes": "The most GPU memory that one of a workload's pods holds.",
     "container_memory_used_bytes": "GPU memory that a container's processes hold.",
     "container_sm_utilization_ratio": "A container's use of the GPU's SMs.",
     "user_memory_used_bytes": "GPU memory that a user's processes hold outside any tenant.",
@@ -84,6 +100,8 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     for code, number in (dict.fromkeys(ALERTING_CODES, 0) | group.event_counts).items():
         yield Point("events_total", {"code": plain(code)}, number)
     yield Point("gpu_memory_bytes", {}, _bytes(group.gpu.memory_mib))
+    outside_pods = [client for client in group.clients if not client.pod]
+    yield Point("workloads", {}, sum(each.mps for each in group.tenants) + len(outside_pods))
     if group.state is not State.UNSUPERVISED or group.present_violations:
         yield from _of_violations(group.present_violations)
     if group.state is State.UNSUPERVISED:
@@ -93,7 +111,11 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     yield Point("thread_limit_ratio", {}, _ratio(group.limits.thread_percentage))
     yield Point("clients", {}, len(group.clients))
     yield Point("usage_known", {}, group.usage_known)
+    yield Point("agent_outdated", {}, group.agent_version != __version__)
+    yield Point("gpu_memory_booked_bytes", {}, _bytes(booked_mib(group.tenants)))
+    yield Point("gpu_memory_used_bytes", {}, _bytes(group.used_mib))
     yield from _of_tenants(group)
+    yield from _of_teams(group.tenants)
     for process in group.clients + group.other_processes:
         if process.user and not process.pod:
             yield Point(
@@ -124,10 +146,29 @@ def _of_tenants(group: GroupStatus) -> Iterator[Point]:
         yield Point("pod_thread_share_ratio", labelled, _ratio(share.thread_percentage))
         yield Point("pod_memory_used_bytes", labelled, _bytes(tenant.memory_mib))
         yield Point("pod_sm_utilization_ratio", labelled, _ratio(tenant.sm_percent))
+        if tenant.mps and tenant.pending:
+            yield Point("pod_pending", pod, 1)
         for container in tenant.containers:
             labels = pod | {"container": plain(container.name)}
             yield Point("container_memory_used_bytes", labels, _bytes(container.memory_mib))
             yield Point("container_sm_utilization_ratio", labels, _ratio(container.sm_percent))
+
+
+def _of_teams(tenants: Sequence[TenantStatus]) -> Iterator[Point]:
+    """Yield each workload's largest pod and not their sum, which a rollout would double."""
+    by_namespace, by_workload = defaultdict(list), defaultdict(list)
+    for tenant in tenants:
+        by_namespace[tenant.namespace].append(tenant)
+        by_workload[tenant.namespace, tenant.workload or tenant.name].append(tenant)
+    for namespace, own in by_namespace.items():
+        labels = {"namespace": plain(namespace)}
+        yield Point("namespace_memory_booked_bytes", labels, _bytes(booked_mib(own)))
+    for (namespace, workload), own in by_workload.items():
+        labels = {"namespace": plain(namespace), "workload": plain(workload)}
+        share = max(each.share.memory_mib or 0 for each in own)
+        used = max((each.memory_mib for each in own if each.memory_mib is not None), default=None)
+        yield Point("workload_memory_share_bytes", labels, _bytes(share or None))
+        yield Point("workload_memory_used_bytes", labels, _bytes(used))
 
 
 class GroupCollector(Collector):

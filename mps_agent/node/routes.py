@@ -1,4 +1,4 @@
-"""This module gives `--cluster` a node's status and events. Fields are only ever added.
+"""This module gives `--cluster` a node's status, events and MPS logs.
 
 Anyone who can reach the port can read them, so the command lines of processes are left out.
 """
@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent import __version__
@@ -16,26 +15,18 @@ from mps_agent.model.events import Event, violation_code
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, ViolationKind
 from mps_agent.model.text import listing
+from mps_agent.mps.log import Transcript
+from mps_agent.node.replies import (
+    EVENTS_ROUTE,
+    HEALTH_ROUTE,
+    LOG_ROUTE,
+    STATUS_ROUTE,
+    NodeEvents,
+    NodeLog,
+    NodeStatus,
+)
 from mps_agent.rundir.history import groups_with_history, read_events
 from mps_agent.rundir.status import read_all
-
-STATUS_ROUTE = "/v1/status"
-EVENTS_ROUTE = "/v1/events"
-
-
-class NodeStatus(Struct, frozen=True):
-    """This is the reply at `STATUS_ROUTE`."""
-
-    groups: list[GroupStatus]
-    service_version: str | None = None
-
-
-class NodeEvents(Struct, frozen=True):
-    """This is the reply at `EVENTS_ROUTE`, with a message for each unreadable history."""
-
-    events: list[Event]
-    problems: list[str] = []
-
 
 _VIOLATION_CODES = {violation_code(kind) for kind in ViolationKind}
 
@@ -55,7 +46,19 @@ def routes(root: Path) -> dict[str, Callable[[Mapping[str, str]], bytes]]:
         recent = [_public_event(event) for event in found if event.time.timestamp() >= since]
         return msgspec.json.encode(NodeEvents(recent, problems))
 
-    return {STATUS_ROUTE: status, EVENTS_ROUTE: events}
+    def log(query: Mapping[str, str]) -> bytes:
+        transcript = Transcript(GroupPaths(root, query.get("group", "")), "raw" in query)
+        if "position" in query:
+            transcript.position = query["position"]
+        lines = transcript.news() if "position" in query else transcript.history()
+        return msgspec.json.encode(NodeLog(lines, transcript.position))
+
+    return {
+        STATUS_ROUTE: status,
+        EVENTS_ROUTE: events,
+        LOG_ROUTE: log,
+        HEALTH_ROUTE: lambda _: b"{}",
+    }
 
 
 def _public_status(status: GroupStatus) -> GroupStatus:

@@ -57,6 +57,13 @@ class Control(_Request, frozen=True):
     line: str
 
 
+class Reap(_Request, frozen=True):
+    """This request goes to a node service, and removes a group that has no agent."""
+
+    force: bool = False
+    dry_run: bool = False
+
+
 Request = Restart | Stop | Start | Limit | Control
 
 

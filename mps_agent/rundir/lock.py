@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mps_agent.linux import files
 from mps_agent.linux.clock import clock
+from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import is_mounted
 from mps_agent.model.errors import AgentError, UsageError, is_shortage
 from mps_agent.model.paths import MAX_PIPE_PATH, ContainerMounts, GroupPaths
@@ -205,3 +206,14 @@ def reason_to_keep(paths: GroupPaths, force: bool = False) -> str | None:
     if status.tenants_known is not None and not force:
         return "a pod may still have it mounted. To remove it anyway, add --force"
     return None
+
+
+def reason_to_keep_vacant(paths: GroupPaths) -> str | None:
+    """Say why a directory must stay, although no pod carries its group's label."""
+    status = read_status(paths)
+    if status.reason_code == Code.STATUS_UNREADABLE:
+        return f"{status.reason}, so it is not known what uses it"
+    if is_listening(paths.control_socket):
+        return "a daemon listens in it"
+    # Containers mount the groups of other sources without any label.
+    return None if status.source in (None, "reserve") else f"it belongs to `{status.source}`"

@@ -60,8 +60,9 @@ def _with_routes(metrics: Callable[..., list[bytes]], routes: Routes) -> Callabl
             return metrics(request, start_response)
         try:
             body = route(dict(parse_qsl(request["QUERY_STRING"])))
-        except UsageError as error:
-            start_response("400 Bad Request", [("Content-Type", "text/plain")])
+        except AgentError as error:
+            status = "400 Bad Request" if isinstance(error, UsageError) else "500 Server Error"
+            start_response(status, [("Content-Type", "text/plain")])
             return [str(error).encode(errors="replace")]
         start_response("200 OK", [("Content-Type", "application/json")])
         return [body]

@@ -119,6 +119,8 @@ def tenant_status(
         mps_observed=_uses_mps(use, violations),
         processes=tenant.options.processes,
         priority=tenant.options.priority,
+        workload=tenant.workload,
+        pending=tenant.pending,
     )
 
 

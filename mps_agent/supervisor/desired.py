@@ -31,6 +31,8 @@ class Tenant(Struct, frozen=True):
     replaced: tuple[str, ...] = ()  # the pod's own variables and mounts that ours have replaced
     options: ClientOptions = ClientOptions()
     ignored: tuple[str, ...] = ()  # its annotations that count only under KAI
+    workload: str | None = None
+    pending: bool = False
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

@@ -23,8 +23,7 @@ QUIET_FOR = 15.0  # nothing says that any other Xid is over, so the GPU must go 
 NVML_FAILING_AFTER = 30.0
 _MEANINGS = {48: "a double-bit ECC error", 74: "an NVLink error", 79: "it has fallen off the bus"}
 _RESET_CURE = (
-    "Reset the GPU as the runbook says. If the agent does not see that, run `mps-agent start` on "
-    "its group."
+    "Reset the GPU as the runbook says. If the agent does not see that, run `start` on its group."
 )
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
 
+from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.clock import clock
 from mps_agent.linux.procfs import describe
 from mps_agent.model.errors import AgentError, UsageError
@@ -88,7 +89,7 @@ class Operations:
 
     async def _restart(self, request: admin.Restart, progress: Progress) -> str:
         if self._directory.overrides.stopped:
-            raise AgentError(f"{self._name} is stopped", f"Use `mps-agent start {self._name}`.")
+            raise AgentError(f"{self._name} is stopped", "Use `start` on it.")
         restarts = self._runner.machine.restarts
         async with self._clients_allow(request, progress):
             # If the daemon was replaced while this request waited, that was all that it asked for.
@@ -186,7 +187,7 @@ class Operations:
             self.drains += 1
         try:
             while clients := await self._in_the_way(request):
-                serving = f"{count(len(clients), 'client')}: {listing(map(describe, clients), 60)}"
+                serving = f"{count(len(clients), 'client')}: {self._name_clients(clients)}"
                 late = request.timeout is not None and clock() - began >= request.timeout
                 if request.force and late:
                     break
@@ -206,6 +207,13 @@ class Operations:
             if request.drain:
                 self.drains -= 1
             self._changed()
+
+    def _name_clients(self, pids: Sequence[int]) -> str:
+        """Name each client's pod once. Only a process outside pods is named by its pid."""
+        pods = {tenant.uid: f"pod {tenant}" for tenant in self._group.desired.tenants}
+        places = ((pid, placement_of(pid)) for pid in pids)
+        names = ((at and pods.get(at.pod_uid)) or describe(pid) for pid, at in places)
+        return listing(dict.fromkeys(names), 60)
 
     async def _in_the_way(self, request: admin.Interruption) -> list[int]:
         if request.force and not request.drain:
@@ -257,4 +265,7 @@ class Operations:
         if not back():
             raise self._not_ready()
         status = group.status
-        return f"{self._name}: daemon {status.daemon_pid} gives each client {status.limits}"
+        answer = f"{self._name}: daemon {status.daemon_pid} gives each client {status.limits}"
+        if status.reason_code == Code.GPU_UNHEALTHY:
+            answer += f"\nBut {status.reason}."
+        return answer

@@ -36,7 +36,7 @@ from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import MachineGroups, Selection, as_configured
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
-from mps_agent.tenancy.remote_restart import RequestServer
+from mps_agent.tenancy.remote_requests import RequestServer, for_groups
 from mps_agent.tenancy.source import TenantSource
 from mps_agent.tenancy.succession import Succession, leave_to_another_pod
 
@@ -169,7 +169,7 @@ class NodeAgent:
             watch.start(self.tasks)
             self._succession.connect(api, watch)
             if uid:
-                RequestServer(api, watch, uid, self.groups.values).start(self.tasks)
+                RequestServer(api, watch, uid, for_groups(self.groups.values)).start(self.tasks)
         self.manager.for_each_group(add)
 
     def edits(self, group: Desired, share: Limits, options: ClientOptions) -> ContainerEdits:

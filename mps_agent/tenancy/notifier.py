@@ -9,10 +9,9 @@ from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.clock import clock
-from mps_agent.model.events import ROUTINE, Event, violation_code
+from mps_agent.model.events import ROUTINE, Event, event_reason, violation_code
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.paths import SHM_MOUNT
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.supervisor.desired import Desired, Tenant
@@ -23,30 +22,12 @@ MAX_DUE = 1000
 AT_LIMIT = 0.95  # allocations fail before the last MiB is taken
 LOOK_INTERVAL = 2.0
 _OWN_POD = ""  # in place of a tenant's name
-_RESTARTS = (
-    Code.RECONFIGURED,
-    Code.DAEMON_MOVED,
-    Code.DAEMON_DIED,
-    Code.DAEMON_HUNG,
-    Code.SOCKET_GONE,
-    Code.DAEMON_CANNOT_FORK,
-    Code.RESTART_REQUESTED,
-)
-_REASONS: dict[str, str] = {
-    Code.GPU_FAULT: "MpsFault",
-    **dict.fromkeys(_RESTARTS, "MpsDaemonRestarted"),
-}
 # These can come and go for as long as the pod lives.
 _ONCE_FOR_EACH_POD = {
     violation_code(kind)
     for kind in ViolationKind
     if kind not in (ViolationKind.CUT_OFF, ViolationKind.NO_DAEMON)
 }
-
-
-def event_reason(code: str) -> str:
-    """Return the reason of the Kubernetes Event for an event's code."""
-    return _REASONS.get(code, f"Mps{code}")
 
 
 def advice(

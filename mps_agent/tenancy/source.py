@@ -86,6 +86,8 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
         run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
         leaving=pod.deleted,
+        workload=pod.workload,
+        pending=bool(meta.uid) and pod.status.phase == "Pending",
     )
 
 

@@ -45,24 +45,27 @@ class Reaper:
         self._force = force
         self._keep = keep_directories
         self._in_use: set[str | None] = set()  # GPUs whose compute mode must stay
+        self._reaped: set[str | None] = set()
         self._said = False
 
-    async def run(self) -> bool:
-        """Reap, and return whether all was done that could be."""
+    async def run(self, only: str | None = None) -> bool:
+        """Reap one group or all, and return whether nothing is left that should have gone."""
         root = self._root
         done = True
         if os.geteuid() != 0 and root.exists() and root.stat().st_uid != os.geteuid():
             raise AgentError(f"only the agent's user may reap in {root}", "Use sudo.")
         known = [paths.name for paths in groups_under(root)]
-        for name in dict.fromkeys([*known, *groups_with_processes(root)]):
+        for name in [only] if only else dict.fromkeys([*known, *groups_with_processes(root)]):
             try:
                 await self._reap(GroupPaths(root, name))
             except GroupBusy:
                 self._say(name, "supervised; left alone")
+                done = done and not only
             except (AgentError, OSError) as error:
                 self._say(name, str(error))
                 done = False
-        for uuid in sorted(set(abandoned_modes(root)) - self._in_use):
+        modes = set(abandoned_modes(root)) - self._in_use
+        for uuid in sorted(modes & self._reaped if only else modes):
             if not await self._restore_mode(uuid):
                 done = False
         if not self._said:
@@ -81,10 +84,13 @@ class Reaper:
                 raise GroupBusy(paths.name)
             left = find_leftovers(paths)
             if not left.daemon and not left.servers and is_listening(paths.control_socket):
-                self._say(paths.name, "its daemon is not ours, or not in sight; left alone")
-                return
+                raise AgentError(
+                    "left alone, because its daemon is not ours, or is in another PID namespace",
+                    "Run `reap` on the host, or stop that daemon yourself.",
+                )
             await self._end(paths, gpu, left)
             self._in_use.discard(uuid)
+            self._reaped.add(uuid)
             self._remove(lock)
         finally:
             lock.undo()
@@ -127,10 +133,9 @@ class Reaper:
         if self._keep or not directory.exists():
             return
         if why := reason_to_keep(lock.paths, force=self._force):
-            self._say(name, f"keeping {directory}: {why}")
-        else:
-            self._say(name, f"{self._tense('remove', 'removing')} {directory}")
-            lock.remove()  # nothing happens in a dry run, which does not hold it
+            raise AgentError(f"did not remove {directory}, because {why}.")
+        self._say(name, f"{self._tense('remove', 'removing')} {directory}")
+        lock.remove()  # nothing happens in a dry run, which does not hold it
 
     async def _restore_mode(self, uuid: str) -> bool:
         self._say(uuid, f"{self._tense('restore', 'restoring')} the compute mode")

@@ -60,21 +60,22 @@ def bench_cluster_status():
         config = OnCall(cluster).configs["viewer"]
         server = stand_in(cluster, rig)
         nodes = [f"node{index}" for index in range(NODES)]
-        argv = [KUBECTL_MPS, "status", f"--kubeconfig={config}"]
+        argv = [KUBECTL_MPS, f"--kubeconfig={config}"]
 
-        def status():
+        def status(command="status"):
             elapsed = stopwatch()
-            table = subprocess.run(argv, capture_output=True, text=True).stdout
-            assert table.count(" ready ") == NODES * GPUS, table[-2000:]
+            table = subprocess.run([*argv, *command.split()], capture_output=True, text=True).stdout
+            whole = f" {NODES * GPUS} ready" if "status" in command else f"all {NODES * GPUS} "
+            assert whole in " ".join(table.split()), table[-2000:]
             return elapsed()
 
         def kubectl():
             words = "get", "pods", "-A", "-o", "json", f"--cache-dir={cluster.dir}"
             return timed([cluster.tools / "kubectl", f"--kubeconfig={config}", *words])
 
-        def figure(mode):
-            ours, floor = medians(5, status, kubectl)
-            name = f"`status --cluster`, {NODES} nodes of {GPUS} GPUs, {mode}"
+        def figure(mode, command="status"):
+            ours, floor = medians(5, lambda: status(command), kubectl)
+            name = f"`kubectl mps {command}`, {NODES} nodes of {GPUS} GPUs, {mode}"
             return Figure(name, ours, "ms", floor, "`kubectl get`", at_most=3000)
 
         def reserve(index):
@@ -84,9 +85,11 @@ def bench_cluster_status():
 
         list(pool.map(lambda node: chart_pod(cluster, "node", node, server.server_port), nodes))
         plugins = list(pool.map(lambda node: chart_pod(cluster, "device-plugin", node), nodes))
-        yield figure("device plugin")
+        for command in ("status", "status --problems", "capacity"):
+            yield figure("device plugin", command)
         list(pool.map(cluster.delete, plugins))
         list(pool.map(reserve, range(NODES * GPUS)))
+        yield from (figure("KAI", command) for command in ("status --problems", "capacity"))
         yield (healthy := figure("KAI"))
         chart_pod(cluster, "node", "silent", silent.getsockname()[1])
         (slowed,) = medians(3, status)

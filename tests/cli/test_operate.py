@@ -290,3 +290,21 @@ def test_limits_that_cannot_be_read_back_are_marked_and_the_holder_is_named(rig)
     holder.stop()
     assert rig.wait("ready")["limits_verified_at"] > verified
     assert "900M " in rig.cli("status").stdout
+
+
+def test_an_interrupted_restart_says_whether_it_was_called_off(sim):
+    sim.run()
+    sim.client()
+    sender = sim.start("restart", "gpu0", "--drain")
+    sender.says("waiting for 1 client")
+    assert (sender.stop(), "was called off, and nothing" in sender.output) == (130, True)
+    assert (sim.status()["restarts"], sim.cli("reap", "gpu0").returncode) == (0, 1)
+
+
+def test_a_restart_that_is_interrupted_too_late_says_so(rig):
+    rig.stuck_server()  # so the restart goes on waiting for a server
+    rig.run(state="starting")
+    rig.wait(until=lambda status: status["daemon_pid"])
+    sender = rig.start("restart", "gpu0", "--force")
+    rig.event("RestartRequested")
+    assert (sender.stop(), "had already been carried out" in sender.output) == (130, True)

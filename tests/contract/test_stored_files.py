@@ -7,15 +7,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from mps_agent.k8s.pod_requests import PodAnswer, PodRequest
 from mps_agent.model.events import History
 from mps_agent.model.gpu import Binding
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.status import GroupStatus
 from mps_agent.mps.processes import ProcessRecord
-from mps_agent.node.routes import NodeEvents, NodeStatus
+from mps_agent.node.replies import NodeEvents, NodeStatus
 from mps_agent.rundir.admin import Reply, Request
 from mps_agent.rundir.gate import Ceiling
-from mps_agent.tenancy.remote_restart import PodAnswer, PodRequest
 from tests.contract.test_surface import leaves
 from tests.testbed import release
 from tests.testbed.cluster import reservation_pod

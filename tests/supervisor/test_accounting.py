@@ -6,7 +6,6 @@ import subprocess
 from signal import SIGKILL
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,8 +18,6 @@ from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.violations import LimitsAtConnect
 from tests.testbed.cluster import free_port
 from tests.testbed.metrics import program, scrape, values
-from tests.testbed.node import CHART
-from tests.testbed.parts import REPO
 from tests.testbed.waiting import eventually
 
 HOSTILE = 'a"b\\\n\x1b[2J[bold red]x'
@@ -145,19 +142,6 @@ def test_the_node_service_shows_each_group_apart(rig):
     text = scrape(port)
     assert values(text, "state", state="ready") == [0, 1, 0]
     assert values(text, "state", state="unsupervised") == [1, 0, 1]
-
-
-def test_the_alerts_fire_and_link_to_the_runbook():
-    subprocess.run(
-        [program("promtool"), "test", "rules", REPO / "tests/project/alerts_test.yaml"], check=True
-    )
-    groups = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
-    rules = [rule for group in groups for rule in group["rules"]]
-    tested = (REPO / "tests/project/alerts_test.yaml").read_text()
-    runbook = (REPO / "docs/runbook.md").read_text().lower().replace(" ", "-")
-    for rule in rules:
-        assert rule["alert"] in tested
-        assert f"##-{rule['annotations']['runbook_url'].partition('#')[2]}\n" in runbook
 
 
 @given(

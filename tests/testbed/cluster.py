@@ -69,6 +69,21 @@ def kai_objects():
     ]
 
 
+def define_kind(cluster, kind, group, version):
+    """Add a stand-in for one of KAI's kinds, which takes any fields."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Cluster",
+        "names": {"plural": f"{kind.lower()}s", "kind": kind},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    name = f"{kind.lower()}s.{group}"
+    definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    cluster.apply(definition | {"metadata": {"name": name}, "spec": spec})
+    eventually(lambda: name in cluster.kubectl("api-resources", "-o", "name"))
+
+
 def reservation_pod(group, name=None, node="node1"):
     """As KAI's binder makes it."""
     env = [

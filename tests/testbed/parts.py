@@ -60,6 +60,18 @@ def apptainer():
     return path
 
 
+def release_tool(name):
+    path = PARTS / "release-tools/bin" / name
+    need(path.exists(), f"{name}: install micromamba, run scripts/fetch-parts")
+    return path
+
+
+def registry():
+    path = PARTS / "registry/docker-registry"
+    need(path.exists(), "a container registry: run scripts/fetch-parts on Debian")
+    return path
+
+
 def kubernetes():
     path = PARTS / "kubernetes/bin"
     need(

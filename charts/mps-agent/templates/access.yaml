@@ -68,7 +68,7 @@ renew:
 {{- include "mps-agent.access" (list $ "Role" . "operator" $operators $rules.request) }}
 {{- end }}
 {{- $agents := list }}
-{{- range $component, $on := dict "device-plugin" .Values.devicePlugin.enabled "dra" (.Values.dra).enabled }}
+{{- range $component, $on := dict "device-plugin" .Values.devicePlugin.enabled "dra" (.Values.dra).enabled "node" .Values.node.enabled }}
 {{- if $on }}{{ $agents = append $agents (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list $ $component))) }}{{ end }}
 {{- end }}
 {{- if $agents }}

@@ -63,8 +63,10 @@ metadata:
   # container's position, and HAMi's kai-resource-isolator, which must see our opt-out.
   name: 0-{{ include "mps-agent.fullname" . }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
-  {{- if eq $certificate.source "certManager" }}
   annotations:
+    # Without this, AKS rewrites each namespaceSelector, and Helm 4's next upgrade conflicts.
+    admissions.enforcer/disabled: "true"
+  {{- if eq $certificate.source "certManager" }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
   {{- end }}
 webhooks:

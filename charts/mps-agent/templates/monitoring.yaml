@@ -28,13 +28,27 @@ kind: PrometheusRule
 metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
 {{- $alerts := .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" .Values.monitoring.runbookUrl | fromYaml }}
 {{- $installed := dict "mps-agent" true "mps-agent-node" .Values.node.enabled "mps-agent-webhook" .Values.kai.enabled }}
+{{- $changes := .Values.monitoring.alerts | default dict | deepCopy }}
 spec:
   groups:
-    {{- range $alerts.groups }}
-    {{- if get $installed .name }}
-    - {{ toYaml . | nindent 6 | trim }}
+    {{- range $group := $alerts.groups }}
+    {{- $rules := list }}
+    {{- range $rule := $group.rules }}
+    {{- $own := get $changes $rule.alert | default dict }}
+    {{- $_ := unset $changes $rule.alert }}
+    {{- with $own.for }}{{ $_ = set $rule "for" . }}{{ end }}
+    {{- with $own.severity }}{{ $_ = set $rule.labels "severity" . }}{{ end }}
+    {{- with $own.threshold }}
+    {{- if not (regexMatch ">= [0-9]+" $rule.expr) }}{{ fail (printf "monitoring.alerts.%s has no threshold. Set its `for` instead." $rule.alert) }}{{ end }}
+    {{- $_ = set $rule "expr" (regexReplaceAll ">= [0-9]+" $rule.expr (printf ">= %d" (int .))) }}
+    {{- end }}
+    {{- if dig "enabled" true $own }}{{ $rules = append $rules $rule }}{{ end }}
+    {{- end }}
+    {{- if and $rules (get $installed $group.name) }}
+    - {{ dict "name" $group.name "rules" $rules | toYaml | nindent 6 | trim }}
     {{- end }}
     {{- end }}
+{{- with keys $changes }}{{ fail (printf "monitoring.alerts names %s, and there is no such alert. files/alerts.yaml lists them." (first .)) }}{{ end }}
 {{- end }}
 {{- if and (include "mps-agent.enabled" .) .Values.monitoring.dashboard }}
 ---
@@ -44,4 +58,5 @@ metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
     grafana_dashboard: "1"
 data:
   mps-agent.json: {{ .Files.Get "files/dashboard.json" | quote }}
+  mps-agent-fleet.json: {{ .Files.Get "files/fleet.json" | quote }}
 {{- end }}

@@ -6,7 +6,7 @@ kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
   {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list") "events" (list "create"))) }}
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list" "watch") "events" (list "create"))) }}
 ---
 apiVersion: v1
 kind: Service
@@ -30,6 +30,7 @@ spec:
   template:
     {{- $pod := dict "root" . "component" "node" "values" .Values.node }}
     {{- $_ := set $pod "nodeSelector" (merge (dict) .Values.nodeSelector .Values.node.nodeSelector) }}
+    {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
     {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
       containers:
         - name: node
@@ -43,8 +44,15 @@ spec:
             {{- $defaults := dict "MPS_AGENT_ROOT" .Values.root "MPS_AGENT_GROUP_LABEL" .Values.kai.groupLabel "MPS_AGENT_KAI_NAMESPACE" .Values.kai.namespace }}
             {{- include "mps-agent.env" (list $defaults .Values.node.env) | trim | nindent 12 }}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
           ports:
             - {name: metrics, containerPort: {{ .Values.node.port }}}
+          # A restart of this container disturbs no client.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 10
+            periodSeconds: 15
+            failureThreshold: 6
           readinessProbe:
             tcpSocket: {port: metrics}
           resources: {{ toJson .Values.node.resources }}

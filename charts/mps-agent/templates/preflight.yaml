@@ -24,9 +24,19 @@ volumes:
 {{- end }}
 {{- if include "mps-agent.enabled" . }}
 {{- if and .Values.hami.enabled (not .Values.kai.enabled) }}{{ fail "hami.enabled is for KAI's pods, and needs kai.enabled" }}{{ end }}
+{{- if and .Values.preflight (or .Values.node.enabled .Values.devicePlugin.enabled (.Values.dra).enabled) }}
+{{- $own := lookup "v1" "Namespace" "" .Release.Namespace | dig "metadata" "labels" "pod-security.kubernetes.io/enforce" "" }}
+{{- if has $own (list "baseline" "restricted") }}
+{{- fail (printf "Pod Security level %q in namespace %s would reject mps-agent's own pods, which mount the node's directories. First run: kubectl label --overwrite namespace %s pod-security.kubernetes.io/enforce=privileged" $own .Release.Namespace .Release.Namespace) }}
+{{- end }}
+{{- end }}
 {{- if and .Values.preflight .Values.kai.enabled }}
 {{- $namespace := .Values.kai.namespace }}
 {{- $live := lookup "v1" "Namespace" "" $namespace }}
+{{- /* An offline render finds no namespace at all. */}}
+{{- if and (not $live) (lookup "v1" "Namespace" "" "kube-system") }}
+{{- fail (printf "KAI Scheduler does not seem to be installed: there is no namespace %s. Install KAI first, or set kai.namespace. Without KAI, set kai.enabled=false, and dra.enabled or devicePlugin.enabled." $namespace) }}
+{{- end }}
 {{- $level := dig "metadata" "labels" "pod-security.kubernetes.io/enforce" "" $live }}
 {{- if has $level (list "baseline" "restricted") }}
 {{- fail (printf "Pod Security level %q in namespace %s would reject mps-agent's reservations, and so stop all GPU sharing. First run: kubectl label --overwrite namespace %s pod-security.kubernetes.io/enforce=privileged" $level $namespace $namespace) }}

@@ -21,6 +21,7 @@ from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.dra.claims import (
+    API,
     Claim,
     claim_count,
     claim_names,
@@ -44,7 +45,6 @@ from mps_agent.tenancy.source import (
     tenancy_of,
 )
 
-API = "/apis/resource.k8s.io/v1"
 EXPECT_FOR = 60.0  # a prepared claim whose pod the watch has yet to show
 
 

@@ -15,6 +15,7 @@ from mps_agent.model.limits import MIB, Limits, ThreadRule, refuse_tiny_share
 from mps_agent.model.text import listing, plain
 from mps_agent.supervisor.desired import Desired
 
+API = "/apis/resource.k8s.io/v1"
 MEMORY = "memory"
 THREADS = "threads"
 _EXTENDED = "/extended"  # our name for the claim behind extended resources, which no pod can use

@@ -20,8 +20,7 @@ from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import Tasks
-from mps_agent.sources.dra.claim_tenants import API
-from mps_agent.sources.dra.claims import GATE_CURE, MEMORY, THREADS, device_name
+from mps_agent.sources.dra.claims import API, GATE_CURE, MEMORY, THREADS, device_name
 
 Json = dict[str, Any]
 SLICES = f"{API}/resourceslices"

@@ -14,8 +14,9 @@ from typing import NoReturn
 from mps_agent.linux import keeper
 from mps_agent.linux.procfs import own_command
 from mps_agent.model.errors import AgentError
-from mps_agent.service.deadlines import no_call_is_under_way, run_briefly
+from mps_agent.service.deadlines import no_call_is_under_way
 from mps_agent.service.logs import flush_log, log
+from mps_agent.service.programs import run_briefly
 from mps_agent.supervisor.group import Group
 
 CALL_DEADLINE = 5.0

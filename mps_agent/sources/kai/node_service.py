@@ -5,24 +5,29 @@ It reads files only, so it needs neither hostPID nor a GPU.
 
 import asyncio
 import os
+from collections.abc import Mapping
 
 from mps_agent.k8s.api import Api, ApiError, pause_after
 from mps_agent.k8s.names import REPLACED_AGENT
+from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.settings import NodeSettings
+from mps_agent.model.settings import NodeSettings, ReserveSettings
 from mps_agent.model.status import State
+from mps_agent.model.text import listing
 from mps_agent.node.metrics import serve_group_metrics
 from mps_agent.node.routes import routes
-from mps_agent.rundir.lock import GroupBusy, GroupLock
+from mps_agent.rundir.admin import Progress, Reap
+from mps_agent.rundir.lock import GroupBusy, GroupLock, reason_to_keep_vacant
 from mps_agent.rundir.status import groups_under, read_status, wall_clock_age
 from mps_agent.service.deadlines import in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai.reservations import reason_to_keep_vacant
 from mps_agent.sources.kai.unattended import UnattendedGroups
+from mps_agent.tenancy.remote_requests import RequestServer, understand
 from mps_agent.tenancy.succession import is_agent_pod
 
 NODE_AGENTS = ("device-plugin", "dra")
@@ -40,7 +45,13 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
             raise
         log.warning("not sweeping: %s", error)
     else:
-        tasks.keep("sweeping", Sweeper(api, settings, node).run)
+        sweeper = Sweeper(api, settings, node)
+        tasks.keep("sweeping", sweeper.run)
+        if node and (uid := os.getenv("POD_UID")):
+            resync = ReserveSettings.resync.default
+            watch = PodWatch(api, node, resync, lambda pod: pod.metadata.uid == uid)
+            watch.start(tasks)
+            RequestServer(api, watch, uid, sweeper.reap).start(tasks)
         if node:
             tasks.keep("speaking for dead groups", UnattendedGroups(api, settings, node).run)
     if not settings.csi:
@@ -87,6 +98,35 @@ class Sweeper:
             failure_log.about(failures)
             await asyncio.sleep(pause)
 
+    async def reap(self, name: str, message: Mapping[str, object], progress: Progress) -> str:
+        """Remove a dead group at an operator's request. Its processes ended with their pod."""
+        request = understand(message, Reap)
+        paths = GroupPaths(self._settings.root, name)
+        if not paths.directory.is_dir():
+            raise UsageError(f"there is no group {name} here.")
+        users = [] if request.force else await self._users(paths, with_agents=False)
+        lock = GroupLock(paths)
+        try:
+            lock.take(lock_only=True)
+            if is_listening(paths.control_socket):
+                raise AgentError(
+                    f"did not remove {name}, because its daemon still runs",
+                    "Its pod's next agent adopts it. To end it, delete that pod.",
+                )
+            if users:
+                raise AgentError(
+                    f"did not remove {name}, because {listing(users)} may have it mounted",
+                    "Delete those pods. To remove it anyway, add --force.",
+                )
+            if request.dry_run:
+                return f"{name}: would remove {paths.directory}"
+            await in_thread(lock.remove)
+        except OSError as error:
+            raise AgentError(f"cannot remove {paths.directory}: {error.strerror}.") from None
+        finally:
+            lock.release()
+        return f"{name}: removed {paths.directory}"
+
     def _looks_abandoned(self, paths: GroupPaths) -> bool:
         status = read_status(paths)
         if status.state is not State.UNSUPERVISED:
@@ -98,29 +138,27 @@ class Sweeper:
         can_tell = self._node and status.tenants_known
         return bool(is_long_dead and can_tell) and not is_listening(paths.control_socket)
 
-    async def _is_in_use(self, paths: GroupPaths) -> bool:
+    async def _users(self, paths: GroupPaths, with_agents: bool) -> list[Pod]:
+        """List pods that carry the group, and if asked those of the DaemonSet that may serve it."""
         status = read_status(paths)
         here = {"fieldSelector": f"spec.nodeName={self._node}"} if self._node else {}
         if status.source in NODE_AGENTS:
             found = await self._api.list_pods(resourceVersion="0", **here)
-            tenants = {(tenant.namespace, tenant.name) for tenant in status.tenants}
-            return any(
-                (pod.metadata.namespace, pod.metadata.name) in tenants
-                or is_agent_pod(pod, [status.source, REPLACED_AGENT])
-                for pod in found.items
-                if not pod.finished
-            )
+            tenants = {f"{tenant.namespace}/{tenant.name}" for tenant in status.tenants}
+            agents = [status.source, REPLACED_AGENT] if with_agents else []
+            pods = (pod for pod in found.items if not pod.finished)
+            return [pod for pod in pods if str(pod) in tenants or is_agent_pod(pod, agents)]
         # The cheap question first. The second is answered by etcd, and covers unbound pods too.
         for query in (here | {"resourceVersion": "0"}, {}):
             found = await self._api.list_pods(
                 "/api/v1/pods", labelSelector=f"{self._settings.group_label}={paths.name}", **query
             )
-            if not all(pod.finished for pod in found.items):
-                return True
-        return False
+            if users := [pod for pod in found.items if not pod.finished]:
+                return users
+        return []
 
     async def _sweep(self, paths: GroupPaths) -> None:
-        if await self._is_in_use(paths):
+        if await self._users(paths, with_agents=True):
             return
         lock = GroupLock(paths)
         try:

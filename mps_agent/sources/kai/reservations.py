@@ -4,12 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s.pod import Pod
-from mps_agent.linux.files import is_listening
-from mps_agent.model.paths import GroupPaths
 from mps_agent.model.reasons import Code, Reason, code_from_message
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
-from mps_agent.rundir.status import read_status
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import (
     Entitlement,
@@ -96,14 +93,3 @@ def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
     except ValueError:
         message = f"unknown state {annotations[names.STATE]}; use a newer mps-agent"
         return State.DEGRADED, Code.UNKNOWN.reason(message)
-
-
-def reason_to_keep_vacant(paths: GroupPaths) -> str | None:
-    """Say why a directory must stay, although no pod carries its group's label."""
-    status = read_status(paths)
-    if status.reason_code == Code.STATUS_UNREADABLE:
-        return f"{status.reason}, so it is not known what uses it"
-    if is_listening(paths.control_socket):
-        return "a daemon listens in it"
-    # Containers mount the groups of other sources without any label.
-    return None if status.source in (None, "reserve") else f"it belongs to `{status.source}`"

@@ -36,7 +36,7 @@ from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.manager import GroupManager, Wanted
 from mps_agent.supervisor.root import Backend, Root, Scope
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
-from mps_agent.tenancy.remote_restart import RequestServer
+from mps_agent.tenancy.remote_requests import RequestServer, for_groups
 
 API_PATIENCE = 2.0
 
@@ -115,7 +115,7 @@ class Reservation:
         self._shutdown = ReservationShutdown(api, watch, pod, group, label)
         self._tasks.keep("annotating the pod", lambda: annotator.follow(group))
         watch.start(self._tasks)
-        RequestServer(api, watch, pod.metadata.uid, lambda: [group]).start(self._tasks)
+        RequestServer(api, watch, pod.metadata.uid, for_groups(lambda: [group])).start(self._tasks)
         tenants = KaiTenants(watch, pod)
         gpus = self._backend.gpus
         TenantFollower(group, tenants, settings, gpus, events, lambda: pod.metadata).start(api)

@@ -11,10 +11,10 @@ from mps_agent.k8s.api import Api, ApiError, pause_after
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
+from mps_agent.rundir.lock import reason_to_keep_vacant
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai.reservations import reason_to_keep_vacant
 from mps_agent.supervisor.group import Group
 
 REAPING_MARGIN = 2.0

@@ -16,7 +16,7 @@ from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux import files
 from mps_agent.linux.clock import clock
-from mps_agent.model.events import violation_code
+from mps_agent.model.events import event_reason, violation_code
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import NodeSettings
 from mps_agent.model.status import GroupStatus, TenantStatus, Unattended, Violation, ViolationKind
@@ -25,7 +25,6 @@ from mps_agent.rundir.status import groups_under, read_status
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.kai.sharing import groups_of, is_wired
 from mps_agent.supervisor.violations import without_daemon
-from mps_agent.tenancy.notifier import event_reason
 
 LOOK_INTERVAL = 2.0
 

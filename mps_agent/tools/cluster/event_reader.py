@@ -11,7 +11,7 @@ from mps_agent.model.events import Event
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
-from mps_agent.node.routes import EVENTS_ROUTE, NodeEvents
+from mps_agent.node.replies import EVENTS_ROUTE, NodeEvents
 from mps_agent.tools.cluster.groups import GroupsUnknown, NoSuchGroup
 from mps_agent.tools.cluster.install import Install
 from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of

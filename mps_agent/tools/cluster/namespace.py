@@ -16,15 +16,13 @@ from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import UsageError
-from mps_agent.model.events import violation_code
+from mps_agent.model.events import event_reason, violation_code
 from mps_agent.model.limits import MIB, Limits
 from mps_agent.model.status import VERSION, GroupStatus, State, ViolationKind, total
 from mps_agent.model.text import listing
-from mps_agent.sources.dra.claim_tenants import API
-from mps_agent.sources.dra.claims import MEMORY, THREADS, Claim, claim_names, holders
+from mps_agent.sources.dra.claims import API, MEMORY, THREADS, Claim, claim_names, holders
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, stamped_share
-from mps_agent.tenancy.notifier import event_reason
 from mps_agent.tools.cluster.view import Cluster, Forbidden
 
 _KINDS = {event_reason(violation_code(kind)): kind.value for kind in ViolationKind}

@@ -14,7 +14,7 @@ from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.settings import NodeSettings
 from mps_agent.model.status import GpuStatus, GroupStatus, State
 from mps_agent.model.text import listing, plain, sentences
-from mps_agent.node.routes import NodeStatus
+from mps_agent.node.replies import NodeStatus
 
 T = TypeVar("T")
 DEADLINE = TIMEOUT[1]  # for each node; its thread gives up at the same time

@@ -12,7 +12,7 @@ from mps_agent.model.errors import AgentError
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
-from mps_agent.node.routes import STATUS_ROUTE, NodeStatus
+from mps_agent.node.replies import STATUS_ROUTE, NodeStatus
 from mps_agent.sources.kai import reservations
 from mps_agent.sources.kai.sharing import is_ours
 from mps_agent.tools.cluster.groups import Replies, find_group, join, knows_tenants, split_name

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, ApiError, pod_path
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import AgentError
 from mps_agent.model.reasons import Code
@@ -16,13 +16,19 @@ from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import count, listing
 from mps_agent.sources.kai import names
 from mps_agent.tools.cluster.groups import NoSuchGroup, split_name
+from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
 from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, error, tally, warning
-from mps_agent.tools.doctor.groups import check_status
-from mps_agent.tools.doctor.kai import check_queue, check_quotas, check_sharing_mode
+from mps_agent.tools.doctor.kai import (
+    check_installed,
+    check_queue,
+    check_quotas,
+    check_sharing_mode,
+)
 from mps_agent.tools.doctor.pod import Evidence, explain
 from mps_agent.tools.doctor.scheduling import why_unscheduled
+from mps_agent.tools.doctor.status import check_status
 
 
 def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:
@@ -46,16 +52,40 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
             raise
         raise NoSuchGroup(f"there is no pod or group {name}", "Check the spelling.") from None
     findings = list(_check(view, whole=name is None))
+    if name is None and (blocked := await _check_own_pods(cluster.api, view.install)):
+        findings = [*blocked, *(each for each in findings if each.id != "not-installed")]
     # Each of its GPUs reports a pod that spans several.
     findings = list(
         {(f.id, f.message, f.id == "not-a-tenant" or f.group): f for f in findings}.values()
     )
     if name is None and view.install.of("webhook"):
+        if not any(group.reservation for group in view.groups):
+            findings += await check_installed(cluster.api)
         findings += await check_sharing_mode(cluster.api)
         findings += await check_quotas(cluster.api)
     nodes = {group.node for group in view.groups}
     checked = f"{count(len(view.groups), 'group')} on {count(len(nodes), 'node')}"
     return tally("cluster", checked, findings)
+
+
+async def _check_own_pods(api: Api, install: Install) -> list[Finding]:
+    """Find the chart's DaemonSets whose pods are refused, and which so have none to look at."""
+    found: list[PodEvent] = []
+    with contextlib.suppress(ApiError):
+        selector = "reason=FailedCreate,involvedObject.kind=DaemonSet"
+        found = (await api.list_all("/api/v1/events", PodEvent, fieldSelector=selector)).items
+    working = {owner.name for pod in install.pods for owner in pod.metadata.owner_references}
+    findings = {}
+    for event in sorted(found, key=lambda event: event.last_timestamp):
+        namespace, name = event.involved_object.namespace, event.involved_object.name
+        if (namespace == USUAL_NAMESPACE or name.startswith("mps-agent")) and name not in working:
+            message = f"DaemonSet {namespace}/{name} cannot make its pods: {event.message}"
+            cure = (
+                "If Pod Security refuses them, run `kubectl label --overwrite namespace "
+                f"{namespace} pod-security.kubernetes.io/enforce=privileged`."
+            )
+            findings[name] = error("own-pods-refused", message, cure)
+    return list(findings.values())
 
 
 def _check(view: View, whole: bool) -> Iterator[Finding]:

@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 from mps_agent.linux.files import socket_inode
 from mps_agent.linux.procfs import describe
-from mps_agent.model.gpu import too_few_sms
-from mps_agent.model.limits import CONTEXT_MIB, PIPE_VARIABLE
+from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS, GroupPaths
 from mps_agent.model.reasons import Code
-from mps_agent.model.status import GroupStatus, State
+from mps_agent.model.status import GroupStatus
 from mps_agent.mps.programs import CONTROL
 from mps_agent.rundir.status import read_status
-from mps_agent.tools.doctor.findings import Finding, error, of_violation, warning
+from mps_agent.tools.doctor.findings import Finding, error, warning
+from mps_agent.tools.doctor.status import check_status
 
 LOW_DISK_BYTES = 4 << 20
 
@@ -60,45 +60,6 @@ def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
         yield warning("no-groups", f"no agent has run in {root}", "Start one, or check --root.")
     elif shutil.disk_usage(root).free < LOW_DISK_BYTES:
         yield error("disk-full", f"{root} is full, so status and logs are lost", "Free some space.")
-
-
-def check_status(status: GroupStatus) -> Iterator[Finding]:
-    """Yield what a group's status alone shows to be wrong."""
-    name = status.full_name
-    if status.simulated:
-        yield warning("simulated", "nothing real is limited", "Run without --simulate.")
-    if (access := status.gpu.access) and access.problem:
-        if status.reason_code != Code.NO_GPU_ACCESS:
-            yield error("gpu-access", access.problem, access.cure)
-    elif access and access.warning:
-        yield warning("gpu-access", access.warning, access.cure)
-    if status.state is State.STOPPED:
-        yield warning("stopped", "its GPU has no limits", status.advice)
-    elif status.state is not State.READY:
-        id = Code.of(status.reason_code).finding or status.state.value
-        yield error(id, f"{status.state}: {status.reason or 'in passing'}", status.advice)
-    yield from map(of_violation, status.present_violations)
-    if status.state not in (State.READY, State.DEGRADED):
-        return
-    memory = status.wanted_limits.memory_mib
-    if memory is None and status.tenants_known is None:
-        cure = f"Set memory_limit, or run `mps-agent limits {name} --memory-limit Q`."
-        yield warning("no-limit", "a client can take all of the GPU's memory", cure)
-    elif memory and memory <= CONTEXT_MIB:
-        message = f"a CUDA context alone can take the limit of {memory} MiB"
-        yield warning("tiny-limit", message, "Raise the limit.")
-    if why := too_few_sms(status.wanted_limits.thread_percentage, status.gpu.sms):
-        yield error("too-few-threads", why.cause, why.cure)
-    if status.shortfall_mib:
-        message = f"its pods' requests exceed the usable memory by {status.shortfall_mib} MiB"
-        yield warning("shortfall", message, "Set a headroom, or ask for less.")
-    if status.awaits_successor:
-        message = f"the pod that replaces {status.replaced_pod} has not taken over"
-        cure = "If that lasts, read the new pod's log and Events, and run `helm rollback`."
-        yield warning("upgrade-waits", message, cure)
-    if status.tenants_known is False:
-        cure = "Check the API server, and the chart's RBAC."
-        yield warning("tenants-unknown", "the ceiling does not follow the tenants", cure)
 
 
 def _pipe(

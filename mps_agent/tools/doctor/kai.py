@@ -48,6 +48,18 @@ class _Config(Struct):
     spec: _Spec = _Spec()
 
 
+async def check_installed(api: Api) -> list[Finding]:
+    """Look for the API of KAI's queues, which every user may discover."""
+    try:
+        await api.call("GET", "/apis/scheduling.run.ai", bytes)
+    except ApiError as failure:
+        if failure.status == 404:
+            message = "KAI Scheduler is not installed, so no pod with mps gets a GPU"
+            cure = "Install KAI. Or set the chart's kai.enabled=false, and use DRA or the plugin."
+            return [error("no-kai", message, cure)]
+    return []
+
+
 async def check_sharing_mode(api: Api) -> list[Finding]:
     """Read KAI's Config object, which an older KAI does not have."""
     try:
@@ -111,6 +123,8 @@ async def check_queue(api: Api, pod: Pod) -> list[Finding]:
     """Say whether a sharing pod that KAI has not placed may be waiting for a quota."""
     if pod.spec.node_name or not sharing_keys(pod.metadata.annotations):
         return []
+    if not pod.status.conditions and (absent := await check_installed(api)):
+        return absent
     own = pod.metadata.labels.get("kai.scheduler/queue", "default-queue")
     if name := _without_quota(own, await _queues(api)):
         message = f"KAI's queue {quoted(name)} has no quota of GPUs, {_QUOTA}"

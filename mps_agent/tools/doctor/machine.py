@@ -105,7 +105,7 @@ def _driver(root: Path, place: Place, gpus: list[Gpu]) -> Iterator[Finding]:
         yield error("nvml", failure.cause, failure.cure)
     yield from findings
     if place == "node-agent" and not gpus:
-        cure = "Install the chart with this platform's values, as docs/platforms.md says."
+        cure = "Install the chart with this platform's values, as docs/install/platforms.md says."
         yield error("own-gpus", "the container runtime has given this pod no usable GPU", cure)
     if gpus and (major := gpus[0].driver_major):
         yield from _driver_age(major)

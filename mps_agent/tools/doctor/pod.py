@@ -79,7 +79,7 @@ def explain(evidence: Evidence) -> Report:
     elif not unlimited:
         findings += [*_of_tenant(evidence), *evidence.group_findings, *_why_it_restarts(pod)]
     findings += _of_events(evidence, {finding.id for finding in findings})
-    cure = "Mend that, and run `doctor` again for a full report."
+    cure = "Run `doctor` again once that can be read, for a full report."
     findings += [warning("not-checked", why, cure) for why in evidence.unread]
 
     errors = {finding.id for finding in findings if finding.severity == "error"}
@@ -94,7 +94,7 @@ def explain(evidence: Evidence) -> Report:
     elif unlimited:
         outcome = "has no MPS limit"
     elif in_doubt:
-        outcome = f"cannot count on its share{where} until the errors above are mended"
+        outcome = f"cannot count on its share{where} until the errors above are fixed"
     elif any(tenant.mps_observed for tenant in evidence.tenants) and not evidence.unread:
         outcome = f"gets {share}"
     else:

@@ -14,8 +14,7 @@ from mps_agent.k8s.api import Api, ApiError, namespaced
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.text import listing, plain
-from mps_agent.sources.dra.claim_tenants import API
-from mps_agent.sources.dra.claims import MEMORY, THREADS
+from mps_agent.sources.dra.claims import API, MEMORY, THREADS
 from mps_agent.tools.doctor.findings import Finding, error
 
 Amounts = Mapping[str, str | int]  # Kubernetes quantities, by capacity or by resource

@@ -1,4 +1,4 @@
-"""This module declares what `verify` reports, and makes it a row of the table in docs/verify.md."""
+"""This module declares what `verify` reports, and makes it a row for docs/install/verify.md."""
 
 from msgspec import Struct
 

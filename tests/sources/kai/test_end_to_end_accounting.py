@@ -60,7 +60,8 @@ def test_the_node_service_can_restart_and_list(node, gpu):
     assert "gives each client" in node.sh(pod, f"mps-agent restart {group} --force")
     row = node.sh(pod, f"mps-agent status --cluster | grep '^node1 .*{group}'")
     assert ("Tesla T4" in row, "(old" in row) == (True, False)
-    assert "add --force" in node.mps("restart", f"default/{name(gpu.greedy)}").stderr
+    refusal = node.mps("restart", f"default/{name(gpu.greedy)}").stderr
+    assert (f"pod default/{name(gpu.greedy)}" in refusal, "pid " in refusal) == (True, False)
 
 
 def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
@@ -89,8 +90,9 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
         reply = box.inside(*words, check=False).stdout
         return reply.startswith("{") and json.loads(reply).get("data", {}).get("result")
 
-    for panel in json.loads((CHART / "files/dashboard.json").read_text())["panels"]:
-        query = re.sub(r"\$(node|group|namespace)", ".*", panel["targets"][0]["expr"])
+    dashboards = (json.loads(path.read_text()) for path in CHART.glob("files/*.json"))
+    for target in (t for each in dashboards for panel in each["panels"] for t in panel["targets"]):
+        query = re.sub(r"\$(node|group|namespace)", ".*", target["expr"])
         eventually(lambda query=query: answer(query), query, 60, 0.3)
 
 

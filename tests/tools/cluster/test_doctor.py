@@ -13,7 +13,7 @@ from mps_agent.tools.cluster.view import View
 from mps_agent.tools.doctor.cluster import _check
 from mps_agent.tools.doctor.findings import Finding
 from tests.testbed import parts
-from tests.testbed.cluster import Refused, tenant_pod
+from tests.testbed.cluster import Refused, define_kind, tenant_pod
 from tests.testbed.node import CHART
 from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
@@ -95,21 +95,6 @@ def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim
     )
 
 
-def define(cluster, kind, group, version):
-    """Add a stand-in for one of KAI's kinds, which takes any fields."""
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": group,
-        "scope": "Cluster",
-        "names": {"plural": f"{kind.lower()}s", "kind": kind},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    name = f"{kind.lower()}s.{group}"
-    definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
-    cluster.apply(definition | {"metadata": {"name": name}, "spec": spec})
-    eventually(lambda: name in cluster.kubectl("api-resources", "-o", "name"))
-
-
 def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
     def queue(name, quota, parent=""):
         spec = {"parentQueue": parent, "resources": {"gpu": {"quota": quota}}}
@@ -118,7 +103,7 @@ def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
 
     cluster = on_call.cluster
     chart_pod(cluster, "webhook", "")
-    define(cluster, "Queue", "scheduling.run.ai", "v2")
+    define_kind(cluster, "Queue", "scheduling.run.ai", "v2")
     pod = cluster.create(tenant_pod(spec=GATE, **MPS))
     try:
         queue("department", 0)
@@ -170,7 +155,7 @@ def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
     chart_pod(cluster, "webhook", "")
     usual = ids()
     assert not usual & {"nv-fractions", "not-checked"}
-    define(cluster, "Config", "kai.scheduler", "v1")
+    define_kind(cluster, "Config", "kai.scheduler", "v1")
     try:
         set_mode("Disabled")
         assert ids() - usual == {"sharing-off"}

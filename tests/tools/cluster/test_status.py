@@ -8,6 +8,7 @@ from signal import SIGSTOP
 
 import pytest
 
+from mps_agent import __version__
 from mps_agent.model.events import Event, History
 from mps_agent.model.paths import GroupPaths
 from mps_agent.rundir.history import write_history
@@ -48,7 +49,7 @@ def test_both_modes_show_live_use_and_any_name_finds_a_group(
 
     result = on_call.run(rig, "status")
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert rows[1] == f"node1 {group.name} ready Tesla T4 1 1 1000/15360M 700M 25% 0.2.0"
+    assert rows[1] == f"node1 {group.name} ready Tesla T4 1 1 1000/15360M 700M 25% {__version__}"
     assert rows[2].startswith("node2 gpu0 ready Simulated T4 0+1? 1 4608/15360M")
     assert result.returncode == 0
 
@@ -73,7 +74,7 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
     result = on_call.run(rig, "status")
     assert (result.returncode, result.stdout.count("no node service runs there")) == (1, 1)
     assert result.stdout.splitlines()[1].split()[2:] == [
-        *("unknown", "?", "0+1?", "1", "1000/15360M", "?", "?", "0.2.0")
+        *("unknown", "?", "0+1?", "1", "1000/15360M", "?", "?", __version__)
     ]
 
     service = node_service(cluster, rig)
@@ -188,7 +189,9 @@ def test_the_open_port_shows_no_command_line(on_call, rig):
         (["restart", "--all"], "one at a time"),
         (["status", "a/b/c"], "NAMESPACE/POD"),
         (["doctor", "--client"], "look at this machine"),
-        (["reap"], "No such command"),
+        (["reap"], "name one group"),
+        (["ctl"], "No such command"),
+        (["status", "--node=nowhere"], "no group on node"),
     ],
 )
 def test_bad_usage(on_call, sim, words, said):

@@ -1,9 +1,8 @@
-"""This module sends `restart --cluster`. `tenancy/remote_restart.py` explains the exchange."""
+"""This module sends a request to a pod. `tenancy/remote_requests.py` explains the exchange."""
 
 import asyncio
 import contextlib
 import os
-import signal
 
 import msgspec
 from msgspec.structs import replace
@@ -11,57 +10,70 @@ from msgspec.structs import replace
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod
-from mps_agent.linux.clock import clock
-from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.settings import ClusterSettings
-from mps_agent.model.status import GroupStatus
-from mps_agent.rundir.admin import Progress, Restart
-from mps_agent.tenancy.remote_restart import (
+from mps_agent.k8s.pod_requests import (
     LEASE,
     PodAnswer,
     PodRequest,
     read_annotation,
     write_annotation,
 )
+from mps_agent.linux.clock import clock
+from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.settings import ClusterSettings
+from mps_agent.model.status import GroupStatus
+from mps_agent.rundir.admin import Progress, Reap, Request
 from mps_agent.tools.cluster.view import Cluster
 
 RENEW_EVERY = LEASE / 4
 POLL_INTERVAL = 0.25
 
 
-def restart_in_cluster(
-    settings: ClusterSettings, name: str, request: Restart, progress: Progress
-) -> str:
-    """Have a group's agent replace its daemon, and return the answer. A refusal is raised."""
+class RemoteGroup:
+    """This is one group of a cluster, with the pods that take requests about it."""
 
-    async def run() -> str:
-        cluster = Cluster(settings)
-        (group,) = (await cluster.look(name)).groups
-        pod = await _agent_pod(cluster.api, group)
-        return await Exchange(cluster.api, pod, group, request).run(progress)
+    def __init__(self, settings: ClusterSettings, name: str) -> None:
+        self._runner = asyncio.Runner()
+        self._cluster = Cluster(settings)
+        view = self._runner.run(self._cluster.look(name))
+        (self.first_status,) = view.groups
+        self._node_service = view.install.node_services().get(self.first_status.node or "")
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    return asyncio.run(run())
+    def status(self) -> GroupStatus:
+        return self._runner.run(self._cluster.look(self.first_status.full_name)).groups[0]
 
+    def ask(self, request: Request | Reap, progress: Progress) -> str:
+        """Send the request, and return the answer. A refusal is raised."""
 
-async def _agent_pod(api: Api, group: GroupStatus) -> Pod:
-    pod = await api.get_pod(*group.agent_pod.split("/")) if group.agent_pod else None
-    if pod is None:
-        why = group.reason or "run `mps-agent restart` on the node"
-        raise AgentError(f"no pod of mps-agent supervises {group.full_name}: {why}")
-    if names.TAKES_REQUESTS not in pod.metadata.annotations:
-        raise AgentError(
-            f"the agent in {pod} is too old to take requests, or has not started yet",
-            f"Use `kubectl exec -n {pod.metadata.namespace} {pod.metadata.name} -- mps-agent "
-            f"restart {group.name}`.",
-        )
-    return pod
+        async def run() -> str:
+            pod = await self._receiver(request)
+            return await Exchange(self._cluster.api, pod, self.first_status, request).run(progress)
+
+        return self._runner.run(run())
+
+    async def _receiver(self, request: Request | Reap) -> Pod:
+        group = self.first_status
+        if isinstance(request, Reap):
+            pod, lacking = self._node_service, f"no node service runs on {group.node}."
+        else:
+            name = group.agent_pod
+            pod = await self._cluster.api.get_pod(*name.split("/")) if name else None
+            why = group.reason or "run `mps-agent` on the node"
+            lacking = f"no pod of mps-agent supervises {group.full_name}: {why}"
+        if pod is None:
+            raise AgentError(lacking)
+        if names.TAKES_REQUESTS not in pod.metadata.annotations:
+            raise AgentError(
+                f"{pod} is too old to take requests, or has not started yet",
+                f"Use `kubectl exec -n {pod.metadata.namespace} {pod.metadata.name} -- mps-agent "
+                f"{type(request).__name__.lower()} {group.name}`.",
+            )
+        return pod
 
 
 class Exchange:
     """An exchange writes one request on an agent's pod, and follows it until it is answered."""
 
-    def __init__(self, api: Api, pod: Pod, group: GroupStatus, request: Restart) -> None:
+    def __init__(self, api: Api, pod: Pod, group: GroupStatus, request: Request | Reap) -> None:
         self._api = api
         self._pod = pod
         self._group = group

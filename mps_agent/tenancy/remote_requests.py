@@ -1,4 +1,4 @@
-"""This module takes `restart --cluster` requests from annotations on the agent's own pod.
+"""This module takes the requests of `kubectl mps` from annotations on this process's own pod.
 
 An annotation outlasts both its sender and the agent process, and their clocks may differ. So a
 request alone does nothing. The agent answers it with a random token, and acts only if the sender
@@ -10,15 +10,20 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, persist, pod_path
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.api import Api, persist
+from mps_agent.k8s.pod_requests import (
+    LEASE,
+    PodAnswer,
+    PodRequest,
+    read_annotation,
+    write_annotation,
+)
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError, UsageError
@@ -29,55 +34,39 @@ from mps_agent.service.logs import FailureLog, group_log, log
 from mps_agent.service.tasks import Tasks, all_tasks
 from mps_agent.supervisor.group import Group
 
+# This takes a group's name and a request as on `agent.sock`, and returns the answer.
+Handler = Callable[[str, Mapping[str, object], admin.Progress], Coroutine[object, object, str]]
 T = TypeVar("T")
-LEASE = 10.0  # a request that is not renewed for this long is called off
 
 
-class PodRequest(Struct, frozen=True):
-    """This is the sender's annotation. `request` is a message as on `agent.sock`."""
-
-    id: str
-    request: dict[str, object]
-    token: str = ""
-    renewals: int = 0
-
-
-class PodAnswer(Struct, frozen=True):
-    """This is the agent's annotation: its token, its progress, and at last the outcome."""
-
-    id: str
-    token: str = ""
-    message: str = ""
-    exit_status: int | None = None
-    sequence: int = 0  # so that the same message again is a sign of life
-
-
-def read_annotation(pod: Pod | None, key: str, shape: type[T]) -> T | None:
-    """Decode an annotation. One that is malformed counts as absent."""
+def understand(request: Mapping[str, object], kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(pod.metadata.annotations[key], type=shape) if pod else None
-    except (KeyError, ValueError, RecursionError):
-        return None
+        return msgspec.convert(request, kind)
+    except ValueError as error:
+        raise UsageError(f"this version does not understand the request: {error}.") from None
 
 
-async def write_annotation(api: Api, pod: Pod, key: str, value: object, **expected: str) -> Pod:
-    """Encode an annotation, or with None remove it. `expected` adds preconditions in metadata."""
-    meta = pod.metadata
-    text = None if value is None else msgspec.json.encode(value).decode()
-    patch = {"metadata": {"uid": meta.uid, "annotations": {key: text}, **expected}}
-    return await api.call("PATCH", pod_path(meta.namespace, meta.name), Pod, body=patch)
+def for_groups(groups: Callable[[], Iterable[Group]]) -> Handler:
+    """Return an agent's handler, which restarts, stops and starts its groups."""
+
+    async def handle(name: str, request: Mapping[str, object], progress: admin.Progress) -> str:
+        known = {group.desired.name: group for group in groups()}
+        if name not in known:
+            raise UsageError(f"there is no group {name} here", f"The groups are {listing(known)}.")
+        allowed: Any = admin.Restart | admin.Stop | admin.Start
+        return await known[name].request(understand(request, allowed), progress)
+
+    return handle
 
 
 class RequestServer:
     """The server finds requests in the watch that is open anyway, so it adds no idle traffic."""
 
-    def __init__(
-        self, api: Api, watch: PodWatch, pod_uid: str, groups: Callable[[], Iterable[Group]]
-    ) -> None:
+    def __init__(self, api: Api, watch: PodWatch, pod_uid: str, handler: Handler) -> None:
         self._api = api
         self._watch = watch
         self._uid = pod_uid
-        self._groups = groups
+        self._handler = handler
         self._tasks = all_tasks.branch()
         self._serving: dict[str, tuple[str, asyncio.Task[None]]] = {}  # by group: id and task
 
@@ -153,13 +142,6 @@ class RequestServer:
     async def _carry_out(
         self, name: str, request: PodRequest, say: Callable[[str], Awaitable[None]]
     ) -> str:
-        groups = {group.desired.name: group for group in self._groups()}
-        if name not in groups:
-            raise UsageError(f"there is no group {name} here", f"The groups are {listing(groups)}.")
-        try:
-            restart = msgspec.convert(request.request, admin.Restart)
-        except ValueError as error:
-            raise UsageError(f"this agent does not understand the request: {error}.") from None
         group_log(name).info("taking request %s from the pod's annotation", plain(request.id, 40))
         progress: asyncio.Queue[str] = asyncio.Queue()
 
@@ -175,7 +157,7 @@ class RequestServer:
                 await say(message)
 
         # Progress has its own task, so that a slow API server cannot delay calling the work off.
-        work = self._tasks.spawn(groups[name].request(restart, progress.put_nowait))
+        work = self._tasks.spawn(self._handler(name, request.request, progress.put_nowait))
         helpers = self._tasks.spawn(follow_sender(request)), self._tasks.spawn(report())
         try:
             done, _ = await asyncio.wait([work, *helpers], return_when="FIRST_COMPLETED")

@@ -2,13 +2,14 @@
 
 import json
 import os
+import sys
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 
 import pytest
 
 from tests.testbed import release
-from tests.testbed.cluster import Refused, reservation_pod
-from tests.testbed.on_call import chart_pod
+from tests.testbed.cluster import Refused, free_port, reservation_pod
+from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
 
 
@@ -40,7 +41,9 @@ def test_it_refuses_drains_and_forces_as_on_the_node(on_call, sim, reserve):
         status, text = restart(*words, user=user)
         assert (status, said in text) == (1, True), text
 
-    assert draining(on_call, sim, group).stop(SIGINT) == 130
+    node_service(on_call.cluster, sim)
+    sender = draining(on_call, sim, group)
+    assert (sender.stop(SIGINT), "was called off, and nothing" in sender.output) == (130, True)
     assert annotation(on_call, group, "request") == {}
     assert group.wait(lambda status: not status["draining"])["restarts"] == 0
 
@@ -140,3 +143,64 @@ def test_the_right_to_patch_covers_one_kind_of_annotation(on_call, user, own):
             assert "denied request" in refusal(pod, change), change
         assert not refusal(pod, {"metadata": {"annotations": {f"{own}.mps-agent.io/g": "{}"}}})
     assert "denied request" in refusal(pods[0], {"metadata": {"annotations": {"kept": None}}})
+
+
+# This is `kubectl mps` on a system that has none of POSIX's modules and calls, as Windows has not.
+WITHOUT_POSIX = """
+import asyncio, kubernetes, os, psutil, rich.console, signal, socket, ssl, sys, typer
+for name in ("fcntl", "pwd", "resource", "termios", "ctypes", "pynvml", "grpc"):
+    sys.modules[name] = None
+for module, names in (
+    (os, "O_NOFOLLOW O_DIRECTORY O_PATH geteuid getuid fork sysconf"),
+    (signal, "SIGKILL SIGHUP SIGUSR1 SIGUSR2 pthread_sigmask"),
+):
+    for name in names.split():
+        delattr(module, name)
+from mps_agent.cli.kubectl import main
+main()
+"""
+
+
+def test_every_command_works_from_a_laptop_without_linux(on_call, sim, plugin):
+    cluster = on_call.cluster
+    agent, kubelet = plugin(sim, "node2")
+    kubelet.pods["llm"] = kubelet.healthy()[:5]
+    port = free_port()
+    takes = {"mps-agent.io/takes-requests": "true"}
+    pod = chart_pod(cluster, "node", "node2", port, annotations=takes)
+    config = cluster.kubeconfig(sim.dir / "node", cluster.token("mps-agent-node", "mps-agent"))
+    env = {"NODE_NAME": "node2", "POD_UID": pod["metadata"]["uid"], "KUBECONFIG": str(config)}
+    sim.start("node", f"--port={port}", "--address=127.0.0.1", env=env).says("serving")
+    sim.wait("ready", until=lambda status: status["tenants"])
+
+    def mps(*words, status=0):
+        words = *words, "--kubeconfig", on_call.configs["operator"]
+        result = sim.cli(*words, program=(sys.executable, "-c", WITHOUT_POSIX))
+        assert result.returncode == status, result.stdout + result.stderr
+        return " ".join((result.stdout + result.stderr).split())
+
+    assert "No problems. 1 group on 1 node: 1 ready. 1 pod, 0 violations." in mps(
+        "status", "--problems"
+    )
+    assert "Simulated T4 1 15.0G 7.5G (50%) 0.0G (0%) 1" in mps("capacity")
+    assert "asks for a share" in mps("status", "-n", "default")
+    assert "Starting new server" in mps("logs", "node2/gpu0")
+    follower = on_call.start(sim, "logs", "default/llm", "-f")
+    follower.says("Starting new server")
+    assert "gives each client" in mps("restart", "node2/gpu0")
+    eventually(lambda: follower.output.count("Starting new server") == 2, lambda: follower.output)
+    assert "is stopped" in mps("stop", "node2/gpu0")
+    assert "kubectl mps start node2/gpu0" in mps("status", "--problems", "--node=node2", status=1)
+    assert "gives each client" in mps("start", "node2/gpu0")
+    assert "StoppedByOperator" in mps("events")
+    assert "Checked 1 group" in mps("doctor")
+    assert "Nothing is outdated" in mps("renew", "--all")
+
+    assert "already supervises" in mps("reap", "node2/gpu0", status=1)
+    spec = {"nodeName": "node2", "containers": [{"name": "main", "image": "x"}]}
+    cluster.create({"metadata": {"name": "llm", "namespace": "default"}, "spec": spec})
+    assert agent.stop() == 0
+    assert "because default/llm may have it mounted" in mps("reap", "node2/gpu0", status=1)
+    assert "would remove" in mps("reap", "node2/gpu0", "--force", "--dry-run")
+    assert "removed" in mps("reap", "node2/gpu0", "--force")
+    assert not (sim.root / "gpu0").exists()

@@ -1,0 +1,20 @@
+# 4000 MiB of a GPU under KAI, in the queue of kai-queue.yaml. The pod prints its limits, and ends.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: first-share
+  labels:
+    kai.scheduler/queue: mps-examples
+  annotations:
+    gpu-memory: "4000"
+    mps: "true"
+spec:
+  schedulerName: kai-scheduler
+  restartPolicy: Never
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
+  securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
+  containers:
+    - name: main
+      image: ubuntu:24.04
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
