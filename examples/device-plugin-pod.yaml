@@ -1,4 +1,4 @@
-# Half of a GPU under the device plugin. The pod prints its limits, and ends.
+# Half of a GPU under the device plugin. The pod prints its limits.
 # Ask for a number that divides a GPU's 10 slices: the leftovers of others can strand a later pod.
 apiVersion: v1
 kind: Pod
@@ -6,12 +6,13 @@ metadata:
   name: first-share
 spec:
   restartPolicy: Never
+  terminationGracePeriodSeconds: 1
   tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
   securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
       resources:
         limits: {mps-agent.io/vgpu: 5}
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

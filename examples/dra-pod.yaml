@@ -1,4 +1,4 @@
-# An exact share of one GPU under DRA. The pod prints its limits, and ends.
+# An exact share of one GPU under DRA. The pod prints its limits.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -19,6 +19,7 @@ metadata:
   name: first-share
 spec:
   restartPolicy: Never
+  terminationGracePeriodSeconds: 1
   resourceClaims:
     - {name: gpu, resourceClaimTemplateName: quarter-gpu}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
@@ -26,7 +27,7 @@ spec:
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
       resources:
         claims: [{name: gpu}]
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -1,4 +1,4 @@
-# 4000 MiB of a GPU under KAI, in the queue of kai-queue.yaml. The pod prints its limits, and ends.
+# 4000 MiB of a GPU under KAI, in the queue of kai-queue.yaml. The pod prints its limits.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -11,10 +11,11 @@ metadata:
 spec:
   schedulerName: kai-scheduler
   restartPolicy: Never
+  terminationGracePeriodSeconds: 1
   tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
   securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort"]
+      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

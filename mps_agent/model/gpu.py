@@ -127,7 +127,7 @@ class Gpu(Struct, frozen=True):
         if self.compute_capability and self.compute_capability < (7, 0):
             major, minor = self.compute_capability
             return UsageError(
-                f"{self} has compute capability {major}.{minor}, and MPS limits need 7.0",
+                f"{self} has compute capability {major}.{minor}, and MPS limits need Volta's 7.0",
                 "Use a Volta or newer GPU.",
             )
         if self.mig:

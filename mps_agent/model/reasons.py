@@ -192,7 +192,7 @@ class Code(StrEnum):
     NO_AGENT = (
         "NoAgent",
         _AS_FOUND,
-        "Start an agent, or clean up with `mps-agent reap`.",
+        "Start an agent, or clean up with `{tool} reap {group}`.",
         "no-agent",
         "Read `kubectl describe pod {pod}`, and its log. If the GPU is gone for good, run `{tool} "
         "reap {group}`.",

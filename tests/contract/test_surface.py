@@ -121,8 +121,8 @@ def test_chart_values(commit):
 
     old = accepted(release.chart(commit))
     assert ("/properties/tenants/properties/threadLimit/type", "boolean") in old
-    # This value is now a word or a map. `EVERYTHING_ON` and the old values file give both words.
-    widened = {each for each in old if "/onViolation/" in each[0]}
+    # These two take more forms now. `EVERYTHING_ON` and the old values file give their old ones.
+    widened = {each for each in old if "/onViolation/" in each[0] or "/sharedShm/" in each[0]}
     assert old - accepted(CHART) == widened
 
 

@@ -38,8 +38,16 @@ def test_only_an_unbroken_violation_of_the_pods_own_making_falls_due():
 
 @pytest.mark.slow
 def test_the_chart_grants_eviction_only_when_it_is_on():
-    assert "pods/eviction" not in str(render())
-    assert "pods/eviction" in str(render("enforcement.onViolation=evict"))
+    def may_evict(*values):
+        return [
+            each["metadata"]["name"] for each in render(*values) if "pods/eviction" in str(each)
+        ]
+
+    assert (
+        may_evict() == may_evict("enforcement.onViolation.cut_off=report") == ["mps-agent-renewer"]
+    )
+    for value in ("enforcement.onViolation=evict", "enforcement.onViolation.cut_off=evict"):
+        assert len(may_evict(value)) == 2
 
 
 def test_unknown_use_and_pods_without_mps_are_left_alone(rig, cluster, token, pod_cgroups):

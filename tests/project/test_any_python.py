@@ -31,11 +31,13 @@ def test_every_module_and_command_loads_without_a_warning():
 def test_an_older_clusters_ca_is_accepted_and_a_strangers_is_not(tmp_path):
     """From Python 3.13, urllib3 rejects a certificate that lacks an authority key identifier."""
     parts.need_programs("openssl")
-    new = "openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {0}.key -subj /CN={0}"
+    new = "openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    new += " -keyout {0}.key -subj /CN={0}"
     script = f"""
         {new.format("ca")} -x509 -out ca.crt && {new.format("other")} -x509 -out other.crt
         printf 'subjectAltName=IP:127.0.0.1\\nauthorityKeyIdentifier=none' >extensions
-        {new.format("api")} | openssl x509 -req -CA ca.crt -CAkey ca.key -extfile extensions -out api.crt
+        {new.format("api")} |
+            openssl x509 -req -CA ca.crt -CAkey ca.key -extfile extensions -out api.crt
     """
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True, capture_output=True)
 

@@ -10,7 +10,7 @@ import yaml
 
 from mps_agent.cli.app import COMMANDS, build
 from mps_agent.k8s import names as k8s_names
-from mps_agent.model import status
+from mps_agent.model import client_options, status
 from mps_agent.model.events import EventCode
 from mps_agent.model.reasons import Code
 from mps_agent.mps.control import MAX_COMMAND
@@ -26,7 +26,7 @@ from tests.testbed.node import CHART
 from tests.testbed.parts import REPO
 from tests.testbed.webhook import render
 
-PAGES = [*REPO.glob("*.md"), *REPO.glob("docs/*.md")]
+PAGES = [*REPO.glob("*.md"), *REPO.glob("docs/**/*.md")]
 
 
 def rows(heading, page="reference"):
@@ -46,19 +46,20 @@ def test_the_generated_part_is_current():
 def test_the_tables_are_complete():
     texts = (text for text in (vars(names) | vars(k8s_names)).values() if isinstance(text, str))
     ours = {text for text in texts if text.startswith("mps-agent.io/")}
+    ours |= set(client_options.ANNOTATIONS.values())
     assert listed("Annotations") == ours | {names.MPS, names.GPU_UUID, names.ISOLATOR_INJECT}
     assert listed("Config file") == {*config.TABLE_KEYS, *config.TOP_KEYS}
     assert listed("Status") == set(status.GroupStatus.__struct_fields__)
     assert listed("States") == set(status.State)
     assert listed("Reason codes") == set(Code)
     assert listed("Events") >= set(EventCode)
-    assert listed("Violations", "enforcement") == set(status.ViolationKind)
+    assert listed("Violations", "operate/enforcement") == set(status.ViolationKind)
     sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
     stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]
     assert stated == [*sizes, http.MAX_REQUEST_BYTES, MAX_REVIEW_BYTES]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
         path, _, anchor = link.partition("#")
@@ -71,7 +72,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_command_shown_has_the_options_shown():
     commands, seen = typer.main.get_command(build()).commands, set()
-    pattern = rf"mps-agent ({'|'.join(COMMANDS)})\b((?: [^\n`;)&|>#]*)?)"
+    pattern = rf"(?:mps-agent|kubectl mps) ({'|'.join(COMMANDS)})\b((?: [^\n`;)&|>#]*)?)"
     for page in [*PAGES, REPO / "examples/slurm-task-prolog"]:
         for name, rest in re.findall(pattern, page.read_text()):
             known = {spelling for option in commands[name].params for spelling in option.opts}
@@ -89,16 +90,35 @@ def test_the_api_server_and_the_chart_take_the_examples(cluster):
     cluster.account("examples")
     for path in REPO.glob("examples/*.yaml"):
         *_, document = yaml.safe_load_all(path.read_text())
-        if "kind" in document:
+        # The install pages' tests use the queue and the production values.
+        if document.get("kind") not in (None, "Queue"):
             restricted = path.name.endswith("-pod.yaml")
             document["metadata"]["namespace"] = "examples" if restricted else "default"
             words = "create", "--dry-run=server", "-f", "-"
             assert "created" in cluster.kubectl(*words, stdin=yaml.dump(document))
-        else:
-            assert "--node-selector=pool=canary" in str(render(values=path))
+    canary = render(values=REPO / "examples/canary-values.yaml")
+    assert "--node-selector=pool=canary" in str(canary)
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] in (
         (REPO / "examples/verify-job.yaml").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("page", "rendered"),
+    [
+        ("install/mixed-fleets", "mps-agent-device-plugin-a100"),
+        ("operate/on-call", "'name': 'sre'"),
+        ("operate/monitoring", "git.example.com/mps-agent/docs/runbook.md#mpsdown"),
+        ("move", "--resource-name=nvidia.com/gpu.shared"),
+    ],
+)
+def test_the_chart_takes_the_values_that_a_page_shows(tmp_path, page, rendered):
+    files = []
+    for text in re.findall(r"```yaml\n(.*?)```", (REPO / f"docs/{page}.md").read_text(), re.S):
+        files.append(tmp_path / f"{len(files)}.yaml")
+        files[-1].write_text(text)
+    objects = render("devicePlugin.enabled=true", values=",".join(map(str, files)))
+    assert rendered in str(objects)
 
 
 def test_prometheus_answers_the_joins(tmp_path):
@@ -117,7 +137,9 @@ def test_prometheus_answers_the_joins(tmp_path):
         '{label_team="t"}': 5,
         f'{{{pod},kind="cut_off",owner_kind="Job",owner_name="j"}}': 1,
     }
-    queries = re.findall(r"```promql\n(.*?)```", (REPO / "docs/enforcement.md").read_text(), re.S)
+    queries = re.findall(
+        r"```promql\n(.*?)```", (REPO / "docs/operate/monitoring.md").read_text(), re.S
+    )
     test = {
         "interval": "1m",
         "input_series": [{"series": name, "values": str(value)} for name, value in series.items()],

@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -36,7 +37,7 @@ def commands(page):
 
 @pytest.fixture(scope="module")
 def dist(node):
-    """Build as the first step says, outside the sandbox, on the layers that the tests' image has."""
+    """Build as the first step says, outside the sandbox, on the layers of the tests' image."""
     parts.need_programs("skopeo")
     parts.release_tool("syft")
     work, store = node.box.work, parts.PARTS / "buildah"
@@ -70,7 +71,7 @@ def follow(node, dist, page, meanwhile=lambda shell: None):
         set -eu; cd {parts.REPO}; PATH=$PATH:{dist.parent}/tools/bin
         export REGISTRY={REGISTRY} NODE=node1 PLATFORM=toolkit DIST={dist}
         helm() {{ command helm "$@" --plain-http -f {node.box.work}/testbed.yaml; }}
-        make() {{ [ "$1" = release ] || command make "$@"; }}
+        make() {{ [ "$1" != release ] || shift; command make "$@"; }}
         pipx() {{ :; }}
     """
     script = prelude + "".join(commands(page))
@@ -80,7 +81,6 @@ def follow(node, dist, page, meanwhile=lambda shell: None):
         output = shell.result()
     assert "@sha256:" in node.ours("node")["spec"]["containers"][0]["image"]
     assert " ready " in output
-    node.kubectl("delete", "pod", "first-share")
     return dict(re.findall(r"^(\w+)=(.*)", output, re.M))
 
 
@@ -121,6 +121,7 @@ def test_the_page_for_dra(node, dist):
 def test_the_page_for_the_device_plugin(node, dist):
     assert follow(node, dist, "docs/install/device-plugin.md")["GPU_SHARE_MIB"] == "7648"
     node.uninstall()
+    shutil.rmtree(node.root / "gpu0")  # the next node service would take a minute to sweep it
 
 
 def test_the_page_for_kai(node, dist):

@@ -133,7 +133,7 @@ class Node(Kube):
 
     def remove_csi_driver(self):
         """As the manual says."""
-        kinds = "csidriver,daemonset,serviceaccount,clusterrole,clusterrolebinding"
+        kinds = "csidriver,daemonset,serviceaccount,role,rolebinding,clusterrole,clusterrolebinding"
         self.kubectl("delete", kinds, "-n", "mps-agent", "-l", "app.kubernetes.io/name=mps-agent")
 
     def set_gpus(self, number):

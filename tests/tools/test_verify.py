@@ -114,7 +114,7 @@ def test_a_driver_that_honours_limits_passes_and_no_setting_changes(gpu):
     assert found == answers | slowdowns | {"canary_memory": 0, "excess_at_limit": 0}
     assert "the working client went on" in report["measurements"][0]["detail"]
 
-    manual = (parts.REPO / "docs/verify.md").read_text().splitlines()
+    manual = (parts.REPO / "docs/install/verify.md").read_text().splitlines()
     header = next(line for line in manual if line.startswith("| Card |"))
     assert dict(zip(cells(header), cells(report["table_row"]), strict=True)) == {
         "Card": "Tesla T4",

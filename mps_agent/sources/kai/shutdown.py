@@ -18,7 +18,8 @@ from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor.group import Group
 
 REAPING_MARGIN = 2.0
-API_WAIT = 0.3  # a pod deleted without grace is killed two seconds after SIGTERM
+ANSWER_BY = 1.4  # a pod deleted without grace is killed two seconds after SIGTERM
+LEAST_API_WAIT = 0.3
 POLL_INTERVAL = 0.5
 
 
@@ -44,12 +45,12 @@ class ReservationShutdown:
             grace = self._pod.grace_period if self._pod else 0
             return clock() < began + grace - REAPING_MARGIN
 
-        await self._group.close(within_grace, self._may_delete)
+        await self._group.close(within_grace, lambda: self._may_delete(began + ANSWER_BY))
         tasks.cancel()
 
-    async def _may_delete(self) -> bool:
+    async def _may_delete(self, deadline: float) -> bool:
         try:
-            vacant = await asyncio.wait_for(self._vacant(), API_WAIT)
+            vacant = await asyncio.wait_for(self._vacant(), max(LEAST_API_WAIT, deadline - clock()))
         except TimeoutError:
             vacant = False
         paths = self._group.desired.paths

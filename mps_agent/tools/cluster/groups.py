@@ -150,9 +150,7 @@ def find_group(groups: Sequence[GroupStatus], name: str) -> GroupStatus:
             f"{listing(group.node for group in unlisted)} are unknown: {unlisted[0].explanation}"
         )
     cure = " For a pod that has none, `doctor --cluster` says why." if node else ""
-    raise NoSuchGroup(
-        f"there is no group {name}", f"`mps-agent status --cluster` lists them.{cure}"
-    )
+    raise NoSuchGroup(f"there is no group {name}", f"`kubectl mps status` lists them.{cure}")
 
 
 def _is_called(group: GroupStatus, name: str) -> bool:

@@ -63,7 +63,9 @@ def test_the_scheduler_counts_by_gpu(node):
     eventually(lambda: name in node.mps("status", name).stdout, pause=0.5)
     assert "is set up for 6000 MiB and 39% of threads" in node.mps("doctor", name).stdout
     waits = node.mps("doctor", f"{RESTRICTED}/{third['metadata']['name']}").stdout
-    assert ("[cluster-full]" in waits, "[no-share]" in waits) == (True, False)
+    assert [each for each in ("cluster-full", "no-share") if f"[{each}]" in waits] == [
+        "cluster-full"
+    ]
     assert "gives each client" in node.mps("restart", name).stdout
 
     node.delete(first, grace=1)
@@ -100,13 +102,12 @@ def test_doctor_tells_why_a_pod_has_no_node(node):
     huge = start(node, {"memory": "40Gi"})
     pod = node.restricted(node.workload(namespace=RESTRICTED))
     lost = node.create(with_claim(pod, resourceClaimTemplateName="misspelt"))
-    for pod, words in (
-        (huge, "largest has memory: 15Gi"),
-        (lost, "ResourceClaimTemplate misspelt"),
+    for pod, finding, words in (
+        (huge, "too-large", "largest has memory: 15Gi"),
+        (lost, "no-claim", "ResourceClaimTemplate misspelt"),
     ):
-        assert (
-            words in node.mps("doctor", "-n", RESTRICTED, f"pod/{pod['metadata']['name']}").stdout
-        )
+        said = node.mps("doctor", "-n", RESTRICTED, f"pod/{pod['metadata']['name']}").stdout
+        assert (f"[{finding}]" in said, words in said) == (True, True)
     clear(node)
 
 
@@ -138,6 +139,8 @@ def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
     gpus, code = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()
     used = [*gpus.split(","), node.sh(part, "echo $NVIDIA_VISIBLE_DEVICES")]
     assert (sorted(used), code) == ([uuid(0), uuid(1), uuid(2)], "100")
+    finding = "whole-gpus"
+    assert f"[{finding}]" in node.mps("doctor", f"{RESTRICTED}/{both['metadata']['name']}").stdout
     for gpu in gpus.split(","):
         (tenant,) = node.group(f"gpu{gpu[-1]}")["tenants"]
         assert (tenant["name"], tenant["mps"]) == (both["metadata"]["name"], False)

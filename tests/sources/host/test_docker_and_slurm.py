@@ -1,6 +1,7 @@
 """`exec` on a host with two GPUs, and under a real Docker and a real Slurm, in one sandbox."""
 
 import contextlib
+import json
 import re
 import shlex
 
@@ -84,6 +85,19 @@ def test_a_container_gets_its_share_and_real_cuda_finds_the_daemon(docker):
     docker.cli("restart", "gpu1", check=True)  # its server has failed, for want of a GPU
 
 
+def test_the_compose_example_gets_its_share_and_does_not_start_without_exec(docker):
+    parts.need_programs("docker-compose")
+    here = {"image": "cuda", "network_mode": "none"}
+    here["command"] = ["sh", "-c", "env; echo CUDA=$$(cuinit)"]
+    (docker.rig.dir / "here.yaml").write_text(json.dumps({"services": {"model": here}}))
+    compose = f"docker-compose -f {parts.REPO}/examples/compose.yaml -f here.yaml run -T --rm model"
+    env = shown(docker.sh(f"mps-agent exec gpu1 --wait 120 --share 1/4 -- {compose} </dev/null"))
+    assert (share(env), env["GPU_SHARE_MIB"], env["CUDA"]) == (("0=3840M", "25"), "3840", "805")
+    assert (docker.box.work / "hook").read_text() == f"NVIDIA_VISIBLE_DEVICES={uuid(1)}\n"
+    assert "start this through mps-agent exec" in docker.sh(compose).stderr
+    docker.cli("restart", "gpu1", check=True)
+
+
 def test_no_container_starts_when_exec_refuses(docker):
     (example,) = re.findall(r"options=.*\s+docker run .*IMAGE", docker.cli("exec", "--help").stdout)
     example = example.replace("IMAGE", "cuda sh -c 'echo started'")
@@ -140,8 +154,9 @@ def test_a_batch_job_and_its_steps(slurm):
 
 
 def test_each_gpu_has_its_own_number_of_shards_and_a_small_share_gets_two_sms(slurm):
-    slurm.wait(lambda: not slurm.sh("squeue -h").stdout, "slurmctld")  # or the first GPU is taken
-    job = slurm.sh("sbatch --parsable --gres=shard:8 --wrap 'touch full; sleep 600'").stdout
+    slurm.wait(lambda: not slurm.sh("squeue -h").stdout, "slurmctld")
+    # Slurm 22.05 can put more shards on its first GPU than that has, so that one is taken whole.
+    job = slurm.sh("sbatch --parsable --gres=gpu:1 --wrap 'touch full; sleep 600'").stdout
     try:
         slurm.wait((slurm.rig.dir / "full").exists, "slurmctld", "slurmd")
         env = shown(slurm.sh("srun --gres=shard:2 ./show"))

@@ -132,6 +132,20 @@ def test_a_restart_keeps_the_pipes_inode_and_a_stop_reaps(host):
     assert (host.daemons(), host.unit("Result")) == ([], "success")
 
 
+def test_the_clients_unit_starts_the_agent_and_waits_for_its_share(host):
+    host.configure("")
+    unit = (parts.REPO / "examples/mps-client.service").read_text()
+    unit = unit.replace("/usr/local/bin/mps-agent", str(MPS_AGENT))
+    unit = unit.replace("/usr/local/bin/model-server", "sh -c 'env; sleep 600'")
+    (host.box.work / "units/mps-client.service").write_text(
+        unit + "[Unit]\nDefaultDependencies=no\n"
+    )
+    host.run("systemctl", "daemon-reload")
+    host.run("systemctl", "start", "mps-client")
+    host.wait(lambda: "MEM_LIMIT=0=3840M" in host.out("journalctl", "-u", "mps-client"))
+    host.run("systemctl", "stop", "mps-client", "mps-agent")
+
+
 def test_stopping_a_hung_agent_reaps_too(host):
     host.run("systemctl", "start", "mps-agent")
     assert host.daemons()

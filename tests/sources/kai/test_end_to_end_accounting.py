@@ -106,10 +106,8 @@ def test_with_eviction_on_offenders_go_and_the_neighbour_stays(node, gpu):
     node.helm("webhook.replicas=1", "enforcement.onViolation=evict", "enforcement.graceSeconds=2")
     second = crowd(node, node.reserve())
     groups = json.loads(node.mps("status", "--json").stdout)["groups"]
-    assert {group["name"]: group["outdated"] for group in groups if group["reservation"]} == {
-        group_of(gpu.reservation): "settings",
-        group_of(second.reservation): None,
-    }
+    # The first reservation follows these settings too, and so is not outdated.
+    assert [group["outdated"] for group in groups if group["reservation"]] == [None, None]
     for pod in (second.greedy, second.outsider):
         assert (
             "was evicted"

@@ -14,6 +14,7 @@ from mps_agent.tools.doctor.cluster import _check
 from mps_agent.tools.doctor.findings import Finding
 from tests.testbed import parts
 from tests.testbed.cluster import Refused, define_kind, tenant_pod
+from tests.testbed.dra import make_claim, with_claim
 from tests.testbed.node import CHART
 from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
@@ -93,6 +94,12 @@ def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim
         True,
         True,
     )
+
+
+def test_a_claim_in_a_cluster_without_our_driver_is_named(on_call, sim):
+    claim = make_claim(on_call.cluster, "default", {})["metadata"]["name"]
+    pod = on_call.cluster.create(with_claim(tenant_pod(), resourceClaimName=claim))
+    assert "offers no GPU" in examine(on_call, sim, pod)[1]["no-gpus"]
 
 
 def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
