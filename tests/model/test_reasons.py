@@ -25,7 +25,9 @@ def test_a_cure_names_the_commands_that_work_where_it_is_read():
     stuck, failed = Code.SERVER_STUCK.reason(7, "is stuck"), Code.SERVER_FAILED.reason("no GPU")
     assert "`mps-agent restart gpu0 --force`" in advice(stuck)
     assert "`kubectl mps restart n1/gpu0 --force`" in advice(stuck, **IN_A_CLUSTER)
-    assert advice(failed, **IN_A_CLUSTER) == "Read `kubectl logs -n ns agent`."
+    assert (
+        advice(failed, **IN_A_CLUSTER) == "Read `kubectl mps logs n1/gpu0`, and check `nvidia-smi`."
+    )
 
 
 def test_a_users_text_is_neither_split_nor_formatted():

@@ -124,6 +124,24 @@ def test_the_page_for_the_device_plugin(node, dist):
     shutil.rmtree(node.root / "gpu0")  # the next node service would take a minute to sweep it
 
 
+def test_the_preflight_and_doctor_name_a_missing_kai_and_pod_security(node):
+    assert "KAI Scheduler does not seem" in node.helm("kai.namespace=absent", check=False).stderr
+    level = "label", "--overwrite", "namespace", "mps-agent"
+    node.kubectl(*level, "pod-security.kubernetes.io/enforce=baseline")
+    try:
+        assert (
+            "would reject mps-agent's own pods"
+            in node.helm("kai.enabled=false", check=False).stderr
+        )
+        node.helm("preflight=false", "webhook.replicas=1")
+        eventually(lambda: "violates PodSecurity" in node.mps("doctor").stdout, pause=0.5)
+        findings = json.loads(node.mps("doctor", "--json").stdout)["findings"]
+        assert {"own-pods-refused", "no-kai"} <= {each["id"] for each in findings}
+    finally:
+        node.kubectl(*level, "pod-security.kubernetes.io/enforce=privileged")
+        node.uninstall()
+
+
 def test_the_page_for_kai(node, dist):
     def be_the_binder(shell):
         eventually(
@@ -136,22 +154,6 @@ def test_the_page_for_kai(node, dist):
     assert follow(node, dist, "docs/install/kai.md", be_the_binder)["GPU_SHARE_MIB"] == "4000"
     node.uninstall()
     node.kubectl("label", "node", "node1", "gpu-sharing-")
-
-
-def test_the_preflight_and_doctor_name_a_missing_kai_and_pod_security(node):
-    assert "KAI Scheduler does not seem" in node.helm("kai.namespace=absent", check=False).stderr
-    level = "label", "--overwrite", "namespace", "mps-agent"
-    node.kubectl(*level, "pod-security.kubernetes.io/enforce=baseline")
-    try:
-        assert (
-            "would reject mps-agent's own pods"
-            in node.helm("kai.enabled=false", check=False).stderr
-        )
-        node.helm("kai.enabled=false", "preflight=false")
-        eventually(lambda: "violates PodSecurity" in node.mps("doctor").stdout, pause=0.5)
-    finally:
-        node.kubectl(*level, "pod-security.kubernetes.io/enforce=privileged")
-        node.uninstall()
 
 
 def test_the_workflow_passes_actionlint():

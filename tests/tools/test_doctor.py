@@ -47,7 +47,14 @@ def test_every_finding_has_a_test():
     ids = re.findall(r'(?:error|warning)\(\s*"([-a-z]+)"', source)
     ids += [code.finding for code in Code if code.finding]
     tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
-    for other in ("gpu_access", "reconciling", "wedge", "newer_drivers", "rolling_upgrade"):
+    for other in (
+        "gpu_access",
+        "reconciling",
+        "wedge",
+        "newer_drivers",
+        "rolling_upgrade",
+        "release",
+    ):
         tests += next(parts.REPO.glob(f"tests/**/test_{other}.py")).read_text()
     tests += "".join(p.read_text() for p in parts.REPO.glob("tests/sources/*/test_end_to_end.py"))
     assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
