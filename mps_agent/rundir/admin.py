@@ -90,8 +90,8 @@ def ask(paths: GroupPaths, request: Request, progress: Progress) -> str:
     message = msgspec.json.encode(request) + b"\n"
     if len(message) > MAX_REQUEST_BYTES:
         raise UsageError(f"the request is larger than {MAX_REQUEST_BYTES} bytes.")
-    with _connected(paths) as connection:
-        lines = connection.makefile("rb")
+    # An open file would keep the connection, and so the request, alive after an interruption.
+    with _connected(paths) as connection, connection.makefile("rb") as lines:
         # Wait for the greeting, or a hung agent would act on this long after we gave up.
         lines.readline()
         connection.sendall(message)

@@ -89,7 +89,7 @@ class Operations:
 
     async def _restart(self, request: admin.Restart, progress: Progress) -> str:
         if self._directory.overrides.stopped:
-            raise AgentError(f"{self._name} is stopped", "Use `start` on it.")
+            raise AgentError(f"{self._name} is stopped", f"`start {self._name}` shares it again.")
         restarts = self._runner.machine.restarts
         async with self._clients_allow(request, progress):
             # If the daemon was replaced while this request waited, that was all that it asked for.

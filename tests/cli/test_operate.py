@@ -109,7 +109,7 @@ def test_stop_lets_go_of_one_gpu_until_start(rig):
     assert (alive(old["daemon_pid"]), (rig.nvml / "mode-0").read_text()) == (False, "0")
     assert rig.heartbeats(2)["state"] == "stopped"
     eventually(lambda: open_gpus() == ["1"])  # the other reopens at its next sample
-    assert "mps-agent start gpu0" in rig.cli("restart", "gpu0").stderr
+    assert "`start gpu0`" in rig.cli("restart", "gpu0").stderr
 
     agent.stop(SIGKILL)
     agent = rig.run(*words, "--no-start-server", state="stopped")
@@ -298,7 +298,8 @@ def test_an_interrupted_restart_says_whether_it_was_called_off(sim):
     sim.client()
     sender = sim.start("restart", "gpu0", "--drain")
     sender.says("waiting for 1 client")
-    assert (sender.stop(), "was called off, and nothing" in sender.output) == (130, True)
+    assert sender.stop() == 130
+    assert "was called off, and nothing" in sender.output
     assert (sim.status()["restarts"], sim.cli("reap", "gpu0").returncode) == (0, 1)
 
 
@@ -308,4 +309,5 @@ def test_a_restart_that_is_interrupted_too_late_says_so(rig):
     rig.wait(until=lambda status: status["daemon_pid"])
     sender = rig.start("restart", "gpu0", "--force")
     rig.event("RestartRequested")
-    assert (sender.stop(), "had already been carried out" in sender.output) == (130, True)
+    assert sender.stop() == 130
+    assert "had already been carried out" in sender.output

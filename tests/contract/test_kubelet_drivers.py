@@ -41,7 +41,7 @@ def test_one_version_takes_over_the_others_claims_specs_and_slices(rig, gated, v
         driver.offers(0)
         claim, (pod,) = driver.allocate((0, {"memory": "4000Mi", "threads": "25"}))
         devices = driver.prepare(claim).devices
-        gated.set_running(pod)
+        driver.set_running(pod)
         (path,) = driver.specs.iterdir()
         spec, published, daemon = json.loads(path.read_text()), slices(), rig.status()["daemon_pid"]
         driver.agent.stop(SIGKILL)

@@ -28,6 +28,12 @@ EVERYTHING_ON = (
     "openshift.scc=true,selinux.enabled=true",
     "enforcement.onViolation=evict,enforcement.driverTotals=true",
 )
+# A default that is not a value is described in --help. These mean the same in other words.
+REWORDED = {
+    "everywhere": "all",
+    "the system's": "all of that",
+    "/etc/mps-agent/config.toml, if there": "/etc/mps-agent/config.toml, if it exists",
+}
 
 
 def leaves(document, path=""):
@@ -68,7 +74,11 @@ def test_commands_and_options(commit):
     )
     assert Path(old["file"]).is_relative_to(release.home(commit))
     assert not Path(new["file"]).is_relative_to(release.home(commit))
-    released = {each for each in leaves(old["commands"]) if each[1] is not None}
+    released = {
+        (path, REWORDED.get(value, value))
+        for path, value in leaves(old["commands"])
+        if value is not None
+    }
     assert len(released) > 500
     # Changed on purpose. Bookmarks show that a watch lives, so it is renewed less often.
     changed = {("/reserve/--resync/default", "45")}

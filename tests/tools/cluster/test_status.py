@@ -119,7 +119,7 @@ def test_an_agent_with_another_image_than_the_webhook_gives_is_outdated(on_call,
     reserve(rig)
     webhook = chart_pod(on_call.cluster, "webhook", "node9")
     on_call.cluster.patch(webhook, labels={"controller-revision-hash": None})
-    assert "0.2.0 (old version)" in on_call.run(rig, "status").stdout
+    assert f"{__version__} (old version)" in on_call.run(rig, "status").stdout
     ids = {finding["id"] for finding in on_call.json(rig, "doctor")["findings"]}
     assert ids == {"old-version", "webhook-down", "no-node-service"}
 
