@@ -27,6 +27,7 @@ from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import RunSettings
 from mps_agent.model.status import State
 from mps_agent.model.text import plain
+from mps_agent.rundir.gate import read_ceiling
 from mps_agent.rundir.status import read_status
 from mps_agent.service.lifecycle import serve
 from mps_agent.sources.host.run import Host
@@ -112,7 +113,11 @@ def _be_the_agent(
 def _await_ready(paths: GroupPaths, agent: int) -> int | None:
     """Wait for the group, or return the exit status of an agent that has given up."""
     deadline = clock() + START_DEADLINE
-    while (status := read_status(paths)).state is not State.READY:
+    while True:
+        status = read_status(paths)
+        # The gate opens a moment after the status says so.
+        if status.state is State.READY and read_ceiling(paths.pipe).open:
+            return None
         pid, how = os.waitpid(agent, os.WNOHANG)
         if pid:
             return max(0, os.waitstatus_to_exitcode(how))
@@ -121,7 +126,6 @@ def _await_ready(paths: GroupPaths, agent: int) -> int | None:
                 f"the command was not run, since MPS is {status.state}: {status.reason}"
             )
         time.sleep(0.02)
-    return None
 
 
 def _run(command: Sequence[str], env: Mapping[str, str]) -> int:

@@ -26,6 +26,10 @@ USAGE_DEADLINE = 10.0
 MODE_DEADLINE = 30.0
 
 
+class _NeverOurs(Exception):
+    """A daemon serves a directory in which no agent has ever run."""
+
+
 class Reaper:
     """The reaper goes through a root's groups, and says what it does to each."""
 
@@ -61,6 +65,9 @@ class Reaper:
             except GroupBusy:
                 self._say(name, "supervised; left alone")
                 done = done and not only
+            except _NeverOurs:
+                self._say(name, "someone else's daemon; left alone")
+                done = done and not only
             except (AgentError, OSError) as error:
                 self._say(name, str(error))
                 done = False
@@ -84,6 +91,8 @@ class Reaper:
                 raise GroupBusy(paths.name)
             left = find_leftovers(paths)
             if not left.daemon and not left.servers and is_listening(paths.control_socket):
+                if not paths.status.exists():
+                    raise _NeverOurs
                 raise AgentError(
                     "left alone, because its daemon is not ours, or is in another PID namespace",
                     "Run `reap` on the host, or stop that daemon yourself.",

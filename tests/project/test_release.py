@@ -121,6 +121,7 @@ def test_the_page_for_dra(node, dist):
 def test_the_page_for_the_device_plugin(node, dist):
     assert follow(node, dist, "docs/install/device-plugin.md")["GPU_SHARE_MIB"] == "7648"
     node.uninstall()
+    eventually(lambda: "mps-agent device-plugin" not in node.run("ps", "-eo", "args"), pause=0.2)
     shutil.rmtree(node.root / "gpu0")  # the next node service would take a minute to sweep it
 
 

@@ -12,7 +12,7 @@ from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
 from mps_agent.node.replies import EVENTS_ROUTE, NodeEvents
-from mps_agent.tools.cluster.groups import GroupsUnknown, NoSuchGroup
+from mps_agent.tools.cluster.groups import GroupsUnknown, NoSuchGroup, SeveralGroups
 from mps_agent.tools.cluster.install import Install
 from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of
 from mps_agent.tools.cluster.view import Cluster, nodes_of
@@ -57,6 +57,10 @@ class EventReader:
                 (self._group,) = self._runner.run(self._cluster.look(name)).groups
             except (NoSuchGroup, GroupsUnknown) as error:
                 self._missing = error
+            except SeveralGroups as error:
+                if "/" not in name:
+                    raise
+                self._missing = error  # a pod with several GPUs, which its events name
 
     def read(self) -> tuple[list[Event], list[str]]:
         try:

@@ -114,6 +114,17 @@ class GroupsUnknown(AgentError):
     """A name means none of the known groups, but some node's are unknown."""
 
 
+class SeveralGroups(UsageError):
+    """A name means more than one group, as that of a pod with several GPUs does."""
+
+    def __init__(self, name: str, groups: Sequence[GroupStatus]) -> None:
+        super().__init__(
+            f"{name} could be any of {listing(group.full_name for group in groups)}",
+            "Name one of them, or its GPU's UUID.",
+        )
+        self.groups = groups
+
+
 def split_name(name: str) -> tuple[str, str]:
     """Return a name's node or namespace, which may be empty, and its group or pod."""
     first, slash, last = name.rpartition("/")
@@ -129,10 +140,7 @@ def find_group(groups: Sequence[GroupStatus], name: str) -> GroupStatus:
     node, last = split_name(name)
     found = [group for group in groups if _is_called(group, name)]
     if len(found) > 1:
-        raise UsageError(
-            f"{name} could be any of {listing(group.full_name for group in found)}",
-            "Name one of them, or its GPU's UUID.",
-        )
+        raise SeveralGroups(name, found)
     unlisted = [group for group in groups if not group.name]
     if found and unlisted and name == found[0].name and not found[0].reservation:
         raise UsageError(

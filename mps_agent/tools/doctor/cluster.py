@@ -12,10 +12,10 @@ from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import AgentError
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
-from mps_agent.model.status import GroupStatus
+from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.sources.kai import names
-from mps_agent.tools.cluster.groups import NoSuchGroup, split_name
+from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, split_name
 from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
 from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
@@ -159,10 +159,20 @@ async def _look_for(cluster: Cluster, pod: Pod) -> View:
     """Find a pod's group. The agent may not list a pod yet that KAI has only just bound."""
     try:
         return await cluster.look(str(pod))
+    except SeveralGroups as several:
+        worst = max(several.groups, key=lambda group: _trouble(pod, group))
+        return await cluster.look(worst.full_name)
     except NoSuchGroup:
         if not (stamp := pod.metadata.annotations.get(names.GROUP_STAMP)):
             raise
     return await cluster.look(f"{pod.spec.node_name}/{stamp}")
+
+
+def _trouble(pod: Pod, group: GroupStatus) -> tuple[int, bool, bool]:
+    """Rank the groups of a pod with several GPUs by how much there is to say about each."""
+    seen = Evidence(pod, group=group)
+    shares = any(tenant.mps for tenant in seen.tenants)
+    return len(seen.violations), shares, group.state is not State.READY
 
 
 async def _gate_says(api: Api, pod: Pod) -> str:

@@ -139,8 +139,8 @@ def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
     gpus, code = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()
     used = [*gpus.split(","), node.sh(part, "echo $NVIDIA_VISIBLE_DEVICES")]
     assert (sorted(used), code) == ([uuid(0), uuid(1), uuid(2)], "100")
-    finding = "whole-gpus"
-    assert f"[{finding}]" in node.mps("doctor", f"{RESTRICTED}/{both['metadata']['name']}").stdout
+    name = f"{RESTRICTED}/{both['metadata']['name']}"
+    eventually(lambda: "[whole-gpus]" in node.mps("doctor", name).stdout, pause=0.5)
     for gpu in gpus.split(","):
         (tenant,) = node.group(f"gpu{gpu[-1]}")["tenants"]
         assert (tenant["name"], tenant["mps"]) == (both["metadata"]["name"], False)

@@ -264,7 +264,8 @@ def test_a_new_agent_adopts_whatever_else_it_lacks(rig, what, said, files):
 def test_with_nothing_to_adopt_a_new_agent_exits(rig, what, status):
     agent = configured(rig, "")
     agent.stop(SIGKILL)
-    eventually(lambda: not alive(rig.signal_daemon(SIGKILL)["daemon_pid"]))
+    daemon = rig.signal_daemon(SIGKILL)["daemon_pid"]
+    eventually(lambda: not alive(daemon))
     lose(rig, what)
     assert rig.spawn(*agent.args).wait(30) == status
 
