@@ -226,7 +226,7 @@ class Succession:
                 group.remark(replaced_pod=str(pod or at.pod_uid))
                 tenancy = group.desired.tenancy
                 is_vacant = tenancy and tenancy.known and not (tenancy.tenants or tenancy.expected)
-                if group.status.clients:
+                if group.status.clients or group.remarks.setup:  # this pod may be rolled back
                     busy_at = clock()
                 elif is_vacant or clock() > busy_at + MOVE_AFTER:
                     await group.move_if_idle()

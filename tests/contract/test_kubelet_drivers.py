@@ -32,6 +32,17 @@ def test_one_version_keeps_and_removes_the_others_csi_links(rig, cluster, token,
     assert (second.target(pod).is_symlink(), len(list(rig.root.glob(".volumes/*")))) == (False, 1)
 
 
+def released_part(path):
+    """Read a claim's CDI spec, without the gate and the variables that the last release lacks."""
+    spec = json.loads(path.read_text())
+    for edits in (device["containerEdits"] for device in spec["devices"]):
+        edits["env"] = [each for each in edits["env"] if not each.startswith("GPU_SHARE_")]
+        edits["mounts"] = [
+            m for m in edits["mounts"] if m["containerPath"] != "/run/mps-agent-gate"
+        ]
+    return spec
+
+
 def test_one_version_takes_over_the_others_claims_specs_and_slices(rig, gated, versions):
     def slices():
         query = f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName={driver.name}"
@@ -43,14 +54,14 @@ def test_one_version_takes_over_the_others_claims_specs_and_slices(rig, gated, v
         devices = driver.prepare(claim).devices
         driver.set_running(pod)
         (path,) = driver.specs.iterdir()
-        spec, published, daemon = json.loads(path.read_text()), slices(), rig.status()["daemon_pid"]
+        spec, published, daemon = released_part(path), slices(), rig.status()["daemon_pid"]
         driver.agent.stop(SIGKILL)
         rig.wait("unsupervised")
 
         driver.start(program=versions[1])
         status = rig.wait("ready", until=lambda status: status["tenants"])
         assert (status["daemon_pid"], status["limits"]["memory_mib"]) == (daemon, 4000)
-        assert (driver.prepare(claim).devices, json.loads(path.read_text())) == (devices, spec)
+        assert (driver.prepare(claim).devices, released_part(path)) == (devices, spec)
         rig.heartbeats(1)
         assert slices() == published
         gated.delete(pod)

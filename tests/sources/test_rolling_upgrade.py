@@ -66,7 +66,13 @@ def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout):
     assert "upgrade-waits" in [finding["id"] for finding in findings]
     rollout.end(rollout.start_client())  # the old pod still serves new pods
     node.run("kill", "-KILL", old := node.group("gpu0")["agent_pid"])
-    rollout.until(lambda: (g := node.group("gpu0"))["agent_pid"] != old and g["awaits_successor"])
+
+    def is_supervised_again():  # by the broken pod, if that restarts in just that moment
+        group = node.group("gpu0")
+        by_either = group["awaits_successor"] or group["reason_code"] == "SetupFailed"
+        return group["agent_pid"] != old and by_either
+
+    rollout.until(is_supervised_again)
     node.delete(rollout.new_pod())
     rollout.roll_back()
     rollout.until_the_new_pod_serves()

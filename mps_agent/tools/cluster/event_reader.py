@@ -69,7 +69,8 @@ class EventReader:
             return [], [str(error)]
         if self._missing:
             found = [e for e in found if self._name in (e.group, f"{e.node}/{e.group}", *e.pods)]
-            if not (found or problems or self._has_read):
+            exists = isinstance(self._missing, SeveralGroups)
+            if not (exists or found or problems or self._has_read):
                 raise self._missing
         self._has_read = True
         return found, [str(problem) for problem in problems]
