@@ -57,8 +57,12 @@ def bench_upgrade():
             assert rollout.restarts(client) == 0
             yield Figure(f"Unsupervised in an upgrade, {component}", max(gaps), "s", at_most=5)
             served = [seconds for seconds in starts if seconds]
-            yield Figure(f"Slowest of {len(starts)} new pods meanwhile", max(served), "s")
-            yield Figure("Those that the kubelet rejected", len(starts) - len(served), "")
+            yield Figure(
+                f"Slowest of {len(starts)} new pods meanwhile, {component}", max(served), "s"
+            )
+            yield Figure(
+                f"Of those, rejected by the kubelet, {component}", len(starts) - len(served), ""
+            )
 
             rollout.until(lambda rollout=rollout: len(rollout.old_pods()) == 1)
             (keeper,) = node.pids(rollout.old_pods()[0], "mps-agent")
