@@ -62,6 +62,10 @@ def bench_delivery():
         yield Figure("What CSI adds", with_csi - floor, "ms", at_most=100)
 
         inside = psutil.Process(int((node.box.work / "pid/init").read_text())).children(True)
-        (service,) = (each for each in inside if "--csi" in each.cmdline())
+        # Unlike `cmdline()`, this does not raise for an ended pod's zombie.
+        commands = psutil.process_iter(["cmdline"], ad_value=[])
+        (service,) = (
+            each for each in commands if each in inside and "--csi" in each.info["cmdline"]
+        )
         memory = resident_mib(service.pid)
     yield Figure("`node --csi` resident", memory, "MiB", interpreter_mib(), "Python", at_most=80)
