@@ -57,7 +57,8 @@ def test_every_finding_has_a_test():
     ):
         tests += next(parts.REPO.glob(f"tests/**/test_{other}.py")).read_text()
     tests += "".join(p.read_text() for p in parts.REPO.glob("tests/sources/*/test_end_to_end.py"))
-    assert (len(ids) > 40, [id for id in ids if f'"{id}"' not in tests]) == (True, [])
+    named = re.findall(r'"\[?([-a-z]+)\]?"', tests)  # the text report puts an id in brackets
+    assert (len(ids) > 40, [id for id in ids if id not in named]) == (True, [])
 
 
 def test_a_small_gpu_a_full_one_and_a_lost_one(rig, cluster, token):
