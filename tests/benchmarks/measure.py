@@ -1,5 +1,7 @@
 """Figures, and the few ways of taking them."""
 
+import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from tests.testbed.cgroups import scratch_cgroup
 from tests.testbed.waiting import eventually
 
 HEADING = "| Figure | Measured | Floor | Ratio | Target |\n|---|---|---|---|---|"
@@ -91,6 +94,26 @@ def cpu_percents(seconds, *families):
     before = used()
     time.sleep(seconds)
     return [(new - old) / seconds * 100 for old, new in zip(before, used(), strict=True)]
+
+
+@contextlib.contextmanager
+def cpu_counter():
+    """Yield a command's prefix, and a cgroup's file that counts its CPU time to the nanosecond.
+
+    All such commands run on the same core, so that a noisy moment hits them alike.
+    """
+    with scratch_cgroup("cpuacct") as cgroup:
+        core = max(os.sched_getaffinity(0))
+        enter = f'echo $$ >{cgroup}/cgroup.procs && exec taskset -c {core} "$@"'
+        yield ("sh", "-c", enter, "-"), cgroup / "cpuacct.usage"
+
+
+def counted_percents(seconds, counters):
+    """Return the percentage of one core that each counter counts in the next seconds."""
+    before = [int(each.read_text()) for each in counters]
+    time.sleep(seconds)
+    used = [int(each.read_text()) - at for each, at in zip(counters, before, strict=True)]
+    return [nanoseconds / 1e7 / seconds for nanoseconds in used]
 
 
 def soon(condition):

@@ -1,5 +1,6 @@
 """`run`, `status` and `reserve` on NVIDIA's 550 daemon, with `--no-start-server`."""
 
+import itertools
 import os
 import socket
 import time
@@ -15,6 +16,8 @@ from mps_agent.supervisor.machine import STABLE_AFTER
 from tests.benchmarks.measure import (
     IMPORTS,
     Figure,
+    counted_percents,
+    cpu_counter,
     cpu_percents,
     interpreter_mib,
     medians,
@@ -152,24 +155,23 @@ def bench_many_groups():
 
 def bench_mig():
     """Both agents run at once, so that a noisy moment hits both."""
-    with closing(Rig("550")) as plain, closing(Rig("550")) as split:
-        plain.gpus(8)
+    with (
+        cpu_counter() as (in_split, split_counter),
+        cpu_counter() as (in_plain, plain_counter),
+        closing(Rig("550")) as split,
+        closing(Rig("550")) as plain,
+    ):
         split.gpus(*[A100_IN_MIG_MODE] * 8)
         for card in range(8):
             write_mig_layout(split.nvml, card, dict.fromkeys(range(7), 1))
-        names = [f"gpu{card}-mig{gi}" for card in range(8) for gi in range(7)]
-        families = []
-        for rig, groups in ((split, names), (plain, [f"gpu{n}" for n in range(8)])):
-            agent = (
-                rig.start("run", "--no-start-server", "--mig", *LIMITS)
-                if rig is split
-                else rig.run(*LIMITS)
-            )
-            families.append(
-                [agent.pid, *(rig.wait("ready", name)["daemon_pid"] for name in groups)]
-            )
-        costs = {"Idle CPU": ("%", cpu_percents(30, *families))}
-        costs["Agent's memory"] = "MiB", [resident_mib(pids[0]) for pids in families]
+        agents = [split.start("run", "--no-start-server", "--mig", *LIMITS, prefix=in_split)]
+        for card, instance in itertools.product(range(8), range(7)):
+            split.wait("ready", f"gpu{card}-mig{instance}")
+        plain.gpus(8)
+        agents.append(plain.run(*LIMITS, prefix=in_plain))
+        plain.heartbeats(3, "gpu7")
+        costs = {"Idle CPU": ("%", counted_percents(60, [split_counter, plain_counter]))}
+        costs["Agent's memory"] = "MiB", [resident_mib(agent.pid) for agent in agents]
         for what, (unit, (of_56, of_8)) in costs.items():
             name = f"{what} per group, 8 cards of 7 MIG instances"
             yield Figure(name, of_56 / 56, unit, of_8 / 8, "8 plain GPUs", ratio_at_most=1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import shutil
 import statistics
 import subprocess
@@ -13,10 +12,17 @@ from signal import SIGKILL
 from mps_agent.model.text import count
 from mps_agent.supervisor.machine import STABLE_AFTER
 from tests.benchmarks.delivery import pod_starts
-from tests.benchmarks.measure import Figure, medians, p99, resident_mib, stopwatch
+from tests.benchmarks.measure import (
+    Figure,
+    counted_percents,
+    cpu_counter,
+    medians,
+    p99,
+    resident_mib,
+    stopwatch,
+)
 from tests.benchmarks.supervision import LIMITS, launch
 from tests.testbed import parts, release
-from tests.testbed.cgroups import scratch_cgroup
 from tests.testbed.cluster import Cluster
 from tests.testbed.dra import GATE, DraNode, grant_driver
 from tests.testbed.images import build_release_image
@@ -75,24 +81,19 @@ def bench_recovery():
 
 
 def bench_idle():
-    """Both run at once, on one core. A cgroup counts their CPU time to the nanosecond."""
-    core = max(os.sched_getaffinity(0))
+    """Both versions run at once."""
     for gpus in (1, 8):
         with contextlib.ExitStack() as stack:
             counters, agents = [], []
             for program in programs():
-                cgroup = stack.enter_context(scratch_cgroup("cpuacct"))
+                prefix, counter = stack.enter_context(cpu_counter())
                 rig = stack.enter_context(contextlib.closing(Rig("550")))
                 rig.gpus(gpus)
-                enter = f'echo $$ >{cgroup}/cgroup.procs && exec taskset -c {core} "$@"'
-                agents.append(rig.run(*LIMITS, program=program, prefix=("sh", "-c", enter, "-")))
+                agents.append(rig.run(*LIMITS, program=program, prefix=prefix))
                 rig.heartbeats(3, f"gpu{gpus - 1}")
                 time.sleep(1)  # so that neither runs in the caches that the other has just warmed
-                counters.append(cgroup / "cpuacct.usage")
-            before = [int(each.read_text()) for each in counters]
-            time.sleep(IDLE_SECONDS)
-            used = [int(each.read_text()) - at for each, at in zip(counters, before, strict=True)]
-            percents = [nanoseconds / 1e7 / IDLE_SECONDS / gpus for nanoseconds in used]
+                counters.append(counter)
+            percents = [each / gpus for each in counted_percents(IDLE_SECONDS, counters)]
             yield beside(f"Idle CPU per GPU, of {gpus}", "%", *percents)
             memory = (resident_mib(agent.pid) for agent in agents)
             yield beside(f"`run` resident, {count(gpus, 'GPU')}", "MiB", *memory)
