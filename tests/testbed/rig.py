@@ -25,16 +25,17 @@ SIMULATED = "simulated"
 STAND_IN_SERVER = 'echo "[2026-01-01 00:00:00.000 Control $$] NEW SERVER $$: Ready"'
 
 
-def _as_nobody():
-    """A command prefix. In mounts of its own, it can read this checkout and Python anywhere."""
+def _open_the_checkout():
+    """Return a script whose mounts let any user read this checkout and Python."""
     above = {each for path in (parts.REPO, Path(sys.base_prefix)) for each in (path, *path.parents)}
     closed = [shlex.quote(str(path)) for path in sorted(above) if not path.stat().st_mode & 1]
     steps = [f"mount -t overlay overlay -o lowerdir=/mnt:{path} {path}" for path in closed]
-    steps.append('exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"')
-    return "unshare", "--mount", "sh", "-c", " && ".join(["mount -t tmpfs tmpfs /mnt", *steps]), "-"
+    return " && ".join(["mount -t tmpfs tmpfs /mnt", *steps])
 
 
-AS_NOBODY = _as_nobody()
+OPEN_THE_CHECKOUT = _open_the_checkout()  # only for a mount namespace of its own
+_BECOME_NOBODY = 'exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"'
+AS_NOBODY = "unshare", "--mount", "sh", "-c", f"{OPEN_THE_CHECKOUT} && {_BECOME_NOBODY}", "-"
 
 
 def uuid(index):
@@ -104,6 +105,7 @@ class Rig:
 
     def __init__(self, driver):
         self.simulated = driver == SIMULATED
+        self.has_multi_user_mode = self.simulated or int(driver) >= 555
         self.nvidia = None if self.simulated else parts.nvidia(driver)
         # pytest's own directories are too long for sockets, and closed to other users.
         self.dir = Path(tempfile.mkdtemp(prefix="mps-", dir=parts.SCRATCH))

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 
 import pytest
 
 from tests.testbed import parts
-from tests.testbed.rig import MPS_AGENT, Rig
+from tests.testbed.rig import MPS_AGENT, OPEN_THE_CHECKOUT, Rig
 from tests.testbed.sandbox import TESTBED, Sandbox
 from tests.testbed.waiting import eventually
 
@@ -56,10 +55,6 @@ def host():
         contextlib.closing(Rig("550")) as rig,
         contextlib.closing(Sandbox("systemctl", "systemd-analyze")) as box,
     ):
-        # A server runs as its client's user, to whom the checkout may be closed.
-        driver = shutil.copytree(rig.nvidia, rig.dir / "driver", symlinks=True)
-        rig.env["PATH"] = f"{driver}/bin:{rig.env['PATH']}"
-        rig.env["LD_LIBRARY_PATH"] += f":{driver}/lib"
         # All that is added to the unit: where this driver is, and less patience.
         (units := box.work / "units/mps-agent.service.d").mkdir(parents=True)
         names = "PATH", "LD_LIBRARY_PATH", "NVML_STAND_IN"
@@ -67,6 +62,7 @@ def host():
         (units / "test.conf").write_text("\n".join(["[Service]", *settings, "WatchdogSec=8\n"]))
         (units.parent / "mps-agent.service").write_text(rig.cli("template", "unit").stdout)
         box.up()
+        box.inside("sh", "-c", OPEN_THE_CHECKOUT)  # since clients and their servers are not root
         box.inside(TESTBED / "systemd.sh", "up")
         machine = Machine(box, rig)
         machine.run("mkdir", "-p", "/etc/mps-agent")
