@@ -22,6 +22,9 @@ from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import Tasks
 
 DEADLINE = 5.0
+# Within a second of its start a kubelet admits its pods again, and fails some of them if their
+# device plugin has not registered by then.
+START_POLL = 0.02
 OPTIONS = DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
 _CHANNEL = (("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1))
 
@@ -32,6 +35,13 @@ class Kubelet:
     def __init__(self, directory: Path) -> None:
         self.plugins = directory.absolute() / "device-plugins"
         self._resources = directory.absolute() / "pod-resources"
+
+    async def await_start(self) -> None:
+        """Return as soon as the kubelet takes registrations, or else after the deadline."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DEADLINE):
+                while not is_listening(self.plugins / "kubelet.sock"):
+                    await asyncio.sleep(START_POLL)
 
     async def register(self, resource: str, socket: Path) -> None:
         request = RegisterRequest(

@@ -155,6 +155,8 @@ class Endpoint:
 
     async def _register(self) -> None:
         """Listen and register, and again whenever a starting kubelet has deleted the socket."""
+        if not self._watchers:
+            await self._kubelet.await_start()  # it deletes the sockets just before it listens
         await self._socket.listen()
         if not self._watchers:
             await self._kubelet.register(self._resource, self._socket.path)

@@ -126,11 +126,6 @@ def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node,
     node.delete(pod)
 
 
-def test_a_container_does_not_start_again_without_a_daemon(node, plugin):
-    assert restart_without_the_agent(node, "gpu0", plugin.three) == ["0=4608M", "30", "805"]
-    offered(node, vgpu=20)
-
-
 def test_an_init_container_goes_where_its_pod_fits_and_an_own_pipe_is_held(node, plugin):
     """The first GPU has 2 units free, and the second all 10."""
     metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
@@ -152,6 +147,8 @@ def test_an_init_container_goes_where_its_pod_fits_and_an_own_pipe_is_held(node,
 
 
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
+    """No container has restarted yet: a starting kubelet may fail the pod of one that has."""
+
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
 
@@ -162,10 +159,8 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     assert node.sh(start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit").split() == [
         *("0=6144M", "40", uuid(1), "805")
     ]
-    assert (node.sh(plugin.five, "cuinit"), wait(node, "gpu0", dict)["daemon_pid"]) == (
-        "805",
-        daemon,
-    )
+    assert [node.sh(pod, "cuinit") for pod in (plugin.three, plugin.five)] == ["805", "805"]
+    assert wait(node, "gpu0", dict)["daemon_pid"] == daemon
 
 
 def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
@@ -182,6 +177,11 @@ def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, pl
     eventually(lambda: node.mps("doctor").stdout.count("is stranded") == 1, pause=0.5)
     node.call("DELETE", f"{sets}/wide")
     eventually(lambda: len(pods(node)) == 3, timeout=120, pause=0.2)
+
+
+def test_a_container_does_not_start_again_without_a_daemon(node, plugin):
+    assert restart_without_the_agent(node, "gpu0", plugin.three) == ["0=4608M", "30", "805"]
+    offered(node, vgpu=20)
 
 
 def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
