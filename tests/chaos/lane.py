@@ -185,7 +185,11 @@ class Lane:
                 children = [child for pid in parents for child in psutil.Process(pid).children()]
                 return [child for child in children if child.status() == "zombie"]
 
-        self.supervised()
+        def in_its_mode():
+            return self.supervised()["multi_user"] == self.rig.has_multi_user_mode
+
+        # On a starved machine a daemon may start in single-user mode, and be replaced once more.
+        demand(in_its_mode, "the daemon is in the configured mode")
         self.limits_back()
         demand(no_strays, "no stray process")
         return self.supervised()
