@@ -18,6 +18,7 @@ from mps_agent.k8s.protos.podresources_pb2 import ListPodResourcesResponse
 from mps_agent.k8s.protos.registration_pb2 import PluginInfo, RegistrationStatus
 from mps_agent.linux.files import is_listening, remove, socket_inode
 from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.service.deadlines import poll
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import Tasks
 
@@ -38,10 +39,7 @@ class Kubelet:
 
     async def await_start(self) -> None:
         """Return as soon as the kubelet takes registrations, or else after the deadline."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DEADLINE):
-                while not is_listening(self.plugins / "kubelet.sock"):
-                    await asyncio.sleep(START_POLL)
+        await poll(lambda: is_listening(self.plugins / "kubelet.sock"), DEADLINE, START_POLL)
 
     async def register(self, resource: str, socket: Path) -> None:
         request = RegisterRequest(

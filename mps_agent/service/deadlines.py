@@ -94,13 +94,18 @@ def in_thread(
     return future
 
 
+async def poll(condition: Callable[[], object], seconds: float, pause: float) -> bool:
+    """Test a condition for about this long, and return True at the instant that it holds."""
+    for _ in range(int(seconds / pause)):
+        if condition():
+            return True
+        await asyncio.sleep(pause)
+    return False
+
+
 async def no_call_is_under_way(seconds: float) -> bool:
     """Wait for an instant at which no thread is in a blocking call, and say whether it came."""
-    for _ in range(int(seconds / 0.01)):
-        if not _calls:
-            return True
-        await asyncio.sleep(0.01)
-    return False
+    return await poll(lambda: not _calls, seconds, 0.01)
 
 
 class SingleFlight:
