@@ -11,17 +11,15 @@ from mps_agent import __version__
 from mps_agent.linux import keeper
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
-from mps_agent.model.events import Event, EventCode
+from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import (
     HEARTBEAT_INTERVAL,
-    Gate,
     GroupStatus,
     State,
     driver_has_memory_limits,
 )
-from mps_agent.model.text import sentences
 from mps_agent.rundir.admin import Progress, Request
 from mps_agent.service.deadlines import Changes, within
 from mps_agent.service.logs import FailureLog, group_log
@@ -41,6 +39,7 @@ from mps_agent.supervisor.policy import (
     decide,
     first_needs,
 )
+from mps_agent.supervisor.publisher import StatusPublisher
 from mps_agent.supervisor.recorder import EventRecorder
 from mps_agent.supervisor.report import Remarks, report
 from mps_agent.supervisor.runner import DaemonRunner, DaemonSpec
@@ -95,8 +94,7 @@ class Group:
             takes_work=not (interrupted and interrupted.takes_work is False),
         )
         self._failure_log = FailureLog(log, "updating the status")
-        self._published: tuple[GroupStatus, Gate] | None = None
-        self._logged = ""
+        self._publisher = StatusPublisher(directory, log, self.events)
         self._shutdown: Shutdown | None = None
         self.remarks = Remarks(setup=setup)
 
@@ -251,8 +249,7 @@ class Group:
             self._decide_and_publish(heartbeat)
             self._failure_log.worked()
         except Exception as error:
-            self._directory.close_gate()
-            self._published = None
+            self._publisher.close_gate()
             self._failure_log.crashed(error)
 
     def _decide_and_publish(self, heartbeat: bool) -> None:
@@ -266,9 +263,11 @@ class Group:
         self.status = report(
             desired, overrides, observed, decision, self._daemon, self._usage, self.remarks
         )
-        self._log_state()
+        self._publisher.log_state(self.status, self._runner.health, desired.tenants)
         self.status = replace(self.status, event_counts=self.events.save())
-        self._publish(heartbeat)
+        self._publisher.publish(
+            self.status, decision.gate, self._runner.machine.answered, heartbeat
+        )
 
     def _observe(self) -> Observed:
         health = self._runner.health
@@ -303,47 +302,6 @@ class Group:
             takes_work=self._decision.takes_work,
             closed_since=self._decision.closed_since,
         )
-
-    def _log_state(self) -> None:
-        status = self.status
-        line = f"{status.state}: {status.reason}" if status.reason else str(status.state)
-        if status.state is State.READY:
-            line += f": daemon {status.daemon_pid} gives each client {status.limits}"
-        elif status.state is State.DOWN:
-            line += "; retrying"
-        if status.pending:
-            line += f"; {status.pending}"
-        if status.state in (State.DOWN, State.DEGRADED):
-            line = sentences(line, status.advice)
-        if line == self._logged:
-            return
-        self._logged = line
-        trouble = incidents.trouble_code(status, self._runner.health)
-        recorded = self.events.ongoing.get("trouble", set())
-        if trouble and trouble not in recorded:
-            concerns_all = trouble in (Code.GPU_UNHEALTHY, Code.SERVER_WEDGED)
-            concerned = self.desired.tenants if concerns_all else ()
-            self.events.follow(
-                "trouble", {trouble: Event.of(trouble, line, (), map(str, concerned))}
-            )
-        elif recorded and status.state is State.READY:
-            self.events.follow("trouble", {})
-            self.events.record(EventCode.RECOVERED, line)
-        else:
-            bad = status.state in (State.DOWN, State.DEGRADED)
-            (self._log.warning if bad else self._log.info)("%s", line)
-
-    def _publish(self, heartbeat: bool) -> None:
-        """Write the status if it has news. Figures that change at every probe wait for a beat."""
-        news = replace(
-            self.status, probe_seconds=None, sampled_monotonic=None, limits_verified_at=None
-        )
-        if news.state is State.STARTING and not self._runner.machine.answered:
-            news = replace(news, daemon_pid=None)  # a write takes as long as a step of a launch
-        latest = news, self._decision.gate
-        if heartbeat or latest != self._published:
-            written = self._directory.publish(self.status, self._decision.gate)
-            self._published = latest if written else None
 
     async def _tend_directory(self) -> None:
         """Repair the directory and publish a heartbeat, whatever daemon and driver do."""
