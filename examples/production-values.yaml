@@ -1,34 +1,20 @@
-# What we recommend for a fleet, in every mode. The install pages turn one mode on beside this file.
+# The chart's defaults are what we recommend. These are the choices that differ between sites.
 
-tenants:
-  # KAI: pods get their pipe as a CSI volume, so their namespaces can stay `restricted`.
-  delivery: csi
-  # Shares that add up to 100% then fit beside what the driver reserves.
-  headroom: auto
-  # Drivers before 580 need this. If all of yours are newer, set it to false: under KAI, pods on
-  # one GPU can otherwise read each other's /dev/shm.
-  sharedShm: auto
+# The nodes whose GPUs are shared:
+# nodeSelector: {nvidia.com/gpu.present: "true"}
 
-enforcement:
-  # Replace pods that cannot work, and only report those that take too much. Evict over_share too
-  # once `mps-agent verify` has shown that excess_at_limit is not above 0 on your driver.
-  onViolation: {cut_off: evict, not_a_tenant: evict, outside_mps: report, over_share: report}
+# If every driver is 580 or later, no pod needs its MPS server's /dev/shm. The DRA driver and the
+# device plugin then do without CAP_SYS_ADMIN and their privileged init container:
+# tenants: {sharedShm: false}
 
-node:
-  # Under CSI, MPS pods need the node service to start and to end.
-  priorityClassName: system-node-critical
-
-dra:
-  # Upgrades then end no client. On an existing install, first read docs/operate/upgrades.md.
-  updateStrategy: RollingUpdate
-
-devicePlugin:
-  updateStrategy: RollingUpdate
+# To also evict pods that take more than their share, once `mps-agent verify` has shown that
+# excess_at_limit is not above 0 on your driver:
+# enforcement: {onViolation: {over_share: evict}}
 
 # With the Prometheus Operator and Grafana's sidecar:
 # monitoring: {serviceMonitor: true, rules: true, dashboard: true}
 
 # Who may use `kubectl mps`:
-# access:
-#   viewers: [{kind: Group, name: developers}]
-#   operators: [{kind: Group, name: sre}]
+access:
+  viewers: []    # [{kind: Group, name: developers}]
+  operators: []  # [{kind: Group, name: sre}]

@@ -14,7 +14,7 @@ spec:
       tolerations: [{key: nvidia.com/gpu, operator: Exists}]
       containers:
         - name: verify
-          image: registry.example.com/mps-agent:0.3.0
+          image: registry.example.com/mps-agent:0.4.0
           args: [verify]
           resources:
             limits: {nvidia.com/gpu: 1}

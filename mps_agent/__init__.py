@@ -4,4 +4,4 @@ The Python API is private. The contract is the command line, the files, the anno
 the metrics.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

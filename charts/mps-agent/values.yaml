@@ -20,18 +20,18 @@ image:
   # sha256:..., which pins the image whatever its tag.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets. They must exist here, in KAI's reservation namespace, and in each namespace
-  # with MPS pods under hostPath, whose gate runs this image.
+  # Names of Secrets. They must exist here, and in KAI's reservation namespace.
   pullSecrets: []
 
-# Confines mps-agent to a pool: only reservations on these nodes run MPS, and MPS pods go only there.
+# Confines mps-agent to a pool: its pods run only on these nodes, and under KAI so do MPS pods.
+# Default: every Linux node, except those of the control plane that lack nvidia.com/gpu.present.
 nodeSelector: {}
 
 # Where groups live on each node. Every parent must be searchable by all users.
 root: /run/mps-agent
 
 kai:
-  # false leaves the webhook out, for a cluster that has only the device plugin.
+  # false leaves the webhook out, for a cluster that has only DRA or the device plugin.
   enabled: true
   # These must match KAI's own settings.
   namespace: kai-resource-reservation
@@ -40,9 +40,6 @@ kai:
   groupLabel: runai-gpu-group
 
 tenants:
-  # How a KAI pod gets its group's pipe. csi: an inline CSI volume, which a `restricted` namespace
-  # allows. hostPath: a hostPath and an init container, which need Pod Security level `privileged`.
-  delivery: hostPath
   # false limits memory only, and lets each pod use all of an idle GPU's threads. A DRA claim that
   # asks for threads still gets that limit.
   threadLimit: true
@@ -52,57 +49,37 @@ tenants:
   # Lets each pod use this multiple of its share of the threads. At least 1.
   threadFactor: 1
   # Memory to leave out of each GPU's total, so that shares that add up to 100% fit beside what the
-  # driver reserves: a size such as 512M, or auto. A fraction then gives a little less.
-  headroom: ""
-  # Drivers before 580 need an MPS pod to have its server's /dev/shm, which other pods can then read:
-  # under KAI those on its GPU, and otherwise all MPS pods on its node. true always shares it. With
-  # auto, DRA and the device plugin share it only on nodes with such a driver, and KAI always does.
+  # driver reserves: auto, a size such as 512M, or none.
+  headroom: auto
+  # Drivers before 580 need an MPS pod to have its server's /dev/shm, which the other MPS pods on its
+  # GPU can then read. auto shares it only on nodes with such a driver, and true on all. With false,
+  # DRA's and the device plugin's pods need neither CAP_SYS_ADMIN nor a privileged init container.
   # A KAI pod overrides this with the annotation mps-agent.io/shared-shm.
-  sharedShm: false
-
-# The init container that holds a pod until MPS is ready, under tenants.delivery=hostPath.
-gate:
-  # Default: those of the pod's GPU container, which fits every LimitRange and quota and keeps the
-  # pod's QoS class. Your own {requests: ..., limits: ...} may not. The gate needs 32Mi.
-  resources: {}
+  sharedShm: auto
+  # The most that such a /dev/shm can hold: under KAI for each GPU, and otherwise for each node.
+  sharedShmSize: 8Gi
 
 reservation:
-  # cpu and memory, in place of KAI's or 0. No scheduler makes room for a reservation: on a full node the
-  # kubelet evicts other pods for these requests (with nodeCritical), or rejects the reservation.
-  requests: {}
-  # Room for the agent and an MPS server.
-  limits:
-    cpu: "2"
-    memory: 2Gi
   # After a graceful delete, how long MPS goes on serving clients that are still there.
   gracePeriodSeconds: 300
-  # Run as system-node-critical, so that the node's OOM killer takes reservations last.
-  # A priorityClass.name of your own wins.
-  nodeCritical: true
   # A disruption budget that lets no reservation be evicted. A drain then waits for each GPU's
   # pods to leave, and for KAI to delete their reservation.
   disruptionBudget: true
-  priorityClass:
-    # Without nodeCritical. Evicting a reservation kills every pod on its GPU, so it should go last.
-    create: true
-    name: mps-agent-reservation
   # Added to those that KAI sets. There is no affinity, since KAI names the node.
   podLabels: {}
   podAnnotations: {}
-  # Options of `mps-agent reserve`, as variables: {MPS_AGENT_NO_MULTI_USER: "true"}.
+  # Options of `mps-agent reserve`, as variables: {MPS_AGENT_MULTI_USER: "false"}.
   env: {}
   # While the webhook is down. Ignore: new reservations run without MPS, so that pods without MPS
   # still bind. Fail: no GPU is newly shared until it is back.
   failurePolicy: Ignore
 
 enforcement:
-  # report (the default), or evict a pod that stays over its share, outside MPS or cut off for
-  # graceSeconds. For single kinds, give a map: {cut_off: evict, over_share: report}. Only a map can
-  # evict not_a_tenant, which frees the units or the claim of a pod that can never start.
+  # What to do with a pod whose violation lasts for graceSeconds: report, evict, or a map that changes
+  # single kinds. Default: {cut_off: evict, not_a_tenant: evict, outside_mps: report, over_share: report},
+  # which evicts only pods that cannot work anyway.
   onViolation:
   graceSeconds: 60
-  # With evict: end the pod's GPU work first. That protects its neighbours, but can hang the daemon.
-  terminateClients: false
   # These two give the agent CAP_SYS_ADMIN.
   # Have the driver (615 or later, cgroup v2) cap each tenant container's total.
   driverTotals: false
@@ -146,11 +123,8 @@ devicePlugin:
   # Lets the GPU Operator (26.7 or later) remove the pod for a driver upgrade, which ends its
   # clients. Without that operator, the pod then runs nowhere.
   yieldToDriverUpgrades: false
-  # OnDelete: deleting a pod ends every MPS client on its node, so drain that first. RollingUpdate:
-  # each pod hands its clients over to the next. Read docs/operate/upgrades.md before you change to that.
-  updateStrategy: OnDelete
-  # Lets pods hand over under OnDelete too, which prepares the change to RollingUpdate.
-  handOver: false
+  # Each pod hands its clients over to the next. With OnDelete, you choose when.
+  updateStrategy: RollingUpdate
   # Added to the nodeSelector above, and beats it.
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
@@ -184,8 +158,7 @@ dra:
   cdiDirs: []
   privileged: false
   yieldToDriverUpgrades: false
-  updateStrategy: OnDelete
-  handOver: false
+  updateStrategy: RollingUpdate
   nodeSelector: {}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   priorityClassName: system-node-critical
@@ -199,23 +172,15 @@ dra:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
-# On each node that matches nodeSelector: metrics, sweeping, and a place to run `mps-agent status`.
+# On each node where a mode runs: metrics, what `kubectl mps` asks for, and under KAI the CSI driver.
 node:
-  enabled: true
   port: 9450
-  # Serve CSI volumes even with tenants.delivery=hostPath, for pods that still have one. Helm does
-  # so by itself once the driver is installed; an offline render cannot tell.
-  csi: false
-  # The kubelet's --root-dir, for CSI.
+  # The kubelet's --root-dir, for KAI's nodes.
   kubeletDir: /var/lib/kubelet
-  # In addition to the one above; for example {nvidia.com/gpu.present: "true"}.
-  nodeSelector: {}
-  tolerations: [{operator: Exists}]
-  # As in a pod's metadata and spec. With CSI, it must run on every node that has MPS pods.
+  # As in a pod's metadata and spec. Under KAI, MPS pods need this one to start and to end.
   podLabels: {}
   podAnnotations: {}
-  affinity: {}
-  priorityClassName: ""
+  priorityClassName: system-node-critical
   # Options of `mps-agent node`, as variables: {MPS_AGENT_LOG_FORMAT: json}.
   env: {}
   resources:

@@ -10,7 +10,4 @@ devicePlugin: &platform
   privileged: true
   # Give the node pool this label. It also takes GKE's own device plugin off the nodes.
   nodeSelector: {gke-no-default-nvidia-gpu-device-plugin: "true"}
-  # GKE admits system-node-critical only in a namespace that has a ResourceQuota for it.
-  # With such a quota, remove this line, so that the kubelet never evicts the agent.
-  priorityClassName: ""
 dra: *platform

@@ -32,10 +32,9 @@ SECTIONS = {
         "template": "host",
         "hand-over": "host",
     },
-    "Entrypoints, which the chart runs": {
-        **dict.fromkeys(("reserve", "device-plugin", "dra", "webhook", "node"), "services"),
-        "wait": "wait",
-    },
+    "Entrypoints, which the chart runs": dict.fromkeys(
+        ("reserve", "device-plugin", "dra", "webhook", "node"), "services"
+    ),
 }
 COMMANDS = {name: module for section in SECTIONS.values() for name, module in section.items()}
 

@@ -3,9 +3,10 @@
 DRIVER = "mps-agent.io"  # our name in CSI and in DRA
 
 # Requests to an agent, on its own pod. A group's name follows each prefix.
-TAKES_REQUESTS = "mps-agent.io/takes-requests"
 REQUEST_PREFIX = "request.mps-agent.io/"
 ANSWER_PREFIX = "answer.mps-agent.io/"
+
+PORT_KEY = "mps-agent.io/port-key"  # on a node service's pod
 
 # The labels of the chart's pods.
 CHART_SELECTOR = "app.kubernetes.io/name=mps-agent"

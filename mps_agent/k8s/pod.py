@@ -111,6 +111,15 @@ class Container(Struct, frozen=True, rename="camel"):
     resources: Resources = field(default_factory=Resources)
 
 
+class CsiSource(Struct, frozen=True, rename="camel"):
+    volume_attributes: dict[str, str] = {}
+
+
+class Volume(Struct, frozen=True):
+    name: str = ""
+    csi: CsiSource | None = None
+
+
 class Spec(Struct, frozen=True, rename="camel"):
     """This is the API's PodSpec."""
 
@@ -119,6 +128,7 @@ class Spec(Struct, frozen=True, rename="camel"):
     service_account_name: str = ""
     containers: list[Container] = []
     init_containers: list[Container] = []
+    volumes: tuple[Volume, ...] = ()
     security_context: Security = Security()
     termination_grace_period_seconds: int = 30
     resource_claims: tuple[ClaimReference, ...] = ()

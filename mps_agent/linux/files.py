@@ -78,7 +78,7 @@ def is_listening(path: Path) -> bool:
     """Say whether a process, even a hung one, holds the socket."""
     if not socket_inode(path):
         return False
-    import socket  # here, since the gate and `status` start faster without it
+    import socket  # here, since `status` starts faster without it
 
     # The wrong type on purpose: the kernel's refusal tells, and the holder notices nothing.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
@@ -96,6 +96,19 @@ def remove(path: Path) -> None:
 def draft_of(path: Path) -> Path:
     """Return where a file's next content is written first."""
     return path.with_name(f".{path.name}.new")
+
+
+def point(link: Path, target: str) -> None:
+    """Make a symlink lead to the target, without a moment in which it is missing."""
+    with contextlib.suppress(OSError):
+        if os.readlink(link) == target:
+            return
+    draft = draft_of(link)
+    remove(draft)
+    draft.symlink_to(target)
+    if not link.is_symlink():  # the kubelet makes a missing subPath, as a directory
+        remove(link)
+    draft.replace(link)
 
 
 class LiveFile:
@@ -192,27 +205,13 @@ def _change_to(here: int, name: str, expected: os.stat_result) -> int:
     return there
 
 
-def remove_tree(top: Path, empty_files: bool = False) -> None:
-    """Remove a tree. With `empty_files`, also free the space of files that are still open."""
+def remove_tree(top: Path) -> None:
     for parent, name, found in walk_bottom_up(top):
         with contextlib.suppress(FileNotFoundError):
             if stat.S_ISDIR(found.st_mode):
                 os.rmdir(name, dir_fd=parent)
-                continue
-            if empty_files and stat.S_ISREG(found.st_mode):
-                _empty(parent, name, found)
-            os.unlink(name, dir_fd=parent)
-
-
-def _empty(parent: int, name: str, expected: os.stat_result) -> None:
-    fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
-    try:
-        found = os.fstat(fd)
-        # Another link would mean that the file also lives outside the tree.
-        if os.path.samestat(found, expected) and found.st_nlink == 1:
-            os.ftruncate(fd, 0)
-    finally:
-        os.close(fd)
+            else:
+                os.unlink(name, dir_fd=parent)
 
 
 T = TypeVar("T")

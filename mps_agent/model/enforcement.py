@@ -5,18 +5,22 @@ from mps_agent.model.parsing import one_of
 from mps_agent.model.status import ViolationKind
 from mps_agent.model.text import listing
 
-# A new pod cures these kinds, so a plain `evict` means them.
-CURED_BY_EVICTION = (ViolationKind.OVER_SHARE, ViolationKind.OUTSIDE_MPS, ViolationKind.CUT_OFF)
-# A new pod may be just as unfit, but an eviction frees the share that such a pod cannot use.
-EVICTABLE = (*CURED_BY_EVICTION, ViolationKind.NOT_A_TENANT)
+# By default a pod is evicted only if it cannot work anyway.
+DEFAULT_ACTIONS: dict[str, str] = {
+    ViolationKind.CUT_OFF: "evict",
+    ViolationKind.NOT_A_TENANT: "evict",
+    ViolationKind.OUTSIDE_MPS: "report",
+    ViolationKind.OVER_SHARE: "report",
+}
+EVICTABLE = tuple(DEFAULT_ACTIONS)
 _action = one_of("report", "evict")
 
 
 def evicted_kinds(text: str) -> frozenset[str]:
-    """Read `report`, `evict`, or pairs as in `cut_off=evict,over_share=report`."""
+    """Read `report`, `evict`, or pairs as in `over_share=evict`, which change the defaults."""
     if "=" not in text:
-        return frozenset(CURED_BY_EVICTION if _action(text) == "evict" else ())
-    actions = {}
+        return frozenset(EVICTABLE if _action(text) == "evict" else ())
+    actions = dict(DEFAULT_ACTIONS)
     for pair in text.split(","):
         kind, _, action = pair.partition("=")
         if (kind := kind.strip().replace("-", "_")) not in EVICTABLE:
@@ -26,8 +30,11 @@ def evicted_kinds(text: str) -> frozenset[str]:
 
 
 def on_violation(text: str) -> str:
-    """Check the setting, and return it in its shortest spelling."""
+    """Check the setting, and return one spelling for all that mean the same."""
     kinds = evicted_kinds(text)
-    if kinds == set(CURED_BY_EVICTION):
-        return "evict"
-    return ",".join(f"{kind}=evict" for kind in sorted(kinds)) or "report"
+    if len(kinds) in (0, len(EVICTABLE)):
+        return "evict" if kinds else "report"
+    return ",".join(f"{kind}={'evict' if kind in kinds else 'report'}" for kind in EVICTABLE)
+
+
+DEFAULT = ",".join(f"{kind}={action}" for kind, action in DEFAULT_ACTIONS.items())

@@ -35,9 +35,12 @@ def check_group_name(name: str) -> str:
 
 
 class ContainerMounts(Struct, frozen=True):
-    """Containers will mount `pipe/`, and `shm/` as the /dev/shm that older drivers share."""
+    """Containers will mount a group's `pipe/`, and on older drivers its servers' /dev/shm."""
 
     selinux_label: str | None = None
+    shm: Path | None = None  # that /dev/shm as the agent sees it, if tenants may get it
+    shm_volume: Path | None = None  # the same on the node, where it is a volume of the agent's pod
+    launcher: tuple[str, ...] = ()  # a command that sets up the daemon's process, and becomes it
 
 
 class GroupPaths:
@@ -59,7 +62,7 @@ class GroupPaths:
         self.older_log = self.logs / "control.log.1"
         self.spare = self.logs / ".spare"
         self.pipe = self.directory / "pipe"
-        self.shm = self.directory / "shm"
+        self.shm_link = self.directory / "shm.link"
         self.control_socket = self.pipe / "control"
         self.ceiling = self.pipe / CEILING_FILE
         self.pipe_link = self.directory / "pipe.link"
@@ -106,5 +109,6 @@ def succession_lock(root: Path, source: str, role: str) -> Path:
     return root.absolute() / ".succession" / f"{source}.{role}"
 
 
-def node_shm(root: Path) -> Path:
-    return root.absolute() / ".shm"
+def gpu_shm(root: Path, uuid: str) -> Path:
+    """Return a GPU's /dev/shm under a node agent. The chart mounts a tmpfs on its parent."""
+    return root.absolute() / ".dev-shm" / uuid

@@ -223,14 +223,8 @@ class Code(StrEnum):
     NO_NODE_SERVICE = (
         "NoNodeService",
         "no node service runs there",
-        "Check the chart's node.enabled and node.nodeSelector.",
+        "Check that the chart's nodeSelector selects that node.",
         "no-node-service",
-    )
-    OLD_NODE_SERVICE = (
-        "OldNodeService",
-        "the node service is too old for use, reasons, events or logs",
-        "Upgrade the chart.",
-        "old-node-service",
     )
     FORBIDDEN = "Forbidden", _AS_FOUND, "Ask for the chart's viewer role.", "forbidden"
     HISTORY_UNREADABLE = "HistoryUnreadable", _AS_FOUND, "Use a newer mps-agent."

@@ -107,6 +107,7 @@ class ServiceSettings(Settings):
         "text", one_of("text", "json"), "text|json", "Write the log in this format.", "top"
     )
     address = Setting(None, str.strip, "IP", "Listen on this address only. Default: all.", "top")
+    port_key = text(None, "KEY", "Name pods and users on the port only to callers with ?key=KEY.")
 
 
 class AgentSettings(ServiceSettings):
@@ -148,10 +149,10 @@ class AgentSettings(ServiceSettings):
         "both",
     )
     headroom: Setting[int | None] = Setting(
-        0,
+        None,
         parsing.headroom,
-        "SIZE|auto",
-        "Take this much off the GPU's memory before it is divided into shares.",
+        "SIZE|auto|none",
+        "Take this much off the GPU's memory before it is divided into shares. Default: auto.",
         "both",
     )
     gpu_memory: Setting[int | None] = Setting(
@@ -248,15 +249,14 @@ class TenantSettings(AgentSettings):
         1.0, parsing.factor, "F", "Give each tenant this multiple of its share of threads."
     )
     on_violation = Setting(
-        "report",
+        enforcement.DEFAULT,
         enforcement.on_violation,
         "report|evict",
-        "What to do with a pod that breaks a rule. For single kinds, write cut_off=evict.",
+        "What to do with a pod that breaks a rule. For single kinds, write over_share=evict.",
     )
     violation_grace = Setting(
         60.0, seconds(), "SECONDS", "Evict a pod only once its violation has lasted this long."
     )
-    terminate_clients = flag("End a pod's GPU work before evicting it. This can hang the daemon.")
     driver_totals = flag("Have the driver (615+) cap each container's total.")
     cgroup_root = Setting(
         Path("/sys/fs/cgroup"), Path, "DIR", "The node's cgroups, for --driver-totals."
@@ -266,12 +266,6 @@ class TenantSettings(AgentSettings):
     @property
     def evicted_kinds(self) -> frozenset[str]:
         return enforcement.evicted_kinds(self.on_violation)
-
-    def check(self) -> None:
-        if self.terminate_clients and not self.evicted_kinds:
-            raise UsageError(
-                "--terminate-clients is a step of eviction", "Add --on-violation evict."
-            )
 
 
 class ReserveSettings(TenantSettings):
@@ -283,6 +277,9 @@ class ReserveSettings(TenantSettings):
     group_label = KaiSettings.group_label
     live_settings = Setting(
         None, Path, "FILE", "Reread the settings for enforcement and wedge recovery from this file."
+    )
+    shm_volume = Setting(
+        None, Path, "DIR", "Where the node has this pod's /dev/shm, which tenants may then share."
     )
 
 
@@ -311,8 +308,12 @@ class NodeAgentSettings(MachineSettings, TenantSettings):
         "DIR",
         "The node's driver directory, which device-nodes mounts in containers.",
     )
-    shared_shm = flag("Give tenants the agent's /dev/shm, which drivers before 580 need.")
-    shared_shm_if_needed = flag("Give tenants the agent's /dev/shm only on a driver before 580.")
+    shared_shm = Setting(
+        "auto",
+        one_of("auto", "true", "false"),
+        "auto|true|false",
+        "Give tenants their MPS server's /dev/shm. With auto, only on drivers before 580.",
+    )
     thread_limit = Setting(True, switch, "", "Limit tenants' memory, but not their threads.")
     daemon_set = text(
         None, "NAME", "When this pod is deleted, hand over to the next pod of this DaemonSet."
@@ -372,28 +373,22 @@ class WebhookSettings(ServiceSettings, KaiSettings):
         required=True,
     )
     tls_key = Setting(Path(), Path, "FILE", "The certificate's key.", required=True)
-    image = Setting("", str, "REF", "The image that reservations and gates run.", required=True)
+    image = Setting("", str, "REF", "The image that reservations run.", required=True)
     port = Setting(8443, _port, "N", "Take reviews on this HTTPS port.")
     metrics_port = AgentSettings.metrics_port
     pull_policy = text("IfNotPresent", "POLICY", "The pull policy of --image.")
     pull_secrets: Setting[list[str]] = Setting(
         [], list, "NAME", "A pull secret for the image. Repeatable.", repeatable="pull_secret"
     )
-    node_selector: Setting[dict[str, str]] = Setting(
-        {},
-        parsing.pairs,
-        "KEY=VALUE",
-        "Confine MPS to nodes with this label. Repeatable.",
-        None,
-        "node_selector",
-    )
-    delivery = Setting(
-        "hostpath", one_of("hostpath", "csi"), "hostPath|csi", "How tenants get their pipe."
+    node_selector = repeated_pairs(
+        "node_selector", "KEY=VALUE", "Confine MPS to nodes with this label."
     )
     thread_limit = NodeAgentSettings.thread_limit
     thread_limit_opt_out = DraSettings.thread_limit_opt_out
     thread_factor = TenantSettings.thread_factor
-    shared_shm = flag("Give tenants the group's /dev/shm by default.")
+    shared_shm = NodeAgentSettings.shared_shm
+    shared_shm_size = text("8Gi", "SIZE", "The size of each reservation's /dev/shm.")
+    kubelet_dir = NodeAgentSettings.kubelet_dir
     hami = flag("Give sharing pods without MPS their HAMi-core limit.")
     grace_period = Setting(
         300,
@@ -401,34 +396,17 @@ class WebhookSettings(ServiceSettings, KaiSettings):
         "SECONDS",
         "After its deletion, a reservation keeps serving clients for this long.",
     )
-    priority_class = text(None, "NAME", "The priority class of reservations.")
-    reservation_cpu = text("2", "CPU", "A reservation's CPU limit.")
-    reservation_memory = text("2Gi", "SIZE", "A reservation's memory limit.")
-    reservation_requests = repeated_pairs(
-        "reservation_request", "NAME=QUANTITY", "A request of reservations, in place of KAI's."
-    )
     reservation_labels = repeated_pairs(
         "reservation_label", "KEY=VALUE", "Put this label on reservations."
     )
     reservation_annotations = repeated_pairs(
         "reservation_annotation", "KEY=VALUE", "Put this annotation on reservations."
     )
-    gate_requests = repeated_pairs(
-        "gate_request", "NAME=QUANTITY", "A request of gates. Default: the GPU container's."
-    )
-    gate_limits = repeated_pairs(
-        "gate_limit", "NAME=QUANTITY", "A limit of gates. Default: the GPU container's."
-    )
     review_timeout = Setting(
         5.0, seconds(1), "SECONDS", "How long the API server waits for a review."
     )
-    reservation_env: Setting[dict[str, str]] = Setting(
-        {},
-        parsing.pairs,
-        "NAME=VALUE",
-        "Set this variable in reservations. Repeatable.",
-        None,
-        "reservation_env",
+    reservation_env = repeated_pairs(
+        "reservation_env", "NAME=VALUE", "Set this variable in reservations."
     )
     capabilities: Setting[list[str]] = Setting(
         [],

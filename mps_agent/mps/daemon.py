@@ -13,7 +13,7 @@ from mps_agent.linux.files import socket_inode
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import GroupPaths
+from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.mps import launch
 from mps_agent.mps.connections import Loss
 from mps_agent.mps.control import ControlPipe, find_front_ends
@@ -36,9 +36,9 @@ class Daemon:
         paths: GroupPaths,
         gpu: Gpu,
         find_programs: Callable[[], Programs],
-        for_containers: bool = False,
+        mounts: ContainerMounts | None = None,
     ) -> None:
-        self._for_containers = for_containers
+        self._mounts = mounts
         self._paths = paths
         self._gpu = gpu
         self._find_programs = find_programs
@@ -162,7 +162,7 @@ class Daemon:
         self._log.make_room()
         launch.make_plain_files(paths)
         process = launch.spawn_daemon(
-            programs, paths, self._gpu.uuid, limits, flag, output, self._for_containers
+            programs, paths, self._gpu.uuid, limits, flag, output, self._mounts
         )
         launch.raise_open_files(process.pid)
         self.multi_user = flag is not None
@@ -225,7 +225,8 @@ class Daemon:
         """
         if (uid := self.uid_of(server)) is None:
             return None
-        with launch.canary(self._find_programs(), self._paths, self._gpu.uuid, uid) as canary:
+        programs = self._find_programs()
+        with launch.canary(programs, self._paths, self._gpu.uuid, uid, self._mounts) as canary:
             self._canaries[canary.pid] = math.inf
             canary.ended.add_done_callback(
                 lambda _: self._canaries.update({canary.pid: clock() + CANARY_KNOWN_FOR})

@@ -15,7 +15,7 @@ from mps_agent.linux.clock import RunnableTime
 from mps_agent.linux.process import Process
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, Limits
-from mps_agent.model.paths import GroupPaths
+from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Code
 from mps_agent.mps.control import DEADLINE, ControlPipe
 from mps_agent.mps.programs import CONTROL, Programs, converse
@@ -107,12 +107,12 @@ def spawn_daemon(
     limits: Limits,
     flag: str | None,
     log: int,
-    in_directory: bool,
+    mounts: ContainerMounts | None,
 ) -> Process:
-    """Start a daemon, with `in_directory` in the group's, as `rundir/daemon_link.py` needs."""
+    """Start a daemon, for containers in the group's directory, as `rundir/daemon_link.py` needs."""
     argv = [*programs.control, "-f", *filter(None, [flag])]
-    if in_directory:  # Python's posix_spawn cannot change directory
-        argv = ["/usr/bin/env", "-C", str(paths.directory), *argv]
+    if mounts:  # Python's posix_spawn cannot change directory
+        argv = ["/usr/bin/env", "-C", str(paths.directory), *mounts.launcher, *argv]
     env = programs.environment(paths.pipe) | {
         "CUDA_VISIBLE_DEVICES": uuid,
         "CUDA_MPS_LOG_DIRECTORY": str(paths.logs),
@@ -129,7 +129,7 @@ def spawn_daemon(
         stdin = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR)
         cleanup.callback(os.close, stdin)
         daemon = Process.spawn(argv, env, stdin, log)
-    if in_directory:  # a server's core file would fill /run
+    if mounts:  # a server's core file would fill /run
         with contextlib.suppress(OSError):  # it has died
             _, hard = resource.prlimit(daemon.pid, resource.RLIMIT_CORE)
             resource.prlimit(daemon.pid, resource.RLIMIT_CORE, (0, hard))
@@ -167,10 +167,14 @@ def launch_settings(pid: int) -> tuple[str | None, bool, bool]:
 
 
 @contextlib.contextmanager
-def canary(programs: Programs, paths: GroupPaths, uuid: str, uid: int) -> Iterator[Process]:
+def canary(
+    programs: Programs, paths: GroupPaths, uuid: str, uid: int, mounts: ContainerMounts | None
+) -> Iterator[Process]:
     """Run a canary through a group's pipe, and end it if it is still there afterwards."""
     env = programs.environment(paths.pipe) | {"CUDA_VISIBLE_DEVICES": uuid}
     argv = programs.canary_command(uid)
+    if mounts:  # it needs its server's /dev/shm, as any client does
+        argv = ("/usr/bin/env", *mounts.launcher, *argv)
     stdin, lifeline = os.pipe()
     with open(stdin), open(lifeline, "w"), open(os.devnull, "w") as output:
         process = Process.spawn(argv, env, stdin, output.fileno())

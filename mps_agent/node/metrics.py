@@ -9,8 +9,6 @@ from prometheus_client.registry import Collector
 
 from mps_agent import __version__
 from mps_agent.model.limits import MIB
-from mps_agent.model.paths import GroupPaths
-from mps_agent.model.settings import ServiceSettings
 from mps_agent.model.status import (
     GroupStatus,
     State,
@@ -20,9 +18,7 @@ from mps_agent.model.status import (
     booked_mib,
 )
 from mps_agent.model.text import plain
-from mps_agent.rundir.status import heartbeat_age, read_all, read_status
-from mps_agent.service.http import Routes, serve_metrics
-from mps_agent.service.tasks import Tasks
+from mps_agent.rundir.status import heartbeat_age
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "cannot_fork", "requested")
 # These are shown from 0, or `increase` would miss each one's first event.
@@ -172,17 +168,18 @@ def _of_teams(tenants: Sequence[TenantStatus]) -> Iterator[Point]:
 
 
 class GroupCollector(Collector):
-    """The collector turns the groups' status into metrics."""
+    """The collector turns the groups' status into metrics, with or without those of tenants."""
 
-    def __init__(self, read: Callable[[], Sequence[GroupStatus]]) -> None:
+    def __init__(self, read: Callable[[], Sequence[GroupStatus]], with_names: bool) -> None:
         self._read = read
+        self._withheld = () if with_names else ("namespace", "user")  # a pod has its namespace
 
     def collect(self) -> Iterator[Metric]:
         # Points with the same labels add up: a pod's containers, or a user's processes.
         series: dict[str, dict[object, tuple[dict[str, str], float]]] = defaultdict(dict)
         for group in self._read():
             for point in _of_group(group):
-                if point.value is not None:
+                if point.value is not None and point.labels.keys().isdisjoint(self._withheld):
                     labels = {"group": group.name, **point.labels}
                     key, sums = tuple(labels.values()), series[point.name]
                     sums[key] = labels, point.value + (sums[key][1] if key in sums else 0)
@@ -193,18 +190,3 @@ class GroupCollector(Collector):
             for labels, value in series[name].values():
                 metric.add_sample(full, labels, value)
             yield metric
-
-
-def serve_group_metrics(
-    settings: ServiceSettings,
-    port: int,
-    tasks: Tasks,
-    only: str | None = None,
-    routes: Routes | None = None,
-) -> None:
-    """Serve the metrics of every group under the root, or of only one."""
-    root = settings.root
-    collector = GroupCollector(
-        lambda: [read_status(GroupPaths(root, only))] if only else read_all(root)
-    )
-    serve_metrics(collector, settings.address, port, tasks, routes)

@@ -8,7 +8,7 @@ from mps_agent.model.status import GroupStatus
 STATUS_ROUTE = "/v1/status"
 EVENTS_ROUTE = "/v1/events"
 LOG_ROUTE = "/v1/log"
-HEALTH_ROUTE = "/healthz"
+KEY_PARAMETER = "key"
 
 
 class NodeStatus(Struct, frozen=True):

@@ -9,27 +9,11 @@ second link is absolute, which leads back out of the daemon's mount namespace: r
 from another one.
 """
 
-import contextlib
-import os
-from pathlib import Path
-
 from mps_agent.linux import files
 from mps_agent.model.paths import GroupPaths
 
 
 def link_to_daemon(paths: GroupPaths, uuid: str, pid: int) -> None:
     """Let containers start for as long as this daemon lives. Raises OSError."""
-    _point(paths.pipe_link, str(paths.pipe))
-    _point(paths.daemon_link(uuid), f"/proc/{pid}/cwd/{paths.pipe_link.name}")
-
-
-def _point(link: Path, target: str) -> None:
-    with contextlib.suppress(OSError):
-        if os.readlink(link) == target:
-            return
-    draft = files.draft_of(link)
-    files.remove(draft)
-    draft.symlink_to(target)
-    if not link.is_symlink():  # the kubelet makes a missing subPath, as a directory
-        files.remove(link)
-    draft.replace(link)
+    files.point(paths.pipe_link, str(paths.pipe))
+    files.point(paths.daemon_link(uuid), f"/proc/{pid}/cwd/{paths.pipe_link.name}")

@@ -14,14 +14,13 @@ from mps_agent.linux.files import BadFile, read_document, set_aside
 from mps_agent.model.events import Event, History
 from mps_agent.model.gpu import Binding, Setup
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.paths import ContainerMounts, GroupPaths
+from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, GroupPaths
 from mps_agent.model.status import Gate, GroupStatus, State
 from mps_agent.rundir.admin_server import AdminServer, Answer
 from mps_agent.rundir.daemon_link import link_to_daemon
 from mps_agent.rundir.gate import Ceiling
 from mps_agent.rundir.history import read_history, write_history
 from mps_agent.rundir.lock import GroupLock
-from mps_agent.rundir.shm import trim_if_nearly_full
 from mps_agent.rundir.status import MAX_BINDING_BYTES, MAX_BYTES
 from mps_agent.service.logs import FailureLog, group_log
 
@@ -53,7 +52,7 @@ class GroupDirectory(GroupLock):
         self._ceiling = files.LiveFile(paths.ceiling)
         self._write_failures = FailureLog(self._log, "writing status.json")
         self._admin = AdminServer(paths.admin_socket)
-        self._shm = files.inode_of(Path("/dev/shm"))
+        self._shm = (mounts and mounts.shm) or Path(SHM_MOUNT)
         self._binding = binding
         self._saved_binding: Binding | None = None
         self.setup: Setup | None = None  # the last agent's, until the group gives its own
@@ -98,10 +97,6 @@ class GroupDirectory(GroupLock):
             files.replace(self.paths.binding, msgspec.json.encode(binding))
             self._saved_binding = binding
 
-    async def trim_shm(self) -> None:
-        if self.held:
-            await trim_if_nearly_full(self.paths.shm, self._log)
-
     def save_overrides(self) -> None:
         """Write `overrides` to its file, if that is out of date. Raises OSError."""
         path = self.paths.overrides
@@ -129,7 +124,8 @@ class GroupDirectory(GroupLock):
             if self._mounts and status.daemon_pid and status.limits_verified_at:
                 link_to_daemon(self.paths, self._binding.uuid, status.daemon_pid)
             with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
-                self._ceiling.write(msgspec.json.encode(Ceiling.of(status, gate, self._shm)))
+                ceiling = Ceiling.of(status, gate, files.inode_of(self._shm))
+                self._ceiling.write(msgspec.json.encode(ceiling))
         except OSError as error:
             self.close_gate()
             self._write_failures.failed(error.strerror)

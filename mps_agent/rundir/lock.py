@@ -14,6 +14,7 @@ from mps_agent.linux.procfs import is_mounted
 from mps_agent.model.errors import AgentError, UsageError, is_shortage
 from mps_agent.model.paths import MAX_PIPE_PATH, ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Code
+from mps_agent.rundir import shm
 from mps_agent.rundir.status import read_status
 
 
@@ -91,8 +92,7 @@ class GroupLock:
             self._make(paths.pipe)
             self._make(paths.logs)
             if self._mounts:
-                self._make(paths.shm, 0o1777)
-                _label(self._mounts.selinux_label, paths.pipe, paths.shm)
+                self._prepare(self._mounts)
         except OSError as error:
             if is_shortage(error):
                 raise AgentError.of(
@@ -129,6 +129,13 @@ class GroupLock:
                 self.paths.directory.rmdir()
         self.release()
 
+    def _prepare(self, mounts: ContainerMounts) -> None:
+        if mounts.shm_volume:
+            files.point(self.paths.shm_link, str(mounts.shm_volume))
+        elif mounts.shm:
+            shm.provide(mounts.shm)
+        _label(mounts.selinux_label, self.paths.pipe, *filter(None, [mounts.shm]))
+
     def _take_lock(self) -> None:
         paths = self.paths
         self.release()
@@ -153,7 +160,7 @@ class GroupLock:
         if is_new:
             self._made.append(paths.lock)
 
-    def _make(self, directory: Path, mode: int = 0o755) -> None:
+    def _make(self, directory: Path) -> None:
         """Make a directory. One that exists keeps its inode: containers may have it mounted."""
         with contextlib.suppress(FileExistsError):
             directory.mkdir(0o755)
@@ -165,17 +172,8 @@ class GroupLock:
                 f"{directory} is a symlink, a file or another user's directory",
                 "Remove it, or choose another --root.",
             )
-        if stat.S_IMODE(found.st_mode) != mode:
-            directory.chmod(mode)
-
-
-def make_shared(directory: Path, selinux_label: str | None) -> None:
-    """Fit a directory that the kubelet made to be every container's /dev/shm."""
-    try:
-        directory.chmod(0o1777)
-    except OSError as error:
-        raise UsageError(f"cannot change {directory}: {error.strerror}", "Run as root.") from error
-    _label(selinux_label, directory)
+        if stat.S_IMODE(found.st_mode) != 0o755:
+            directory.chmod(0o755)
 
 
 def _label(label: str | None, *directories: Path) -> None:

@@ -1,54 +1,59 @@
-"""This module keeps tenants from filling the node's /run through a shared /dev/shm.
+"""This module keeps the /dev/shm that one GPU's servers share with its tenants, before driver 580.
 
-A quota would need a mount, and so CAP_SYS_ADMIN. Instead, nothing is touched until the file system
-is nearly full, which is when the node's runtime and every group on it would start to fail.
+It is on a tmpfs of limited size, so nothing has to be deleted while a tenant runs. A reservation
+has one GPU, and shares its own /dev/shm. A node agent has several, so each of its daemons runs in a
+mount namespace with that GPU's directory at /dev/shm.
 """
 
+import contextlib
 import os
 from pathlib import Path
 
-from mps_agent.linux.files import remove_tree, walk_bottom_up
-from mps_agent.service.deadlines import in_thread
-from mps_agent.service.logs import Log
+from mps_agent.linux import files
+from mps_agent.model.errors import UsageError
+from mps_agent.model.paths import SHM_MOUNT
 
-NEARLY_FULL = 0.9
-ALLOWED = 0.1  # of the file system's bytes or inodes, once it is nearly full
+_SERVERS_PREFIX = "cuda.shm."  # as libcuda names what it shares
+# Tenants can talk to the daemon, so it does not inherit the rights that the agent has for mounts.
+WITHOUT_MOUNT_RIGHTS = ("setpriv", "--bounding-set=-sys_admin,-setpcap")
 
 
-async def trim_if_nearly_full(directory: Path, log: Log) -> None:
-    """Delete the largest entries of a shared directory that takes too much. Raises OSError."""
-    disk = os.statvfs(directory)
-    blocks_used = 1 - disk.f_bfree / disk.f_blocks if disk.f_blocks else 0
-    inodes_used = 1 - disk.f_ffree / disk.f_files if disk.f_files else 0
-    if max(blocks_used, inodes_used) < NEARLY_FULL:
+def mounting(shm: Path) -> tuple[str, ...]:
+    """Return the words that start a command with this directory as its /dev/shm."""
+    script = f'mount -n --bind "$0" {SHM_MOUNT} && exec "$@"'
+    return "unshare", "--mount", "--propagation=slave", "sh", "-c", script, str(shm)
+
+
+def provide(shm: Path) -> None:
+    """Make a GPU's directory under a node agent, if it is missing. Raises OSError or UsageError."""
+    if os.path.lexists(shm):
         return
-    if removed := await in_thread(_trim, directory, disk):
-        owners = sorted(set(removed))
-        log.error(
-            "%s was filling its file system, so %d of its entries were deleted (uid %s)",
-            directory,
-            len(removed),
-            ", ".join(map(str, owners)),
+    if not shm.parent.is_mount():
+        raise UsageError(
+            f"tenants need their server's /dev/shm, but {shm.parent} has no tmpfs to hold it",
+            "Mount one there, as the chart does, or set --shared-shm to false.",
         )
+    # Pods from version 0.3 have this one for all GPUs, and their daemons must keep it for them.
+    if (node_wide := shm.parent.with_name(".shm")).is_dir():
+        shm.symlink_to(node_wide)
+    else:
+        make_own(shm)
 
 
-def _trim(directory: Path, disk: os.statvfs_result) -> list[int]:
-    """Return the owner of each entry that was deleted."""
-    entries = []
-    for entry in directory.iterdir():
-        weight = 0.0
-        top = None
-        for _, _, top in walk_bottom_up(entry):
-            of_bytes = top.st_blocks * 512 / (disk.f_blocks * disk.f_frsize or 1)
-            weight += max(of_bytes, 1 / disk.f_files if disk.f_files else 0)
-        if top:
-            entries.append((weight, top.st_ctime, top.st_uid, entry))
-    entries.sort()  # of equal ones, the newest go first
-    total = sum(weight for weight, *_ in entries)
-    owners = []
-    while entries and total > ALLOWED:
-        weight, _, owner, entry = entries.pop()
-        remove_tree(entry, empty_files=True)
-        total -= weight
-        owners.append(owner)
-    return owners
+def make_own(shm: Path) -> None:
+    """Make a GPU's directory, in place of a link to the one that all GPUs had."""
+    shm.unlink(missing_ok=True)
+    shm.mkdir()
+    shm.chmod(0o1777)
+
+
+def left_by_tenants(shm: Path) -> list[str]:
+    return [name for name in os.listdir(shm) if not name.startswith(_SERVERS_PREFIX)]
+
+
+def remove_older(shm: Path, than_ns: int) -> None:
+    """Remove what tenants left before this time. The next tenant may start meanwhile."""
+    for name in left_by_tenants(shm):
+        with contextlib.suppress(FileNotFoundError):
+            if (shm / name).lstat().st_ctime_ns < than_ns:
+                files.remove(shm / name)

@@ -1,100 +1,113 @@
-"""This module answers Prometheus over HTTP, within caps on connections, time and bytes.
+"""This module serves an aiohttp application within a cap on connections.
 
-The library's own server starts a thread for every connection, without a limit.
+aiohttp's own sites accept without a limit, and each TLS handshake holds 256 KiB. Import this module
+only where a port is served: aiohttp takes a quarter of a second and 20 MiB.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
-from urllib.parse import parse_qsl
+import socket
+import ssl
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, disable_created_metrics, make_wsgi_app
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
-from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.service.deadlines import SingleFlight
+from mps_agent.model.errors import AgentError
 from mps_agent.service.listeners import Connection, listen_on_port, serve_connections
 from mps_agent.service.tasks import Tasks
 
+ANY_PATH = "/{path:.*}"
 MAX_CONNECTIONS = 16
-MAX_REQUEST_BYTES = 1 << 14
-DEADLINE = 10.0  # for each of request, rendering and response
-# A route takes the query's parameters, and returns JSON.
-Routes = Mapping[str, Callable[[Mapping[str, str]], bytes]]
+HANDSHAKE_TIMEOUT = 5.0
+IDLE_TIMEOUT = 120.0  # above the API server's 90 s, so that it is the one to hang up
 
 
-def serve_metrics(
-    collector: Collector, address: str | None, port: int, tasks: Tasks, routes: Routes | None = None
-) -> None:
-    """Serve the routes, and metrics at every other path. Replies are made in one thread."""
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
-    registry.register(collector)
-    application = _with_routes(make_wsgi_app(registry), routes or {})
-    rendering = SingleFlight()
+class _Protocol(web.RequestHandler):
+    def __init__(self, server: web.Server, connection: Connection) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # as its documentation allows
+            keepalive_timeout=IDLE_TIMEOUT,
+            auto_decompress=False,  # no caller compresses, and a few bytes could swell
+            read_bufsize=1 << 14,
+        )
+        self.connection = connection
+        self.ended = asyncio.Event()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.ended.set()
+        super().connection_lost(exc)
+
+
+@contextlib.contextmanager
+def busy(request: web.Request) -> Iterator[None]:
+    """Keep newcomers from displacing a request's connection."""
+    protocol = request.protocol
+    assert isinstance(protocol, _Protocol)
+    protocol.connection.busy = True
     try:
-        listener = listen_on_port(address, port)
+        yield
+    finally:
+        protocol.connection.busy = False
+
+
+def listen(address: str | None, port: int) -> socket.socket:
+    try:
+        return listen_on_port(address, port)
     except OSError as error:
         raise AgentError(
-            f"cannot serve metrics on port {port}: {error.strerror}",
+            f"cannot listen on port {port}: {error.strerror}",
             "Free that port, or change the port or the address.",
         ) from error
 
-    async def answer(connection: Connection) -> None:
-        loop = asyncio.get_running_loop()
-        with contextlib.suppress(OSError):  # the peer hung up, or a deadline passed
-            if request := await _read_request(connection):
-                connection.busy = True
-                response = await rendering.run(DEADLINE, _respond, application, request)
-                connection.busy = False
-                async with asyncio.timeout(DEADLINE):
-                    await loop.sock_sendall(connection.socket, response)
 
-    tasks.keep("serving metrics", lambda: serve_connections(listener, answer, MAX_CONNECTIONS))
+async def serve(
+    app: web.Application,
+    listener: socket.socket,
+    limit: int = MAX_CONNECTIONS,
+    tls: ssl.SSLContext | None = None,
+) -> None:
+    """Accept connections until cancelled. Those that are open then are served on."""
+    runner = web.AppRunner(app, handler_cancellation=True)
+    await runner.setup()
+    server = runner.server
+    assert server
 
+    async def serve_one(connection: Connection) -> None:
+        protocol = _Protocol(server, connection)
+        with contextlib.suppress(OSError):  # the peer has gone, or does not speak TLS
+            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: protocol,
+                connection.socket,
+                ssl=tls,
+                ssl_handshake_timeout=HANDSHAKE_TIMEOUT if tls else None,
+            )
+            try:
+                await protocol.ended.wait()
+            finally:
+                transport.abort()
 
-def _with_routes(metrics: Callable[..., list[bytes]], routes: Routes) -> Callable[..., list[bytes]]:
-    def application(request: dict[str, str], start_response: Callable[..., None]) -> list[bytes]:
-        route = routes.get(request["PATH_INFO"])
-        if route is None:
-            return metrics(request, start_response)
-        try:
-            body = route(dict(parse_qsl(request["QUERY_STRING"])))
-        except AgentError as error:
-            status = "400 Bad Request" if isinstance(error, UsageError) else "500 Server Error"
-            start_response(status, [("Content-Type", "text/plain")])
-            return [str(error).encode(errors="replace")]
-        start_response("200 OK", [("Content-Type", "application/json")])
-        return [body]
-
-    return application
-
-
-async def _read_request(connection: Connection) -> dict[str, str] | None:
-    """Return a request as a WSGI environment, or None if it is cut short or too large."""
-    loop = asyncio.get_running_loop()
-    head = b""
-    async with asyncio.timeout(DEADLINE):
-        while b"\n\r\n" not in head and b"\n\n" not in head:
-            data = await loop.sock_recv(connection.socket, 4096)
-            head += data
-            if not data or len(head) > MAX_REQUEST_BYTES:
-                return None
-    first, *headers = head.decode("latin-1").split("\n")
-    method, _, rest = first.partition(" ")
-    path, _, query = rest.partition(" ")[0].partition("?")
-    request = {"REQUEST_METHOD": method, "PATH_INFO": path, "QUERY_STRING": query}
-    for name, _, text in (header.partition(":") for header in headers):
-        request[f"HTTP_{name.upper().replace('-', '_')}"] = text.strip()
-    return request
+    await serve_connections(listener, serve_one, limit)
 
 
-def _respond(application: Callable[..., list[bytes]], request: dict[str, str]) -> bytes:
-    lines = []
+def metrics_handler(collector: Collector) -> Handler:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    registry.register(collector)
+    return make_aiohttp_handler(registry)
 
-    def start_response(status: str, headers: list[tuple[str, str]]) -> None:
-        lines.append(f"HTTP/1.0 {status}")
-        lines.extend(f"{name}: {text}" for name, text in headers)
 
-    body = b"".join(application(request, start_response))
-    return "\r\n".join([*lines, f"Content-Length: {len(body)}", "", ""]).encode() + body
+def serve_routes(
+    routes: Mapping[str, Handler], address: str | None, port: int, tasks: Tasks
+) -> None:
+    """Listen now, and answer GET in the background. The path `ANY_PATH` must come last."""
+    listener = listen(address, port)
+    app = web.Application()
+    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    tasks.keep(f"serving port {port}", lambda: serve(app, listener))

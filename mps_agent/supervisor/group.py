@@ -110,8 +110,6 @@ class Group:
         self._tasks.keep("keeping the directory", self._tend_directory)
         self._tasks.keep("watching the GPU", self._tend_gpu, self._forget_usage)
         self._tasks.keep("reading Xids", self._tend_xids)
-        if desired.mounts:
-            self._tasks.every("limiting shm/", HEARTBEAT_INTERVAL, directory.trim_shm)
 
     def update(self, desired: Desired) -> None:
         """Change what is wanted. The name and the GPU must stay the same."""

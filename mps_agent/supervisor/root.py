@@ -114,7 +114,7 @@ class Root:
             uuid=gpu.uuid, index=number, simulated=gpu.simulated, owner=self._scope.owner
         )
         return Parts(
-            Daemon(paths, gpu, self._backend.find_programs, bool(desired.mounts)),
+            Daemon(paths, gpu, self._backend.find_programs, desired.mounts),
             Device(self._backend.gpus, gpu.uuid, paths.root, group_log(paths.name)),
             GroupDirectory(paths, binding, desired.mounts),
         )

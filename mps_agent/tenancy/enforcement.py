@@ -5,7 +5,6 @@ have the driver cap each container.
 """
 
 import asyncio
-import itertools
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +20,6 @@ from mps_agent.model.events import EventCode
 from mps_agent.model.settings import TenantSettings
 from mps_agent.model.status import Violation
 from mps_agent.nvml.api import Gpus, Unsupported
-from mps_agent.rundir.admin import Control
 from mps_agent.service.deadlines import SingleFlight
 from mps_agent.service.logs import FailureLog, group_log
 from mps_agent.supervisor.desired import Tenant
@@ -55,7 +53,6 @@ class Evictor:
         self._group = group
         self._source = source
         self._settings = settings
-        self._log = group_log(group.desired.name)
 
     async def run(self, api: Api) -> None:
         timer = ViolationTimer(self._settings.violation_grace)
@@ -93,10 +90,6 @@ class Evictor:
         pause = RETRY_AFTER
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
         try:
-            if self._settings.terminate_clients:
-                # A pod that may stay must keep its GPU work.
-                await evict(api, pod, dry_run=True)
-                await self._terminate(pod)
             await evict(api, pod)
         except ApiError as error:
             code = EventCode.EVICTION_REFUSED
@@ -111,19 +104,6 @@ class Evictor:
             self._group.events.record(code, message, violation.pids, pods)
             self._group.remark(actions={**actions, pod.uid: action})
         return pause
-
-    async def _terminate(self, pod: Metadata) -> None:
-        """End the pod's GPU work, since killing a client with work in flight can hang others."""
-        status = self._group.status
-        servers = [server.pid for server in status.servers if server.state != "ORPHANED"]
-        own = [c.pid for c in status.clients if (c.namespace, c.pod) == (pod.namespace, pod.name)]
-        for server, pid in itertools.product(servers, own):
-            try:
-                reply = await self._group.request(Control(f"terminate_client {server} {pid}"))
-            except AgentError as error:  # it can hang the daemon, so do not ask again
-                self._log.warning("terminate_client %d failed: %s", pid, error)
-                return
-            self._log.info("terminate_client %d answered %s", pid, reply)
 
 
 CAP_DEADLINE = 5.0

@@ -1,7 +1,9 @@
 """This module takes tenants' shares down to their group, and its findings out to them."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,17 +17,20 @@ from mps_agent.model.settings import TenantSettings
 from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.nvml.api import Gpus
+from mps_agent.rundir import shm
+from mps_agent.service.deadlines import in_thread
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.group import Group
 from mps_agent.tenancy.enforcement import DriverTotals, Evictor
 from mps_agent.tenancy.notifier import Notifier
 from mps_agent.tenancy.source import TenantSource
 
+CLEAR_INTERVAL = 2.0  # a pod that was deleted by force can still write for a moment
 
-def with_tenants(desired: Desired, settings: TenantSettings) -> Desired:
+
+def with_tenants(desired: Desired, settings: TenantSettings, mounts: ContainerMounts) -> Desired:
     """Make a group one that containers mount, and whose tenants are not known yet."""
     tenancy = Tenancy(hold_down=settings.hold_down)
-    mounts = ContainerMounts(settings.selinux_label)
     return replace(desired, tenancy=tenancy, mounts=mounts, thread_factor=settings.thread_factor)
 
 
@@ -78,6 +83,8 @@ class TenantFollower:
         tasks.keep("following the tenants", self._follow, self._forget)
         if self._notifier:
             tasks.keep("posting Events", self._notifier.run)
+        if (mounts := self._group.desired.mounts) and (directory := mounts.shm):
+            tasks.keep("clearing /dev/shm", lambda: self._clear_shm(directory))
         if api:
             tasks.keep("evicting", lambda: self._evictor.run(api))
         if self._settings.driver_totals and not self._group.desired.gpu.instance:  # MIG has none
@@ -94,4 +101,22 @@ class TenantFollower:
             await source.changes.next(timeout=1)
 
     def _forget(self) -> None:
-        self._group.update(with_tenants(self._group.desired, self._settings))
+        unknown = Tenancy(hold_down=self._settings.hold_down)
+        self._group.update(replace(self._group.desired, tenancy=unknown))
+
+    async def _clear_shm(self, directory: Path) -> None:
+        """Whenever the GPU has no MPS pod, delete what its pods left in the shared /dev/shm."""
+        group = self._group
+        while await group.until(self._is_vacant):
+            if directory.is_symlink():  # other GPUs' pods still use it, so this GPU moves out
+                if await group.move_if_idle():
+                    shm.make_own(directory)
+            elif directory.is_dir() and shm.left_by_tenants(directory):
+                await in_thread(shm.remove_older, directory, time.time_ns())
+            await group.until(lambda: not self._is_vacant(), CLEAR_INTERVAL)
+
+    def _is_vacant(self) -> bool:
+        tenancy = self._group.desired.tenancy
+        if not (tenancy and tenancy.known) or tenancy.expected or self._group.status.clients:
+            return False
+        return not any(tenant.mps for tenant in tenancy.tenants)

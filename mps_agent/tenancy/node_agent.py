@@ -14,18 +14,16 @@ from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
-from mps_agent.linux.files import inode_of
 from mps_agent.model.client_options import ClientOptions, planning_variables
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import SHM_MOUNT, node_shm
+from mps_agent.model.paths import ContainerMounts, gpu_shm
 from mps_agent.model.settings import NodeAgentSettings, ReserveSettings
 from mps_agent.model.status import State
 from mps_agent.model.text import sentences
 from mps_agent.rundir.gate import gate_blocker
-from mps_agent.rundir.lock import make_shared
-from mps_agent.rundir.shm import trim_if_nearly_full
+from mps_agent.rundir.shm import WITHOUT_MOUNT_RIGHTS, mounting
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import log
 from mps_agent.service.tasks import all_tasks
@@ -75,8 +73,6 @@ class NodeAgent:
         self._backend = backend
         self._machine = MachineGroups(source, settings, backend, adjust=self._with_tenants)
         self._devices = DeviceList(settings, runtime_reads_cdi)
-        may_share = settings.shared_shm or settings.shared_shm_if_needed
-        self._shm = node_shm(settings.root) if may_share else None
         self._found_gpus = asyncio.Event()
         self._succession = Succession(source, settings)
         self.manager = self._machine.manager
@@ -95,7 +91,7 @@ class NodeAgent:
         The other two let a source pass the kubelet's calls from one pod to the next.
         """
         succession = self._succession
-        first, rest = (self._share_shm, connect), (self._serve_metrics, self._find_gpus)
+        first, rest = (connect,), (self._serve_metrics, self._find_gpus)
 
         async def take_over() -> None:
             """Fail now if at all, while the old agent still serves."""
@@ -178,7 +174,7 @@ class NodeAgent:
         return ContainerEdits(
             group.variables(share, options),
             str(paths.pipe),
-            str(self._shm) if self.shares_shm(group.gpu) else None,
+            str(gpu_shm(group.root, group.gpu.uuid)) if self.shares_shm(group.gpu) else None,
             access=self._devices.access(group.gpu),
             gate=str(paths.daemon_link(group.gpu.uuid)),
         )
@@ -191,10 +187,9 @@ class NodeAgent:
         return ContainerEdits(told, None, access=access)
 
     def shares_shm(self, gpu: Gpu) -> bool:
-        """Say whether this GPU's tenants get the agent's /dev/shm."""
-        settings = self._settings
-        is_needed = settings.shared_shm_if_needed and needs_shared_shm(gpu.driver_version)
-        return settings.shared_shm or is_needed
+        """Say whether this GPU's tenants get their server's /dev/shm."""
+        wanted = self._settings.shared_shm
+        return needs_shared_shm(gpu.driver_version) if wanted == "auto" else wanted == "true"
 
     def reports_for_node(self, group: Desired) -> bool:
         """Say whether this group reports the pods whose share is on a GPU that the node lacks."""
@@ -238,24 +233,22 @@ class NodeAgent:
 
     def _with_tenants(self, desired: Desired) -> Desired:
         limited = replace(desired, thread_limit=self._settings.thread_limit)
-        return with_tenants(limited, self._settings)
+        return with_tenants(limited, self._settings, self._mounts(desired.gpu))
+
+    def _mounts(self, gpu: Gpu) -> ContainerMounts:
+        settings = self._settings
+        shm = gpu_shm(settings.root, gpu.uuid) if self.shares_shm(gpu) else None
+        launcher = mounting(shm) if shm else ()
+        # A MIG instance's server may need CAP_SYS_ADMIN to open that instance.
+        if settings.shared_shm != "false" and os.geteuid() == 0 and not gpu.instance:
+            launcher += WITHOUT_MOUNT_RIGHTS
+        return ContainerMounts(settings.selinux_label, shm, launcher=launcher)
 
     async def _serve_metrics(self) -> None:
         if self._settings.metrics_port:
-            from mps_agent.node.metrics import serve_group_metrics
+            from mps_agent.node.routes import serve_group_metrics
 
             serve_group_metrics(self._settings, self._settings.metrics_port, self.tasks)
-
-    async def _share_shm(self) -> None:
-        """Prepare the one /dev/shm of the node's groups, whose servers all run in this pod."""
-        if not (shm := self._shm):
-            return
-        if inode_of(shm) != inode_of(Path(SHM_MOUNT)):
-            raise UsageError(
-                f"--shared-shm needs the node's {shm} mounted at {SHM_MOUNT}, as the chart does"
-            )
-        make_shared(shm, self._settings.selinux_label)
-        self.tasks.every("limiting the shared /dev/shm", 2, lambda: trim_if_nearly_full(shm, log))
 
     async def _follow_access(self) -> None:
         for group in self.groups.values():

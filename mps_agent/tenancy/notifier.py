@@ -51,8 +51,8 @@ def advice(
             yield Event.of("NeedsSharedShm", message, pods=pods)
         if SHM_MOUNT in tenant.replaced:
             message = (
-                "The pod's own /dev/shm was replaced by that of its MPS server, which other pods "
-                "can read too. Drivers from 580 do not need that."
+                "The pod's own /dev/shm was replaced by that of its MPS server, which the other "
+                "pods on its GPU can read too. Drivers from 580 do not need that."
             )
             yield Event.of("ShmReplaced", message, pods=pods)
         if variables := [name for name in tenant.replaced if name != SHM_MOUNT]:

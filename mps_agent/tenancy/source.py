@@ -12,7 +12,7 @@ from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
 
-SET_SHARED_SHM = "Set the chart's tenants.sharedShm"
+SET_SHARED_SHM = "Set the chart's tenants.sharedShm to auto"
 
 
 class TenantSource(Protocol):

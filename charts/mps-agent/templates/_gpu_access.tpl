@@ -1,15 +1,15 @@
 {{/*
 What a node agent's pod needs to get its own GPUs, and to hand them on, as the JSON {env, mounts}.
-Takes the dict of mps-agent.nodeAgent. The options are variables, which an older image ignores.
+Takes the dict of mps-agent.nodeAgent.
 */}}
 {{- define "mps-agent.gpuAccess" -}}
 {{- $own := .values -}}
-{{- $strategy := $own.deviceListStrategy | default "auto" -}}
+{{- $strategy := $own.deviceListStrategy -}}
 {{- $env := dict "NVIDIA_VISIBLE_DEVICES" "all" "MPS_AGENT_DEVICE_LIST_STRATEGY" $strategy -}}
 {{- $mounts := dict -}}
 
 {{- if has $strategy (list "auto" "cdi") -}}
-{{- $_ := set $env "MPS_AGENT_CDI_KIND" ($own.cdiKind | default "nvidia.com/gpu") -}}
+{{- $_ := set $env "MPS_AGENT_CDI_KIND" $own.cdiKind -}}
 {{- /* A missing directory has to be made, so /etc/cdi would stop the pod where /etc is read-only. */ -}}
 {{- $dirs := $own.cdiDirs | default (eq $strategy "cdi" | ternary (list "/etc/cdi" "/var/run/cdi") (list "/var/run/cdi")) | uniq -}}
 {{- /* The DRA driver mounts one itself, and writes to the last. */ -}}

@@ -1,8 +1,5 @@
-{{/* `helm upgrade --reuse-values` drops the defaults of values that an older chart lacked, so
-templates give such values their default again. */}}
-
 {{- define "mps-agent.enabled" -}}
-{{ if ne (toString .Values.enabled) "false" }}true{{ end }}
+{{ if .Values.enabled }}true{{ end }}
 {{- end }}
 
 {{- define "mps-agent.fullname" -}}
@@ -77,22 +74,26 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 {{- "" }} {{ $pod }}.metadata.labels[k] != {{ last . }}.metadata.?labels[k].orValue(""))
 {{- end }}
 
-{{/* What a reservation gets. The webhook's own list is in webhook/reservation.py. */}}
+{{/* What an agent needs, as a list. Takes its variables. The webhook's own list is in webhook/reservation.py. */}}
 {{- define "mps-agent.capabilities" -}}
-[SETUID, KILL, DAC_OVERRIDE{{ if include "mps-agent.needsSysAdmin" . }}, SYS_ADMIN{{ end }}]
+{{- $exclusive := eq (lower .MPS_AGENT_COMPUTE_MODE) "exclusive" -}}
+{{- $admin := or $exclusive (include "mps-agent.isOn" .MPS_AGENT_DRIVER_TOTALS) (include "mps-agent.isOn" .MPS_AGENT_MIG) -}}
+[SETUID, KILL, DAC_OVERRIDE{{ if $admin }}, SYS_ADMIN{{ end }}]
 {{- end }}
 
-{{/* Only this class, or requests equal to the limits, make the kubelet lower a pod's OOM score. */}}
-{{- define "mps-agent.reservationPriority" -}}
-{{- with .Values.reservation -}}
-{{ and (.nodeCritical | default false) (eq .priorityClass.name "mps-agent-reservation") | ternary "system-node-critical" .priorityClass.name }}
-{{- end }}
+{{/* Whether the agent takes a variable's value for true. */}}
+{{- define "mps-agent.isOn" -}}
+{{ if has (toString . | lower) (list "true" "t" "yes" "y" "on" "1") }}true{{ end }}
 {{- end }}
 
-{{/* A pod with a CSI volume cannot finish terminating without the driver, so once there, it stays. */}}
+{{/* A pod with a CSI volume cannot finish terminating without the driver. So when KAI's mode is
+turned off, the driver stays for as long as a reservation of ours shows that there may be such pods. */}}
 {{- define "mps-agent.servesCsi" -}}
-{{- $asked := or .Values.node.csi (eq (toString .Values.tenants.delivery) "csi") -}}
-{{ if and .Values.node.enabled (or $asked (lookup "storage.k8s.io/v1" "CSIDriver" "" "mps-agent.io")) }}true{{ end }}
+{{- if .Values.kai.enabled -}}
+true
+{{- else if lookup "storage.k8s.io/v1" "CSIDriver" "" "mps-agent.io" -}}
+{{- range (lookup "v1" "Pod" .Values.kai.namespace "").items }}{{ dig "metadata" "labels" "mps-agent.io/reservation" "" . }}{{ end -}}
+{{- end -}}
 {{- end }}
 
 {{/* For the metadata of each object that the driver needs: it also outlasts an uninstall. */}}
@@ -100,21 +101,14 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 {{ if include "mps-agent.servesCsi" . }}annotations: {helm.sh/resource-policy: keep}{{ end }}
 {{- end }}
 
-{{- define "mps-agent.refusesHostPath" -}}
-{matchExpressions: [{key: pod-security.kubernetes.io/enforce, operator: In, values: [baseline, restricted]}]}
-{{- end }}
-
-{{- define "mps-agent.needsSysAdmin" -}}
-{{ if or .Values.enforcement.driverTotals (eq .Values.enforcement.computeMode "exclusive") }}true{{ end }}
-{{- end }}
-
-{{/* One word, or from a map the pairs KIND=ACTION. */}}
+{{/* One word, or the pairs KIND=ACTION. The agent's own defaults are in model/enforcement.py. */}}
 {{- define "mps-agent.onViolation" -}}
-{{- $given := .Values.enforcement.onViolation | default "report" -}}
+{{- $given := .Values.enforcement.onViolation | default dict -}}
 {{- if kindIs "map" $given -}}
+{{- $defaults := dict "cut_off" "evict" "not_a_tenant" "evict" "outside_mps" "report" "over_share" "report" -}}
 {{- $pairs := list -}}
-{{- range $kind, $action := $given }}{{ $pairs = append $pairs (printf "%s=%s" $kind $action) }}{{ end -}}
-{{- $given = join "," $pairs -}}
+{{- range $kind, $action := merge (dict) $given $defaults }}{{ $pairs = append $pairs (printf "%s=%s" $kind $action) }}{{ end -}}
+{{- $given = contains "evict" (join "," $pairs) | ternary (join "," $pairs) "report" -}}
 {{- end -}}
 {{ $given }}
 {{- end }}
@@ -124,20 +118,21 @@ has({{ $pod }}.metadata.labels) && {{ $pod }}.metadata.labels.exists(k,
 {{ if .Values.tenants.threadLimitOptOut }}MPS_AGENT_THREAD_LIMIT_OPT_OUT: "true"{{ end }}
 {{- end }}
 
-{{/* The supervisor's options, as a map of variables. */}}
-{{- define "mps-agent.enforcement" -}}
-{{- with .Values.enforcement -}}
-{{- $onViolation := include "mps-agent.onViolation" $ -}}
-{{- if and .terminateClients (not (contains "evict" $onViolation)) }}{{ fail "enforcement.terminateClients needs enforcement.onViolation=evict" }}{{ end -}}
-MPS_AGENT_ON_VIOLATION: {{ $onViolation | quote }}
-MPS_AGENT_VIOLATION_GRACE: "{{ int .graceSeconds }}"
-MPS_AGENT_TERMINATE_CLIENTS: "{{ .terminateClients }}"
-MPS_AGENT_DRIVER_TOTALS: "{{ .driverTotals }}"
-MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
-{{- end }}
-{{ if eq (toString .Values.wedgeRecovery) "false" }}MPS_AGENT_NO_WEDGE_RECOVERY: "true"{{ end }}
-{{ with .Values.tenants.headroom }}MPS_AGENT_HEADROOM: {{ quote . }}{{ end }}
-{{ include "mps-agent.threadFactor" . }}
+{{/* An agent's options, as a JSON map of variables. Takes (list $ ITS-OWN-ENV), which wins. Rights
+and capabilities follow from this map, so that they fit however an option was set. */}}
+{{- define "mps-agent.supervisorEnv" -}}
+{{- $ := first . -}}
+{{- $own := last . | default dict -}}
+{{- $env := include "mps-agent.threadFactor" $ | fromYaml -}}
+{{- with $.Values.enforcement -}}
+{{- $_ := set $env "MPS_AGENT_ON_VIOLATION" (include "mps-agent.onViolation" $) -}}
+{{- $_ = set $env "MPS_AGENT_VIOLATION_GRACE" (int .graceSeconds) -}}
+{{- $_ = set $env "MPS_AGENT_DRIVER_TOTALS" .driverTotals -}}
+{{- $_ = set $env "MPS_AGENT_COMPUTE_MODE" .computeMode -}}
+{{- end -}}
+{{- with $.Values.tenants.headroom }}{{ $_ := set $env "MPS_AGENT_HEADROOM" . }}{{ end -}}
+{{- if not (or $.Values.wedgeRecovery (hasKey $own "MPS_AGENT_NO_WEDGE_RECOVERY")) }}{{ $_ := set $env "MPS_AGENT_WEDGE_RECOVERY" false }}{{ end -}}
+{{ include "mps-agent.variables" (list $env $own) }}
 {{- end }}
 
 {{/* The webhook and every agent must agree on this variable. It is a map, empty by default. */}}
@@ -146,29 +141,37 @@ MPS_AGENT_COMPUTE_MODE: {{ .computeMode }}
 {{ if ne $factor 1.0 }}MPS_AGENT_THREAD_FACTOR: {{ toJson $factor | quote }}{{ end }}
 {{- end }}
 
-{{/* Of the values that shape a reservation, so that `status --cluster` can flag an older one. */}}
+{{/* Of the values that a running reservation does not follow, so that `kubectl mps` can call it outdated. */}}
 {{- define "mps-agent.settingsChecksum" -}}
 {{- $reservation := omit .Values.reservation "failurePolicy" "disruptionBudget" -}}
-{{- /* These count only when set, so that their mere arrival makes no reservation look outdated. */ -}}
-{{- range list "requests" "podLabels" "podAnnotations" -}}
-{{- if not (get $reservation .) }}{{ $_ := unset $reservation . }}{{ end -}}
-{{- end -}}
-{{- /* Running reservations follow these three, so they count as their defaults. */ -}}
 {{- $enforcement := pick .Values.enforcement "driverTotals" "computeMode" -}}
-{{- range $key, $value := dict "onViolation" "report" "graceSeconds" 60 "terminateClients" false }}{{ $_ := set $enforcement $key $value }}{{ end -}}
-{{- $values := list $reservation $enforcement .Values.selinux .Values.root -}}
-{{- with include "mps-agent.threadFactor" . }}{{ $values = append $values . }}{{ end -}}
-{{- with .Values.tenants.headroom }}{{ $values = append $values . }}{{ end -}}
+{{- $tenants := pick .Values.tenants "headroom" "sharedShmSize" -}}
+{{- $values := list $reservation $enforcement $tenants (include "mps-agent.threadFactor" .) .Values.selinux .Values.root .Values.node.kubeletDir -}}
 {{ toJson $values | sha256sum | trunc 12 }}
 {{- end }}
 
-{{/* What a supervisor may do: see its tenants, tell them, and evict them only if that is on. */}}
+{{/* What a supervisor may do: see its tenants, tell them, and evict them only if that is on.
+Takes (list $ SECTION). */}}
 {{- define "mps-agent.supervisorRules" -}}
+{{- $ := first . -}}
+{{- $evicts := false -}}
+{{- range append ((last .).pools | default list) (last .) -}}
+{{- $env := include "mps-agent.supervisorEnv" (list $ .env) | fromJson -}}
+{{- $evicts = or $evicts (ne (lower $env.MPS_AGENT_ON_VIOLATION) "report") -}}
+{{- end -}}
 pods: [list, watch]
 events: [create]
-{{- if contains "evict" (include "mps-agent.onViolation" .) }}
+{{- if $evicts }}
 pods/eviction: [create]
 {{- end }}
+{{- end }}
+
+{{/* Some clusters, such as GKE, allow this class only in a namespace that has a quota for it. */}}
+{{- define "mps-agent.criticalQuota" -}}
+hard: {pods: 1M}
+scopeSelector:
+  matchExpressions:
+    - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
 {{- end }}
 
 {{/* Takes (list $ NAME SUBJECT-NAMESPACE SUBJECT RULES). RULES maps [GROUP:]RESOURCE to verbs. */}}

@@ -13,7 +13,9 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $own := .values -}}
 {{- $mounts := merge (dict) .mounts -}}
 {{- $_ := set $mounts "root" (dict "hostPath" $.Values.root "type" "DirectoryOrCreate") -}}
-{{- if $.Values.enforcement.driverTotals }}{{ $_ = set $mounts "cgroups" (dict "hostPath" "/sys/fs/cgroup") }}{{ end -}}
+{{- $env := include "mps-agent.nodeAgentEnv" (list $ $own) | fromJson -}}
+{{- $mountsShm := ne (lower $env.MPS_AGENT_SHARED_SHM) "false" -}}
+{{- if include "mps-agent.isOn" $env.MPS_AGENT_DRIVER_TOTALS }}{{ $_ = set $mounts "cgroups" (dict "hostPath" "/sys/fs/cgroup") }}{{ end -}}
 {{- $access := include "mps-agent.gpuAccess" . | fromJson -}}
 {{- $mounts = merge $mounts $access.mounts -}}
 {{- $poolLabel := .pool | empty | ternary (dict) (dict "mps-agent.io/pool" .pool) -}}
@@ -21,43 +23,45 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $own = merge (dict "podLabels" (merge (dict) $poolLabel ($own.podLabels | default dict))) (omit $own "podLabels") -}}
 {{- $metadata := include "mps-agent.metadata" (list $ .component) | fromYaml -}}
 {{- with .pool }}{{ $_ = set $metadata "name" (printf "%s-%s" $metadata.name .) }}{{ end -}}
-{{- $nodeSelector := merge (dict) $own.nodeSelector $.Values.nodeSelector -}}
-{{- if $own.yieldToDriverUpgrades }}{{ $_ = set $nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
-{{- $handsOver := or $own.handOver (eq $own.updateStrategy "RollingUpdate") -}}
-{{- $capabilities := include "mps-agent.capabilities" $ | fromYamlArray -}}
-{{- if $own.mig -}}
-{{- /* This capability opens every MIG instance, also one that is made after the pod has started. */ -}}
-{{- $capabilities = append $capabilities "SYS_ADMIN" | uniq -}}
-{{- $_ = merge $access.env (dict "MPS_AGENT_MIG" "true" "NVIDIA_MIG_MONITOR_DEVICES" "all") -}}
-{{- end -}}
+{{- /* With CAP_SYS_ADMIN, this opens every MIG instance. */ -}}
+{{- if include "mps-agent.isOn" $env.MPS_AGENT_MIG }}{{ $_ = set $access.env "NVIDIA_MIG_MONITOR_DEVICES" "all" }}{{ end -}}
+{{- $unable := include "mps-agent.podsThatCannotHandOver" (list $ .component) -}}
 {{- $args := .args -}}
-{{- with $.Values.tenants.sharedShm }}{{ $args = append $args (eq (toString .) "auto" | ternary "--shared-shm-if-needed" "--shared-shm") }}{{ end -}}
 {{- if not $.Values.tenants.threadLimit }}{{ $args = append $args "--no-thread-limit" }}{{ end -}}
 {{- if $.Values.selinux.enabled }}{{ $args = append $args (printf "--selinux-label=%s" $.Values.selinux.label) }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
-  updateStrategy: {type: {{ $own.updateStrategy }}}
-  {{- if $handsOver }}
+  updateStrategy: {type: {{ empty $unable | ternary $own.updateStrategy "OnDelete" }}}
   # So that a version which fails soon after its start stops the rollout too.
   minReadySeconds: 5
-  {{- end }}
   selector:
     matchLabels: {{- include "mps-agent.selector" .component | fromYaml | merge (dict) $poolLabel | toYaml | nindent 6 }}
   template:
-    {{- $pod := dict "root" $ "component" .component "values" $own }}
-    {{- $_ = set $pod "nodeSelector" $nodeSelector }}
-    {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
-    {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
+    {{- include "mps-agent.podTemplate" (dict "root" $ "component" .component "values" $own) | nindent 4 }}
       {{- with $own.runtimeClassName }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
       # The daemon and NVML name clients by their host pids.
       hostPID: true
-      {{- if $handsOver }}
       # A replaced pod stays for as long as its daemons have clients. The agent ends it, not this.
       terminationGracePeriodSeconds: 315360000
+      {{- if $mountsShm }}
+      initContainers:
+        # Tenants' /dev/shm must outlast this pod, so its tmpfs is the node's and not an emptyDir.
+        - name: mount-shm
+          {{- include "mps-agent.container" $ | nindent 10 }}
+          command:
+            - sh
+            - -ec
+            - mkdir -p "$0"; mountpoint -q "$0" || mount -t tmpfs -o nosuid,nodev,mode=755 mps-agent "$0"; mount -o "remount,size=$1" "$0"
+            - {{ printf "%s/.dev-shm" $.Values.root | quote }}
+            - {{ trimSuffix "i" $.Values.tenants.sharedShmSize | quote }}
+          resources: {{ toJson $own.resources }}
+          securityContext: {runAsUser: 0, privileged: true}
+          volumeMounts:
+            - {name: root, mountPath: {{ quote $.Values.root }}, mountPropagation: Bidirectional}
       {{- end }}
       containers:
         # No liveness probe: a restart kills every client, and the keeper replaces a hung agent.
@@ -68,17 +72,14 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
-            {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root }}
-            {{- if $handsOver }}{{ $defaults = merge $defaults (dict "MPS_AGENT_DAEMON_SET" $metadata.name "MPS_AGENT_READY_FILE" "/tmp/ready") }}{{ end }}
-            {{- include "mps-agent.env" (list $defaults $access.env .env (include "mps-agent.enforcement" $ | fromYaml) $own.env) | trim | nindent 12 }}
-          {{- if $handsOver }}
+            {{- $defaults := dict "MPS_AGENT_ROOT" $.Values.root "MPS_AGENT_DAEMON_SET" $metadata.name "MPS_AGENT_READY_FILE" "/tmp/ready" }}
+            {{- include "mps-agent.env" (list $defaults $access.env .env $env) | trim | nindent 12 }}
           # This holds the rollout until the agent has taken over. It never ends the container.
           startupProbe:
             exec: {command: [test, -e, /tmp/ready]}
             periodSeconds: 1
             timeoutSeconds: 10
             failureThreshold: 2000000000
-          {{- end }}
           resources: {{ toJson $own.resources }}
           securityContext:
             runAsUser: 0
@@ -86,7 +87,10 @@ spec:
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: {{ toJson $capabilities }}}
+            capabilities: {drop: [ALL], add: {{ include "mps-agent.nodeAgentCapabilities" $env }}}
+            {{- if $mountsShm }}
+            appArmorProfile: {type: Unconfined} # the runtime's own profile forbids every mount
+            {{- end }}
             {{- end }}
             {{- if $.Values.selinux.enabled }}
             seLinuxOptions: {type: spc_t}
@@ -95,12 +99,30 @@ spec:
             {{- range $name, $mount := $mounts }}
             - {name: {{ $name }}, mountPath: {{ .mountPath | default .hostPath | quote }}{{ if .readOnly }}, readOnly: true{{ end }}}
             {{- end }}
-            {{- if $.Values.tenants.sharedShm }}
-            - {name: root, subPath: .shm, mountPath: /dev/shm}
-            {{- end }}
       volumes:
         {{- range $name, $mount := $mounts }}
         - name: {{ $name }}
           hostPath: {path: {{ quote .hostPath }}, type: {{ .type | default "Directory" }}}
         {{- end }}
+{{- end }}
+
+{{/* A node agent's options, as a JSON map of variables. Takes (list $ VALUES). */}}
+{{- define "mps-agent.nodeAgentEnv" -}}
+{{- $own := last . -}}
+{{- $env := dict "MPS_AGENT_SHARED_SHM" (first .).Values.tenants.sharedShm "MPS_AGENT_MIG" $own.mig -}}
+{{ include "mps-agent.variables" (list $env (include "mps-agent.supervisorEnv" (list (first .) $own.env) | fromJson)) }}
+{{- end }}
+
+{{/* Takes those variables. SYS_ADMIN gives each daemon its GPU's /dev/shm, and SETPCAP takes SYS_ADMIN from it. */}}
+{{- define "mps-agent.nodeAgentCapabilities" -}}
+{{- $forShm := eq (lower .MPS_AGENT_SHARED_SHM) "false" | ternary (list) (list "SYS_ADMIN" "SETPCAP") -}}
+{{ concat (include "mps-agent.capabilities" . | fromYamlArray) $forShm | uniq | toJson }}
+{{- end }}
+
+{{/* The names of running pods whose deletion would end their clients. Takes (list $ COMPONENT). */}}
+{{- define "mps-agent.podsThatCannotHandOver" -}}
+{{- range (lookup "v1" "Pod" (first .).Release.Namespace "").items -}}
+{{- $isAgent := eq (dig "metadata" "labels" "app.kubernetes.io/component" "" .) (last $) -}}
+{{- if and $isAgent (not (contains "MPS_AGENT_DAEMON_SET" (toJson .spec))) }} {{ .metadata.name }}{{ end -}}
+{{- end -}}
 {{- end }}

@@ -22,7 +22,6 @@ the rest of `spec`. Takes a dict:
   root          $
   component     its label, and the end of its service account's name
   values        its podLabels, podAnnotations, nodeSelector, affinity, tolerations, priorityClassName
-  nodeSelector  optional: replaces the one in `values`
   annotations   optional: the chart's own
 */}}
 {{- define "mps-agent.podTemplate" -}}
@@ -38,10 +37,7 @@ metadata:
 spec:
   {{- include "mps-agent.pod" $ | nindent 2 }}
   serviceAccountName: {{ include "mps-agent.name" (list $ .component) }}
-  {{- with .nodeSelector | default .values.nodeSelector }}
-  nodeSelector: {{ toJson . }}
-  {{- end }}
-  {{- range $key, $value := pick .values "affinity" "tolerations" "priorityClassName" }}
+  {{- range $key, $value := pick .values "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
   {{- with $value }}
   {{ $key }}: {{ toJson . }}
   {{- end }}

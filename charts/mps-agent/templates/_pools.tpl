@@ -17,7 +17,13 @@ A node belongs to the first pool that selects it, and the section's own values c
 {{- $rivals := $earlier.selectors -}}
 {{- range $key, $value := $selector }}{{ $rivals = (include "mps-agent.given" (list $rivals $key $value) | fromJson).selectors }}{{ end -}}
 {{- if not (has dict $rivals) -}}
-{{- $_ := set $values "affinity" (include "mps-agent.avoiding" (list $values.affinity $rivals) | fromJson) -}}
+{{- $affinity := include "mps-agent.avoiding" (list $values.affinity $rivals) | fromJson -}}
+{{- if not (or $selector $values.affinity) -}}
+{{- $affinity = include "mps-agent.requiring" (list $affinity (include "mps-agent.mayHaveGpus" $ | fromYamlArray)) | fromJson -}}
+{{- end -}}
+{{- $_ := set $values "affinity" $affinity -}}
+{{- $_ = set $values "nodeSelector" (merge (dict "kubernetes.io/os" "linux") $selector) -}}
+{{- if $values.yieldToDriverUpgrades }}{{ $_ = set $values.nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
 {{- $found = append $found (dict "name" $pool.name "path" $path "values" $values) -}}
 {{- else if $pool.name -}}
 {{- fail (printf "%s would get no node, since an earlier pool selects all of them. Put the narrower pool first." $path) -}}
@@ -65,22 +71,62 @@ label at a time, so pools that use the same labels add only one term each.
 
 {{/* An affinity that also keeps a pod off the nodes of some selectors, as JSON. Takes (list AFFINITY SELECTORS). */}}
 {{- define "mps-agent.avoiding" -}}
-{{- $affinity := first . | default dict | deepCopy -}}
-{{- with last . -}}
-{{- $nodes := $affinity.nodeAffinity | default dict -}}
-{{- $escapes := (include "mps-agent.escapes" . | fromJson).terms -}}
-{{- $terms := list -}}
-{{- range $own := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) -}}
-{{- range $escapes }}{{ $terms = append $terms (set (deepCopy $own) "matchExpressions" (concat ($own.matchExpressions | default list) .)) }}{{ end -}}
+{{- if last . -}}
+{{ include "mps-agent.requiring" (list (first .) (include "mps-agent.escapes" (last .) | fromJson).terms) }}
+{{- else -}}
+{{ first . | default dict | toJson }}
 {{- end -}}
-{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
-{{- $_ = set $affinity "nodeAffinity" $nodes -}}
-{{- end -}}
-{{ toJson $affinity }}
 {{- end }}
 
-{{/* The values of both node agents and of all their pools, as a JSON list. */}}
+{{/* An affinity that also requires one of some lists of expressions, as JSON. Takes (list AFFINITY LISTS). */}}
+{{- define "mps-agent.requiring" -}}
+{{- $affinity := first . | default dict | deepCopy -}}
+{{- $nodes := $affinity.nodeAffinity | default dict -}}
+{{- $terms := list -}}
+{{- range $own := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) -}}
+{{- range last $ }}{{ $terms = append $terms (set (deepCopy $own) "matchExpressions" (concat ($own.matchExpressions | default list) .)) }}{{ end -}}
+{{- end -}}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+{{ set $affinity "nodeAffinity" $nodes | toJson }}
+{{- end }}
+
+{{/* Where a mode runs if the values choose no nodes, as such lists. The GPU Operator sets the second label. */}}
+{{- define "mps-agent.mayHaveGpus" -}}
+- [{key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}]
+- [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+{{- end }}
+
+{{/* The values of every node agent's DaemonSet, as a JSON list. */}}
 {{- define "mps-agent.nodeAgentValues" -}}
-{{- $dra := .Values.dra | default dict -}}
-{{ concat (.Values.devicePlugin.pools | default list) ($dra.pools | default list) (list .Values.devicePlugin $dra) | toJson }}
+{{- $all := list -}}
+{{- range $section := list "devicePlugin" "dra" -}}
+{{- if (get $.Values $section).enabled -}}
+{{- range (include "mps-agent.pools" (list $ $section) | fromJson).pools }}{{ $all = append $all .values }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{ toJson $all }}
+{{- end }}
+
+{{/* The affinity and the tolerations that put a pod wherever a mode runs, and nowhere else, as JSON. */}}
+{{- define "mps-agent.whereModesRun" -}}
+{{- $modes := include "mps-agent.nodeAgentValues" . | fromJsonArray -}}
+{{- if include "mps-agent.servesCsi" . -}}
+{{- /* KAI can share a GPU on any node, whatever its taints. */ -}}
+{{- $kai := dict "nodeSelector" (merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector) "tolerations" (list (dict "operator" "Exists")) -}}
+{{- if not .Values.nodeSelector }}{{ $_ := set $kai "affinity" (include "mps-agent.requiring" (list dict (include "mps-agent.mayHaveGpus" . | fromYamlArray)) | fromJson) }}{{ end -}}
+{{- $modes = prepend $modes $kai -}}
+{{- end -}}
+{{- $terms := list -}}
+{{- $tolerations := list -}}
+{{- range $modes -}}
+{{- $selected := list -}}
+{{- /* It also stays during a driver upgrade. */ -}}
+{{- range $key, $value := omit .nodeSelector "nvidia.com/gpu.deploy.client" }}{{ $selected = append $selected (dict "key" $key "operator" "In" "values" (list $value)) }}{{ end -}}
+{{- $affinity := include "mps-agent.requiring" (list .affinity (list $selected)) | fromJson -}}
+{{- $terms = concat $terms $affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms -}}
+{{- $tolerations = concat $tolerations (.tolerations | default list) -}}
+{{- end -}}
+{{- if not $terms }}{{ fail "no mode is on. Set kai.enabled, dra.enabled or devicePlugin.enabled." }}{{ end -}}
+{{- $required := dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" (uniq $terms)) -}}
+{{ dict "affinity" (dict "nodeAffinity" $required) "tolerations" (uniq $tolerations) | toJson }}
 {{- end }}

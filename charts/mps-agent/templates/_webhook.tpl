@@ -1,10 +1,3 @@
-{{/* The webhook's values as JSON, with the defaults that --reuse-values would drop. */}}
-{{- define "mps-agent.webhook" -}}
-{{- $webhook := merge (deepCopy .Values.webhook) (dict "port" 8443 "metricsPort" 9450 "timeoutSeconds" 5) -}}
-{{- if eq (int $webhook.port) (int $webhook.metricsPort) }}{{ fail "webhook.port and webhook.metricsPort are the same. Change one of them." }}{{ end -}}
-{{ toJson $webhook }}
-{{- end }}
-
 {{/* The data of the Secret for certificate.source=self, as JSON. The Secret, the caBundle and the
 webhook's pods need the same certificate, so the first call keeps it in the render's context. */}}
 {{- define "mps-agent.selfCertificate" -}}

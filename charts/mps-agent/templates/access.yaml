@@ -59,21 +59,17 @@ renew:
 {{- if .Values.kai.enabled }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
 {{- include "mps-agent.access" (list . "ClusterRole" "" "viewer" $viewers $rules.cluster) }}
 {{- include "mps-agent.access" (list . "ClusterRole" "" "renewer" $renewers $rules.renew) }}
-{{- if .Values.node.enabled }}
 {{- /* `status --cluster` also works under `kubectl exec` in a node service. */}}
 {{- $viewers = append $viewers (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list . "node"))) }}
-{{- end }}
 {{- include "mps-agent.access" (list . "Role" $here "viewer" $viewers $rules.nodes) }}
 {{- range $namespaces }}
 {{- include "mps-agent.access" (list $ "Role" . "operator" $operators $rules.request) }}
 {{- end }}
 {{- $agents := list }}
-{{- range $component, $on := dict "device-plugin" .Values.devicePlugin.enabled "dra" (.Values.dra).enabled "node" .Values.node.enabled }}
+{{- range $component, $on := dict "device-plugin" .Values.devicePlugin.enabled "dra" .Values.dra.enabled "node" true }}
 {{- if $on }}{{ $agents = append $agents (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list $ $component))) }}{{ end }}
 {{- end }}
-{{- if $agents }}
 {{- include "mps-agent.access" (list . "Role" $here "answers" $agents $rules.answer) }}
-{{- end }}
 ---
 # RBAC cannot grant one annotation, and the right to patch a root pod's image is root on its node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -121,7 +117,7 @@ spec:
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?generateName == oldObject.metadata.?generateName &&
         [object, oldObject].all(p, p.metadata.?annotations.orValue({}).all(k,
-        k.startsWith(variables.prefix) ||
+        k.startsWith(variables.prefix) || !variables.asks && k == "mps-agent.io/port-key" ||
         object.metadata.?annotations[k] == oldObject.metadata.?annotations[k]))
       messageExpression: >-
         "mps-agent's role may change only the annotations " + variables.prefix + "GROUP of this pod."

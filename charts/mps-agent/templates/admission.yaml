@@ -4,7 +4,7 @@
   admissionReviewVersions: [v1]
   sideEffects: NoneOnDryRun
   reinvocationPolicy: IfNeeded
-  timeoutSeconds: {{ (include "mps-agent.webhook" $ | fromJson).timeoutSeconds }}
+  timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
   failurePolicy: {{ .failurePolicy | default "Fail" }}
   clientConfig:
     service: {namespace: {{ $.Release.Namespace | quote }}, name: {{ include "mps-agent.name" (list $ "webhook") }}, path: {{ .path | default "/mutate" }}}
@@ -91,13 +91,6 @@ webhooks:
   matchConditions:
     - name: asks-for-a-limit
       expression: {{ include "mps-agent.needsReview" . | quote }}
-{{- if ne (toString .Values.tenants.delivery) "csi" }}
-{{- include "mps-agent.hook" (merge (dict "name" "pod-security" "path" "/warn/pod-security" "failurePolicy" "Ignore") $common) }}
-  namespaceSelector: {{ include "mps-agent.refusesHostPath" . }}
-  matchConditions:
-    - name: has-our-host-path
-      expression: object.spec.?volumes.orValue([]).exists(v, v.name == "mps-agent" && has(v.hostPath))
-{{- end }}
 {{- include "mps-agent.hook" (merge (dict "name" "stamps" "operation" "UPDATE") $common) }}
   matchConditions:
     - name: is-unbound-and-ours

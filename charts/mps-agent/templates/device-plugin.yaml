@@ -1,5 +1,5 @@
 {{- if and (include "mps-agent.enabled" .) .Values.devicePlugin.enabled }}
-{{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
+{{- $rules := include "mps-agent.supervisorRules" (list . .Values.devicePlugin) | fromYaml }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "device-plugin") | nindent 2 }}
@@ -20,7 +20,7 @@ metadata: {{- include "mps-agent.metadata" (list . "device-plugin") | nindent 2 
 {{- /* The kubelet keeps device-plugins/ in one place, whatever its --root-dir. */}}
 {{- $mounts := dict "device-plugins" (dict "hostPath" "/var/lib/kubelet/device-plugins") }}
 {{- $_ := set $mounts "pod-resources" (dict "hostPath" (printf "%s/pod-resources" $plugin.kubeletDir) "mountPath" "/var/lib/kubelet/pod-resources" "readOnly" true) }}
-{{- $env := dict "MPS_AGENT_PLACEMENT" ($plugin.placement | default "pack") }}
+{{- $env := dict "MPS_AGENT_PLACEMENT" $plugin.placement }}
 {{ include "mps-agent.nodeAgent" (dict "root" $ "component" "device-plugin" "pool" $pool.name "values" $plugin "args" $args "env" $env "mounts" $mounts) }}
 {{- end }}
 {{- /* For each resource that is only offered in slices: how many a GPU has, in each pool. */}}

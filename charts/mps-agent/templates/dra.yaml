@@ -1,7 +1,5 @@
-{{- if and (include "mps-agent.enabled" .) (.Values.dra).enabled }}
-{{- $dra := .Values.dra }}
-{{- if not $dra.kubeletDir }}{{ fail "the values under dra are missing. Upgrade with --reset-then-reuse-values, not --reuse-values." }}{{ end }}
-{{- $rules := include "mps-agent.supervisorRules" . | fromYaml }}
+{{- if and (include "mps-agent.enabled" .) .Values.dra.enabled }}
+{{- $rules := include "mps-agent.supervisorRules" (list . .Values.dra) | fromYaml }}
 {{- $_ := set $rules "pods" (list "get" "list" "watch") }}
 {{- $_ = set $rules "nodes" (list "get") }}
 {{- $_ = set $rules "resource.k8s.io:resourceclaims" (list "get") }}

@@ -16,6 +16,8 @@ spec:
       honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        # Without its key, a node service leaves out the metrics that name pods, namespaces and users.
+        - {sourceLabels: [__meta_kubernetes_pod_annotation_mps_agent_io_port_key], targetLabel: __param_key}
         # The alerts go by these names.
         - sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
           replacement: mps-agent-$1
@@ -27,7 +29,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "mps-agent.monitoring" . | nindent 2 }}
 {{- $alerts := .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" .Values.monitoring.runbookUrl | fromYaml }}
-{{- $installed := dict "mps-agent" true "mps-agent-node" .Values.node.enabled "mps-agent-webhook" .Values.kai.enabled }}
+{{- $installed := dict "mps-agent" true "mps-agent-node" true "mps-agent-webhook" .Values.kai.enabled }}
 {{- $changes := .Values.monitoring.alerts | default dict | deepCopy }}
 spec:
   groups:

@@ -1,22 +1,17 @@
-{{- $policy := .Values.networkPolicy | default dict }}
+{{- $policy := .Values.networkPolicy }}
 {{- if and (include "mps-agent.enabled" .) $policy.enabled }}
 {{- $ports := dict }}
-{{- if .Values.kai.enabled }}
-{{- $webhook := include "mps-agent.webhook" . | fromJson }}
-{{- $_ := set $ports "webhook" (list $webhook.port $webhook.metricsPort) }}
-{{- end }}
+{{- if .Values.kai.enabled }}{{ $_ := set $ports "webhook" (list .Values.webhook.port .Values.webhook.metricsPort) }}{{ end }}
 {{- /* Prometheus scrapes this port, and the API server calls it for `kubectl mps`. */}}
-{{- if .Values.node.enabled }}{{ $_ := set $ports "node" (list .Values.node.port) }}{{ end }}
-{{- range $component, $own := dict "device-plugin" .Values.devicePlugin "dra" (.Values.dra | default dict) }}
+{{- $_ := set $ports "node" (list .Values.node.port) }}
+{{- range $component, $own := dict "device-plugin" .Values.devicePlugin "dra" .Values.dra }}
 {{- if $own.enabled }}
 {{- $served := list }}
 {{- range append ($own.pools | default list) $own }}{{ $served = append $served (.env).MPS_AGENT_METRICS_PORT }}{{ end }}
 {{- $_ := set $ports $component ($served | compact | uniq) }}
-{{- end }}
-{{- end }}
 {{- /* A replaced pod goes on using the API server until the next has taken over. */}}
-{{- range include "mps-agent.nodeAgentValues" . | fromJsonArray }}
-{{- if or .handOver (eq (toString .updateStrategy) "RollingUpdate") }}{{ $_ := set $ports "replaced-agent" list }}{{ end }}
+{{- $_ = set $ports "replaced-agent" list }}
+{{- end }}
 {{- end }}
 {{- range $component, $listening := $ports }}
 ---
@@ -40,7 +35,7 @@ spec:
   {{- end }}
   egress:
     - ports:
-        {{- range $policy.apiServerPorts | default (list 443 6443) }}
+        {{- range $policy.apiServerPorts }}
         - {protocol: TCP, port: {{ int . }}}
         {{- end }}
         # Some clusters give pods the API server's name, and not its address.

@@ -1,12 +1,21 @@
-{{- if and (include "mps-agent.enabled" .) .Values.node.enabled }}
+{{- if include "mps-agent.enabled" . }}
 {{- $csi := include "mps-agent.servesCsi" . }}
-{{- $kubelet := .Values.node.kubeletDir | default "/var/lib/kubelet" }}
+{{- $kubelet := .Values.node.kubeletDir }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
   {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 ---
-{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) (dict "pods" (list "get" "list" "watch") "events" (list "create"))) }}
+{{- $rules := dict "pods" (list "get" "list" "watch") "events" (list "create") }}
+{{- /* `doctor --cluster` in this pod checks KAI's mode. */}}
+{{- if .Values.kai.enabled }}{{ $_ := set $rules "kai.scheduler:configs" (list "list") }}{{ end }}
+{{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) $rules) }}
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
+  {{- include "mps-agent.keptForCsi" . | nindent 2 }}
+spec: {{- include "mps-agent.criticalQuota" . | nindent 2 }}
 ---
 apiVersion: v1
 kind: Service
@@ -28,10 +37,8 @@ spec:
   selector:
     matchLabels: {{- include "mps-agent.selector" "node" | nindent 6 }}
   template:
-    {{- $pod := dict "root" . "component" "node" "values" .Values.node }}
-    {{- $_ := set $pod "nodeSelector" (merge (dict) .Values.nodeSelector .Values.node.nodeSelector) }}
-    {{- $_ = set $pod "annotations" (dict "mps-agent.io/takes-requests" "true") }}
-    {{- include "mps-agent.podTemplate" $pod | nindent 4 }}
+    {{- $values := merge (include "mps-agent.whereModesRun" . | fromJson) .Values.node }}
+    {{- include "mps-agent.podTemplate" (dict "root" . "component" "node" "values" $values) | nindent 4 }}
       containers:
         - name: node
           {{- include "mps-agent.container" . | nindent 10 }}
@@ -45,6 +52,7 @@ spec:
             {{- include "mps-agent.env" (list $defaults .Values.node.env) | trim | nindent 12 }}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            - {name: MPS_AGENT_PORT_KEY, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['mps-agent.io/port-key']"}}}
           ports:
             - {name: metrics, containerPort: {{ .Values.node.port }}}
           # A restart of this container disturbs no client.
@@ -54,10 +62,11 @@ spec:
             periodSeconds: 15
             failureThreshold: 6
           readinessProbe:
-            tcpSocket: {port: metrics}
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 10
           resources: {{ toJson .Values.node.resources }}
           securityContext:
-            # Root owns agent.sock and the groups. Tenants own what they left in shm/.
+            # Root owns agent.sock and the groups.
             runAsUser: 0
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
             allowPrivilegeEscalation: false

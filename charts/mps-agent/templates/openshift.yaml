@@ -9,12 +9,16 @@ allowHostPID: true
 allowHostIPC: false
 allowHostNetwork: false
 allowHostPorts: false
-allowPrivilegedContainer: false
-allowPrivilegeEscalation: false
-{{- $capabilities := include "mps-agent.capabilities" . | fromYamlArray }}
+{{- $capabilities := include "mps-agent.capabilities" (include "mps-agent.supervisorEnv" (list . .Values.reservation.env) | fromJson) | fromYamlArray }}
+{{- $privileged := false }}
 {{- range include "mps-agent.nodeAgentValues" . | fromJsonArray }}
-{{- if .mig }}{{ $capabilities = append $capabilities "SYS_ADMIN" | uniq }}{{ end }}
+{{- $own := include "mps-agent.nodeAgentCapabilities" (include "mps-agent.nodeAgentEnv" (list $ .) | fromJson) | fromJsonArray }}
+{{- $capabilities = concat $capabilities $own | uniq }}
+{{- /* A pod that has SETPCAP also has the init container that mounts tenants' /dev/shm. */}}
+{{- $privileged = or $privileged .privileged (has "SETPCAP" $own) }}
 {{- end }}
+allowPrivilegedContainer: {{ $privileged }}
+allowPrivilegeEscalation: {{ $privileged }}
 allowedCapabilities: {{ toJson $capabilities }}
 readOnlyRootFilesystem: false
 runAsUser: {type: RunAsAny}

@@ -1,7 +1,9 @@
 {{- if and (include "mps-agent.enabled" .) .Values.kai.enabled }}
 {{- $name := include "mps-agent.name" (list . "webhook") }}
-{{- $webhook := include "mps-agent.webhook" . | fromJson }}
+{{- $webhook := .Values.webhook }}
+{{- if eq (int $webhook.port) (int $webhook.metricsPort) }}{{ fail "webhook.port and webhook.metricsPort are the same. Change one of them." }}{{ end }}
 {{- $reservation := .Values.reservation }}
+{{- $env := include "mps-agent.supervisorEnv" (list . $reservation.env) | fromJson }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
@@ -37,14 +39,13 @@ spec:
   ports:
     - {name: https, port: 443, targetPort: https}
     - {name: metrics, port: 9450, targetPort: metrics}
-{{- $budget := $webhook.disruptionBudget | default dict }}
-{{- if dig "enabled" true $budget }}
+{{- if $webhook.disruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 spec:
-  maxUnavailable: {{ dig "maxUnavailable" 1 $budget | toJson }}
+  maxUnavailable: {{ toJson $webhook.disruptionBudget.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "mps-agent.selector" "webhook" | nindent 6 }}
@@ -66,7 +67,8 @@ spec:
     {{- /* A new pod has a new certificate at once. A running one waits a minute for the kubelet. */}}
     {{- $_ := set $annotations "checksum/ca" (get (include "mps-agent.selfCertificate" . | fromJson) "ca.crt" | sha256sum) }}
     {{- end }}
-    {{- include "mps-agent.podTemplate" (dict "root" . "component" "webhook" "values" $webhook "annotations" $annotations) | nindent 4 }}
+    {{- $values := merge (dict "nodeSelector" (dict "kubernetes.io/os" "linux")) $webhook }}
+    {{- include "mps-agent.podTemplate" (dict "root" . "component" "webhook" "values" $values "annotations" $annotations) | nindent 4 }}
       {{- if $webhook.hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -100,46 +102,32 @@ spec:
             - --kai-app={{ .Values.kai.appLabel }}
             - --group-label={{ .Values.kai.groupLabel }}
             - --grace-period={{ int .Values.reservation.gracePeriodSeconds }}
-            - --reservation-cpu={{ .Values.reservation.limits.cpu }}
-            - --reservation-memory={{ .Values.reservation.limits.memory }}
-            {{- with include "mps-agent.reservationPriority" . }}
-            - --priority-class={{ . }}
-            {{- end }}
+            - {{ printf "--kubelet-dir=%s" .Values.node.kubeletDir | quote }}
+            - --shared-shm={{ .Values.tenants.sharedShm }}
+            - --shared-shm-size={{ .Values.tenants.sharedShmSize }}
             {{- range .Values.image.pullSecrets }}
             - {{ printf "--pull-secret=%s" . | quote }}
             {{- end }}
-            {{- if ne (int $webhook.timeoutSeconds) 5 }}
             - --review-timeout={{ $webhook.timeoutSeconds }}
-            {{- end }}
             {{- $kais := dict "app" "" .Values.kai.groupLabel "" "mps-agent.io/reservation" "" }}
             {{- $_ := include "mps-agent.beside" (list "reservation.podLabels" $reservation.podLabels $kais) }}
-            {{- $gate := (.Values.gate).resources | default dict }}
             {{- range list
               (list "node-selector" .Values.nodeSelector)
-              (list "gate-request" $gate.requests)
-              (list "gate-limit" $gate.limits)
-              (list "reservation-request" $reservation.requests)
               (list "reservation-label" $reservation.podLabels)
               (list "reservation-annotation" $reservation.podAnnotations)
-              (list "reservation-env" (include "mps-agent.enforcement" . | fromYaml) $reservation.env)
+              (list "reservation-env" $env)
             }}
             {{- with include "mps-agent.pairs" . }}{{ trim . | nindent 12 }}{{ end }}
             {{- end }}
             - --reservation-env=MPS_AGENT_SETTINGS_CHECKSUM={{ include "mps-agent.settingsChecksum" . }}
-            {{- if include "mps-agent.needsSysAdmin" . }}
+            {{- if contains "SYS_ADMIN" (include "mps-agent.capabilities" $env) }}
             - --capability=SYS_ADMIN
             {{- end }}
-            {{- if .Values.enforcement.driverTotals }}
+            {{- if include "mps-agent.isOn" $env.MPS_AGENT_DRIVER_TOTALS }}
             - --mount-cgroups
-            {{- end }}
-            {{- if eq (toString .Values.tenants.delivery) "csi" }}
-            - --delivery=csi
             {{- end }}
             {{- if not .Values.tenants.threadLimit }}
             - --no-thread-limit
-            {{- end }}
-            {{- if .Values.tenants.sharedShm }}
-            - --shared-shm
             {{- end }}
             {{- if .Values.hami.enabled }}
             - --hami

@@ -58,7 +58,8 @@ def _api_if_possible(settings: PluginSettings) -> Api | None:
         node_name()
         return Api()
     except UsageError as error:
-        if settings.evicted_kinds or settings.driver_totals:
+        asked_to_evict = "on_violation" in vars(settings) and settings.evicted_kinds
+        if asked_to_evict or settings.driver_totals:
             raise
         log.warning("no use by pod, violations or Events: %s", error)
         return None

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from mps_agent import __version__
 from mps_agent.k8s.api import Api, ApiError, persist, pod_path
-from mps_agent.k8s.names import TAKES_REQUESTS
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.model.reasons import Code, Reason
@@ -34,7 +33,6 @@ def annotations(
         names.TAKES_WORK: "true" if status.takes_work else "false",
         names.VERSION: __version__,
         names.THREAD_FACTOR: f"{thread_factor:g}",
-        TAKES_REQUESTS: "true",
     }
     if checksum := os.getenv(names.SETTINGS_VARIABLE):
         wanted[names.SETTINGS] = checksum

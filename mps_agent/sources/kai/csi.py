@@ -15,6 +15,7 @@ from pathlib import Path
 import grpc
 
 from mps_agent import __version__
+from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.kubelet import Context, Registration, constant, service, unary
 from mps_agent.k8s.names import DRIVER
@@ -31,9 +32,10 @@ from mps_agent.rundir.gate import gate_blocker
 from mps_agent.rundir.status import read_status
 from mps_agent.service.logs import log
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.sharing import groups_of, on_another_gpu
+from mps_agent.sources.kai.sharing import groups_of
 
 _TARGET = re.compile(r"([0-9a-f-]{1,64})/volumes/kubernetes\.io~csi/([-a-z0-9]{1,63})/mount")
+_SHM = re.compile(rf"{names.SHM_ALWAYS}|{names.SHM_IF_NEEDED}(?P<own>[-a-z0-9]{{1,63}})")
 
 
 class Volume:
@@ -94,7 +96,7 @@ MAX_WAITING = 8  # for each group, so that one GPU's pods cannot use up the conn
 
 
 class CsiDriver:
-    """The driver gives a tenant its own group's `pipe/` or `shm/`, once it would get its share."""
+    """The driver gives a tenant its group's `pipe/` or /dev/shm, once it would get its share."""
 
     def __init__(self, api: Api, settings: NodeSettings, node: str) -> None:
         self._api = api
@@ -138,8 +140,8 @@ class CsiDriver:
     async def _pass_gate_and_publish(
         self, volume: Volume, request: csi.NodePublishVolumeRequest
     ) -> None:
-        is_shm = request.volume_context.get(names.DIRECTORY_ATTRIBUTE) == "shm"
-        if not (is_shm or request.readonly):
+        shm = _SHM.fullmatch(request.volume_context.get(names.DIRECTORY_ATTRIBUTE, ""))
+        if not (shm or request.readonly):
             raise UsageError("the volume must be readOnly", "Leave it to the webhook to add it.")
         pod = await self._pod(volume.pod_uid, request.volume_context)
         group, share = stamped_share(pod, self._settings.group_label)
@@ -155,12 +157,17 @@ class CsiDriver:
                 await asyncio.sleep(POLL_INTERVAL)
         finally:
             self._waiting -= Counter([group])
-        if not (uuid := read_status(paths).gpu.uuid):
+        gpu = read_status(paths).gpu
+        if not gpu.uuid:
             raise AgentError(f"pod {pod} waits for group {group}: its GPU is unknown")
-        if error := on_another_gpu(pod, uuid):  # an older reservation's gate cannot tell
-            raise error
-        link = paths.daemon_link(uuid)  # an older reservation keeps none
-        volume.publish(paths.shm if is_shm else link if link.is_symlink() else paths.pipe)
+        if not shm:
+            volume.publish(paths.daemon_link(gpu.uuid))
+        elif shm["own"] and not needs_shared_shm(gpu.driver_version):
+            kubelet_dir = str(self._settings.kubelet_dir.absolute())
+            volume.publish(Path(names.empty_dir(kubelet_dir, volume.pod_uid, shm["own"])))
+        else:  # a reservation from version 0.3 has its /dev/shm in the group's directory
+            has_link = paths.shm_link.is_symlink()
+            volume.publish(paths.shm_link if has_link else paths.directory / "shm")
 
     async def _pod(self, uid: str, context: Mapping[str, str]) -> Pod:
         namespace = context.get("csi.storage.k8s.io/pod.namespace", "")

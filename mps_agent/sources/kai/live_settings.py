@@ -15,7 +15,7 @@ from mps_agent.model.settings import ReserveSettings
 from mps_agent.model.text import listing
 from mps_agent.supervisor.group import Group
 
-LIVE = ("on_violation", "violation_grace", "terminate_clients", "wedge_recovery")
+LIVE = ("on_violation", "violation_grace", "wedge_recovery")
 LOOK_INTERVAL = 2.0
 
 
@@ -28,7 +28,6 @@ def update(settings: ReserveSettings, path: Path) -> dict[str, object]:
         texts = msgspec.json.decode(path.read_bytes(), type=dict[str, str])
         declared = settings.declared()
         given = {name: declared[name].parse(texts[name]) for name in LIVE if name in texts}
-        type(settings)(**vars(settings) | given)
     except FileNotFoundError:
         return {}
     except (msgspec.DecodeError, UsageError) as error:

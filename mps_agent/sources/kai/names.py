@@ -67,12 +67,21 @@ STAMPS = (
 
 # What the webhook adds to a pod's spec.
 VOLUME = "mps-agent"
-SHM_VOLUME = "mps-agent-shm"  # with CSI, where each directory is a volume
+SHM_VOLUME = "mps-agent-shm"
+OWN_SHM_VOLUME = "mps-agent-own-shm"  # for a pod that has no emptyDir at /dev/shm itself
+# The attribute that says what a CSI volume shows, if not the pipe: the server's /dev/shm, or that
+# only on a driver that needs it, and otherwise the pod's own emptyDir whose name follows.
 DIRECTORY_ATTRIBUTE = "directory"
-GATE = "mps-agent-gate"
+SHM_ALWAYS = "shm"
+SHM_IF_NEEDED = "shm-or/"
+GATE = "mps-agent-gate"  # the init container of pods that version 0.3 gave a hostPath
 GROUP_VARIABLE = "MPS_AGENT_GROUP"
 SETTINGS_VARIABLE = "MPS_AGENT_SETTINGS_CHECKSUM"
 RESERVED_GPU_VARIABLE = "MPS_AGENT_RESERVED_GPU"
-DAEMON_LINK_VARIABLE = "MPS_AGENT_DAEMON_LINK"
 # Marks a pod that was created with a fraction alone. KAI may add a size later, but not to its spec.
 FRACTION_VARIABLE = "MPS_AGENT_ASKED_BY_FRACTION"
+
+
+def empty_dir(kubelet_dir: str, pod_uid: str, volume: str) -> str:
+    """Return where the kubelet keeps a pod's emptyDir."""
+    return f"{kubelet_dir}/pods/{pod_uid}/volumes/kubernetes.io~empty-dir/{volume}"

@@ -5,10 +5,14 @@ It reads files only, so it needs neither hostPID nor a GPU.
 
 import asyncio
 import os
+import secrets
 from collections.abc import Mapping
+from functools import partial
 
-from mps_agent.k8s.api import Api, ApiError, pause_after
-from mps_agent.k8s.names import REPLACED_AGENT
+from aiohttp import web
+
+from mps_agent.k8s.api import Api, ApiError, pause_after, persist, pod_path
+from mps_agent.k8s.names import PORT_KEY, REPLACED_AGENT
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
@@ -17,8 +21,7 @@ from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import NodeSettings, ReserveSettings
 from mps_agent.model.status import State
 from mps_agent.model.text import listing
-from mps_agent.node.metrics import serve_group_metrics
-from mps_agent.node.routes import routes
+from mps_agent.node.routes import cluster_routes, serve_group_metrics
 from mps_agent.rundir.admin import Progress, Reap
 from mps_agent.rundir.lock import GroupBusy, GroupLock, reason_to_keep_vacant
 from mps_agent.rundir.status import groups_under, read_status, wall_clock_age
@@ -35,7 +38,19 @@ NODE_AGENTS = ("device-plugin", "dra")
 
 async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     tasks = all_tasks.branch()
-    serve_group_metrics(settings, settings.port, tasks, routes=routes(settings.root))
+    key_is_known = asyncio.Event()
+    if settings.port_key:  # from the annotation, if this container has restarted
+        key_is_known.set()
+    settings.port_key = settings.port_key or secrets.token_hex(16)
+
+    async def live(_: web.Request) -> web.Response:
+        return web.json_response({})
+
+    async def ready(_: web.Request) -> web.Response:
+        return web.json_response({}, status=200 if key_is_known.is_set() else 503)
+
+    routes = cluster_routes(settings) | {"/healthz": live, "/readyz": ready}
+    serve_group_metrics(settings, settings.port, tasks, routes=routes)
     log.info("serving metrics for %s on port %d", settings.root, settings.port)
     node = os.getenv("NODE_NAME")
     try:
@@ -52,6 +67,8 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
             watch = PodWatch(api, node, resync, lambda pod: pod.metadata.uid == uid)
             watch.start(tasks)
             RequestServer(api, watch, uid, sweeper.reap).start(tasks)
+            publish = partial(_publish_key, api, watch, settings.port_key, key_is_known)
+            tasks.keep("publishing the port's key", publish)
         if node:
             tasks.keep("speaking for dead groups", UnattendedGroups(api, settings, node).run)
     if not settings.csi:
@@ -66,6 +83,19 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     await signals.until_stopped()
     tasks.cancel()
     await registration.close()
+
+
+async def _publish_key(api: Api, own: PodWatch, key: str, done: asyncio.Event) -> None:
+    """Keep the key on this service's own pod, so that it goes to whoever may read that."""
+    patch = {"metadata": {"annotations": {PORT_KEY: key}}}
+    failure_log = FailureLog(log, "publishing the port's key")
+    while True:
+        for meta in [pod.metadata for pod in own.pods.values()]:
+            if meta.annotations.get(PORT_KEY) != key:
+                path = pod_path(meta.namespace, meta.name)
+                await persist(partial(api.call, "PATCH", path, Pod, body=patch), failure_log)
+            done.set()
+        await own.changes.next()
 
 
 class Sweeper:

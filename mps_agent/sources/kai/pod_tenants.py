@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
@@ -50,22 +51,32 @@ def _examine(pod: Pod, group: Desired) -> Findings:
     granted = entitlement(pod, group.name, group.gpu.memory_mib, group.thread_rule)
     elsewhere = on_another_gpu(pod, group.gpu.uuid)
     container = _container(pod)
-    shares_shm = any(
-        mount.name in (names.VOLUME, names.SHM_VOLUME) and mount.mount_path == SHM_MOUNT
-        for mount in container.volume_mounts
-    )
+    shares_shm = _shares_shm(pod, container, group.gpu.driver_version)
     noted = pod.metadata.annotations.get(names.REPLACED, "").split(",")
+    replaceable = (*LIMIT_VARIABLES, SHM_MOUNT) if shares_shm else LIMIT_VARIABLES
     yield replace(
         as_tenant(pod, granted.mps and not elsewhere, granted.share, container, whole_pod=True),
         request_mib=granted.request_mib,
         shares_shm=shares_shm,
         options=wired_options(pod),
-        replaced=tuple(name for name in (*LIMIT_VARIABLES, SHM_MOUNT) if name in noted),
+        replaced=tuple(name for name in replaceable if name in noted),
     )
     if elsewhere:
         yield pod_violation(ViolationKind.WRONG_GPU, pod, elsewhere)
     elif asked_for_mps(pod) and not granted.mps:
         yield pod_violation(ViolationKind.NOT_A_TENANT, pod, _NO_SHARE)
+
+
+def _shares_shm(pod: Pod, container: Container, driver_version: str | None) -> bool:
+    """Say whether a container has its server's /dev/shm, as the CSI driver decides that."""
+    at_shm = {each.name for each in container.volume_mounts if each.mount_path == SHM_MOUNT}
+    for volume in pod.spec.volumes:
+        if volume.name in at_shm.intersection((names.VOLUME, names.SHM_VOLUME)):
+            attributes = volume.csi.volume_attributes if volume.csi else {}
+            if attributes.get(names.DIRECTORY_ATTRIBUTE, "").startswith(names.SHM_IF_NEEDED):
+                return needs_shared_shm(driver_version)
+            return True
+    return False
 
 
 def _container(pod: Pod) -> Container:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import check_group_name
+from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, check_group_name
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.model.status import GpuStatus, GroupStatus, State
@@ -58,7 +59,7 @@ class Reservation:
         self._tasks = all_tasks.branch()
         owner = f"reserve {self._namespace}/{self._name}"
         scope = Scope(settings.root, "reserve", owner, settings.simulate)
-        self._manager = GroupManager(Root(scope, backend, lambda d: with_tenants(d, settings)))
+        self._manager = GroupManager(Root(scope, backend, self._with_tenants))
 
     async def run(self, signals: Signals) -> None:
         await signals.race(self._manager.start(self._reserve, self._check_adopted_gpu))
@@ -126,7 +127,7 @@ class Reservation:
             self._serve_metrics(desired.name, settings.metrics_port)
 
     def _serve_metrics(self, group: str, port: int) -> None:
-        from mps_agent.node.metrics import serve_group_metrics
+        from mps_agent.node.routes import serve_group_metrics
 
         try:
             serve_group_metrics(self._settings, port, self._tasks, only=group)
@@ -211,4 +212,10 @@ class Reservation:
             limits,
             blocker=blocker,
         )
-        return with_tenants(desired, settings)
+        return self._with_tenants(desired)
+
+    def _with_tenants(self, desired: Desired) -> Desired:
+        settings = self._settings
+        shm = Path(SHM_MOUNT) if settings.shm_volume else None
+        mounts = ContainerMounts(settings.selinux_label, shm, settings.shm_volume)
+        return with_tenants(desired, settings, mounts)

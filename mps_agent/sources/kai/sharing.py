@@ -49,13 +49,12 @@ def flag(annotations: Mapping[str, str], key: str) -> bool | None:
 def gpu_container(pod: Pod) -> Container:
     """Find the container that KAI gives the GPU to."""
     name = container_name(pod.metadata.annotations)
-    candidates = [each for each in pod.all_containers if each.name != names.GATE]
-    for container in candidates if pod.spec.containers else ():
-        if name in (None, container.name):
+    for container in pod.all_containers:
+        if pod.spec.containers and name in (None, container.name):
             return container
     raise UsageError(
         f"the annotations give the GPU to {quoted(name or '')}, but the pod has no such container",
-        f"Name one of: {listing(each.name for each in candidates)}.",
+        f"Name one of: {listing(each.name for each in pod.all_containers)}.",
     )
 
 

@@ -84,7 +84,7 @@ class ReservationShutdown:
         """Say whether nobody can have `pipe/` mounted. This never returns while the pod stays."""
         await self._changes.until(lambda: self._pod is None or self._pod.deleted)
         if self._succeeded:
-            return False  # the successor's container may have mounted shm/ already
+            return False  # the successor's tenants may have mounted pipe/ already
         try:
             found = await self._api.list_pods(
                 labelSelector=f"{self._label}={self._group.desired.name}",

@@ -59,9 +59,6 @@ def _reserved(
     if live is None or said.reason_code == Code.RESERVATION_WITHOUT_MPS:
         said = replace(said, live=False)
         return _unknown(said, problem) if said.state is State.READY else said
-    if problem:  # an old node service gives the state, but no reason
-        agreed = said if said.state is live.state else said.because(live.state, Reason())
-        return replace(agreed, gpu=replace(said.gpu, name=live.gpu.name), live=True)
     tenants = live.tenants if _has_tenants(live) else said.tenants
     gpu = live.gpu if live.gpu.uuid else said.gpu
     return replace(live, reservation=said.reservation, tenants=tenants, gpu=gpu)
@@ -75,7 +72,7 @@ def _of_daemon_sets(
     unheard = dict(agents)
     for group in live:
         node = group.node or ""
-        # An old node service does not name the source.
+        # A group whose status is missing or unreadable does not name its source.
         source = group.source or next((s for at, s in agents if at == node), "")
         if group.awaits_successor and group.state is not State.UNSUPERVISED:
             unheard.pop((node, source), None)

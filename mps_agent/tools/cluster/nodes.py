@@ -9,23 +9,22 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.k8s.api import MAX_CALLS, TIMEOUT, Api, ApiError, pod_path
+from mps_agent.k8s.names import PORT_KEY
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.settings import NodeSettings
-from mps_agent.model.status import GpuStatus, GroupStatus, State
 from mps_agent.model.text import listing, plain, sentences
-from mps_agent.node.replies import NodeStatus
+from mps_agent.node.replies import KEY_PARAMETER
 
 T = TypeVar("T")
 DEADLINE = TIMEOUT[1]  # for each node; its thread gives up at the same time
 
 _MISSING = Code.NO_NODE_SERVICE.reason()
 _FORBIDDEN = Code.FORBIDDEN.reason("you may not ask the node service (get pods/proxy)")
-_OLD = Code.OLD_NODE_SERVICE.reason()
 
 
 class NodeReply(Struct, Generic[T], frozen=True):
-    """This is what one node said, or why it said nothing, or both if it could say only a part."""
+    """This is what one node said, or why it said nothing."""
 
     content: T | None = None
     problem: Reason | None = None
@@ -68,19 +67,17 @@ async def ask_nodes(
     async def ask(node: str) -> NodeReply[T]:
         if (pod := services.get(node)) is None:
             return NodeReply(problem=_MISSING)
+        query = {**queries[node], KEY_PARAMETER: pod.metadata.annotations.get(PORT_KEY, "")}
         try:
             async with turn, asyncio.timeout(DEADLINE):
-                body = await api.call("GET", _proxy_path(pod) + route, bytes, queries[node])
+                body = await api.call("GET", _proxy_path(pod) + route, bytes, query)
         except TimeoutError:
             return _silent(f"no answer in {DEADLINE:g} s")
         except ApiError as error:
             return NodeReply(problem=_FORBIDDEN) if error.status == 403 else _silent(str(error))
         try:
-            if body.startswith(b"# HELP mps_agent_"):  # it gives metrics at every path
-                content = _status_from_metrics(body.decode())
-                return NodeReply(content if isinstance(content, shape) else None, _OLD)
             return NodeReply(msgspec.json.decode(body, type=shape))
-        except (ValueError, KeyError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             message = f"the node service's answer cannot be read ({error})"
             return NodeReply(problem=Code.STATUS_UNREADABLE.reason(plain(message)))
 
@@ -95,28 +92,3 @@ def _proxy_path(pod: Pod) -> str:
 
 def _silent(cause: str) -> NodeReply[T]:
     return NodeReply(problem=Code.NODE_SILENT.reason(plain(cause, 200)))
-
-
-def _status_from_metrics(text: str) -> NodeStatus:
-    """Take each group's state and GPU from an older node service, whose metrics are live too."""
-    from prometheus_client.parser import text_string_to_metric_families
-
-    wanted = ("mps_agent_state{", "mps_agent_group_info{")
-    lines = "\n".join(line for line in text.splitlines() if line.startswith(wanted))
-    groups: dict[str, dict[str, str]] = defaultdict(dict)
-    for family in text_string_to_metric_families(lines):
-        for sample in family.samples:
-            if sample.value:
-                groups[sample.labels["group"]] |= sample.labels
-    return NodeStatus(
-        [
-            GroupStatus(
-                name=name,
-                state=State(labels["state"]),
-                agent_version=labels["version"] or None,
-                simulated=labels["simulated"] == "true",
-                gpu=GpuStatus(labels["gpu_uuid"] or None, labels["gpu_name"] or None),
-            )
-            for name, labels in groups.items()
-        ]
-    )

@@ -61,12 +61,6 @@ class RemoteGroup:
             lacking = f"no pod of mps-agent supervises {group.full_name}: {why}"
         if pod is None:
             raise AgentError(lacking)
-        if names.TAKES_REQUESTS not in pod.metadata.annotations:
-            raise AgentError(
-                f"{pod} is too old to take requests, or has not started yet",
-                f"Use `kubectl exec -n {pod.metadata.namespace} {pod.metadata.name} -- mps-agent "
-                f"{type(request).__name__.lower()} {group.name}`.",
-            )
         return pod
 
 
@@ -175,6 +169,6 @@ class Exchange:
         return AgentError(
             f"the agent of {self._group.full_name} did not answer in {LEASE:g} s, so nothing was "
             "done",
-            "It may be hung, too old, or cut off from the API server. Read `kubectl logs -n "
+            "It may be starting, hung, or cut off from the API server. Read `kubectl logs -n "
             f"{meta.namespace} {meta.name}`.",
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError, pod_path
+from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import AgentError
@@ -112,7 +112,7 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
 
 def _of_problem(problem: Problem) -> Finding:
     # Without a node's word, nobody can say that its groups are well.
-    make = error if problem.nodes and problem.code != Code.OLD_NODE_SERVICE else warning
+    make = error if problem.nodes else warning
     code = Code.of(problem.code)
     return make(code.finding or "unknown", problem.cause, code.cure)
 
@@ -147,11 +147,10 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
         unread.append(str(failure))
     # The pod's own violations are explained apart, and its neighbours' are not its concern.
     about_group = _of_group(replace(group, violations=[])) if group and group.live else ()
-    gate_says = await _gate_says(cluster.api, pod)
     of_kai = await check_queue(cluster.api, pod)
     unscheduled = None if pod.spec.node_name else await why_unscheduled(cluster.api, pod)
     return Evidence(
-        pod, events, gate_says, group, list(about_group), unread, of_kai, has_no_group, unscheduled
+        pod, events, group, list(about_group), unread, of_kai, has_no_group, unscheduled
     )
 
 
@@ -173,14 +172,3 @@ def _trouble(pod: Pod, group: GroupStatus) -> tuple[int, bool, bool]:
     seen = Evidence(pod, group=group)
     shares = any(tenant.mps for tenant in seen.tenants)
     return len(seen.violations), shares, group.state is not State.READY
-
-
-async def _gate_says(api: Api, pod: Pod) -> str:
-    """Return the last line of a gate that is still waiting, if the user may read it."""
-    gates = (each for each in pod.status.init_container_statuses if each.name == names.GATE)
-    if any("running" in gate.state for gate in gates):
-        path = f"{pod_path(pod.metadata.namespace, pod.metadata.name)}/log"
-        query = {"container": names.GATE, "tailLines": "1", "limitBytes": "2000"}
-        with contextlib.suppress(ApiError):
-            return (await api.call("GET", path, bytes, query)).decode(errors="replace").strip()
-    return ""

@@ -133,7 +133,7 @@ def _driver_age(major: int) -> Iterator[Finding]:
         yield warning("open-defaults", message, "The agent repairs them; driver 550 prevents it.")
     if needs_shared_shm(str(major)):
         message = f"on driver {major}, a client in a container needs its server's /dev/shm"
-        cure = "Use Docker's --ipc=host, the chart's tenants.sharedShm, or driver 580."
+        cure = "Use Docker's --ipc=host, or driver 580. The chart sees to it for pods."
         yield warning("shared-shm", message, cure)
 
 

@@ -49,7 +49,6 @@ class Evidence(Struct, frozen=True):
 
     pod: Pod
     events: Sequence[PodEvent] = ()  # its warnings, oldest first
-    gate_says: str = ""
     group: GroupStatus | None = None
     group_findings: Sequence[Finding] = ()
     unread: Sequence[str] = ()  # why something is missing here
@@ -173,10 +172,6 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
         return
     for container in [*pod.status.init_container_statuses, *pod.status.container_statuses]:
         waiting = container.state.get("waiting")
-        if container.name == names.GATE and "running" in container.state:
-            why = evidence.gate_says or "MPS does not cover its share yet"
-            yield error("gate", f"the gate holds it: {why}", _GATE_CURE)
-            return
         if isinstance(waiting, dict) and waiting.get("reason") not in _NOT_YET:
             why = ": ".join(str(waiting[key]) for key in ("reason", "message") if key in waiting)
             yield error("container-waits", f"container {container.name} waits: {why}", describe)

@@ -9,14 +9,11 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from mps_agent.k8s import quantity
 from mps_agent.k8s.pod import Pod, drop_nulls
 from mps_agent.sources.kai.webhook.patch import PodPatch
 
-# A token is a string, an opening bracket or a comma. Parsed, each can take 200 bytes of memory.
-MAX_TOKENS = 250_000  # in a pod, which allows some 35,000 variables
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"{[,'))
-_Quantity = Annotated[str, Meta(pattern=quantity.PATTERN)] | int | float
+# Parsed, each object or list can take 400 bytes. Those in strings count too, which is simpler.
+MAX_BRACKETS = 200_000
 
 
 class BadReview(Exception):
@@ -49,8 +46,7 @@ class _Named(Struct, rename="camel"):
 
 
 class _Resources(Struct):
-    limits: dict[str, _Quantity] = {}
-    requests: dict[str, _Quantity] = {}
+    limits: dict[str, Any] = {}
 
 
 class _Container(Struct):
@@ -61,10 +57,8 @@ class _Container(Struct):
 class _Spec(Struct, rename="camel"):
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
-    volumes: tuple[_Named, ...] = ()
     image_pull_secrets: tuple[_Named, ...] = ()
     node_selector: dict[str, str] = {}
-    resources: _Resources | None = None
 
 
 class _EditedFields(Struct):
@@ -73,31 +67,16 @@ class _EditedFields(Struct):
     spec: _Spec | None = None
 
 
-def read_request(body: bytes | bytearray) -> Request:
+def read_request(body: bytes) -> Request:
+    if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
+        message = (
+            f"the review has over {MAX_BRACKETS} brackets. Move the pod's data to a ConfigMap."
+        )
+        raise BadReview(413, message)
     try:
         return msgspec.json.decode(body, type=_Review).request
     except (ValueError, RecursionError) as error:
         raise _malformed(error) from None
-
-
-def count_tokens(request: Request) -> int:
-    """Measure the larger of a request's pods, without parsing them."""
-    tokens = max(_tokens(request.object), _tokens(request.old_object))
-    if tokens > MAX_TOKENS:
-        raise BadReview(
-            413,
-            f"the pod has more than {MAX_TOKENS} JSON tokens. Move its variables to a ConfigMap.",
-        )
-    return tokens
-
-
-def _tokens(document: Raw) -> int:
-    unescaped = bytes(document).replace(b"\\\\", b"").replace(b'\\"', b"")
-    punctuation = unescaped.translate(None, _NOT_PUNCTUATION)
-    strings = punctuation.count(b'"') // 2
-    if strings > MAX_TOKENS:
-        return strings
-    return strings + sum(map(len, punctuation.split(b'"')[::2]))  # every other part is a string
 
 
 def read_pods(request: Request) -> tuple[PodPatch, Pod]:

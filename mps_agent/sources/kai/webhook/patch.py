@@ -6,13 +6,12 @@ Values are spelt with the API server's defaults filled in, for the same reason.
 """
 
 import posixpath
-from collections.abc import Iterator
 from typing import Any
 
+import jsonpatch
 import msgspec
 
 from mps_agent.k8s.pod import Pod, drop_nulls
-from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai import names
 
 Json = dict[str, Any]
@@ -92,7 +91,7 @@ class PodPatch:
             if found in missing:
                 missing.remove(found)
                 kept.append(found)
-            elif in_the_way or found.get("name") in (names.VOLUME, names.SHM_VOLUME):
+            elif in_the_way or found.get("name") == names.VOLUME:
                 self.warnings.append(f"mps-agent removed the pod's own mount at {path}")
             else:
                 kept.append(found)
@@ -100,36 +99,14 @@ class PodPatch:
         if kept != container.get("volumeMounts", []):
             container["volumeMounts"] = kept
 
-    def add_image_and_volume(
-        self, container: Json, command: str, settings: WebhookSettings
-    ) -> None:
-        container.update(
-            image=settings.image,
-            imagePullPolicy=settings.pull_policy,
-            command=["mps-agent", command],
-        )
-        container.pop("args", None)
-        for secret in settings.pull_secrets:
-            self.put(self.spec, "imagePullSecrets", {"name": secret})
-        host_path = {"path": str(settings.root.absolute()), "type": "DirectoryOrCreate"}
-        self.put(self.spec, "volumes", {"name": names.VOLUME, "hostPath": host_path}, "volume")
-
     def operations(self) -> list[Json]:
-        return list(_differences(self._original, self._document, ""))
+        return list(
+            jsonpatch.make_patch(_whole_lists(self._original), _whole_lists(self._document))
+        )
 
 
-def _differences(old: Any, new: Any, path: str) -> Iterator[Json]:
-    """Yield the operations. A list is replaced whole, so that no patch outgrows its pod."""
-    if old == new:
-        return
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            child = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
-            if key not in new:
-                yield {"op": "remove", "path": child}
-            elif key not in old:
-                yield {"op": "add", "path": child, "value": new[key]}
-            else:
-                yield from _differences(old[key], new[key], child)
-    else:
-        yield {"op": "replace", "path": path, "value": new}
+def _whole_lists(part: Any) -> Any:
+    """Have lists replaced whole. Item by item, one new first variable would move all the others."""
+    if isinstance(part, dict):
+        return {key: _whole_lists(item) for key, item in part.items()}
+    return tuple(part) if isinstance(part, list) else part

@@ -1,14 +1,10 @@
 """This module makes KAI's reservation pod run the agent. It does no I/O."""
 
-from kubernetes.utils import parse_quantity
-
-from mps_agent.inject.edits import Mount
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.paths import SHM_MOUNT
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, from_field, value
-from mps_agent.sources.kai.webhook.tenant import group_mount
 
 # tests/sources/kai/test_capabilities.py shows what fails without each.
 CAPABILITIES = (
@@ -18,6 +14,7 @@ CAPABILITIES = (
 )
 
 LIVE_SETTINGS = "/etc/mps-agent-live"
+PRIORITY_CLASS = "system-node-critical"  # the kubelet never evicts it, and the OOM killer last
 
 
 def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
@@ -33,14 +30,25 @@ def is_reservation(pod: Pod, settings: WebhookSettings) -> bool:
 def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
     spec = patch.spec
     container = patch.spec["containers"][0]
-    patch.add_image_and_volume(container, "reserve", settings)
+    container.update(
+        image=settings.image, imagePullPolicy=settings.pull_policy, command=["mps-agent", "reserve"]
+    )
+    container.pop("args", None)
+    for secret in settings.pull_secrets:
+        patch.put(spec, "imagePullSecrets", {"name": secret})
     patch.label(names.RESERVATION_LABEL, "true")
     _add_metadata(patch, settings)
     for variable in _variables(settings):
         patch.put(container, "env", variable)
-    # shm/ is always there, since any one tenant may ask for it.
-    root = {"name": names.VOLUME, "mountPath": str(settings.root.absolute())}
-    mounts = [root, group_mount(Mount("shm", SHM_MOUNT, read_only=False))]
+    root = {"path": str(settings.root.absolute()), "type": "DirectoryOrCreate"}
+    patch.put(spec, "volumes", {"name": names.VOLUME, "hostPath": root}, "volume")
+    # The kubelet mounts a tmpfs of this size. It is always there, since any tenant may ask for it.
+    shm = {"medium": "Memory", "sizeLimit": settings.shared_shm_size}
+    patch.put(spec, "volumes", {"name": names.SHM_VOLUME, "emptyDir": shm})
+    mounts: list[Json] = [
+        {"name": names.VOLUME, "mountPath": root["path"]},
+        {"name": names.SHM_VOLUME, "mountPath": SHM_MOUNT},
+    ]
     if settings.mount_cgroups:  # at the path that the driver expects
         name = f"{names.VOLUME}-cgroups"
         path = "/sys/fs/cgroup"
@@ -51,17 +59,21 @@ def host_mps(patch: PodPatch, settings: WebhookSettings) -> None:
         source = {"name": settings.live_config_map, "optional": True, "defaultMode": 0o644}
         patch.put(spec, "volumes", {"name": name, "configMap": source})
         mounts.append({"name": name, "mountPath": LIVE_SETTINGS, "readOnly": True})
-        patch.put(container, "env", value("MPS_AGENT_LIVE_SETTINGS", f"{LIVE_SETTINGS}/live.json"))
+        patch.put(
+            container, "env", value("MPS_AGENT_LIVE_SETTINGS", f"{LIVE_SETTINGS}/settings.json")
+        )
     patch.mount(container, mounts)
     # A container restart would kill every client, and the keeper replaces a hung agent itself.
     for probe in ("livenessProbe", "startupProbe"):
         container.pop(probe, None)
-    _make_room(container.setdefault("resources", {}), settings)
+    # KAI's limits are for its own idle program. Running out would end all of the GPU's clients.
+    for resource in ("cpu", "memory"):
+        container.get("resources", {}).get("limits", {}).pop(resource, None)
     _run_as_root(spec, container, settings)
 
     spec["terminationGracePeriodSeconds"] = settings.grace_period
-    if settings.priority_class and spec.get("priorityClassName") != settings.priority_class:
-        spec["priorityClassName"] = settings.priority_class
+    if spec.get("priorityClassName") != PRIORITY_CLASS:
+        spec["priorityClassName"] = PRIORITY_CLASS
         for derived in ("priority", "preemptionPolicy"):  # the API server fills them in again
             spec.pop(derived, None)
 
@@ -76,10 +88,13 @@ def _add_metadata(patch: PodPatch, settings: WebhookSettings) -> None:
 
 
 def _variables(settings: WebhookSettings) -> list[Json]:
+    # `put` reverses the order, so POD_UID comes before this reference to it.
+    shm = names.empty_dir(str(settings.kubelet_dir), "$(POD_UID)", names.SHM_VOLUME)
     literal = {
         "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
         "MPS_AGENT_ROOT": str(settings.root.absolute()),
         "MPS_AGENT_GROUP_LABEL": settings.group_label,
+        "MPS_AGENT_SHM_VOLUME": shm,
         **({"MPS_AGENT_SELINUX_LABEL": settings.selinux_label} if settings.selinux_label else {}),
         **settings.reservation_env,
     }
@@ -91,20 +106,6 @@ def _variables(settings: WebhookSettings) -> list[Json]:
         from_field(names.GROUP_VARIABLE, f"metadata.labels['{settings.group_label}']"),
         from_annotation(names.RESERVED_GPU_VARIABLE, names.GPU_UUID),
     ]
-
-
-def _make_room(resources: Json, settings: WebhookSettings) -> None:
-    limits = resources.setdefault("limits", {})
-    requests = resources.setdefault("requests", {})
-    requests.update(settings.reservation_requests)
-    for name, wanted in (
-        ("cpu", settings.reservation_cpu),
-        ("memory", settings.reservation_memory),
-    ):
-        # A missing request would default to the new limit. KAI leaves no room for any, so on a full
-        # node even 1m would fail the reservation, or have another pod killed.
-        requests.setdefault(name, "0")
-        limits[name] = max(limits.get(name, wanted), wanted, requests[name], key=parse_quantity)
 
 
 def _run_as_root(spec: Json, container: Json, settings: WebhookSettings) -> None:

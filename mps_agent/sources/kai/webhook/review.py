@@ -21,12 +21,10 @@ from mps_agent.sources.kai.webhook import hami, reservation, stamp, tenant
 from mps_agent.sources.kai.webhook.decoding import Request, read_pods
 from mps_agent.sources.kai.webhook.lookup import Lookup
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch
-from mps_agent.sources.kai.webhook.tenant import POD_SECURITY_CURE
 
 # The API server chooses among these by the namespace's labels.
 REQUIRED_PATH = "/mutate/required"
-POD_SECURITY_PATH = "/warn/pod-security"
-PATHS = ("/mutate", REQUIRED_PATH, POD_SECURITY_PATH)
+PATHS = ("/mutate", REQUIRED_PATH)
 OUTCOMES = ("admitted", "refused", "unavailable", "error")
 MAX_WARNINGS = 16  # the API server shows 4096 characters of them
 
@@ -53,9 +51,7 @@ class Reviewer:
         response: Json = {"uid": request.uid, "allowed": True}
         patch, old = read_pods(request)
         try:
-            if path == POD_SECURITY_PATH:
-                patch.warnings.append(POD_SECURITY_CURE)
-            elif request.operation == "CREATE":
+            if request.operation == "CREATE":
                 await self._create(patch, path == REQUIRED_PATH)
             elif request.operation == "UPDATE":
                 await self._update(patch, old, request.dry_run)
@@ -69,8 +65,7 @@ class Reviewer:
             if patch.warnings:
                 warnings = itertools.islice(dict.fromkeys(patch.warnings), MAX_WARNINGS)
                 response["warnings"] = [plain(text, 250) for text in warnings]
-        if path != POD_SECURITY_PATH:  # it is the same pod's second review
-            self.count(request, "admitted" if response["allowed"] else "refused")
+        self.count(request, "admitted" if response["allowed"] else "refused")
         return {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
@@ -129,9 +124,6 @@ class Reviewer:
 
 def _must_wait(reservation: Mapping[str, str]) -> bool:
     """Say, by a reservation's annotations, whether its gate will hold a new tenant."""
-    code = reservation.get(names.REASON_CODE)
-    if code == Code.NO_MEMORY_LIMITS:  # every tenant has a share of memory
-        return True
-    if names.TAKES_WORK in reservation:
-        return reservation[names.TAKES_WORK] == "false"
-    return reservation.get(names.STATE) == "down" or code == Code.GPU_UNHEALTHY  # an older one
+    # Every tenant has a share of memory.
+    cannot_limit = reservation.get(names.REASON_CODE) == Code.NO_MEMORY_LIMITS
+    return cannot_limit or reservation.get(names.TAKES_WORK) == "false"

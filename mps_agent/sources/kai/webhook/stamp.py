@@ -18,6 +18,7 @@ from mps_agent.sources.kai.sharing import (
     gpu_container,
     gpu_memory,
     is_ours,
+    is_wired,
     thread_factor,
     thread_rule,
     whole_number,
@@ -26,10 +27,10 @@ from mps_agent.sources.kai.sharing import (
 from mps_agent.sources.kai.webhook.patch import PodPatch
 from mps_agent.sources.kai.webhook.tenant import (
     PLANNING_STAMPS,
-    has_csi_volume,
+    has_gate,
     mps_request,
     refuse_tiny_limit,
-    wiring,
+    variables,
 )
 
 
@@ -55,18 +56,14 @@ def usable_factor(wanted: float, reservation: Pod | None) -> float:
 def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 1) -> None:
     request = mps_request(as_asked(patch.pod))
     container = patch.container(gpu_container(patch.pod).name)
-    variables = container.get("env", [])
-    mounts = container.get("volumeMounts", [])
-    csi = has_csi_volume(patch)
-    gated = csi or any(each.name == names.GATE for each in patch.pod.spec.init_containers)
-
     options = wired_options(patch.pod)
 
-    def has_wiring(thread_limit: bool) -> bool:
-        wanted, (pipe, *_) = wiring(thread_limit, False, csi, divided=options.processes > 1)
-        return all(variable in variables for variable in wanted) and pipe in mounts
+    def has_variables(thread_limit: bool) -> bool:
+        wanted = variables(thread_limit, divided=options.processes > 1)
+        return all(each in container.get("env", []) for each in wanted)
 
-    if not (asked_for_mps(patch.pod) and gated and has_wiring(thread_limit=False)):
+    is_ready_for_stamps = is_wired(patch.pod) and has_gate(patch) and has_variables(False)
+    if not (asked_for_mps(patch.pod) and is_ready_for_stamps):
         raise UsageError(
             "the pod is not wired to MPS: it was created before mps-agent was installed, or its "
             "annotations were changed afterwards",
@@ -82,7 +79,7 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
     patch.annotate(names.MEMORY_STAMP, limits[MEMORY_VARIABLE])
     # By the pod and not by today's policy, which may have changed since its creation.
-    threads = limits[THREADS_VARIABLE] if has_wiring(thread_limit=True) else None
+    threads = limits[THREADS_VARIABLE] if has_variables(thread_limit=True) else None
     patch.annotate(names.THREADS_STAMP, threads)
     whole = whole_number(reservation.metadata.annotations, names.GPU_TOTAL) or total
     own = options.variables(share, whole, rule.least)

@@ -6,7 +6,7 @@ stamps that `stamp.py` adds once KAI has picked the GPU. Without them no contain
 
 from collections.abc import Mapping
 
-from mps_agent.inject.edits import ContainerEdits, Mount
+from mps_agent.inject.edits import ContainerEdits
 from mps_agent.k8s.names import DRIVER
 from mps_agent.model.client_options import (
     ANNOTATIONS,
@@ -16,7 +16,7 @@ from mps_agent.model.client_options import (
 )
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, Limits, refuse_tiny_share
-from mps_agent.model.paths import DAEMON_LINK_PREFIX, GATE_MOUNT, SHM_MOUNT
+from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
 from mps_agent.sources.kai import names
@@ -28,76 +28,34 @@ from mps_agent.sources.kai.request import (
     unknown_keys,
 )
 from mps_agent.sources.kai.sharing import flag, gpu_container, groups_of
-from mps_agent.sources.kai.webhook.gate import add_gate
-from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, is_within, value
+from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, value
+from mps_agent.sources.kai.webhook.shm import choose_shm
 from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
 
 _PIPE_VOLUME = {"name": names.VOLUME, "csi": {"driver": DRIVER, "readOnly": True}}
-_SHM_VOLUME = {
-    "name": names.SHM_VOLUME,
-    "csi": {"driver": DRIVER, "volumeAttributes": {names.DIRECTORY_ATTRIBUTE: "shm"}},
-}
+_PIPE_MOUNTS = [{"name": names.VOLUME, "mountPath": at, "readOnly": True} for at in PIPE_MOUNTS]
 PLANNING_STAMPS = {
     SHARE_MIB_VARIABLE: names.SHARE_MIB_STAMP,
     SHARE_FRACTION_VARIABLE: names.SHARE_FRACTION_STAMP,
 }
-POD_SECURITY_CURE = (
-    "this namespace's Pod Security level refuses the hostPath that an MPS pod gets. "
-    "Ask your administrator to set the mps-agent chart's tenants.delivery to csi."
-)
 
 
-def group_mount(mount: Mount, csi: bool = False) -> Json:
-    """Mount a directory of the pod's own group, which the kubelet resolves at each start."""
-    rendered: Json = {"name": names.VOLUME, "mountPath": mount.destination}
-    if not csi:
-        rendered["subPathExpr"] = f"$({names.GROUP_VARIABLE})/{mount.source}"
-    elif mount.source == "shm":
-        rendered["name"] = names.SHM_VOLUME
-    if mount.read_only:
-        rendered["readOnly"] = True
-    return rendered
+def has_gate(patch: PodPatch) -> bool:
+    """Say whether something holds the pod's containers until MPS is up."""
+    inits = (each.name for each in patch.pod.spec.init_containers)
+    return _PIPE_VOLUME in patch.spec.get("volumes", []) or names.GATE in inits
 
 
-def add_csi_volumes(patch: PodPatch, shared_shm: bool) -> None:
-    patch.put(patch.spec, "volumes", _PIPE_VOLUME, "volume")
-    if shared_shm:
-        patch.put(patch.spec, "volumes", _SHM_VOLUME, "volume")
-
-
-def has_csi_volume(patch: PodPatch) -> bool:
-    return _PIPE_VOLUME in patch.spec.get("volumes", [])
-
-
-def wiring(
-    thread_limit: bool, shared_shm: bool, csi: bool, divided: bool = False
-) -> tuple[list[Json], list[Json]]:
-    """Render a client's edits as a container's variables and mounts, which refer to the stamps."""
+def variables(thread_limit: bool, divided: bool) -> list[Json]:
+    """Render a client's variables, which refer to the stamps."""
     stamps = {names.GROUP_VARIABLE: names.GROUP_STAMP}
     stamps[MEMORY_VARIABLE] = names.PROCESS_MEMORY_STAMP if divided else names.MEMORY_STAMP
     if thread_limit:
         stamps[THREADS_VARIABLE] = names.PROCESS_THREADS_STAMP if divided else names.THREADS_STAMP
-    edits = ContainerEdits(stamps, "pipe", "shm" if shared_shm else None)
-    variables = [
+    return [
         from_annotation(name, text) if name in stamps else value(name, text)
-        for name, text in edits.env.items()
+        for name, text in ContainerEdits(stamps, "pipe").env.items()
     ]
-    return variables, [group_mount(mount, csi) for mount in edits.mounts]
-
-
-def restart_gate() -> tuple[list[Json], Json]:
-    """Return the variables and the mount that hold a hostPath container without a live daemon.
-
-    An older reservation keeps no such link. The kubelet then makes an empty directory, which holds
-    nothing up. And an older webhook stamps no GPU, so the path refers to the stamp only through a
-    second variable, which is never empty.
-    """
-    link = value(
-        names.DAEMON_LINK_VARIABLE, f"{DAEMON_LINK_PREFIX}$({names.RESERVED_GPU_VARIABLE})"
-    )
-    gpu = from_annotation(names.RESERVED_GPU_VARIABLE, names.GPU_STAMP)
-    mount = group_mount(Mount(f"$({names.DAEMON_LINK_VARIABLE})", GATE_MOUNT, read_only=True))
-    return [link, gpu], mount  # `put` reverses their order
 
 
 def mark_fraction(patch: PodPatch, container: Json) -> None:
@@ -159,44 +117,27 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     _confine(patch, settings.node_selector)
 
     container = patch.container(gpu_container(pod).name)
-    csi = settings.delivery == "csi"
-    shared_shm = _shares_shm(patch, container, settings)
-    if not (csi and shared_shm):
-        patch.drop(patch.spec, "volumes", names.SHM_VOLUME)
-    if csi:
-        gate = None
-        patch.drop(patch.spec, "initContainers", names.GATE)  # as in a copy of an older pod
-        add_csi_volumes(patch, shared_shm)
-    else:
-        gate = add_gate(patch, container, settings)
-    thread_limit = settings.thread_limit and options.thread_limit
-    variables, mounts = wiring(thread_limit, shared_shm, csi, divided=options.processes > 1)
-    if gate:
-        link_variables, link_mount = restart_gate()
-        variables += link_variables
-        mounts.append(link_mount)
-    _note_replaced(patch, container, variables, shared_shm)
-    mark_fraction(patch, container)
-    for each in [container, gate] if gate else [container]:
-        for variable in variables:
-            patch.put(each, "env", variable, "variable")
-    for name, stamp in PLANNING_STAMPS.items():
-        patch.put(container, "env", from_annotation(name, stamp), "variable")
-    for name, text in options.priority_variables.items():
-        patch.put(container, "env", value(name, text), "variable")
+    patch.drop(patch.spec, "initContainers", names.GATE)  # as in a copy of such a pod
+    patch.put(patch.spec, "volumes", _PIPE_VOLUME, "volume")
     for each in patch.containers():
-        if each is container:
-            patch.mount(each, mounts)
-        else:  # a hostPath holds every group, so no other use of the volume stays
-            patch.mount(each, mounts[:1] if each is gate else [])
+        patch.mount(each, _PIPE_MOUNTS if each is container else [])
+    may_lose_shm = choose_shm(patch, container, settings.shared_shm)
+    ours = variables(settings.thread_limit and options.thread_limit, options.processes > 1)
+    _note_replaced(patch, container, ours, may_lose_shm)
+    mark_fraction(patch, container)
+    ours += [from_annotation(name, stamp) for name, stamp in PLANNING_STAMPS.items()]
+    ours += [value(name, text) for name, text in options.priority_variables.items()]
+    for variable in ours:
+        patch.put(container, "env", variable, "variable")
 
 
-def _note_replaced(patch: PodPatch, container: Json, ours: list[Json], shared_shm: bool) -> None:
+def _note_replaced(patch: PodPatch, container: Json, ours: list[Json], may_lose_shm: bool) -> None:
     """Note what the pod is about to lose. A warning may reach only a controller."""
     limits = {each["name"]: each for each in ours if each["name"] in LIMIT_VARIABLES}
     lost = [v["name"] for v in container.get("env", []) if limits.get(v.get("name"), v) != v]
-    lost += [SHM_MOUNT] if shared_shm and _has_own_shm(container) else []
-    if lost:
+    lost += [SHM_MOUNT] if may_lose_shm else []
+    noted = patch.pod.metadata.annotations.get(names.REPLACED, "").split(",")  # by our first call
+    if not set(lost) <= set(noted):
         patch.annotate(names.REPLACED, ",".join(dict.fromkeys(lost)))
 
 
@@ -222,24 +163,3 @@ def _confine(patch: PodPatch, selector: dict[str, str]) -> None:
                 f"MPS runs only on nodes with {key}={wanted}",
                 f"Remove {key} from the nodeSelector.",
             )
-
-
-def _shares_shm(patch: PodPatch, container: Json, settings: WebhookSettings) -> bool:
-    asked = flag(patch.pod.metadata.annotations, names.SHARED_SHM)
-    if asked is not None or not settings.shared_shm:
-        return bool(asked)
-    if _has_own_shm(container):
-        patch.warnings.append(
-            "the pod keeps its own /dev/shm, so MPS needs driver 580 or later; "
-            f'{names.SHARED_SHM}: "true" replaces it'
-        )
-        return False
-    return True
-
-
-def _has_own_shm(container: Json) -> bool:
-    return any(
-        is_within(mount.get("mountPath", ""), SHM_MOUNT)
-        for mount in container.get("volumeMounts", [])
-        if mount.get("name") not in (names.VOLUME, names.SHM_VOLUME)
-    )
