@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Python compiles only the modules that are used, which is much quicker than pip compiling all.
 INSTALL := $(BIN)/pip install -q --no-compile
+# As root, this gives a suite a PID namespace and a capped cgroup, which end when make does.
+CONFINE := exec setpriv --pdeathsig=TERM $(BIN)/python -m tests.testbed.confinement
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test test-v2 lint bench simulation chaos fuzz parts pins protos reference
@@ -16,11 +18,11 @@ check: lint
 
 # Most tests wait on real deadlines, so there are more workers than cores.
 test: parts .venv/installed-dev .venv/installed-uv
-	$(BIN)/pytest -n 6 --dist loadgroup -m 'not v2' $(ARGS)
+	$(CONFINE) $(BIN)/pytest -n 6 --dist loadgroup -m 'not v2' $(ARGS)
 
 # These boot an emulated node, which is too slow for every run.
 test-v2: parts .venv/installed-dev
-	$(BIN)/pytest tests/v2 $(ARGS)
+	$(CONFINE) $(BIN)/pytest tests/v2 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from tests.chaos import journal
 from tests.chaos.checks import IN_FORCE, LIMITS, require
+from tests.testbed import parts
 from tests.testbed.cgroups import scratch_cgroup
 from tests.testbed.cluster import reservation_pod
 from tests.testbed.rig import Rig
@@ -16,9 +17,9 @@ CORE = max(os.sched_getaffinity(0))
 
 
 class Starvation:
-    """A hog and its victims have one core to themselves, so other load changes nothing for them.
+    """A hog and its victims share one core.
 
-    A victim gets about a five-hundredth of that core, as a request of 1m does on a full node.
+    A victim gets about a five-hundredth of what the hog does, as a request of 1m on a full node.
     """
 
     def __init__(self, rig, parent):
@@ -49,6 +50,7 @@ class Starvation:
 
 @contextlib.contextmanager
 def _starving():
+    parts.require_confinement()  # The hog's weight then counts only below the confinement's cap.
     with scratch_cgroup("cpu") as cgroup, contextlib.closing(Rig("550")) as rig:
         yield Starvation(rig, cgroup), rig
 

@@ -14,10 +14,9 @@ from tests.chaos.faults import clients, group, outages
 from tests.chaos.starvation import starve
 from tests.testbed.rig import SIMULATED
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.confined]
 
 
-@pytest.mark.confined
 def test_each_fault_once(cluster, token):
     with Campaign() as campaign:
         campaign.add_steady("550", gpus=3)

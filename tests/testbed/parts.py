@@ -9,8 +9,9 @@ import pytest
 
 REPO = Path(__file__).parents[2]
 PARTS = REPO / ".parts"
-CONFINED = "MPS_TEST_CONFINED_IN"  # a variable, which `confinement.py` sets to its directory
-SCRATCH = os.environ.get(CONFINED, "/tmp")
+# `confinement.py` sets these variables. A suite gets only the directory.
+CONFINED, SCRATCH_VARIABLE = "MPS_TEST_CONFINED", "MPS_TEST_SCRATCH"
+SCRATCH = os.environ.get(SCRATCH_VARIABLE, "/tmp")
 
 
 def need(present, what):
@@ -23,9 +24,10 @@ def need_root():
 
 
 def require_confinement():
-    """Call this before starving NVIDIA's daemon of pids or memory.
+    """Call this before starving NVIDIA's daemon.
 
-    After one failed `fork` it takes -1 for its server's pid, which to `kill` is every process.
+    After one failed `fork` it takes -1 for its server's pid, which to `kill` is every process. In
+    the suite's PID namespace, those would be all the other tests.
     """
     assert CONFINED in os.environ, "mark the test `confined`, so that it gets a PID namespace"
 

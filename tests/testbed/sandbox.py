@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.testbed import parts
+from tests.testbed import cgroups, parts
 
 TESTBED = parts.REPO / "tests/testbed/scripts"
 
@@ -14,8 +14,11 @@ TESTBED = parts.REPO / "tests/testbed/scripts"
 class Sandbox:
     def __init__(self, *programs):
         parts.need_root()
-        layouts = Path("/sys/fs/cgroup/unified"), Path("/sys/fs/cgroup/cgroup.controllers")
-        parts.need(any(map(Path.exists, layouts)), "cgroup v2, or the v1 hybrid layout")
+        if cgroups.PURE_V2:
+            enabled = cgroups.hands_down_controllers(*cgroups.parents())
+            parts.need(enabled, f"cpu, memory and pids in {cgroups.ROOT}/cgroup.subtree_control")
+        else:
+            parts.need((cgroups.ROOT / "unified").exists(), "cgroup v2, or the v1 hybrid layout")
         parts.need_programs("ip", "nsenter", "pgrep", *programs)
         self.work = Path(tempfile.mkdtemp(prefix="mps-box-", dir=parts.SCRATCH))
         self.work.chmod(0o755)

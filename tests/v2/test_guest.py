@@ -112,6 +112,7 @@ def test_the_sandbox_runs_a_kubelet_on_such_a_machine(guest):
     """The guest plays a user's machine. A static pod spares it a control plane of its own."""
     scripts = shutil.copytree(TESTBED, guest.share / "scripts")
     env = "env", "WORK=/data/box", "K8S_BIN=/data/bin", "NODE=inner"
+    handed_down = guest.run("cat", "/sys/fs/cgroup/cgroup.subtree_control")
     guest.run(*env, scripts / "sandbox.sh", "up")
     try:
         inside = *env, scripts / "sandbox.sh", "exec"
@@ -119,4 +120,5 @@ def test_the_sandbox_runs_a_kubelet_on_such_a_machine(guest):
         assert limit.splitlines()[-1] == str(64 << 20)
     finally:
         guest.run(*env, scripts / "sandbox.sh", "down")
-    assert "sandbox-" not in guest.run("ls", "/sys/fs/cgroup")
+    assert guest.run("find", "/sys/fs/cgroup", "-name", "sandbox-*") == ""
+    assert guest.run("cat", "/sys/fs/cgroup/cgroup.subtree_control") == handed_down
