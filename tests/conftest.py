@@ -7,7 +7,6 @@ import pytest
 from hypothesis import settings
 
 from mps_agent.model.text import count
-from tests.testbed import release
 from tests.testbed.cluster import Cluster, Link
 from tests.testbed.confinement import is_confined, run_confined
 from tests.testbed.dra import GATE, grant_driver
@@ -86,12 +85,6 @@ def node():
         NODES.append(Node())
         NODES[0].start()
     return NODES[0]
-
-
-@pytest.fixture(params=release.ALL)
-def commit(request):
-    """Each release, by its commit."""
-    return request.param
 
 
 @pytest.fixture

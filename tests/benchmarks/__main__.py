@@ -10,7 +10,6 @@ from tests.benchmarks.measure import HEADING
 
 MODULES = (
     "supervision",
-    "versions",
     "admission",
     "accounting",
     "plugin",

@@ -30,7 +30,7 @@ from tests.benchmarks.measure import (
 )
 from tests.testbed.cluster import Cluster, reservation_pod
 from tests.testbed.node import Node
-from tests.testbed.rig import A100_IN_MIG_MODE, MPS_AGENT, PROGRAM, SIMULATED, Rig, write_mig_layout
+from tests.testbed.rig import A100_IN_MIG_MODE, MPS_AGENT, SIMULATED, Rig, write_mig_layout
 from tests.testbed.waiting import eventually
 
 LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
@@ -121,11 +121,11 @@ def bench_recovery():
             yield Figure("Jammed daemon replaced", elapsed() / 1000, "s", at_most=5)
 
 
-def launch(gpus, program=PROGRAM):
+def launch(gpus):
     with closing(Rig("550")) as rig:
         rig.gpus(gpus)
         elapsed = stopwatch()
-        rig.start("run", "--no-start-server", *LIMITS, program=program)
+        rig.start("run", "--no-start-server", *LIMITS)
         for index in range(gpus):
             eventually(lambda index=index: is_ready(rig, f"gpu{index}"), pause=0.002)
         return elapsed()

@@ -16,12 +16,22 @@ from mps_agent.mps.processes import ProcessRecord
 from mps_agent.node.replies import NodeEvents, NodeStatus
 from mps_agent.rundir.admin import Reply, Request
 from mps_agent.rundir.gate import Ceiling
-from tests.contract.test_surface import leaves
-from tests.testbed import release
 from tests.testbed.cluster import reservation_pod
 
-STORED = Path(__file__).with_name("stored") / release.FIRST
-LATER = f"../{release.LAST}"
+STORED = Path(__file__).with_name("stored") / "4caba4b"
+LATER = "../aa232b4"
+
+
+def leaves(document, path=""):
+    """Yield the path and the value of every leaf. All items of a list share one path."""
+    if isinstance(document, dict):
+        for key, value in document.items():
+            yield from leaves(value, f"{path}/{key}")
+    elif isinstance(document, list):
+        for item in document:
+            yield from leaves(item, f"{path}[]")
+    else:
+        yield path, document
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,11 @@ def build_image(box):
     return _build(box, IMAGE, parts.REPO, sources)
 
 
-def build_release_image(box, commit):
-    """Our image with a release's package in it, which spares a second round of pip."""
-    release.source(commit)
-    recipe, site = parts.REPO / "tests/testbed/Dockerfile.release", release.home(commit) / "site"
-    return _build(box, release.image(commit), site, [recipe], build_image(box).name)
+def build_release_image(box):
+    """Our image with the release's package in it, which spares a second round of pip."""
+    release.source()
+    recipe = parts.REPO / "tests/testbed/Dockerfile.release"
+    return _build(box, release.IMAGE, release.SITE, [recipe], build_image(box).name)
 
 
 def _build(box, name, context, sources, parent=""):
@@ -50,5 +50,4 @@ def _build(box, name, context, sources, parent=""):
 
 if __name__ == "__main__":
     with contextlib.closing(Sandbox("buildah", "mmdebstrap")) as sandbox:
-        for each in release.ALL:
-            build_release_image(sandbox, each)
+        build_release_image(sandbox)

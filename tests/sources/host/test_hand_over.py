@@ -2,6 +2,7 @@
 
 import sys
 
+from mps_agent import __version__
 from tests.testbed import release
 
 
@@ -37,8 +38,23 @@ def test_the_installed_version_takes_over_and_a_broken_one_does_not(sim):
     assert (agent.stop(), sim.processes()) == (0, [])
 
 
-def test_without_an_agent_that_can_hand_over(rig):
+def test_an_upgrade_from_the_release_ends_no_client(sim):
+    release.source()
+    old = install(sim, f"import sys; sys.path.insert(0, {str(release.SITE)!r})")
+    (config := sim.dir / "config.toml").write_text('memory_limit = "1G"')
+    agent = sim.run("--config", config, program=old)
+    client, before = sim.client(), sim.wait(until=lambda status: status["clients"])
+
+    install(sim)
+    sim.cli("hand-over", check=True)
+    after = sim.wait("ready", until=lambda status: status["clients"])
+    assert (before["agent_version"], after["agent_version"]) == ("0.3.0", __version__)
+    for kept in ("daemon_pid", "servers", "limits"):
+        assert after[kept] == before[kept]
+    assert client.poll() is None
+    client.stop()
+    assert agent.stop() == 0
+
+
+def test_without_an_agent(rig):
     assert "no `mps-agent run` supervises" in rig.cli("hand-over").stderr
-    old = rig.run(program=release.program(release.FIRST))
-    assert "too old" in rig.cli("hand-over").stderr
-    assert old.poll() is None

@@ -9,7 +9,7 @@ import pytest
 
 from tests.sources.host.test_config import configured, reload
 from tests.sources.host.test_renaming import rows
-from tests.testbed import parts, release
+from tests.testbed import parts
 from tests.testbed.cluster import free_port
 from tests.testbed.metrics import scrape
 from tests.testbed.rig import uuid
@@ -126,9 +126,8 @@ def test_a_stopped_gpu_stays_stopped_while_its_rename_waits(rig, replace_agent):
     rig.wait("ready", "new")
 
 
-def test_a_change_that_the_release_left_waiting_is_finished(sim):
-    program = release.program(release.LAST)
-    agent = configured(sim, "", TWO, program=program)
+def test_a_change_that_a_crashed_agent_left_waiting_is_finished(sim):
+    agent = configured(sim, "", TWO)
     daemon, client = sim.wait("ready", "gpu1")["daemon_pid"], sim.client(group="gpu1")
     reload(sim, agent, "gpus = [0]")
     waits(sim, "gpu1", "it is dropped")
@@ -236,10 +235,8 @@ def lose(rig, what):
         ("nvidia-cuda-mps-server", "was not found"),
     ],
 )
-@pytest.mark.parametrize("files", ["own", *release.ALL])
-def test_a_new_agent_adopts_whatever_else_it_lacks(rig, what, said, files):
-    options = {} if files == "own" else {"program": release.program(files)}
-    agent = configured(rig, 'memory_limit = "900M"\nclient_priority = 1', **options)
+def test_a_new_agent_adopts_whatever_else_it_lacks(rig, what, said):
+    agent = configured(rig, 'memory_limit = "900M"\nclient_priority = 1')
     daemon = rig.heartbeats(1)["daemon_pid"]
     agent.stop(SIGKILL)
     mend = lose(rig, what)
