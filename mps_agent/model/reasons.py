@@ -228,22 +228,3 @@ class Code(StrEnum):
     )
     FORBIDDEN = "Forbidden", _AS_FOUND, "Ask for the chart's viewer role.", "forbidden"
     HISTORY_UNREADABLE = "HistoryUnreadable", _AS_FOUND, "Use a newer mps-agent."
-
-
-# Release 4caba4b published no codes. Its wording can no longer change, so it is safe to match.
-_PHRASES = {
-    "is in FAULT": Code.GPU_FAULT,
-    "server fails": Code.SERVER_FAILED,
-    "stuck in": Code.SERVER_STUCK,
-    "is waiting until": Code.UID_WAITING,
-    "outlived its daemon": Code.SERVER_ORPHANED,
-    "daemon does not answer": Code.DAEMON_NOT_ANSWERING,
-    "holds the control pipe": Code.CONTROL_PIPE_HELD,
-    "an operator stopped it": Code.STOPPED_BY_OPERATOR,
-}
-
-
-def code_from_message(message: str) -> str:
-    """Infer the code of a reason from an agent that is too old to publish codes."""
-    codes = (code for phrase, code in _PHRASES.items() if phrase in message)
-    return next(codes, Code.UNKNOWN) if message else ""

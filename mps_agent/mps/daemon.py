@@ -248,7 +248,6 @@ class Daemon:
     def cap_files(self) -> None:
         """Keep what other users can write to from growing."""
         self._log.cap()
-        launch.cap_plain_files(self._paths)
 
     def notes(self) -> list[Note]:
         """Return what the log has said since the last call, except about our canaries."""

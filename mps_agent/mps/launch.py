@@ -5,7 +5,6 @@ import contextlib
 import os
 import resource
 import signal
-import stat
 from collections.abc import Iterator
 
 import psutil
@@ -87,17 +86,6 @@ def make_plain_files(paths: GroupPaths) -> None:
     """Make the daemon's files first, or it would let every user write to them without bound."""
     for path in paths.daemon_plain_files():
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))
-
-
-def cap_plain_files(paths: GroupPaths) -> None:
-    """Close and empty the daemon's files where an older agent's daemon left them open to all."""
-    for path in paths.daemon_plain_files():
-        with contextlib.suppress(OSError):
-            found = path.lstat()
-            if stat.S_ISREG(found.st_mode) and (found.st_size > 4096 or found.st_mode & 0o022):
-                with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
-                    os.fchmod(file.fileno(), 0o644)
-                    file.truncate(0 if found.st_size > 4096 else found.st_size)
 
 
 def spawn_daemon(

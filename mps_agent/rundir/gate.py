@@ -13,13 +13,7 @@ from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, lowest
 from mps_agent.model.paths import CEILING_FILE
 from mps_agent.model.reasons import Code
-from mps_agent.model.status import (
-    STALE_AFTER,
-    Gate,
-    GroupStatus,
-    Timestamp,
-    driver_has_memory_limits,
-)
+from mps_agent.model.status import STALE_AFTER, Gate, GroupStatus, Timestamp
 from mps_agent.model.text import sentences
 from mps_agent.rundir.status import heartbeat_age
 
@@ -98,9 +92,7 @@ def gate_blocker(
         return (
             f"this pod has {gpu_uuid}, but its group is now on {ceiling.gpu_uuid}. Delete the pod."
         )
-    # An older agent gives only the driver's version.
-    limits_memory = ceiling.has_memory_limits and driver_has_memory_limits(ceiling.driver_version)
-    if share.memory_mib and not limits_memory:
+    if share.memory_mib and not ceiling.has_memory_limits:
         return sentences(
             no_memory_limits(ceiling.driver_version).message, Code.NO_MEMORY_LIMITS.cure
         )

@@ -15,7 +15,7 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup, is_mig_uuid
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths, compute_mode_record, is_group_name
-from mps_agent.model.reasons import Code, Reason, code_from_message
+from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import STALE_AFTER, UNATTENDED_KINDS, GroupStatus, State, Unattended
 from mps_agent.model.text import duration
 from mps_agent.service.logs import log
@@ -68,8 +68,7 @@ def _read_agents_status(paths: GroupPaths) -> GroupStatus:
     except BadFile as error:
         return unknown(Code.STATUS_UNREADABLE.reason(str(error)))
 
-    code = status.reason_code or code_from_message(status.reason)
-    status = replace(status, name=paths.name, reason_code=code)
+    status = replace(status, name=paths.name)
     if not alive:  # it may be from before a reboot, which restarted the monotonic clock
         status = replace(status, updated_monotonic=None)
     seconds = heartbeat_age(status.updated_at, status.updated_monotonic)

@@ -25,12 +25,6 @@ def hand_over(root: Path) -> list[GroupStatus]:
     for paths in groups_under(root):
         status = read_status(paths)
         if status.source == "run" and status.state is not State.UNSUPERVISED:
-            if status.agent_pid is None:
-                raise AgentError(
-                    f"the agent of {paths.name} is too old to hand over",
-                    "Under systemd, `systemctl kill --kill-who=main -s USR2 mps-agent` ends it "
-                    "without harm to its clients, and the next agent adopts its daemons.",
-                )
             by_agent.setdefault(agent_pid(paths), []).append(paths)
     if not by_agent:
         raise AgentError(f"no `mps-agent run` supervises {root}", "Start one, or check --root.")

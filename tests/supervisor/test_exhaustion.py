@@ -140,11 +140,6 @@ def test_no_file_of_the_daemons_is_open_to_other_users(real):
     real.run(LIMIT)
     find = "find", real.root, "-writable", "(", "-type", "f", "-o", "-type", "d", ")"
     assert subprocess.check_output([*AS_NOBODY, *find], text=True, cwd="/") == ""
-
-    lock = real.pipe() / "control_lock"  # as the daemon of an older agent has it
-    lock.chmod(0o666)
-    lock.write_bytes(bytes(1 << 20))
-    eventually(lambda: (lock.stat().st_size, lock.stat().st_mode & 0o777) == (0, 0o644))
     assert (real.cuinit(uid=1000), real.status()["restarts"]) == (805, 0)
 
 

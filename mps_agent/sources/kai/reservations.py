@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.reasons import Code, Reason, code_from_message
+from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
 from mps_agent.sources.kai import names
@@ -86,10 +86,9 @@ def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
         return State.UNSUPERVISED, Code.NO_AGENT.reason(
             "the reservation's container is not running"
         )
-    message = annotations.get(names.REASON, "")
-    code = annotations.get(names.REASON_CODE, code_from_message(message))
+    reason = Reason(annotations.get(names.REASON_CODE, ""), annotations.get(names.REASON, ""))
     try:
-        return State(annotations[names.STATE]), Reason(code, message)
+        return State(annotations[names.STATE]), reason
     except ValueError:
         message = f"unknown state {annotations[names.STATE]}; use a newer mps-agent"
         return State.DEGRADED, Code.UNKNOWN.reason(message)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import GroupStatus, TenantStatus, Violation, ViolationKind
+from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import (
@@ -202,11 +202,7 @@ def _of_tenant(evidence: Evidence) -> Iterator[Finding]:
     group = evidence.group
     if group is None:
         return
-    own = evidence.violations
-    yield from map(of_violation, own)
-    said = any(violation.kind == ViolationKind.CUT_OFF for violation in own)  # not by older agents
-    if not said and any(each.must_restart for each in evidence.tenants):
-        yield error("fault", "a fatal GPU error hit it", "Restart the pod.")
+    yield from map(of_violation, evidence.violations)
     uid = _uid(evidence.pod)
     served = group.servers[0].uid if group.servers and group.clients else None
     if not group.multi_user and None not in (uid, served) and uid != served:

@@ -144,16 +144,6 @@ def restart_or_stop_and_start(lane, random):
 
 
 @fault(1)
-def grow_a_file_in_pipe(lane, random):
-    """NVIDIA's daemon lets any uid write to these."""
-    names = "control_lock", "nvidia-cuda-mps-control.pid"
-    path = random.choice([path for name in names if (path := lane.paths.pipe / name).exists()])
-    with path.open("ab") as file:
-        file.write(bytes(1 << 20))
-    demand(lambda: path.stat().st_size < 1 << 16, "a tenant cannot fill the disk")
-
-
-@fault(1)
 def nest_a_deep_tree_in_the_next_daemons_way(lane, random):
     (top := lane.paths.pipe / "nvidia-cuda-mps-control.pid").unlink(missing_ok=True)
     with deep_tree(top):
