@@ -131,8 +131,11 @@ def test_stored_annotations_are_read(rig, cluster, path):
     env = {"KUBECONFIG": str(cluster.admin)}
     result = rig.cli("status", "--cluster", "--json", group, env=env)
     (found,) = json.loads(result.stdout)["groups"]
-    assert found["state"] == annotations["mps-agent.io/state"]
-    assert found["reason"] == annotations["mps-agent.io/reason"]
+    if (state := annotations["mps-agent.io/state"]) == "ready":
+        assert found["state"] == "unknown"  # no node service confirms it
+    else:
+        assert (found["state"], found["reason"]) == (state, annotations["mps-agent.io/reason"])
+    assert found["agent_version"] == annotations["mps-agent.io/version"]
     assert found["gpu"]["memory_mib"] == 15360
 
 
