@@ -1,6 +1,8 @@
 """These commands show what the agents have published: `status`, and `capacity`."""
 
+import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
@@ -25,7 +27,7 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.events import Event
 from mps_agent.model.fleet import Totals, has_problem
 from mps_agent.model.settings import ClusterSettings
-from mps_agent.model.status import VERSION, GroupStatus, State
+from mps_agent.model.status import VERSION, ClientStatus, GroupStatus, State
 from mps_agent.model.text import plain
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 LAST_EVENTS = 5
+ARGUMENTS_DEADLINE = 2.0
 
 
 class Look(Struct, frozen=True, omit_defaults=True):
@@ -177,9 +180,36 @@ def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], 
     from mps_agent.rundir.status import read_all, read_status
 
     if group is None:
-        return lambda: Look(VERSION, read_all(settings.root))
+        return lambda: Look(VERSION, _with_arguments(read_all(settings.root)))
     paths = existing_group(settings.root, group)
-    return lambda: Look(VERSION, [read_status(paths)], read_events([paths])[0][-LAST_EVENTS:])
+    return lambda: Look(
+        VERSION, _with_arguments([read_status(paths)]), read_events([paths])[0][-LAST_EVENTS:]
+    )
+
+
+def _with_arguments(groups: Sequence[GroupStatus]) -> list[GroupStatus]:
+    """Add the arguments that our caller may read, except a pod's, which are its team's affair."""
+    from mps_agent.linux.procfs import Identity, command_line_of
+
+    found: dict[ClientStatus, str | None] = {}
+
+    def read() -> None:
+        for process in (each for g in groups for each in (*g.clients, *g.other_processes)):
+            if process.started is not None and not process.pod:
+                found[process] = command_line_of(Identity(process.pid, process.started))
+
+    def completed(processes: Sequence[ClientStatus]) -> list[ClientStatus]:
+        return [replace(each, command=found.get(each) or each.command) for each in processes]
+
+    # A process that is stuck in the driver blocks its reader, so `--watch` starts no second one.
+    if not any(thread.name == "arguments" for thread in threading.enumerate()):
+        with contextlib.suppress(RuntimeError):  # no thread is to be had
+            (reader := threading.Thread(target=read, name="arguments", daemon=True)).start()
+            reader.join(ARGUMENTS_DEADLINE)
+    return [
+        replace(g, clients=completed(g.clients), other_processes=completed(g.other_processes))
+        for g in groups
+    ]
 
 
 def _cluster_reader(

@@ -14,17 +14,14 @@ from mps_agent.linux.clock import clock
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE, Limits
 
-MAX_COMMAND = 200
-
 
 class ProcessInfo(Struct, frozen=True):
     """This is what status shows of a process, and what accounting needs to place it."""
 
     identity: procfs.Identity
     started_at: float  # at the latest, on the monotonic clock
-    name: str
+    name: str  # and never its arguments, which may hold secrets
     user: str
-    command: str
     session: int | None = None
     placement: Placement | None = None
     settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
@@ -63,20 +60,16 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     placement = parse_placement(cgroups)
     try:
         process = psutil.Process(pid)
-        name = process.name()
-        # A pod's arguments may hold secrets, and its user names are not the host's.
-        user = _user(pid, by_name=not placement)
-        command = name if placement else " ".join(process.cmdline()) or name
-    except psutil.Error:
+        name = procfs.name_of(pid)  # psutil's is completed from the command line
+        user = _user(pid, by_name=not placement)  # a pod's user names are not the host's
+    except (psutil.Error, FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    command = os.fsencode(command[:MAX_COMMAND]).decode(errors="backslashreplace")
     session = procfs.session_of(pid)
     return ProcessInfo(
         identity,
         clock() - age,
         name,
         user,
-        command,
         session,
         placement,
         age > 1,

@@ -14,6 +14,8 @@ from msgspec import Struct
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import is_shortage, raise_if_shortage
 
+MAX_COMMAND_LINE = 200
+
 
 class Identity(Struct, frozen=True, order=True):
     """A pid and a start time name one process for as long as the machine is up."""
@@ -124,13 +126,29 @@ def own_command() -> list[str]:
     return [sys.executable, "-m", "mps_agent"] if program.endswith(".py") else [program]
 
 
+def name_of(pid: int) -> str:
+    """Return the kernel's short name of a process. Raises OSError."""
+    name = Path(f"/proc/{pid}/comm").read_bytes().removesuffix(b"\n")
+    return name.decode(errors="backslashreplace")
+
+
+def command_line_of(process: Identity) -> str | None:
+    """Return a process's command line, if it still runs and we may read that. This can block."""
+    try:
+        with open(f"/proc/{process.pid}/cmdline", "rb", buffering=0) as file:
+            words = file.read(MAX_COMMAND_LINE).rstrip(b"\0").replace(b"\0", b" ")
+        # Asked after reading, so the words are not those of a stranger that has got its pid.
+        return words.decode(errors="backslashreplace") if identify(process.pid) == process else None
+    except OSError:
+        return None
+
+
 def describe(pid: int) -> str:
     """Name a process as an operator would look for it."""
     try:
-        name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+        return f"pid {pid} ({name_of(pid)}, uid {uid_of(pid)})"
     except OSError:
         return f"pid {pid}"
-    return f"pid {pid} ({name}, uid {uid_of(pid)})"
 
 
 def is_mounted(directory: Path) -> bool:

@@ -113,13 +113,14 @@ class ClientStatus(Struct, frozen=True):
     memory_mib: Whole | None = None
     sm_percent: Whole | None = None
     user: str | None = None
-    command: str | None = None
+    command: str | None = None  # in a file, only its name; `status` adds the arguments
     namespace: str | None = None
     pod: str | None = None
     container: str | None = None
     share_mib: Whole | None = None  # the memory limit in its own environment
     graphics: bool = False  # it uses only Vulkan or OpenGL, which MPS cannot limit
     unit: str | None = None  # outside pods: its systemd service or Slurm job
+    started: Whole | None = None  # in clock ticks since boot; with `pid`, it names one process
 
 
 class ContainerUse(Struct, frozen=True):

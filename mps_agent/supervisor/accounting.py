@@ -62,11 +62,12 @@ def account(
             pid,
             *used,
             info.user,
-            info.command,
+            info.name,
             container=info.owner.container,
             share_mib=info.share_mib,
             graphics=graphics,
             unit=info.owner.unit,
+            started=info.identity.started,
         )
         at = info.placement
         for use in by_pod.get(at.pod_uid, ()) if at else ():

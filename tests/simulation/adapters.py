@@ -352,7 +352,7 @@ class Device:
             {client.pid: 100 for client in world.clients if not client.server},
         )
         processes = {
-            c.pid: ProcessInfo(Identity(c.pid, 0), c.started_at, "python", "user", "python")
+            c.pid: ProcessInfo(Identity(c.pid, 0), c.started_at, "python", "user")
             for c in world.clients
         }
         sample = Sample(usage, processes, clock())

@@ -40,7 +40,7 @@ def test_clients_show_with_user_and_command_as_plain_text(rig):
     status = rig.wait("ready", until=lambda s: s["clients"])
     assert (
         status["clients"][0].items()
-        >= {"memory_mib": 500, "sm_percent": 42, "command": f"{HOSTILE} 600"}.items()
+        >= {"memory_mib": 500, "sm_percent": 42, "command": "sleep"}.items()
     )
     assert ([p["pid"] for p in status["other_processes"]], kinds(status)) == ([other.pid], [])
 
