@@ -107,7 +107,10 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"its agent skips a GPU: {why}"
     if group.pending:
         yield group.pending
-    if group.replaced_pod and group.state is not State.UNSUPERVISED:
+    if group.staying and group.state is not State.UNSUPERVISED:
+        who = group.replaced_pod or "its agent"
+        yield f"{who} serves on after SIGTERM: {group.staying.message}"
+    elif group.replaced_pod and group.state is not State.UNSUPERVISED:
         yield (
             f"the replaced pod {group.replaced_pod} supervises it until the new pod has started"
             if group.awaits_successor

@@ -172,6 +172,7 @@ class Api:
                     raise _refusal(response.status, response.data, retry_after)
                 yield response
         except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
+            self._drop_idle_connections()
             raise ApiError(f"no answer from the API server: {_root_cause(error)}") from error
 
 

@@ -12,3 +12,4 @@ PORT_KEY = "mps-agent.io/port-key"  # on a node service's pod
 CHART_SELECTOR = "app.kubernetes.io/name=mps-agent"
 COMPONENT = "app.kubernetes.io/component"
 REPLACED_AGENT = "replaced-agent"  # the component of a pod that has stepped out of its DaemonSet
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"  # an annotation of such a pod

@@ -243,6 +243,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     pending: str | None = None  # a change of configuration that is waiting for them
     replaced_pod: str | None = None  # a deleted pod that stays, since the daemon or agent is in it
     awaits_successor: bool = False  # that pod's agent serves on, until the next pod's takes over
+    staying: Reason | None = None  # what a DaemonSet's agent that has had SIGTERM is waiting for
     skipped_gpus: list[str] = []  # why the agent leaves other GPUs out; its first group says this
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []

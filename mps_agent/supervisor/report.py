@@ -30,6 +30,7 @@ class Remarks(Struct, frozen=True):
     access: AccessStatus | None = None
     replaced_pod: str | None = None  # as in the status
     awaits_successor: bool = False
+    staying: Reason | None = None
     skipped_gpus: tuple[str, ...] = ()
     actions: Mapping[str, str] = {}  # what enforcement did about each pod, by its UID
     driver_limits: Mapping[tuple[str, str | None], int] = {}  # by a tenant's UID and container
@@ -79,6 +80,7 @@ def report(
         pending=remarks.pending or remarks.pending_mode,
         replaced_pod=remarks.replaced_pod,
         awaits_successor=remarks.awaits_successor,
+        staying=remarks.staying,
         skipped_gpus=list(remarks.skipped_gpus),
         servers=[
             ServerStatus(pid, state, daemon.uid_of(pid), memory.get(pid), limits)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.manager import SetupStep
 from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import MachineGroups, Selection, as_configured
+from mps_agent.tenancy.departure import Step
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
 from mps_agent.tenancy.remote_requests import RequestServer, for_groups
@@ -116,9 +118,13 @@ class NodeAgent:
             if path := self._settings.ready_file:
                 self.tasks.keep("showing that it is ready", lambda: self._show_ready(path))
             await signals.until_stopped()
-            if await succession.wait_for_successor(self.groups.values):
-                await succession.hand_over(self.groups.values(), before_hand_over())
-            await self.manager.close(self._settings.drain_timeout, signals.is_urgent)
+            match await succession.wait_for_successor(self.groups.values()):
+                case None:
+                    await succession.hand_over(self.groups.values(), before_hand_over())
+                case Step.LEAVE:  # a client may have come in this very moment
+                    await self.manager.close(drain_timeout=math.inf)
+                case Step.END_CLIENTS:
+                    await self.manager.close(self._settings.drain_timeout, signals.is_urgent)
         finally:
             self.tasks.cancel()
 

@@ -85,6 +85,23 @@ def test_silence_is_noticed_long_before_the_watch_would_end(cluster, link, monke
     watching(client, node, 3000, scenario)
 
 
+def test_silent_connections_cost_one_request_and_not_one_each(cluster, link, monkeypatch, tmp_path):
+    config = cluster.kubeconfig(tmp_path / "config", cluster.admin_token, link.port)
+    monkeypatch.setenv("KUBECONFIG", str(config))
+    client = api.Api()
+
+    def open_one():
+        return client._open("GET", "/version", {}, None, api.TIMEOUT)
+
+    with open_one() as first, open_one() as second:  # both then wait in the pool
+        assert first.data == second.data
+    link.silence()
+    with monkeypatch.context() as patch, pytest.raises(api.ApiError, match="timed out"):
+        patch.setattr(api, "TIMEOUT", (5, 0.2))
+        asyncio.run(client.get_pod("default", "absent"))
+    assert asyncio.run(client.get_pod("default", "absent")) is None
+
+
 class Misbehaving(http.server.BaseHTTPRequestHandler):
     """It lists one pod that is full of nulls, and gives all else the server's `answer`."""
 

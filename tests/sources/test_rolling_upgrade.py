@@ -7,6 +7,7 @@ import json
 
 import pytest
 
+from mps_agent.k8s.names import SAFE_TO_EVICT
 from tests.testbed.node import is_leaving
 from tests.testbed.rollout import SECTIONS, Rollout
 
@@ -43,6 +44,33 @@ def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
     assert (table.returncode, "(old " in table.stdout) == (0, False)
     assert len(node.pids(rollout.old_pods()[0], "mps-agent")) == 1  # its keeper
     rollout.end(rollout.start_client())
+
+
+def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout):
+    """The old agent's connections fall silent, and it must get past a taint and a full node."""
+    server, old = server_of(rollout), rollout.new_pod()
+    agent = rollout.until_the_new_pod_serves()["agent_pid"]
+    narrow = "tolerations[0].key=nvidia.com/gpu", "tolerations[0].operator=Exists"
+
+    def stays_for(code):
+        return (node.group("gpu0")["staying"] or {}).get("code") == code
+
+    rollout.silence_connections(agent)
+    node.kubectl("taint", "nodes", "--all", "repair:NoSchedule")
+    try:
+        rollout.helm(*narrow, "resources.requests.cpu=1000", wait=None)
+        rollout.until(lambda: stays_for("no_pod_yet") and not node.pods_of(rollout.component))
+        assert "the next pod is not on the node yet" in node.mps("status").stdout
+    finally:
+        node.kubectl("taint", "nodes", "--all", "repair:NoSchedule-")
+    rollout.until(lambda: "Insufficient cpu" in str(rollout.new_pod()["status"]))
+    assert "check the node's taints" in " ".join(node.mps("doctor").stdout.split())
+    assert node.get(old)["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
+    assert node.group("gpu0")["agent_pid"] == agent
+
+    rollout.helm()
+    assert rollout.until_the_new_pod_serves(not_by=agent)["staying"] is None
+    assert server_of(rollout) == server
 
 
 def test_the_new_pod_can_be_killed_at_any_depth(node, rollout):
@@ -99,7 +127,7 @@ def test_the_end_of_an_old_pod_costs_only_its_own_clients(node, rollout):
     rollout.client = client
 
 
-def test_leaving_the_pool_or_an_uninstall_ends_everything(node, rollout):
+def test_leaving_the_pool_ends_everything_and_an_uninstall_waits_for_the_client(node, rollout):
     """Each mode tries one of the two, with a replaced pod that still has a client."""
 
     def agents():
@@ -109,11 +137,14 @@ def test_leaving_the_pool_or_an_uninstall_ends_everything(node, rollout):
     assert any(map(is_leaving, agents()))
     if rollout.component == "dra":
         node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
+        rollout.until(lambda: (node.group("gpu0")["staying"] or {}).get("code") == "unknown")
+        assert rollout.restarts(rollout.client) == 0
+        node.delete(rollout.client)
     else:
         rollout.helm("nodeSelector.pool=elsewhere", wait=None)
     rollout.until(lambda: not agents())
     assert "control.py" not in node.run("ps", "-eo", "args")
-    node.delete(rollout.client)
     if rollout.component != "dra":  # the node service is still there, and would page
+        node.delete(rollout.client)
         rollout.until(lambda: not list(node.root.glob("gpu*")))
         assert rollout.groups() == []

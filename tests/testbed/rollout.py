@@ -28,6 +28,15 @@ class Rollout:
     def roll_back(self):
         self.node.box.inside("helm", "rollback", "-n", "mps-agent", "mps-agent", "--wait")
 
+    def silence_connections(self, pid):
+        """Drop the packets of a pod's open connections to the API server, but not of new ones."""
+        inside = "nsenter", "--net", f"--target={pid}"
+        rows = self.node.run(*inside, "ss", "-Htn", "state", "established", "dport", "443")
+        assert rows
+        for row in rows.splitlines():
+            port = row.split()[2].rpartition(":")[2]
+            self.node.run(*inside, "iptables", "-AINPUT", "-ptcp", f"--dport={port}", "-jDROP")
+
     def client_pod(self):
         """A pod with 3072 MiB, whose simulated client is its container's only process."""
         group = "$(grep -o 'gpu./pipe /run/nvidia-mps' /proc/self/mountinfo | cut -d/ -f1)"

@@ -42,7 +42,7 @@ answer:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [mps-agent.io], resources: [answers], verbs: [create]}
   # For a deleted pod to learn whether another will follow it.
-  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list]}
 renew:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
@@ -108,6 +108,11 @@ spec:
         object.metadata.?labels["app.kubernetes.io/component"].orValue("") == "replaced-agent" &&
         [object, oldObject].all(p, p.metadata.?labels.orValue({}).all(k,
         k == "app.kubernetes.io/component" || object.metadata.?labels[k] == oldObject.metadata.?labels[k]))
+    # That pod then has no controller, and must not keep the cluster autoscaler from its node.
+    - name: freesNode
+      expression: >-
+        variables.answers && has(oldObject.metadata.deletionTimestamp) &&
+        object.metadata.?annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"].orValue("") == "true"
   validations:
     - expression: >-
         variables.exempt ||
@@ -117,10 +122,14 @@ spec:
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?generateName == oldObject.metadata.?generateName &&
         [object, oldObject].all(p, p.metadata.?annotations.orValue({}).all(k,
-        k.startsWith(variables.prefix) || !variables.asks && k == "mps-agent.io/port-key" ||
+        k.startsWith(variables.prefix) ||
+        k == "mps-agent.io/port-key" && !variables.asks ||
+        k == "cluster-autoscaler.kubernetes.io/safe-to-evict" && variables.freesNode ||
         object.metadata.?annotations[k] == oldObject.metadata.?annotations[k]))
-      messageExpression: >-
-        "mps-agent's role may change only the annotations " + variables.prefix + "GROUP of this pod."
+      # A messageExpression could not name the prefix, since it has no authorizer.
+      message: >-
+        mps-agent's roles may change only a pod's annotations request.mps-agent.io/GROUP, for an
+        operator, and answer.mps-agent.io/GROUP, for an agent.
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

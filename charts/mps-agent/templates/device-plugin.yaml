@@ -1,5 +1,6 @@
 {{- if and (include "mps-agent.enabled" .) .Values.devicePlugin.enabled }}
 {{- $rules := include "mps-agent.supervisorRules" (list . .Values.devicePlugin) | fromYaml }}
+{{- $_ := set $rules "nodes" (list "get") }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "device-plugin") | nindent 2 }}

@@ -30,8 +30,8 @@ from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.sources.kai.unattended import UnattendedGroups
+from mps_agent.tenancy.departure import is_agent_pod
 from mps_agent.tenancy.remote_requests import RequestServer, understand
-from mps_agent.tenancy.succession import is_agent_pod
 
 NODE_AGENTS = ("device-plugin", "dra")
 

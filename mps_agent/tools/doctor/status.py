@@ -39,7 +39,10 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
     if status.shortfall_mib:
         message = f"its pods' requests exceed the usable memory by {status.shortfall_mib} MiB"
         yield warning("shortfall", message, "Set a headroom, or ask for less.")
-    if status.awaits_successor:
+    if staying := status.staying:
+        message = f"{status.replaced_pod or 'its agent'} serves on after SIGTERM: {staying.message}"
+        yield warning("upgrade-waits", message, staying.cure)
+    elif status.awaits_successor:  # an agent that does not say why
         message = f"the pod that replaces {status.replaced_pod} has not taken over"
         cure = "If that lasts, read the new pod's log and Events, and run `helm rollback`."
         yield warning("upgrade-waits", message, cure)

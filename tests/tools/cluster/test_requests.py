@@ -7,6 +7,7 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 
 import pytest
 
+from mps_agent.k8s.names import SAFE_TO_EVICT
 from tests.testbed import release
 from tests.testbed.cluster import Refused, free_port, reservation_pod
 from tests.testbed.on_call import chart_pod, node_service
@@ -204,3 +205,19 @@ def test_every_command_works_from_a_laptop_without_linux(on_call, sim, plugin):
     assert "would remove" in mps("reap", "node2/gpu0", "--force", "--dry-run")
     assert "removed" in mps("reap", "node2/gpu0", "--force")
     assert not (sim.root / "gpu0").exists()
+
+
+def test_an_agent_may_only_mark_a_deleted_pod_as_safe_to_evict(on_call):
+    pod, agent = chart_pod(on_call.cluster, "device-plugin", "node1"), on_call.api("plugin")
+
+    def refuses(api, annotations):
+        with pytest.raises(Refused, match="may change only"):
+            api.patch(pod, annotations=annotations)
+
+    refuses(agent, {SAFE_TO_EVICT: "true"})
+    on_call.cluster.delete(pod, grace=600)
+    refuses(on_call.api("operator"), {SAFE_TO_EVICT: "true"})
+    refuses(agent, {SAFE_TO_EVICT: "false"})
+    refuses(agent, {SAFE_TO_EVICT: "true", "other": "true"})
+    agent.patch(pod, annotations={SAFE_TO_EVICT: "true"})
+    refuses(agent, {SAFE_TO_EVICT: None})
