@@ -35,7 +35,7 @@ class Rollout:
         assert rows
         for row in rows.splitlines():
             port = row.split()[2].rpartition(":")[2]
-            self.node.run(*inside, "iptables", "-AINPUT", "-ptcp", f"--dport={port}", "-jDROP")
+            self.node.run(*inside, *f"iptables -A INPUT -p tcp --dport {port} -j DROP".split())
 
     def client_pod(self):
         """A pod with 3072 MiB, whose simulated client is its container's only process."""
