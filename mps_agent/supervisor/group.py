@@ -90,7 +90,7 @@ class Group:
         self._tasks = self.tasks.branch()
         self._changes = Changes()
         self._decision = Decision(
-            needs=first_needs(desired, last, clock()),
+            needs=first_needs(desired, last),
             takes_work=not (interrupted and interrupted.takes_work is False),
         )
         self._failure_log = FailureLog(log, "updating the status")

@@ -3,7 +3,6 @@
 It does no I/O.
 """
 
-import math
 from collections.abc import Collection
 
 from msgspec import Struct
@@ -20,7 +19,6 @@ from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
 
-FIRST_LIST_WITHIN = 10.0
 TOLERATED_BLOCKS = 3  # someone's one-off command is no news
 WITHDRAW_AFTER = 5.0  # a pod that is admitted while its device is withdrawn can fail for good
 
@@ -52,7 +50,6 @@ class Needs(Struct, frozen=True):
 
     present: Limits = Limits()
     earlier: tuple[tuple[Limits, float], ...] = ()  # each with the end of its hold-down
-    first_list_due: float = -math.inf  # until then, a new agent waits to learn the tenants
 
 
 class Shutdown(Struct, frozen=True):
@@ -129,8 +126,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
         may_pass = state is State.STARTING or now - closed_since < WITHDRAW_AFTER
         takes_work = observed.takes_work and may_pass and not will_last
     elif desired.tenancy and (
-        now < needs.first_list_due
-        or (desired.tenancy.known and not _shares(desired.tenancy))  # whoever waits is not seen yet
+        needs.present == Limits()  # whoever waits is not seen yet, and would get the whole GPU
         or observed.probed == configured != limits  # the daemon has not been told yet
     ):
         gate = Gate.AWAITING_TENANTS
@@ -166,29 +162,28 @@ def _refusal(observed: Observed, now: float) -> Reason | None:
     return of_server or observed.wedge or observed.no_access
 
 
-def first_needs(desired: Desired, last: GroupStatus | None, now: float) -> Needs:
+def first_needs(desired: Desired, last: GroupStatus | None) -> Needs:
     """Return a new agent's needs. It keeps the last one's ceiling until it has seen the tenants."""
     ceiling = last.wanted_limits if last else Limits()
     memory_fits = 0 < (ceiling.memory_mib or 0) <= desired.gpu.memory_mib
     usable = memory_fits and 0 < (ceiling.thread_percentage or 100) <= 100
-    return Needs(ceiling if usable else Limits(), first_list_due=now + FIRST_LIST_WITHIN)
-
-
-def _shares(tenancy: Tenancy) -> list[Limits]:
-    return [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
+    return Needs(ceiling if usable else Limits())
 
 
 def _needs(tenancy: Tenancy, observed: Observed, now: float) -> Needs:
-    """Follow the largest share. Without known MPS tenants, that is the whole GPU.
+    """Follow the largest share. Without MPS tenants, that is the whole GPU.
+
+    While the list is not current, it can only raise the need that there was.
 
     An earlier need is held down for a while: a client keeps for life what it got, and a tenant
     that has passed its gate may not have been seen yet. The whole GPU is held only for a client
-    that runs already, since no gate opens on it while the tenants are known.
+    that runs already, since no gate opens on it.
     """
     before = observed.needs
-    if not tenancy.known and now < before.first_list_due:
-        return before
-    present = highest(_shares(tenancy) if tenancy.known else [])
+    shares = [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
+    if not tenancy.known and before.present != Limits():
+        shares.append(before.present)
+    present = highest(shares)
     earlier = list(before.earlier)
     if present != before.present and (before.present != Limits() or observed.has_clients):
         earlier.append((before.present, now + tenancy.hold_down))

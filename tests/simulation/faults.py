@@ -218,7 +218,7 @@ async def tenant_comes_and_tries_the_gate(node, random):
     newcomer = tenant(share, mps=random.random() < 0.8, name=f"pod{next(world.pids)}")
     for step in range(4):
         if world.gate is Gate.OPEN and world.status.limits.covers(share):
-            # Without news of tenants, or beside a client that is running, none may be in force.
+            # Beside a client that is running, none may be in force.
             excused = node.may_lack_a_ceiling()
             has_ceiling = world.status.limits.memory_mib is not None
             world.require(has_ceiling or excused, "the ceiling is there before the gate opens")
@@ -239,7 +239,11 @@ async def tenant_leaves(node, random):
 @fault(2, needs_tenants=True)
 async def api_server_goes_or_comes(node, random):
     node.api_is_up = not node.api_is_up
+    had_ceiling = node.group and node.group.status.wanted_limits.memory_mib
     node.tell_tenants()
+    if had_ceiling and not node.api_is_up:
+        ceiling = node.group.status.wanted_limits.memory_mib
+        node.world.require(ceiling, "the ceiling stays while the API server is away")
 
 
 def _interruption(node, random, kind):

@@ -123,7 +123,7 @@ class Node:
         record.unfinished = record.is_stop and stopped and bool(self.world.servers)
 
     def may_lack_a_ceiling(self):
-        return not self.api_is_up or clock() < self._excused_until
+        return clock() < self._excused_until
 
     def excuse_the_end(self):
         self.world.interruptions.append(Interruption(True, True, clock()))

@@ -38,6 +38,24 @@ def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
         assert decision.limits == expected, now
 
 
+def test_without_a_current_list_the_ceiling_stays_and_no_gate_opens_on_the_whole_gpu():
+    history = [
+        (0, Tenancy(False), Limits(), Gate.AWAITING_TENANTS),
+        (100, Tenancy(False), Limits(), Gate.AWAITING_TENANTS),
+        (101, Tenancy(True, (tenant(SMALL),)), SMALL, Gate.OPEN),
+        (102, Tenancy(False), SMALL, Gate.OPEN),
+        (1000, Tenancy(False, expected=(LARGE,)), LARGE, Gate.OPEN),  # the kubelet starts one
+        (2000, Tenancy(False, (tenant(SMALL),)), LARGE, Gate.OPEN),
+        (2001, Tenancy(True, (tenant(SMALL),)), SMALL, Gate.OPEN),
+    ]
+    needs = Needs()
+    for now, tenancy, limits, gate in history:
+        observed = replace(HEALTHY, needs=needs, probed=limits)
+        decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, observed, now)
+        needs = decision.needs
+        assert (decision.limits, decision.gate) == (limits, gate), now
+
+
 def test_the_limit_is_the_lower_of_the_ceiling_and_the_configured_or_overridden_one():
     tenancy = Tenancy(True, (tenant(LARGE), tenant(Limits(15000, 99), mps=False)))
     wanted = desired(limits=Limits(4000, 80), tenancy=tenancy)

@@ -136,6 +136,7 @@ def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
         assert [driver.prepare(claim).error for claim in (lost, leaked)] == ["", ""]
         driver.set_running(runs)
         before = driver.edits(lost)
+        assert (ceiling := rig.status()["wanted_limits"]["memory_mib"])
         driver.agent.stop(SIGKILL)
         gated.delete(gone)
         next(driver.specs.glob(f"*{lost['metadata']['uid']}*")).unlink()
@@ -145,7 +146,9 @@ def test_specs_are_rebuilt_and_none_leaks_but_not_on_a_guess(rig, gated):
         link.cut()
         driver.start()
         rig.wait("ready")
-        assert rig.heartbeats(3)["tenants_known"] is False
+        status = rig.heartbeats(3)
+        assert status["tenants_known"] is False
+        assert status["limits"]["memory_mib"] == ceiling
         assert driver.edits(leaked)
         link.up = True
         eventually(

@@ -108,9 +108,11 @@ def test_the_watch_survives_expiry_silence_rotation_and_outage(rig, cluster, lin
     group.ceiling(300, 30)
 
     link.cut()
-    assert group.ceiling(None, None)["tenants_known"] is False
+    status = group.wait(lambda status: not status["tenants_known"])
+    assert status["wanted_limits"] == {"memory_mib": 300, "thread_percentage": 30}
     link.up = True
-    assert group.ceiling(300, 30)["restarts"] == 0
+    group.join(400, 40)
+    assert group.ceiling(400, 40)["restarts"] == 0
 
 
 @pytest.fixture
