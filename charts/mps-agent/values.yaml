@@ -24,7 +24,7 @@ image:
   pullSecrets: []
 
 # Confines mps-agent to a pool: its pods run only on these nodes, and under KAI so do MPS pods.
-# Default: every Linux node, except those of the control plane that lack nvidia.com/gpu.present.
+# Default: every Linux node, but under KAI none of the control plane that lacks nvidia.com/gpu.present.
 nodeSelector: {}
 
 # Where groups live on each node. Every parent must be searchable by all users.

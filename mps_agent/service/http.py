@@ -90,8 +90,10 @@ async def serve(
             )
             try:
                 await protocol.ended.wait()
-            finally:
-                transport.abort()
+            except asyncio.CancelledError:  # a newcomer displaces it
+                if not protocol.ended.is_set():
+                    transport.abort()
+                raise
 
     await serve_connections(listener, serve_one, limit)
 

@@ -14,12 +14,12 @@ from tests.testbed.waiting import eventually
 
 def scrape_ms(rig):
     port = free_port()
-    node = rig.start("node", f"--port={port}", "--address=127.0.0.1")
+    node = rig.start("node", f"--port={port}", "--address=127.0.0.1", "--port-key=k")
     node.says("sweeping")
 
     def once():
         elapsed = stopwatch()
-        scrape(port)
+        scrape(port, "k")
         return elapsed()
 
     return medians(21, once)[0]

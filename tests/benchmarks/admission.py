@@ -1,4 +1,4 @@
-"""The webhook, the gate and the image, with 1,000 reservations in the API."""
+"""The webhook and the image, with 1,000 reservations in the API."""
 
 import base64
 import json
@@ -9,18 +9,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
-from pathlib import Path
 from uuid import uuid4
 
 import jsonpatch
 
 from mps_agent.k8s.watch import watch_seconds
 from mps_agent.model.settings import ReserveSettings
-from mps_agent.sources.kai.webhook.decoding import MAX_TOKENS, count_tokens, read_request
-from tests.benchmarks.measure import Figure, medians, p99, python, stopwatch, timed
+from mps_agent.sources.kai.webhook.decoding import MAX_BRACKETS
+from tests.benchmarks.measure import Figure, medians, p99, stopwatch
 from tests.testbed.cluster import Cluster, reservation_pod, tenant_pod
 from tests.testbed.images import BASE, build_image
-from tests.testbed.rig import MPS_AGENT, Rig
+from tests.testbed.rig import Rig
 from tests.testbed.sandbox import Sandbox
 from tests.testbed.shared_gpu import ACCOUNT, Shared, grant_reservations
 from tests.testbed.webhook import HOSTILE, Webhook, grant, render, review
@@ -70,13 +69,8 @@ def bench_webhook():
                 yield Figure(name, stamp, "ms", floor, "`/healthz`", at_most=25)
 
 
-def peak_mib(webhook):
-    status = Path(f"/proc/{webhook.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
-
-
 def review_ms(connection, body):
-    """On a connection that stays open, as the API server's do."""
+    """On a connection that stays open, as the API server's do, or is opened again."""
     elapsed = stopwatch()
     connection.request("POST", "/mutate", body)
     answer = connection.getresponse().read()
@@ -88,7 +82,7 @@ def largest_reviews(make):
     """Two of 2.9 MiB: one with as many parts as fit, and one with as many as are still parsed."""
     size = int(2.9 * 2**20)
     sample = review(make(1000)).encode()
-    pod = make(990 * MAX_TOKENS // count_tokens(read_request(sample)))
+    pod = make(990 * MAX_BRACKETS // (sample.count(b"{") + sample.count(b"[")))
     pod["spec"]["containers"][0]["args"] = ["x" * max(0, size - len(review(pod)))]
     return review(make(1000 * size // len(sample))), review(pod)
 
@@ -103,11 +97,11 @@ def bench_webhook_under_load():
 
     def peak(name):
         assert webhook.request("POST", "/mutate", ordinary)[0] == 200
-        return Figure(f"Webhook's peak, {name}", peak_mib(webhook), "MiB", rest, "at rest", 256)
+        return Figure(f"Webhook's peak, {name}", webhook.peak_mib(), "MiB", rest, "at rest", 256)
 
     with closing(Rig("550")) as rig, ExitStack() as stack:
         webhook = Webhook(rig, None, render())
-        rest = peak_mib(webhook)
+        rest = webhook.peak_mib()
         context = ssl.create_default_context(cafile=webhook.cert)
         for kind in ("TCP", "TLS"):
             for _ in range(750):
@@ -157,16 +151,6 @@ def bench_api_load():
         others = (requests() - before) / 8 / 2.5
         renewals = 60 / watch_seconds(ReserveSettings.resync.default)[0]
         yield Figure("API requests per idle GPU", others + renewals, "a minute", at_most=0.5)
-
-
-def bench_gate():
-    with closing(Rig("550")) as rig:
-        rig.run()
-        env = rig.env | {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe())}
-        value, floor = medians(
-            21, lambda: timed([MPS_AGENT, "wait"], env=env), lambda: python("import typer")
-        )
-    yield Figure("The gate passes", value, "ms", floor, "importing typer", ratio_at_most=2)
 
 
 def bench_image():

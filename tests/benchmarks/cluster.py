@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from mps_agent.tools.cluster.nodes import DEADLINE
 from tests.benchmarks.measure import Figure, medians, stopwatch, timed
 from tests.testbed.cluster import Cluster, reservation_pod
-from tests.testbed.on_call import KUBECTL_MPS, OnCall, chart_pod, node_service
+from tests.testbed.on_call import KEY, KUBECTL_MPS, OnCall, chart_pod, node_service
 from tests.testbed.rig import SIMULATED, Rig
 
 NODES, GPUS, TENANTS = 200, 8, 4
@@ -27,7 +27,7 @@ def stand_in(cluster, rig):
         rig.wait("ready", f"gpu{index}")
     real = node_service(cluster, rig).pod
     port = real["spec"]["containers"][0]["ports"][0]["containerPort"]
-    reply = cluster.call("GET", f"{cluster.path(real)}:{port}/proxy/v1/status")
+    reply = cluster.call("GET", f"{cluster.path(real)}:{port}/proxy/v1/status?key={KEY}")
     cluster.delete(real)
     rig.close()
     use = {"namespace": "team", "memory_mib": 900, "sm_percent": 10}

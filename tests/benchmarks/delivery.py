@@ -1,4 +1,4 @@
-"""A pod's start on the real kubelet, without MPS and under each delivery."""
+"""A pod's start on the real kubelet, with and without MPS."""
 
 import time
 from contextlib import closing
@@ -12,11 +12,11 @@ from tests.testbed.waiting import eventually
 ROUNDS = 15
 
 
-def pod_starts(node, rounds, *settings, **options):
-    """Return the median start in ms: without `mps`, under CSI, and under hostPath."""
+def pod_starts(node, rounds):
+    """Return the median start in ms: without `mps`, and with it."""
 
     def make(**annotations):
-        """Make pods under the present delivery, which start once they are bound."""
+        """Make pods that start once they are bound."""
         pods = []
         for _ in range(rounds + 1):
             pod = node.workload(gpu_fraction="0.02", **annotations)
@@ -39,15 +39,12 @@ def pod_starts(node, rounds, *settings, **options):
         eventually(at_rest, pause=0.2)
         return (started - began) * 1000
 
-    node.helm("webhook.replicas=1", *settings, **options)
+    node.helm("webhook.replicas=1", defaults=True)
     reservation = node.reserve()
-    host_path = make(mps="true")
-    node.helm("webhook.replicas=1", "tenants.delivery=csi", *settings, **options)
-    node.kubectl("-n", "mps-agent", "rollout", "status", "daemonset/mps-agent-node")
     csi, plain = make(mps="true"), make()
     node.running(resident := node.place(node.workload(gpu_fraction="0.5", mps="true"), reservation))
     eventually(at_rest, timeout=120)
-    found = medians(rounds, *(lambda pods=pods: start_ms(pods) for pods in (plain, csi, host_path)))
+    found = medians(rounds, *(lambda pods=pods: start_ms(pods) for pods in (plain, csi)))
     for pod in (resident, reservation):
         node.delete(pod)
     return found
@@ -56,10 +53,10 @@ def pod_starts(node, rounds, *settings, **options):
 def bench_delivery():
     with closing(Node()) as node:
         node.start()
-        floor, with_csi, with_gate = pod_starts(node, ROUNDS)
-        yield Figure("A pod's start, CSI", with_csi, "ms", floor, "without `mps`")
-        yield Figure("A pod's start, hostPath", with_gate, "ms", floor, "without `mps`")
-        yield Figure("What CSI adds", with_csi - floor, "ms", at_most=100)
+        floor, with_mps = pod_starts(node, ROUNDS)
+        yield Figure(
+            "An MPS pod's start", with_mps, "ms", floor, "without `mps`", ratio_at_most=1.05
+        )
 
         inside = psutil.Process(int((node.box.work / "pid/init").read_text())).children(True)
         # Unlike `cmdline()`, this does not raise for an ended pod's zombie.

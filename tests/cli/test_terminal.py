@@ -49,7 +49,7 @@ def widest(text):
 def test_every_command_has_help_that_fits(sim):
     for command in COMMANDS:
         text = Terminal(sim, command, "--help").finish()
-        for_charts = command in ("reserve", "wait", "webhook", "node", "device-plugin", "dra")
+        for_charts = command in ("reserve", "webhook", "node", "device-plugin", "dra")
         assert (widest(text) <= 80, "Example" in text or for_charts) == (True, True), text
     assert sim.cli("--version").stdout == f"mps-agent {__version__}\n"
 

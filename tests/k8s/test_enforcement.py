@@ -93,8 +93,8 @@ def test_stale_data_evicts_nobody(rig, cluster, token, pod_cgroups):
 
 
 @pytest.mark.parametrize("protected", [False, True])
-def test_clients_are_terminated_only_if_the_pod_can_go(sim, cluster, token, pod_cgroups, protected):
-    group = Shared(sim, cluster, token, *EVICT, "--terminate-clients")
+def test_an_eviction_respects_the_pods_budget(sim, cluster, token, pod_cgroups, protected):
+    group = Shared(sim, cluster, token, *EVICT)
     pod = group.join(1000, 10)
     if protected:
         protect(cluster, pod)
@@ -102,10 +102,7 @@ def test_clients_are_terminated_only_if_the_pod_can_go(sim, cluster, token, pod_
         sim.client("--allocate=600M", group=group.name, prefix=pod_cgroups.enter(pod))
     reason = "MpsEvictionRefused" if protected else "MpsEvicted"
     assert "1200 MiB in 2" in eventually(lambda: cluster.events(pod, reason))[0]
-    log = (sim.root / group.name / "log/control.log").read_text()
-    assert (evicted(cluster, pod), log.count("Cmd:terminate_client")) == (
-        (False, 0) if protected else (True, 2)
-    )
+    assert evicted(cluster, pod) != protected
     if protected:
         assert "disruption budget" in group.violation("over_share")["action"]
 

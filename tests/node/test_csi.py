@@ -9,6 +9,7 @@ import pytest
 
 from mps_agent.k8s.protos import csi_pb2 as csi
 from mps_agent.sources.kai.names import GPU_STAMP
+from tests.testbed import parts
 from tests.testbed.cluster import free_port
 from tests.testbed.rig import PROGRAM, uuid
 from tests.testbed.shared_gpu import LABEL, Shared
@@ -30,8 +31,9 @@ class Driver:
         (self.kubelet / volume).mkdir(parents=True, exist_ok=True)
         return self.kubelet / volume / "mount"
 
-    def publish(self, pod, target=None, readonly=True):
+    def publish(self, pod, target=None, readonly=True, **attributes):
         context = {f"csi.storage.k8s.io/pod.{k}": pod["metadata"][k] for k in ("name", "namespace")}
+        context |= attributes
         request = csi.NodePublishVolumeRequest(
             target_path=str(target or self.target(pod)), readonly=readonly, volume_context=context
         )
@@ -114,18 +116,27 @@ def test_a_volume_dangles_without_a_daemon_and_waits_for_its_own_gpu(rig, cluste
     assert "Delete the pod" in driver.publish(elsewhere)
     assert group.violation("wrong_gpu")["pod"] == elsewhere["metadata"]["name"]
     group.ceiling(1000, 10)
-    gate = rig.cli(
-        "wait",
-        "--timeout=0",
-        env={
-            "CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe(group.name)),
-            "MPS_AGENT_RESERVED_GPU": uuid(1),
-        },
-    )
-    assert (gate.returncode, f"now on {uuid(0)}" in gate.stderr) == (1, True)
 
     assert driver.publish(pod) == ""
     group.kill()
     assert (driver.target(pod) / "control").exists()
     rig.signal_daemon(SIGKILL, group.name)
     eventually(lambda: not driver.target(pod).exists())
+
+
+@pytest.mark.parametrize(
+    ("version", "directory", "is_shared"),
+    [("550", "shm-or/own", True), ("580", "shm-or/own", False), ("580", "shm", True)],
+)
+def test_the_nodes_driver_decides_whose_shm_a_pod_gets(
+    rig, cluster, token, version, directory, is_shared
+):
+    (rig.nvml / "driver").write_text(version)
+    private = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs x /dev/shm && exec "$@"', "-"
+    parts.need_root()
+    group = Shared(rig, cluster, token, f"--shm-volume={rig.dir}/servers", prefix=private)
+    driver, pod = Driver(rig, cluster), group.join(1000, 10)
+    assert "must be readOnly" in driver.publish(pod, readonly=False, directory="shm-or/../../x")
+    assert driver.publish(pod, readonly=False, directory=directory) == ""
+    own = driver.target(pod).parents[2] / "kubernetes.io~empty-dir/own"
+    assert driver.target(pod).resolve() == (rig.dir / "servers" if is_shared else own)

@@ -7,16 +7,13 @@ import types
 
 import pytest
 
-from tests.testbed import release
 from tests.testbed.cluster import KAI, Refused, reservation_pod
-from tests.testbed.images import build_release_image
 from tests.testbed.node import RESTRICTED, SHARE, group_of
 from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
 NODE = "second-node"
-CSI = "tenants.delivery=csi", "webhook.replicas=1"
 NEW_FORM = {"nvidia.com/container.main.gpu-memory.request": "3Gi"}
 
 
@@ -49,23 +46,13 @@ def registrations(node):
 
 @pytest.fixture(scope="module")
 def gpu(node):
-    """`helm upgrade` from a release without CSI, with its reservation and a tenant, to CSI."""
-    node.import_image(build_release_image(node.box, release.FIRST))
-    node.helm(
-        f"image.tag={release.FIRST}", "webhook.replicas=1", chart=release.chart(release.FIRST)
-    )
-    old = node.reserve()
-    early = node.place(node.workload(gpu_fraction="0.25", mps="true"), old)
-    assert old["spec"]["containers"][0]["image"] == release.image(release.FIRST)
-    node.helm(*CSI)
-    node.kubectl("-n", "mps-agent", "rollout", "status", "daemonset/mps-agent-node")
+    node.helm("webhook.replicas=1")
     node.add_restricted_namespace()
     new = node.reserve()
-    half = node.place(tenant(node, gpu_fraction="0.5", **{"mps-agent.io/shared-shm": "true"}), new)
+    half = node.place(tenant(node, gpu_fraction="0.5"), new)
     small = node.place(tenant(node, **NEW_FORM), new)
-    node.running(early, half, small)
-    yield types.SimpleNamespace(old=old, early=early, new=new, half=half, small=small)
-    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods?gracePeriodSeconds=0")
+    node.running(half, small)
+    yield types.SimpleNamespace(new=new, half=half, small=small)
     node.uninstall()
 
 
@@ -79,24 +66,7 @@ def test_restricted_pods_get_their_shares_without_an_init_container(node, gpu):
     assert {(m[3], m[4], m[5][:2]) for m in mounts if m[3].startswith("/mps-agent")} == {
         (f"{group}/pipe", "/run/nvidia-mps", "ro"),
         (f"{group}/pipe", "/tmp/nvidia-mps", "ro"),
-        (f"{group}/shm", "/dev/shm", "rw"),
     }
-    node.sh(gpu.half, "echo hello >/dev/shm/file")
-    assert node.sh(gpu.new, "cat /dev/shm/file") == "hello"
-    eventually(lambda: node.events(gpu.small, "MpsNeedsSharedShm"))
-    assert node.events(gpu.half, "MpsNeedsSharedShm") == []
-
-
-def test_both_kinds_of_tenant_share_a_reservation_of_the_last_release(node, gpu):
-    daemon = node.status(gpu.old)["daemon_pid"]
-    node.running(late := node.place(tenant(node, gpu_fraction="0.5"), gpu.old))
-    assert gets(node, gpu.early) == ["0=3840M", "25", "805", "805"]
-    assert gets(node, late) == ["0=7680M", "50", "805", "805"]
-    assert node.status(gpu.old)["daemon_pid"] == daemon
-    table = node.sh(node.ours("node"), f"mps-agent status {group_of(gpu.old)} || true")
-    assert late["metadata"]["name"] in table
-    for pod in (late, gpu.early):
-        node.delete(pod)
 
 
 def test_a_pod_that_writes_the_volume_itself_gets_no_pipe(node, gpu):
@@ -156,13 +126,8 @@ def test_it_holds_across_a_reboot(node, gpu):
     assert node.sh(gpu.new, "cat /dev/shm/file") == "again"
 
 
-def test_neither_a_way_back_to_host_path_nor_an_uninstall_strands_a_pod(node, gpu):
-    node.helm("webhook.replicas=1")
-    node.running(on_old := node.place(node.workload(gpu_fraction="0.1", mps="true"), gpu.old))
-    assert gets(node, on_old) == ["0=1536M", "10", "805", "805"]  # it keeps no link to its daemon
-    with pytest.raises(Refused, match="violates PodSecurity"):
-        node.create(tenant(node, gpu_fraction="0.1"))
-    assert "tenants.delivery" in str(node.warnings)
+def test_neither_another_mode_nor_an_uninstall_strands_a_pod(node, gpu):
+    node.helm("kai.enabled=false", "dra.enabled=true", "dra.nodeSelector.pool=elsewhere")
     ends(node, gpu.small)
 
     said = node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent").stdout

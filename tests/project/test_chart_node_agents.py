@@ -8,8 +8,6 @@ import pytest
 
 from mps_agent.k8s.pod import Pod
 from mps_agent.tools.cluster.install import POOL, REVISION, Install, Revision
-from tests.testbed import release
-from tests.testbed.node import CHART
 from tests.testbed.parts import REPO
 from tests.testbed.webhook import one, pod_template, render
 
@@ -62,21 +60,14 @@ def test_the_dra_driver_writes_to_the_directory_that_it_may():
     assert (read_only["/opt/cdi"], read_only["/var/run/cdi"]) == (True, False)
 
 
-def test_an_upgrade_asks_of_the_node_only_a_directory_in_run():
-    old, new = (
-        pod_template(render("devicePlugin.enabled=true", chart=chart), "device-plugin")["spec"]
-        for chart in (release.chart(release.FIRST), CHART)
-    )
-    assert mounts(new) == mounts(old) | {"/var/run/cdi": "/var/run/cdi"}
-    for key in ("securityContext", "args"):
-        assert new["containers"][0][key] == old["containers"][0][key]
-    assert (new.get("nodeSelector", {}), new.get("affinity")) == (old["nodeSelector"], None)
-
-
 def test_yielding_to_driver_upgrades():
     objects = render(*BOTH, "dra.yieldToDriverUpgrades=true,nodeSelector.a=b")
     selector = pod_template(objects, "dra")["spec"]["nodeSelector"]
-    assert selector == {"a": "b", "nvidia.com/gpu.deploy.client": "true"}
+    assert selector == {
+        "a": "b",
+        "kubernetes.io/os": "linux",
+        "nvidia.com/gpu.deploy.client": "true",
+    }
 
 
 @pytest.fixture
@@ -94,7 +85,11 @@ def daemon_sets(objects):
 
 
 def runs_on(spec, labels):
+    labels = {"kubernetes.io/os": "linux"} | labels
+
     def holds(rule):
+        if rule["operator"] == "DoesNotExist":
+            return rule["key"] not in labels
         return (labels.get(rule["key"]) in rule["values"]) == (rule["operator"] == "In")
 
     if "affinity" not in spec:
@@ -102,6 +97,53 @@ def runs_on(spec, labels):
     affinity = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
     terms = (all(map(holds, term["matchExpressions"])) for term in affinity["nodeSelectorTerms"])
     return spec.get("nodeSelector", {}).items() <= labels.items() and any(terms)
+
+
+CONTROL_PLANE = {"node-role.kubernetes.io/control-plane": ""}
+NODES = {
+    "plain": {},
+    "labelled": {"pool": "a"},
+    "other": {"pool": "b"},
+    "windows": {"pool": "a", "kubernetes.io/os": "windows"},
+    "control plane": CONTROL_PLANE,
+    "all in one": CONTROL_PLANE | {"nvidia.com/gpu.present": "true"},
+}
+DRA = "kai.enabled=false,dra.enabled=true"
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("kai.enabled=true", {"plain", "labelled", "other", "all in one"}),
+        ("nodeSelector.pool=a", {"labelled"}),
+        (DRA, NODES.keys() - {"windows"}),  # the control plane's taint is not tolerated
+        (f"{DRA},dra.nodeSelector.pool=a", {"labelled"}),
+        (
+            f"{DRA},dra.nodeSelector.pool=a,dra.pools[0].name=b,dra.pools[0].nodeSelector.pool=b",
+            {"labelled", "other"},
+        ),
+    ],
+)
+def test_our_pods_run_only_where_a_mode_does(settings, expected):
+    def nodes_of(specs):
+        return {name for name, labels in NODES.items() for s in specs if runs_on(s, labels)}
+
+    objects = render(settings)
+    service = pod_template(objects, "node")["spec"]
+    specs = [each["spec"]["template"]["spec"] for each in objects if each["kind"] == "DaemonSet"]
+    assert nodes_of([service]) == nodes_of(specs) == expected
+    if agents := [each for each in specs if each != service]:
+        assert nodes_of(agents) == expected
+        assert service["tolerations"] == agents[0]["tolerations"]
+
+
+def test_only_a_shared_shm_needs_more_rights():
+    def spec(*settings):
+        return str(pod_template(render(DRA, *settings), "dra"))
+
+    for right in ("privileged", "SYS_ADMIN", "SETPCAP", "Unconfined"):
+        assert right in spec()
+        assert right not in spec("tenants.sharedShm=false")
 
 
 def test_a_node_belongs_to_the_first_pool_that_selects_it(with_plugin):
@@ -173,16 +215,7 @@ def test_wedge_recovery_and_the_thread_limit_can_be_turned_off_in_every_mode():
         objects = render(*BOTH[1:], *settings)
         for component in ("device-plugin", "dra", "webhook"):
             text = json.dumps(pod_template(objects, component))
-            assert ("NO_WEDGE_RECOVERY" in text, "--no-thread-limit" in text) == (is_off, is_off)
-
-
-def test_the_move_to_rolling_updates_replaces_no_pod_that_hands_over_already():
-    def template(*settings):
-        return pod_template(render(*BOTH, *settings), "dra")
-
-    assert (
-        template("dra.handOver=true") == template("dra.updateStrategy=RollingUpdate") != template()
-    )
+            assert ("WEDGE_RECOVERY" in text, "--no-thread-limit" in text) == (is_off, is_off)
 
 
 def test_pools_with_the_same_labels_grow_linearly_and_others_are_refused(tmp_path):
@@ -191,14 +224,14 @@ def test_pools_with_the_same_labels_grow_linearly_and_others_are_refused(tmp_pat
             {"name": f"p{n}", "nodeSelector": s, "mig": not n} for n, s in enumerate(selectors)
         ]
         (file := tmp_path / "values.json").write_text(json.dumps({"dra": {"pools": pools}}))
-        return render(BOTH[0], BOTH[2], values=file, check=check)
+        return render(DRA, "tenants.sharedShm=false", values=file, check=check)
 
     selectors = [{"gpu": f"g{n // 3}", "team": f"t{n % 5}"} for n in range(12)]
     found = [
         o for o in dra(selectors) if o["kind"] == "DaemonSet" and "dra" in o["metadata"]["name"]
     ]
     specs = [each["spec"]["template"]["spec"] for each in found]
-    assert max(len(json.dumps(each)) for each in found) < 5000
+    assert max(len(json.dumps(each)) for each in found) < 6000
     assert [n for n, each in enumerate(specs) if "SYS_ADMIN" in str(each)] == [0]
     assert {"name": "MPS_AGENT_MIG", "value": "true"} in specs[0]["containers"][0]["env"]
     for gpu, team in itertools.product(("g0", "g1", "g3", "g9", None), ("t0", "t3", "t4", None)):
@@ -211,10 +244,11 @@ def test_pools_with_the_same_labels_grow_linearly_and_others_are_refused(tmp_pat
 
 
 def test_eviction_can_be_chosen_for_each_kind():
-    settings = "enforcement.onViolation.cut_off=evict", "enforcement.onViolation.over_share=report"
-    objects = render(*BOTH[1:], *settings)
+    objects = render(*BOTH[1:], "enforcement.onViolation.over_share=evict")
     for component in ("device-plugin", "dra", "webhook"):
-        assert "cut_off=evict,over_share=report" in str(pod_template(objects, component))
+        kinds = "cut_off=evict,not_a_tenant=evict,outside_mps=report,over_share=evict"
+        assert kinds in str(pod_template(objects, component))
     assert "pods/eviction" in str(one(objects, "ClusterRole", "-dra"))
-    assert "pods/eviction" not in str(one(render(*BOTH, settings[1]), "ClusterRole", "-dra"))
+    none = (f"enforcement.onViolation.{kind}=report" for kind in ("cut_off", "not_a_tenant"))
+    assert "pods/eviction" not in str(one(render(*BOTH, *none), "ClusterRole", "-dra"))
     assert "one of 'over_share'" in render("enforcement.onViolation.client_cap=evict", check=False)

@@ -10,7 +10,6 @@ import yaml
 
 from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT, DRIVER
 from mps_agent.sources.kai import names
-from tests.testbed import release
 from tests.testbed.node import CHART
 from tests.testbed.webhook import one, pod_template, render, render_text
 
@@ -93,8 +92,6 @@ NEEDS = {
     "certificate.secretName": OWN_SECRET,
     "certificate.caBundle": OWN_SECRET,
     "devicePlugin.chunk": {"devicePlugin.unit": "memory"},
-    "enforcement.terminateClients": {"enforcement.onViolation": "evict"},
-    "node.kubeletDir": {"node.csi": True},
     "selinux.label": {"selinux.enabled": True},
 }
 # Values whose form a sample of their type would not fit.
@@ -102,14 +99,15 @@ SAMPLES = {
     "image.digest": DIGEST,
     "certificate.source": "secret",
     "tenants.threadFactor": 1.5,
-    "tenants.headroom": "auto",
+    "tenants.headroom": "512M",
+    "tenants.sharedShmSize": "1Gi",
     "devicePlugin.chunk": "2Gi",
     "devicePlugin.resourceName": "example.com/gpu",
     "devicePlugin.pools": [{"name": "sample", "nodeSelector": {"sample": "x"}}],
     "devicePlugin.cdiKind": "example.com/gpu",
     "devicePlugin.cdiDirs": ["/sample"],
     "dra.pools": [{"name": "sample", "nodeSelector": {"sample": "x"}}],
-    "enforcement.onViolation": {"cut_off": "evict"},
+    "enforcement.onViolation": {"over_share": "evict"},
     "monitoring.alerts": {"MpsDown": {"for": "9m"}},
     "dra.cdiKind": "example.com/gpu",
     "dra.cdiDirs": ["/sample"],
@@ -117,7 +115,6 @@ SAMPLES = {
     "webhook.disruptionBudget.maxUnavailable": "50%",
     "webhook.namespaceSelector.matchExpressions": [{"key": "a", "operator": "Exists"}],
     "image.pullSecrets": ["sample"],
-    "gate.resources.limits.memory": "77Mi",
 }
 
 
@@ -156,18 +153,8 @@ def test_every_value_that_the_schema_accepts_changes_the_render(tmp_path):
     assert [path for path in changes if after[path] == before.get(path, usual)] == ["control"]
 
 
-def test_reusing_the_releases_values_gives_the_new_ones_their_defaults(tmp_path, render_with):
-    # This is what --reuse-values does: the old chart's values take the place of values.yaml.
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    shutil.copy(release.chart(release.FIRST) / "values.yaml", chart)
-    # These two are off until the user asks for them.
-    given = {"reservation.nodeCritical": True, "reservation.disruptionBudget": True}
-    given["dra.enabled"] = False
-    assert render_with(given, chart=chart) == render_with(given)
-
-
 def test_a_disabled_chart_has_no_objects(render_with):
-    values = {"enabled": False, "node.csi": True, "openshift.scc": True}
+    values = {"enabled": False, "openshift.scc": True}
     assert render_with(values) == []
 
 
@@ -178,7 +165,7 @@ def test_it_works_as_a_subchart(tmp_path):
     assert render("mps-agent.enabled=false", chart=tmp_path) == []
 
 
-@pytest.mark.parametrize("more", [{"openshift.scc": True}, {"node.csi": True}])
+@pytest.mark.parametrize("more", [{"openshift.scc": True}, {}])
 def test_names_and_labels_reach_every_object(render_with, more):
     values = {"fullnameOverride": "zoo", "commonLabels": {"team": "gpu"}}
     values |= {"access.operators": [{"kind": "Group", "name": "sre"}], **more}
@@ -189,7 +176,6 @@ def test_names_and_labels_reach_every_object(render_with, more):
     assert others == {
         "MutatingWebhookConfiguration": "0-zoo",  # still before KAI's and HAMi's
         "DeviceClass": DRIVER,  # claims name it
-        "PriorityClass": "mps-agent-reservation",  # it has a value of its own
     }
     # Alerts go by job names, which stay.
     text = str([each for each in objects if each["kind"] not in ("PrometheusRule", "ConfigMap")])
@@ -205,14 +191,13 @@ def test_a_components_pod_settings_reach_only_its_pods(render_with, section, com
     own = {
         "podLabels": {"sample": "label"},
         "podAnnotations": {"sample": "note"},
-        "affinity": {"sample": {}},
         "priorityClassName": "sample",
         "env": {"MPS_AGENT_ROOT": "/sample", "BIG": 1000000, "OFF": False},
     }
     objects = render_with({f"{section}.{key}": value for key, value in own.items()})
     metadata, spec = map(pod_template(objects, component).get, ("metadata", "spec"))
     assert (metadata["labels"]["sample"], metadata["annotations"]["sample"]) == ("label", "note")
-    assert (spec["affinity"], spec["priorityClassName"]) == ({"sample": {}}, "sample")
+    assert spec["priorityClassName"] == "sample"
     env = [(v["name"], v["value"]) for v in spec["containers"][0]["env"] if v["name"] in own["env"]]
     assert env == [("BIG", "1000000"), ("MPS_AGENT_ROOT", "/sample"), ("OFF", "false")]
     assert sum("sample" in str(each) for each in objects) == 1

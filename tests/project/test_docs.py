@@ -16,7 +16,6 @@ from mps_agent.model.reasons import Code
 from mps_agent.mps.control import MAX_COMMAND
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import MAX_BYTES as MAX_STATUS_BYTES
-from mps_agent.service import http
 from mps_agent.sources.host import config
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.webhook.server import MAX_REVIEW_BYTES
@@ -56,7 +55,7 @@ def test_the_tables_are_complete():
     assert listed("Violations", "operate/enforcement") == set(status.ViolationKind)
     sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
     stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]
-    assert stated == [*sizes, http.MAX_REQUEST_BYTES, MAX_REVIEW_BYTES]
+    assert stated == [*sizes, MAX_REVIEW_BYTES]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))

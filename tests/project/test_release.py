@@ -132,7 +132,7 @@ def test_the_preflight_and_doctor_name_a_missing_kai_and_pod_security(node):
     try:
         assert (
             "would reject mps-agent's own pods"
-            in node.helm("kai.enabled=false", check=False).stderr
+            in node.helm("kai.enabled=false", "dra.enabled=true", check=False).stderr
         )
         node.helm("preflight=false", "webhook.replicas=1")
         eventually(lambda: "violates PodSecurity" in node.mps("doctor").stdout, pause=0.5)

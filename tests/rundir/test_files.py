@@ -24,11 +24,6 @@ def rewrite(path, **changes):
     return contextlib.closing(file)
 
 
-def gate(rig):
-    env = {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe()), "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "10"}
-    return rig.cli("wait", "--timeout=0", env=env | {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=100M"})
-
-
 def paused_agent(rig):
     agent = rig.run(LIMIT)
     eventually(lambda: read_ceiling(rig.pipe()).open)
@@ -52,7 +47,7 @@ def test_a_file_that_cannot_be_read_is_named_not_obeyed_and_kept(rig, content):
         written[path] = newer if content == "newer" else content
         path.write_text(written[path])
     assert "gpu0/status.json" in rig.cli("status").stdout
-    assert "pipe/ceiling.json" in gate(rig).stdout
+    assert "pipe/ceiling.json" in rig.gate(100, 10)
 
     agent = rig.run(LIMIT)
     assert (rig.defaults(), rig.status()["daemon_pid"]) == (["900M", "100.0"], daemon)
@@ -100,13 +95,13 @@ def test_a_step_of_the_clock_does_not_change_who_is_alive(rig, step, hung):
         rewrite(rig.pipe() / "ceiling.json", **beat),
     ):
         assert rig.status()["state"] == ("unsupervised" if hung else "ready")
-        assert gate(rig).returncode == (1 if hung else 0)
+        assert bool(rig.gate(100, 10)) == hung
 
 
 def test_the_gate_is_closed_while_nothing_listens_on_the_socket(rig):
     paused_agent(rig)
-    assert gate(rig).returncode == 0
+    assert rig.gate(100, 10) == ""
     daemon = rig.signal_daemon(SIGKILL)["daemon_pid"]
     eventually(lambda: not alive(daemon))
-    assert ((rig.pipe() / "control").exists(), gate(rig).returncode) == (True, 1)
-    assert "no daemon listens" in gate(rig).stdout
+    assert (rig.pipe() / "control").exists()
+    assert "no daemon listens" in rig.gate(100, 10)

@@ -410,9 +410,6 @@ class Directory:
     def release(self) -> None:
         """Nobody waits for the lock."""
 
-    async def trim_shm(self) -> None:
-        """The model has no shm/."""
-
     def repair(self, answer: Callable[[Request, Progress], Coroutine[object, object, str]]) -> None:
         self._world.setup = self.setup
         self.save_overrides()

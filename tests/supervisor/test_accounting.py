@@ -29,7 +29,9 @@ def kinds(status):
 
 def test_clients_show_with_user_and_command_as_plain_text(rig):
     port = free_port()
-    agent = rig.run("--memory-limit=1000M", f"--metrics-port={port}", "--address=127.0.0.1")
+    agent = rig.run(
+        "--memory-limit=1000M", f"--metrics-port={port}", "--port-key=k", "--address=127.0.0.1"
+    )
     client = rig.spawn(HOSTILE, 600, executable=shutil.which("sleep"))
     other = rig.spawn("sleep", 600)
     rig.gpu_processes(
@@ -47,12 +49,14 @@ def test_clients_show_with_user_and_command_as_plain_text(rig):
     table = rig.cli("status", "gpu0").stdout
     assert "[#####.....] 500/1000M" in table
     assert r'a"b\\n\x1b[2J[bold red]x 600' in table
-    text = scrape(port)
+    assert values(scrape(port), "gpu_memory_used_bytes")
+    assert "user=" not in scrape(port)
+    text = scrape(port, key="k")
     assert values(text, "user_memory_used_bytes", user=status["clients"][0]["user"]) == [500 << 20]
     assert values(text, "state", state="ready") == [1]
     subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
     assert (
-        "cannot serve metrics"
+        "cannot listen on port"
         in rig.cli("run", f"--metrics-port={port}", "--address=127.0.0.1").stderr
     )
     assert "Traceback" not in agent.output

@@ -11,21 +11,16 @@ from tests.testbed.waiting import eventually
 PATIENT = "--hold-down=600"
 
 
-def gate(rig, group):
-    env = {
-        "CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe(group.name)),
-        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=900M",
-        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "5",
-    }
-    return rig.start("wait", env=env)
+def passes_the_gate(rig, group):
+    return eventually(lambda: not rig.gate(900, 5, group.name))
 
 
 def test_the_first_tenant_passes_only_under_its_ceiling(rig, cluster, token):
     group = Shared(rig, cluster, token, PATIENT)
-    waiting = gate(rig, group)
-    waiting.says("has not set the ceiling")
+    eventually(lambda: "has not set the ceiling" in rig.gate(900, 5, group.name))
     group.join(900, 5)
-    assert (waiting.wait(30), rig.defaults(group.name)) == (0, ["900M", "5.0"])
+    assert passes_the_gate(rig, group)
+    assert rig.defaults(group.name) == ["900M", "5.0"]
 
 
 def test_a_client_that_runs_without_a_ceiling_holds_it_off(sim, cluster, token):
@@ -33,7 +28,7 @@ def test_a_client_that_runs_without_a_ceiling_holds_it_off(sim, cluster, token):
     sim.client(group=group.name)
     group.wait(lambda status: status["clients"])
     group.join(900, 5)
-    assert gate(sim, group).wait(30) == 0
+    assert passes_the_gate(sim, group)
     assert sim.heartbeats(1, group.name)["limits"]["memory_mib"] is None
 
 
@@ -51,7 +46,7 @@ def test_a_restarted_agent_keeps_the_ceiling_until_it_has_seen_the_tenants(
     agent = cluster.reserve(rig, group.pod, PATIENT, token=token, port=link.port, env=env)
     agent.says("ready: ")
     link.up = True
-    assert gate(rig, group).wait(30) == 0
+    assert passes_the_gate(rig, group)
     first = next(line for line in agent.output.splitlines() if "ready: " in line)
     assert first.endswith("900 MiB and 5% of threads")
 

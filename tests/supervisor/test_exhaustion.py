@@ -14,7 +14,7 @@ import pytest
 
 from tests.testbed import parts
 from tests.testbed.cgroups import scratch_cgroup
-from tests.testbed.cluster import free_port, reservation_pod
+from tests.testbed.cluster import free_port
 from tests.testbed.metrics import scrape, values
 from tests.testbed.rig import AS_NOBODY, nest
 from tests.testbed.waiting import alive, eventually
@@ -141,25 +141,6 @@ def test_no_file_of_the_daemons_is_open_to_other_users(real):
     find = "find", real.root, "-writable", "(", "-type", "f", "-o", "-type", "d", ")"
     assert subprocess.check_output([*AS_NOBODY, *find], text=True, cwd="/") == ""
     assert (real.cuinit(uid=1000), real.status()["restarts"]) == (805, 0)
-
-
-@pytest.mark.parametrize("filler", ["bytes", "inodes"])
-def test_a_shared_shm_cannot_keep_the_file_system_full(rig, cluster, filler):
-    rig.small_root("size=8m,nr_inodes=3000")
-    agent = cluster.reserve(rig, cluster.create(reservation_pod(group := str(uuid4()))), LIMIT)
-    rig.wait("ready", group)
-    shm = rig.root / group / "shm"
-    (shm / "neighbour").write_text("small")
-    (shm / "greedy").mkdir()
-    with (shm / "greedy/open").open("wb", 0) as still_open:
-        if filler == "bytes":
-            still_open.write(bytes(8 << 20))
-        else:
-            nest(shm / "greedy", 2900)
-        agent.says("was filling its file system")
-        disk = os.statvfs(rig.root)
-    assert (disk.f_bfree > disk.f_blocks / 2, disk.f_ffree > 1500) == (True, True)
-    assert [path.name for path in shm.iterdir()] == ["neighbour"]
 
 
 def test_the_sweep_survives_a_deep_tree(rig, cluster):

@@ -5,8 +5,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.testbed import parts
 
 
-def scrape(port):
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+def scrape(port, key=""):
+    url = f"http://127.0.0.1:{port}/metrics?key={key}"
+    with urllib.request.urlopen(url, timeout=30) as response:
         return response.read().decode()
 
 

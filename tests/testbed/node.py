@@ -105,35 +105,46 @@ class Node(Kube):
         path = f"PATH={Path(MPS_AGENT).parent}:{parts.kubernetes()}"
         return self.box.inside("env", path, "kubectl", "mps", *words, check=False)
 
-    def helm(self, *settings, check=True, chart=CHART, flags=()):
+    def helm(self, *settings, check=True, chart=CHART, flags=(), defaults=False):
         """Install, or upgrade to exactly these settings."""
-        agents = (
-            "reservation",
-            *(["devicePlugin", "dra"] if (chart / "templates/dra.yaml").exists() else []),
-        )
-        lazy = (f"{each}.env.MPS_AGENT_NO_START_SERVER=1" for each in agents)
-        settings = "image.tag=test", "reservation.env.MPS_AGENT_HOLD_DOWN=1", *lazy, *settings
+        agents = "reservation", "devicePlugin", "dra"
+        own = [f"{each}.env.MPS_AGENT_NO_START_SERVER=1" for each in agents]
+        if not defaults:  # quicker, and with round numbers
+            own += "reservation.env.MPS_AGENT_HOLD_DOWN=1", "tenants.headroom=none"
+        settings = "image.tag=test", *own, *settings
         words = ["upgrade", "--install", "mps-agent", chart, "-n", "mps-agent"]
         words += ["--create-namespace", "--reset-values", *flags, *(f"--set={s}" for s in settings)]
         result = self.box.inside("helm", *words, check=check)
         if check and "kai.enabled=false" not in settings:
             rollout = "rollout", "status", "--timeout=120s", "deployment/mps-agent-webhook"
             self.kubectl("-n", "mps-agent", *rollout)
+            self.kubectl("-n", "mps-agent", *rollout[:3], "daemonset/mps-agent-node")
             # The API server keeps its connection to an old webhook for as long as that lives.
             eventually(lambda: not any(map(is_leaving, self.pods_of("webhook"))), None, 60, 0.2)
         return result
 
+    def scrape(self, with_key=True):
+        """The node service's metrics, as Prometheus gets them, or as any pod does."""
+        pod = self.ours("node")
+        key = pod["metadata"]["annotations"]["mps-agent.io/port-key"] if with_key else ""
+        return self.run("curl", "-sf", f"{pod['status']['podIP']}:9450/metrics?key={key}") + "\n"
+
     def uninstall(self):
         """Leave nothing for the next test module."""
+        for namespace in ("default", RESTRICTED):
+            self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+        if self.pods_of("node"):  # the kubelet needs the CSI driver to clean up after them
+            volumes = "var/lib/kubelet/pods/*/volumes/kubernetes.io~csi/*"
+            eventually(lambda: not list(self.box.files.glob(volumes)), None, self.patience, 0.2)
         self.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent", "--ignore-not-found")
-        for namespace in ("default", KAI, "mps-agent"):
+        for namespace in (KAI, "mps-agent"):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         self.remove_csi_driver()
         self.gpu_processes()
 
     def remove_csi_driver(self):
         """As the manual says."""
-        kinds = "csidriver,daemonset,serviceaccount,role,rolebinding,clusterrole,clusterrolebinding"
+        kinds = "csidriver,daemonset,serviceaccount,resourcequota,clusterrole,clusterrolebinding"
         self.kubectl("delete", kinds, "-n", "mps-agent", "-l", "app.kubernetes.io/name=mps-agent")
 
     def set_gpus(self, number):

@@ -5,13 +5,15 @@ import json
 from pathlib import Path
 from uuid import uuid4
 
+from mps_agent.k8s.names import PORT_KEY
 from tests.testbed.cluster import KAI, Refused, free_port
 from tests.testbed.pod_network import POD_IP
-from tests.testbed.rig import MPS_AGENT, PROGRAM
+from tests.testbed.rig import MPS_AGENT
 from tests.testbed.waiting import eventually
 from tests.testbed.webhook import grant, render
 
 NAMESPACE = "mps-agent"
+KEY = "open-sesame"
 KUBECTL_MPS = str(Path(MPS_AGENT).with_name("kubectl-mps"))
 
 
@@ -28,12 +30,13 @@ def chart_pod(cluster, component, node, port=9450, namespace=NAMESPACE, **metada
     return cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": status})
 
 
-def node_service(cluster, rig, node="node1", program=PROGRAM, namespace=NAMESPACE):
+def node_service(cluster, rig, node="node1", namespace=NAMESPACE):
     """A real node service for the rig's root, which the API server reaches as a pod."""
     port = free_port()
-    service = rig.start("node", f"--port={port}", "--address=127.0.0.1", program=program)
+    words = f"--port={port}", "--address=127.0.0.1", f"--port-key={KEY}"
+    service = rig.start("node", *words)
     service.says("serving")
-    service.pod = chart_pod(cluster, "node", node, port, namespace)
+    service.pod = chart_pod(cluster, "node", node, port, namespace, annotations={PORT_KEY: KEY})
     return service
 
 
@@ -94,8 +97,7 @@ class OnCall:
 
     def plugin(self, kubelet, node):
         """A device plugin with the chart's account, once it takes requests."""
-        takes = {"mps-agent.io/takes-requests": "true"}
-        pod = chart_pod(self.cluster, "device-plugin", node, annotations=takes)
+        pod = chart_pod(self.cluster, "device-plugin", node)
         own = {"NODE_NAME": node, "POD_UID": pod["metadata"]["uid"]}
         kubelet.rig.env |= own | {"KUBECONFIG": str(self.configs["plugin"])}
         agent = kubelet.start_plugin("--hold-down=0")

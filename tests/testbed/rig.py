@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 from mps_agent.__main__ import KEPT
+from mps_agent.model.limits import Limits
+from mps_agent.rundir.gate import gate_blocker
 from tests.testbed import parts
 from tests.testbed.waiting import eventually
 
@@ -117,6 +119,9 @@ class Rig:
         self.env = {
             "PATH": f"{self.bin}:/usr/bin:/bin",
             "MPS_AGENT_ROOT": str(self.root),
+            # Round numbers are easier to follow, and a shared /dev/shm needs root.
+            "MPS_AGENT_HEADROOM": "none",
+            "MPS_AGENT_SHARED_SHM": "false",
             "NVML_STAND_IN": str(self.nvml),
             "NVIDIA_TEST_RIG": str(self.dir),  # reaches daemons and servers too
         }
@@ -160,11 +165,15 @@ class Rig:
             ["mount", "-t", "tmpfs", "-o", f"{options},mode=755", "x", self.root], check=True
         )
 
-    def with_node_shm(self):
-        """A command prefix that mounts the root's `.shm` at /dev/shm, as the chart does."""
+    def with_shm_tmpfs(self):
+        """A command prefix that mounts the tmpfs for tenants' /dev/shm, as the chart does."""
         parts.need_root()
-        (shm := self.root / ".shm").mkdir(parents=True)
-        return "unshare", "--mount", "sh", "-c", f'mount --bind {shm} /dev/shm && exec "$@"', "-"
+        (shm := self.root / ".dev-shm").mkdir(parents=True)
+        return "unshare", "--mount", "sh", "-c", f'mount -t tmpfs x {shm} && exec "$@"', "-"
+
+    def gate(self, memory, threads=None, group="gpu0"):
+        """Why a tenant with this share would be held, or the empty string."""
+        return gate_blocker(self.pipe(group), Limits(memory, threads)) or ""
 
     def gpu_processes(self, *lines):
         self._put("processes", lines)

@@ -18,7 +18,7 @@ class Rollout:
 
     def helm(self, *own, wait="120s", check=True):
         """Upgrade to exactly these values of the agent's section."""
-        own = "enabled=true", "updateStrategy=RollingUpdate", "env.MPS_AGENT_SIMULATE=1", *own
+        own = "enabled=true", "env.MPS_AGENT_SIMULATE=1", *own
         own += "env.MPS_AGENT_SIMULATED_GPUS=2", "env.MPS_AGENT_NO_START_SERVER=0"
         settings = [f"{SECTIONS[self.component]}.{each}" for each in own]
         settings += ["kai.enabled=false", "node.env.MPS_AGENT_SWEEP_INTERVAL=0.5"]

@@ -5,8 +5,10 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import ssl
 import subprocess
+from pathlib import Path
 
 import yaml
 
@@ -45,7 +47,7 @@ def one(objects, kind, name=""):
 def grant(cluster, objects):
     """The chart's accounts, permissions and policies, without its pods and webhooks."""
     cluster.namespace("mps-agent")
-    kinds = ("ServiceAccount", "Role", "Binding", "PriorityClass", "ValidatingAdmissionPolicy")
+    kinds = ("ServiceAccount", "Role", "Binding", "ValidatingAdmissionPolicy")
     cluster.apply(*(each for each in objects if each["kind"].endswith(kinds)))
 
 
@@ -77,6 +79,10 @@ class Webhook:
         env["KUBECONFIG"] = str(config)
         self.process = rig.start("webhook", *arguments, env=env, **options)
         self.process.says("serving admission reviews")
+
+    def peak_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
     def connect(self):
         context = ssl.create_default_context(cafile=self.cert)
@@ -110,7 +116,6 @@ def _mps_pod(*others, **main):
 _PIPE = {
     "name": "mps-agent",
     "mountPath": "/run/nvidia-mps",
-    "subPathExpr": "$(MPS_AGENT_GROUP)/pipe",
     "readOnly": True,
 }
 # Pods of about `n` small parts, in the shapes that cost the webhook most.

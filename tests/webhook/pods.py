@@ -33,6 +33,7 @@ def reserved(api, state="ready", node="node1", **more):
     pod = api.create(reservation_pod(group := str(uuid4()), node=node))
     if node == "node1":
         said = {"state": state, "reason": "no driver", "gpu-memory-mib": "15360"} | more
+        said["takes-work"] = str(state != "down").lower()
         api.patch(pod, annotations={f"mps-agent.io/{key}": text for key, text in said.items()})
     return group
 

@@ -28,11 +28,8 @@ def test_a_reservation_in_the_pool_becomes_ours(api):
         300,
     )
     assert spec["containers"][0]["command"] == ["mps-agent", "reserve"]
-    assert spec["containers"][0]["resources"]["requests"] == {
-        "cpu": "0",
-        "memory": "0",
-        "nvidia.com/gpu": "1",
-    }
+    only_the_gpu = {"nvidia.com/gpu": "1"}
+    assert spec["containers"][0]["resources"] == {"requests": only_the_gpu, "limits": only_the_gpu}
     assert (spec["securityContext"]["runAsUser"], api.warnings) == (0, [])
     assert "hostPID" not in api.create(reservation_pod("g", node="node2"))["spec"]
 
@@ -55,8 +52,8 @@ def test_the_binders_label_brings_the_stamps_and_a_retry_renews_them(api):
 def test_beside_kais_webhook_an_init_container_keeps_its_position(api):
     inits = [{"name": name, "image": "x"} for name in ("fetch", "warm")]
     pod = api.create(mps_pod(spec={"initContainers": inits}, gpu_fraction_container_name="warm"))
-    assert [c["name"] for c in pod["spec"]["initContainers"]] == ["fetch", "mps-agent-gate", "warm"]
-    assert ("shared-gpu-i2" in str(pod["spec"]["initContainers"][2]), api.warnings) == (True, [])
+    assert [c["name"] for c in pod["spec"]["initContainers"]] == ["fetch", "warm"]
+    assert ("shared-gpu-i1" in str(pod["spec"]["initContainers"][1]), api.warnings) == (True, [])
 
 
 def test_the_stamp_raises_a_share_of_threads_to_two_sms(api):
@@ -87,15 +84,13 @@ def test_what_can_never_work_is_refused_with_one_event(installed, api, cause):
 def test_a_namespace_can_require_mps(api):
     api.namespace("strict", **{"mps-agent.io/mps": "required"})
     api.account("strict")
-    eventually(
-        lambda: "initContainers" in dry_run(api, tenant_pod("strict", gpu_memory="900"))["spec"]
-    )
+    eventually(lambda: "'csi'" in str(dry_run(api, tenant_pod("strict", gpu_memory="900"))))
     pod = api.create(tenant_pod("strict", gpu_memory="900", mps="false"))
     assert (pod["metadata"]["annotations"]["mps"], "requires MPS" in api.warnings[0]) == (
         "true",
         True,
     )
-    assert "initContainers" not in api.create(tenant_pod("strict"))["spec"]
+    assert "'csi'" not in str(api.create(tenant_pod("strict")))
     assert 'exactly "true"' in refusal(api.create, mps_pod(mps="True"))
 
 

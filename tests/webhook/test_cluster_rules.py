@@ -6,18 +6,11 @@ import random
 import socket
 import ssl
 import types
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
-import yaml
-from kubernetes.utils import parse_quantity
 
 from mps_agent.k8s.names import CHART_SELECTOR
-from mps_agent.model.errors import UsageError
-from mps_agent.model.settings import WebhookSettings
-from mps_agent.sources.kai import names
-from mps_agent.sources.kai.webhook.gate import GATE_MEMORY, check_resources
 from tests.testbed.cluster import KAI, Cluster, Refused, reservation_pod, tenant_pod
 from tests.testbed.rig import SIMULATED, Rig
 from tests.testbed.waiting import eventually
@@ -43,7 +36,7 @@ def installed():
                 served[settings] = tag, by_url(hooks, webhook.port, webhook.cert)
             tag, hooks = served[settings]
             api.apply(hooks)
-            eventually(lambda: f"mps-agent:{tag}'" in str(attempt(api, mps_pod())))
+            eventually(lambda: f"mps-agent:{tag}'" in str(attempt(api, reservation_pod("g"))))
             return api
 
         yield types.SimpleNamespace(api=api, rig=rig, serve=serve)
@@ -72,17 +65,6 @@ def namespace_with(api, limits=None, quota=None):
         status = {"hard": quota["hard"], "used": dict.fromkeys(quota["hard"], "0")}
         api.call("PATCH", f"{path}/resourcequotas/rule/status", {"status": status})
     return name
-
-
-def gate_of(pod):
-    return next(each for each in pod["spec"]["initContainers"] if each["name"] == names.GATE)
-
-
-def test_a_pod_is_admitted_above_a_limit_ranges_floor(installed):
-    api = installed.serve()
-    rule, pod = yaml.safe_load_all((Path(__file__).parent / "inputs/limit-range.yaml").read_text())
-    pod["metadata"]["namespace"] = namespace_with(api, rule["spec"]["limits"])
-    assert gate_of(api.create(pod))["resources"]["limits"] == {"memory": "256Mi"}
 
 
 SIZES = {
@@ -164,15 +146,13 @@ def test_whatever_is_admitted_without_mps_is_admitted_with_it_in_the_same_class(
             pod = with_mps()
             assert not isinstance(pod, str), (pod, rules, without["spec"])
             assert pod["status"]["qosClass"] == without["status"]["qosClass"], (rules, pod["spec"])
-            limit = gate_of(pod)["resources"].get("limits", {}).get("memory", GATE_MEMORY)
-            assert parse_quantity(limit) >= parse_quantity(GATE_MEMORY)
             admitted.append((pod["status"]["qosClass"], "resources" in pod["spec"]))
     assert len(admitted) > 40
     assert {qos for qos, _ in admitted} == {"BestEffort", "Burstable", "Guaranteed"}
     assert any(pod_level for _, pod_level in admitted)
 
 
-def test_the_gate_adds_nothing_to_what_a_quota_counts(installed):
+def test_mps_adds_nothing_to_what_a_quota_counts(installed):
     api, rng, compared = installed.serve(), random.Random(2), 0
     defaults = {"type": "Container", "default": {name: SIZES[name][4] for name in SIZES}}
     namespace = namespace_with(api, [defaults], {"hard": dict.fromkeys(TRACKED, "0")})
@@ -184,54 +164,16 @@ def test_the_gate_adds_nothing_to_what_a_quota_counts(installed):
     assert compared > 25
 
 
-def limited(name, request, limit):
-    resources = {
-        "requests": {"cpu": "1", "memory": request},
-        "limits": {"cpu": "1", "memory": limit},
-    }
-    return {"name": name, "image": "x", "resources": resources}
-
-
-@pytest.mark.parametrize(
-    ("containers", "pod_limit", "memory", "warning"),
-    [
-        ([("8Mi", "8Mi"), ("1Gi", "1Gi")], None, ("1Gi", "1Gi"), None),
-        ([("8Mi", "8Mi")], None, ("32Mi", "32Mi"), "gets 32Mi"),
-        ([("4Mi", "8Mi")], None, ("16Mi", "32Mi"), "gets 32Mi"),
-        ([("8Mi", "8Mi")], "1Gi", ("8Mi", "32Mi"), "gets 32Mi"),
-        ([("8Mi", "8Mi")], "16Mi", ("8Mi", "8Mi"), "Raise that limit"),
-    ],
-)
-def test_the_gate_has_room_beside_a_tiny_container(
-    installed, containers, pod_limit, memory, warning
-):
-    api = installed.serve()
-    spec = {"containers": [limited(f"c{n}", *sizes) for n, sizes in enumerate(containers)]}
-    if pod_limit:
-        spec["resources"] = {"limits": {"memory": pod_limit}}
-    without, with_mps = both_ways(api, "default", spec, "c0")
-    pod = with_mps()
-    assert gate_of(pod)["resources"] == limited("", *memory)["resources"]
-    assert pod["status"]["qosClass"] == without["status"]["qosClass"]
-    assert {warning in text for text in api.warnings} == ({True} if warning else set())
-
-
 CUSTOM = (
-    "gate.resources.limits.memory=64Mi",
-    "reservation.requests.memory=3Gi,reservation.podLabels.a=b,reservation.podAnnotations.c=d",
+    "reservation.podLabels.a=b,reservation.podAnnotations.c=d",
     r"webhook.namespaceSelector.matchLabels.kubernetes\.io/metadata\.name=default",
     "webhook.timeoutSeconds=20",
 )
 
 
-def test_values_shape_gates_and_reservations(installed):
-    api = installed.serve(*CUSTOM)
-    memory = {"memory": "64Mi"}
-    assert gate_of(api.create(mps_pod()))["resources"] == {"requests": memory, "limits": memory}
-    pod = api.create(reservation_pod("g"))
+def test_values_shape_reservations(installed):
+    pod = installed.serve(*CUSTOM).create(reservation_pod("g"))
     assert (pod["metadata"]["labels"]["a"], pod["metadata"]["annotations"]["c"]) == ("b", "d")
-    resources = pod["spec"]["containers"][0]["resources"]
-    assert (resources["requests"]["memory"], resources["limits"]["memory"]) == ("3Gi", "3Gi")
 
 
 def test_outside_the_selector_no_pod_has_stamps_or_is_bound_without_its_limit(installed):
@@ -240,32 +182,18 @@ def test_outside_the_selector_no_pod_has_stamps_or_is_bound_without_its_limit(in
     forged = tenant_pod(outside, {"nodeName": "node1"}, {LABEL: "g"}, **FORGED)
     assert "only mps-agent writes it" in refusal(api.create, forged)
     pod = api.create(mps_pod(namespace=outside))
-    assert "initContainers" not in pod["spec"]
+    assert "'csi'" not in str(pod)
     api.create(reservation_pod("outside"))
     assert "not wired" in refusal(api.patch, pod, labels={LABEL: "outside"})
     assert eventually(lambda: api.events(pod, "MpsRefused"))
 
 
-@pytest.mark.parametrize(
-    ("settings", "said"),
-    [
-        ({"reservation_cpu": "many"}, "--reservation-cpu is 'many'"),
-        ({"reservation_requests": {"cpu": "-1"}}, "--reservation-request cpu is '-1'"),
-        ({"gate_limits": {"memory": "16Mi"}}, "Give it 32Mi"),
-        ({"gate_requests": {"cpu": "2"}, "gate_limits": {"cpu": "1"}}, "above its limit"),
-    ],
-)
-def test_resources_that_could_never_work_are_refused(settings, said):
-    with pytest.raises(UsageError, match=said):
-        check_resources(WebhookSettings(**settings))
-
-
 def test_offline_renders_can_be_applied_one_over_the_other(installed):
     api, webhook, checksums = installed.api, None, set()
     changed = (
-        "image.tag=two,reservation.limits.memory=3Gi,image.pullSecrets[0]=pull,commonLabels.a=b",
+        "image.tag=two,image.pullSecrets[0]=pull,commonLabels.a=b",
         "enforcement.driverTotals=true,networkPolicy.enabled=true,devicePlugin.enabled=true",
-        "webhook.hostNetwork=true,webhook.port=10260,tenants.delivery=csi",
+        "webhook.hostNetwork=true,webhook.port=10260",
     )
 
     for settings in ((), changed):

@@ -15,9 +15,8 @@ import pytest
 from mps_agent.model.errors import UsageError
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai.webhook import hami, reservation, tenant
-from mps_agent.sources.kai.webhook.connections import MAX_CONNECTIONS, MAX_HELD_BYTES
-from mps_agent.sources.kai.webhook.decoding import BadReview, read_pods, read_request
-from mps_agent.sources.kai.webhook.server import MAX_REVIEW_BYTES
+from mps_agent.sources.kai.webhook.decoding import MAX_BRACKETS, BadReview, read_pods, read_request
+from mps_agent.sources.kai.webhook.server import MAX_CONNECTIONS, MAX_REVIEW_BYTES
 from tests.testbed.cluster import tenant_pod
 from tests.testbed.metrics import scrape, values
 from tests.testbed.waiting import eventually
@@ -39,7 +38,7 @@ def webhook(sim):
 
 def admits(webhook, pod=POD):
     status, text = webhook.request("POST", "/mutate", review(pod))
-    return status == 200 and "mps-agent-gate" in str(
+    return status == 200 and "/run/nvidia-mps" in str(
         base64.b64decode(json.loads(text)["response"]["patch"])
     )
 
@@ -63,27 +62,35 @@ def test_idle_connections_are_capped_and_lock_nobody_out(webhook):
     assert "Traceback" not in webhook.process.output
 
 
-def test_when_too_many_bytes_come_at_once_the_largest_reviews_go(webhook):
-    with contextlib.ExitStack() as stack:
-        for _ in range(2 * MAX_HELD_BYTES // MAX_REVIEW_BYTES):
-            connection = stack.enter_context(contextlib.closing(webhook.connect()))
-            almost = b" " * (MAX_REVIEW_BYTES - 1)
-            with contextlib.suppress(OSError):
-                connection.request("POST", "/mutate", almost, {"Content-Length": MAX_REVIEW_BYTES})
-        webhook.process.says("the largest are cut off")
+def test_large_reviews_take_turns_and_hold_up_no_ordinary_one(webhook):
+    def send_almost_all(connection):
+        almost = b" " * (MAX_REVIEW_BYTES - 1)
+        with contextlib.suppress(OSError):
+            connection.request("POST", "/mutate", almost, {"Content-Length": MAX_REVIEW_BYTES})
+            return connection.getresponse().status
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(60) as pool:
+        connections = [
+            stack.enter_context(contextlib.closing(webhook.connect())) for _ in range(60)
+        ]
+        statuses = pool.map(send_almost_all, connections)
         assert admits(webhook)
+        assert 503 in set(statuses)
+    assert (
+        webhook.peak_mib() < 256
+    )  # all at once, they would take 240 MiB more than it does at rest
     assert "Traceback" not in webhook.process.output
 
 
 def test_large_pods_are_admitted_and_intricate_ones_refused_unparsed(webhook):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda make: admits(webhook, make(10_000)), HOSTILE.values()))
-    text = {"name": "main", "env": [{"name": "JSON", "value": '{"a\\",[' * 300_000}]}
+    text = {"name": "main", "env": [{"name": "JSON", "value": '{"a\\",[' * 50_000}]}
     assert admits(webhook, tenant_pod(spec={"containers": [text]}, mps="true", gpu_memory="900"))
-    intricate = HOSTILE["containers"](130_000)
+    intricate = HOSTILE["containers"](MAX_BRACKETS)
     for body in (review(intricate), review(POD, old=intricate)):
         status, text = webhook.request("POST", "/mutate", body)
-        assert (status, "JSON tokens" in text) == (413, True)
+        assert (status, "brackets" in text) == (413, True)
 
 
 def test_a_compressed_review_is_not_unpacked(webhook):
@@ -117,7 +124,7 @@ CONTAINER = {
 SPEC = {
     "containers": [CONTAINER],
     "initContainers": [CONTAINER | {"name": "warm"}],
-    "volumes": [{"name": "own"}],
+    "volumes": [{"name": "own", "emptyDir": {}}],
     "imagePullSecrets": [{"name": "own"}],
     "nodeSelector": {"a": "b"},
     "securityContext": {},
@@ -133,7 +140,7 @@ def places(document):
 
 @pytest.mark.parametrize("junk", [None, 5, True, "", "x", [], [None], [5], {}, {"name": []}])
 def test_junk_in_any_field_is_refused_up_front_or_harmless(junk):
-    settings = WebhookSettings(pull_secrets=["p"], node_selector={"k": "v"}, shared_shm=True)
+    settings = WebhookSettings(pull_secrets=["p"], node_selector={"k": "v"})
     whole = json.dumps(tenant_pod(spec=SPEC, gpu_fraction=".5", gpu_fraction_container_name="warm"))
     outcomes = set()
     for index in range(len(list(places(json.loads(whole))))):

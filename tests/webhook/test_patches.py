@@ -1,6 +1,7 @@
 """The webhook's pure functions, from pod to patch."""
 
 import copy
+import json
 from fractions import Fraction
 
 import jsonpatch
@@ -27,7 +28,7 @@ T4 = msgspec.convert({"metadata": {"annotations": {"mps-agent.io/gpu-memory-mib"
 def edited(pod, function=tenant.inject, *arguments, **settings):
     patch = PodPatch(pod)
     function(patch, *(arguments or [WebhookSettings(**SETTINGS, **settings)]))
-    return jsonpatch.apply_patch(pod, patch.operations()), patch.warnings
+    return jsonpatch.apply_patch(pod, json.dumps(patch.operations())), patch.warnings
 
 
 def mps_pod(spec=None, **annotations):
@@ -99,45 +100,67 @@ def test_what_the_pod_brought_is_replaced_with_a_warning():
         "volumeMounts": [{"name": "own", "mountPath": "/tmp//nvidia-mps/"}],
     }
     nosy = {"name": "nosy", "volumeMounts": [{"name": "mps-agent", "mountPath": "/all"}]}
-    pod, warnings = edited(mps_pod({"containers": [main, nosy]}, **{"mps-agent.io/group": "x"}))
+    pod = mps_pod({"containers": [main, nosy]}, **{"mps-agent.io/group": "x"})
+    pod, warnings = edited(pod, shared_shm="false")
     main, nosy = pod["spec"]["containers"]
     assert ["valueFrom" in v for v in main["env"] if v["name"] == MEMORY] == [True]
-    ours = "/run/nvidia-mps", "/tmp/nvidia-mps", "/run/mps-agent-gate"
-    assert mounts(main) == dict.fromkeys(ours, "mps-agent")
+    assert mounts(main) == dict.fromkeys(("/run/nvidia-mps", "/tmp/nvidia-mps"), "mps-agent")
     assert pod["metadata"]["annotations"]["mps-agent.io/replaced"] == MEMORY
     assert (mounts(nosy), {"name": "KEEP"} in main["env"]) == ({}, True)
     assert ("mps-agent.io/group" in pod["metadata"]["annotations"], len(warnings)) == (False, 4)
 
 
+EMPTY_DIR = {"emptyDir": {"medium": "Memory"}}
+HOST_PATH = {"hostPath": {"path": "/dev/shm"}}
+
+
+def shm_of(pod, container):
+    """What a container has at /dev/shm: a volume's name, or what the CSI driver is asked for."""
+    name = mounts(container).get("/dev/shm")
+    volume = next((each for each in pod["spec"]["volumes"] if each["name"] == name), {})
+    return volume["csi"]["volumeAttributes"]["directory"] if "csi" in volume else name
+
+
 @pytest.mark.parametrize(
-    ("default", "asked", "has_own", "expected"),
+    ("setting", "asked", "own", "expected"),
     [
-        (False, None, False, None),
-        (True, None, False, "mps-agent"),
-        (True, "false", False, None),
-        (False, "true", False, "mps-agent"),
-        (True, None, True, "own"),
-        (False, "true", True, "mps-agent"),
+        ("auto", None, None, "shm-or/mps-agent-own-shm"),
+        ("auto", None, EMPTY_DIR, "shm-or/own"),
+        ("auto", None, HOST_PATH, "own"),
+        ("auto", "false", None, None),
+        ("auto", "true", HOST_PATH, "shm"),
+        ("false", None, None, None),
+        ("false", None, EMPTY_DIR, "own"),
+        ("false", "true", None, "shm"),
+        ("true", None, EMPTY_DIR, "shm"),
     ],
 )
-def test_shared_shm(default, asked, has_own, expected):
-    main = {
-        "name": "main",
-        "volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}] if has_own else [],
-    }
+def test_shared_shm(setting, asked, own, expected):
+    main = {"name": "main", "volumeMounts": [{"name": "own", "mountPath": "/dev/shm"}] * bool(own)}
+    spec = {"containers": [main], "volumes": [{"name": "own", **(own or {})}]}
     annotations = {"mps-agent.io/shared-shm": asked} if asked else {}
-    pod, warnings = edited(mps_pod({"containers": [main]}, **annotations), shared_shm=default)
-    assert (mounts(pod["spec"]["containers"][0]).get("/dev/shm"), bool(warnings)) == (
-        expected,
-        has_own,
-    )
+    pod, warnings = edited(mps_pod(spec, **annotations), shared_shm=setting)
+    assert shm_of(pod, pod["spec"]["containers"][0]) == expected
+    assert bool(warnings) == (own == HOST_PATH and not asked)
+    assert edited(pod, shared_shm=setting)[0] == pod
 
 
-def test_an_init_container_that_kai_has_named_is_never_moved():
-    reference = {"configMapKeyRef": {"name": "p-shared-gpu-i0", "key": "GPU_PORTION"}}
-    warm = {"name": "warm", "env": [{"name": "GPU_PORTION", "valueFrom": reference}]}
-    with pytest.raises(UsageError, match="already named a ConfigMap"):
-        edited(mps_pod({"initContainers": [warm]}, gpu_fraction_container_name="warm"))
+@pytest.mark.parametrize("has_own", [False, True])
+def test_containers_that_had_one_shm_still_have_one(has_own):
+    own = [{"name": "own", "mountPath": "/dev/shm"}]
+    alike, other = (own, []) if has_own else ([], own)
+    named = {"main": alike, "sidecar": alike, "other": other}
+    containers = [{"name": name, "volumeMounts": list(each)} for name, each in named.items()]
+    pod, _ = edited(mps_pod({"containers": containers, "volumes": [{"name": "own", **EMPTY_DIR}]}))
+    main, sidecar, other = (shm_of(pod, each) for each in pod["spec"]["containers"])
+    assert main == sidecar != other
+    assert other == (None if has_own else "own")
+
+
+def test_a_pod_in_the_nodes_ipc_namespace_keeps_the_nodes_shm():
+    pod, warnings = edited(mps_pod({"hostIPC": True}))
+    assert shm_of(pod, pod["spec"]["containers"][0]) is None
+    assert "580" in warnings[0]
 
 
 def test_the_thread_stamp_follows_the_pod():
@@ -193,13 +216,10 @@ def test_an_owners_own_size_beats_its_fraction_even_with_a_forged_mark():
 def test_a_reservation_becomes_an_mps_host():
     pod = reservation_pod("g")
     pod["spec"]["containers"][0] |= {"args": ["x"], "livenessProbe": {"exec": {}}}
-    pod["spec"]["containers"][0]["resources"]["limits"]["cpu"] = "4"
+    pod["spec"]["containers"][0]["resources"]["limits"] |= {"cpu": "50m", "memory": "100Mi"}
     pod, _ = edited(pod, reservation.host_mps)
     container = pod["spec"]["containers"][0]
-    assert container["resources"] == {
-        "limits": {"nvidia.com/gpu": "1", "memory": "2Gi", "cpu": "4"},
-        "requests": {"cpu": "0", "memory": "0"},
-    }
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": "1"}}
     assert not {"args", "livenessProbe"} & container.keys()
     assert pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
     assert edited(pod, reservation.host_mps) == (pod, [])
@@ -215,22 +235,20 @@ CONTAINER = st.fixed_dictionaries({}, optional={"env": st.none() | NAMED, "volum
 
 
 @given(st.lists(CONTAINER, min_size=1, max_size=3), st.lists(CONTAINER, max_size=3), st.data())
-def test_any_pod_is_wired_once_and_behind_its_gate(containers, inits, data):
+def test_any_pod_is_wired_once_and_keeps_its_containers(containers, inits, data):
     everyone = [*containers, *inits]
     for index, container in enumerate(everyone):
         container["name"] = f"c{index}"
     target = data.draw(st.sampled_from(everyone))["name"]
     spec = {"containers": containers, "initContainers": inits or None, "volumes": data.draw(NAMED)}
     pod = copy.deepcopy(mps_pod(spec, gpu_fraction_container_name=target))
-    settings = {"shared_shm": data.draw(st.booleans()), "thread_limit": data.draw(st.booleans())}
+    shared_shm = data.draw(st.sampled_from(["auto", "true", "false"]))
+    settings = {"shared_shm": shared_shm, "thread_limit": data.draw(st.booleans())}
 
     once, _ = edited(pod, **settings)
     assert edited(once, **settings)[0] == once
-    order = [each["name"] for each in once["spec"]["initContainers"] + once["spec"]["containers"]]
-    assert order.index("mps-agent-gate") < order.index(target)
-    assert [name for name in order if name != "mps-agent-gate"] == [
-        c["name"] for c in inits + containers
-    ]
+    after = once["spec"].get("initContainers", []) + once["spec"]["containers"]
+    assert [each["name"] for each in after] == [each["name"] for each in inits + containers]
     assert (
         edited(once, stamp.stamp, "g", T4)[0]["metadata"]["annotations"]["mps-agent.io/group"]
         == "g"

@@ -5,10 +5,8 @@ import copy
 
 import pytest
 
-from mps_agent.model.limits import PIPE_VARIABLE, Limits
-from tests.testbed import release
 from tests.testbed.cluster import KAI, tenant_pod
-from tests.testbed.rig import PROGRAM, SIMULATED, Rig
+from tests.testbed.rig import SIMULATED, Rig
 from tests.testbed.shared_gpu import Shared
 from tests.testbed.waiting import eventually
 from tests.testbed.webhook import Webhook, by_url, one, render
@@ -32,7 +30,7 @@ def requiring(installed):
     api = installed.api
     api.namespace("requiring", **{"mps-agent.io/mps": "required"})
     api.account("requiring")
-    eventually(lambda: "initContainers" in dry_run(api, kai_pod("fraction", "requiring"))["spec"])
+    eventually(lambda: "'csi'" in str(dry_run(api, kai_pod("fraction", "requiring"))))
     return "requiring"
 
 
@@ -75,9 +73,9 @@ def test_what_cannot_be_limited_does_not_pass_a_required_namespace(api, requirin
     for key in ("nvidia.com/container.main.new", "kai.scheduler/container.a.b", "gpu-memory.new"):
         assert "does not know" in refusal(api.create, tenant_pod(requiring, **{key: "1"}))
         pod = api.create(tenant_pod(requiring, gpu_memory="900", **{key: "1"}))
-        assert ("initContainers" in pod["spec"], key in api.warnings[0]) == (True, True)
+        assert ("'csi'" in str(pod), key in api.warnings[0]) == (True, True)
     mode = {"nvidia.com/container.main.gpu-compute.mode": "sm-sharing"}
-    assert "initContainers" not in api.create(tenant_pod(requiring, **mode))["spec"]
+    assert "'csi'" not in str(api.create(tenant_pod(requiring, **mode)))
 
 
 def test_the_new_forms_are_frozen_but_kai_may_restate_them(api, owner):
@@ -147,13 +145,11 @@ def factor_two(installed):
         yield Webhook(rig, installed.api, installed.objects)
 
 
-@pytest.mark.parametrize(("own_factor", "threads"), [("release", 40), ("1.5", 30), ("3", 40)])
+@pytest.mark.parametrize(("own_factor", "threads"), [("1.5", 30), ("3", 40)])
 def test_a_burst_pod_passes_the_gate_of_any_reservation(
     installed, api, rig, factor_two, own_factor, threads
 ):
-    program = release.program(release.FIRST) if own_factor == "release" else PROGRAM
-    env = {"MPS_AGENT_THREAD_FACTOR": "1" if own_factor == "release" else own_factor}
-    group = Shared(rig, api, api.token(KAI), program=program, env=env)
+    group = Shared(rig, api, api.token(KAI), env={"MPS_AGENT_THREAD_FACTOR": own_factor})
     api.annotated(group.pod, "ready")
     pod = api.create(
         kai_pod("request-and-limit", mps="true", **{"mps-agent.io/thread-factor": "9"})
@@ -176,7 +172,6 @@ def test_a_burst_pod_passes_the_gate_of_any_reservation(
     assert (memory, stamped_threads) == ("0=7680M", str(threads))
     api.bind(pod)
     group.ceiling(7680, threads)
-    variables = Limits(7680, threads).variables() | {PIPE_VARIABLE: str(rig.pipe(group.name))}
-    assert rig.cli("wait", "--timeout=20", env=variables).returncode == 0
+    eventually(lambda: not rig.gate(7680, threads, group.name))
     if own_factor == "1.5":
         assert "is 1.5" in eventually(lambda: api.events(pod, "MpsOldThreadFactor"))[0]

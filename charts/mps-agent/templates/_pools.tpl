@@ -17,11 +17,7 @@ A node belongs to the first pool that selects it, and the section's own values c
 {{- $rivals := $earlier.selectors -}}
 {{- range $key, $value := $selector }}{{ $rivals = (include "mps-agent.given" (list $rivals $key $value) | fromJson).selectors }}{{ end -}}
 {{- if not (has dict $rivals) -}}
-{{- $affinity := include "mps-agent.avoiding" (list $values.affinity $rivals) | fromJson -}}
-{{- if not (or $selector $values.affinity) -}}
-{{- $affinity = include "mps-agent.requiring" (list $affinity (include "mps-agent.mayHaveGpus" $ | fromYamlArray)) | fromJson -}}
-{{- end -}}
-{{- $_ := set $values "affinity" $affinity -}}
+{{- $_ := set $values "affinity" (include "mps-agent.avoiding" (list $values.affinity $rivals) | fromJson) -}}
 {{- $_ = set $values "nodeSelector" (merge (dict "kubernetes.io/os" "linux") $selector) -}}
 {{- if $values.yieldToDriverUpgrades }}{{ $_ = set $values.nodeSelector "nvidia.com/gpu.deploy.client" "true" }}{{ end -}}
 {{- $found = append $found (dict "name" $pool.name "path" $path "values" $values) -}}
@@ -90,12 +86,6 @@ label at a time, so pools that use the same labels add only one term each.
 {{ set $affinity "nodeAffinity" $nodes | toJson }}
 {{- end }}
 
-{{/* Where a mode runs if the values choose no nodes, as such lists. The GPU Operator sets the second label. */}}
-{{- define "mps-agent.mayHaveGpus" -}}
-- [{key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}]
-- [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
-{{- end }}
-
 {{/* The values of every node agent's DaemonSet, as a JSON list. */}}
 {{- define "mps-agent.nodeAgentValues" -}}
 {{- $all := list -}}
@@ -111,9 +101,12 @@ label at a time, so pools that use the same labels add only one term each.
 {{- define "mps-agent.whereModesRun" -}}
 {{- $modes := include "mps-agent.nodeAgentValues" . | fromJsonArray -}}
 {{- if include "mps-agent.servesCsi" . -}}
-{{- /* KAI can share a GPU on any node, whatever its taints. */ -}}
+{{- /* KAI can share a GPU on any node, whatever its taints. Those would keep us off the control
+plane, so this does instead, except where the GPU Operator has found a GPU. */ -}}
 {{- $kai := dict "nodeSelector" (merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector) "tolerations" (list (dict "operator" "Exists")) -}}
-{{- if not .Values.nodeSelector }}{{ $_ := set $kai "affinity" (include "mps-agent.requiring" (list dict (include "mps-agent.mayHaveGpus" . | fromYamlArray)) | fromJson) }}{{ end -}}
+{{- $worker := list (dict "key" "node-role.kubernetes.io/control-plane" "operator" "DoesNotExist") -}}
+{{- $hasGpu := list (dict "key" "nvidia.com/gpu.present" "operator" "In" "values" (list "true")) -}}
+{{- if not .Values.nodeSelector }}{{ $_ := set $kai "affinity" (include "mps-agent.requiring" (list (dict) (list $worker $hasGpu)) | fromJson) }}{{ end -}}
 {{- $modes = prepend $modes $kai -}}
 {{- end -}}
 {{- $terms := list -}}

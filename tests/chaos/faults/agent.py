@@ -152,8 +152,8 @@ def hand_over(lane, random):
 
 
 @fault(2, Trait.RESERVATION, removes_pipe=True)
-def nest_a_deep_tree_in_shm_and_reap(lane, random):
-    with deep_tree(lane.paths.shm / "tree"):
+def nest_a_deep_tree_and_reap(lane, random):
+    with deep_tree(lane.paths.directory / "tree"):
         lane.agent.process.stop(SIGKILL)
         reaped = lane.rig.cli("reap", "--force")
         require(not lane.paths.directory.exists(), f"a dead group goes: {reaped.stderr[-500:]}")

@@ -70,7 +70,7 @@ def status(paths, content):
     console = Console(width=200, color_system=None)
     with console.capture() as shown:
         console.print(tables.detail([group]))
-    metrics = generate_latest(GroupCollector(lambda: [group])).decode()
+    metrics = generate_latest(GroupCollector(with_names=True, read=lambda: [group])).decode()
     assert (shown.get() + metrics).replace("\n", "").isprintable()
 
 

@@ -11,7 +11,7 @@ from mps_agent.k8s.api import Page
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.webhook.decoding import BadReview, count_tokens, read_request
+from mps_agent.sources.kai.webhook.decoding import BadReview, read_request
 from mps_agent.sources.kai.webhook.review import REQUIRED_PATH, Reviewer
 from tests.testbed.cluster import reservation_pod, tenant_pod
 
@@ -40,11 +40,8 @@ class Api:
 
 
 def answer(body, api, required=False):
-    reviewer = Reviewer(
-        WebhookSettings(image="agent:1", hami=True, shared_shm=True, thread_factor=1.5), api
-    )
+    reviewer = Reviewer(WebhookSettings(image="agent:1", hami=True, thread_factor=1.5), api)
     request = read_request(body)
-    count_tokens(request)
     answered = asyncio.run(reviewer.answer(request, REQUIRED_PATH if required else "/mutate"))
     response = msgspec.json.decode(msgspec.json.encode(answered))["response"]
     assert response["uid"] == request.uid

@@ -103,7 +103,7 @@ def test_each_unit_has_its_gpus_numa_node_where_that_is_known(rig, kubelet):
         ("--resource-name=a.b/c --by-model", "Keep one"),
         ("--kubelet-dir=/nonexistent", "Check --kubelet-dir"),
         ("--on-violation=evict", "NODE_NAME"),
-        ("--shared-shm", "mounted at /dev/shm"),
+        ("--shared-shm=maybe", "auto, true, false"),
     ],
 )
 def test_bad_options(rig, words, said):

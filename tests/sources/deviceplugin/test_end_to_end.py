@@ -93,8 +93,7 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     name = plugin.three["metadata"]["name"]
     node.gpu_processes(*(f"0 mps {pid} 3000 10" for pid in node.pids(plugin.three)))
     assert "6000 MiB" in wait(node, "gpu0", lambda _: node.events(plugin.three, "MpsOverShare"))[0]
-    address = node.ours("node")["status"]["podIP"]
-    text = node.box.inside("curl", "-sf", f"{address}:9450/metrics").stdout
+    text = node.scrape()
     assert values(text, "container_memory_used_bytes", pod=name, container="main") == [6000 << 20]
     table = node.sh(node.ours("node"), "mps-agent status gpu0 || true")
     assert (f"{RESTRICTED}/{name}/main" in table, "6000/4608M" in table) == (True, True)
@@ -184,9 +183,13 @@ def test_a_container_does_not_start_again_without_a_daemon(node, plugin):
     offered(node, vgpu=20)
 
 
-def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
+def test_on_delete_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
     old = node.ours("device-plugin")
-    settings = "devicePlugin.unit=memory", "devicePlugin.byModel=true", "tenants.sharedShm=auto"
+    settings = (
+        "devicePlugin.unit=memory",
+        "devicePlugin.byModel=true",
+        "devicePlugin.updateStrategy=OnDelete",
+    )
     install(node, [T4, "23028 8 0 NVIDIA A10G"], *settings, "tenants.threadLimit=false")
     clear(node)
     assert node.ours("device-plugin")["metadata"]["uid"] == old["metadata"]["uid"]
@@ -199,8 +202,7 @@ def test_an_upgrade_waits_for_the_operator_and_then_offers_memory_by_model(node,
     offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
     for model in ("tesla-t4", "nvidia-a10g"):
         pod = start(node, 4, f"mps-agent.io/{model}-memory")
-        assert node.sh(pod, f"{SHARE}; cuinit; touch /dev/shm/{model}") == "0=4096M \n805"
-        assert model in node.sh(node.ours("device-plugin"), "ls /dev/shm")
+        assert node.sh(pod, f"{SHARE}; cuinit") == "0=4096M \n805"
 
 
 def test_two_models_in_one_container_are_held_and_an_own_shm_is_reported(node, plugin):

@@ -102,14 +102,14 @@ def test_a_pod_is_told_when_its_own_limit_is_replaced(gated, driver):
 @pytest.mark.parametrize(("version", "is_shared"), [("550", True), ("580", False)])
 def test_shm_is_shared_only_where_the_driver_needs_it(rig, gated, version, is_shared):
     (rig.nvml / "driver").write_text(version)
-    with DraNode(rig, gated, "--shared-shm-if-needed", prefix=rig.with_node_shm()) as driver:
+    with DraNode(rig, gated, "--shared-shm=auto", prefix=rig.with_shm_tmpfs()) as driver:
         driver.offers(0)
         own = [{"name": "own", "mountPath": "/dev/shm/"}]
         claim, (pod,) = driver.allocate((0, SOME), volumeMounts=own)
         assert driver.prepare(claim).error == ""
         assert ("/dev/shm" in str(driver.edits(claim)["mounts"][2:])) == is_shared
         if is_shared:
-            assert "other pods" in eventually(lambda: gated.events(pod, "MpsShmReplaced"))[0]
+            assert "pods on its GPU" in eventually(lambda: gated.events(pod, "MpsShmReplaced"))[0]
 
 
 def test_a_moved_claim_gets_no_spec_while_the_kubelet_would_add_the_old_gpu(rig, gated):

@@ -21,7 +21,7 @@ def test_a_reservations_life_with_another_users_client(rig, cluster, missing):
         rig, pod, prefix=["setpriv", "--no-new-privs", f"--bounding-set=-all{kept}"]
     )
     daemon = psutil.Process(rig.wait("ready", "g")["daemon_pid"])
-    left = rig.root / "g/shm/left"
+    left = rig.root / "g/left"
     (left / "behind").mkdir(parents=True)
     os.chown(left, 1000, 1000)
 

@@ -4,7 +4,6 @@ Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it foun
 """
 
 import base64
-import contextlib
 import json
 import shutil
 import types
@@ -14,11 +13,10 @@ import pytest
 from tests.testbed.cluster import KAI, Refused, reservation_pod
 from tests.testbed.images import IMAGE
 from tests.testbed.node import SHARE, group_of
-from tests.testbed.outage import restart_without_the_agent
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
-SHARED_SHM = {"mps-agent.io/shared-shm": "true"}
+OWN_SHM = {"mps-agent.io/shared-shm": "false"}
 
 
 def ceiling(node, reservation, memory, threads):
@@ -44,9 +42,7 @@ def gpu(node):
     """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
     node.helm("tenants.threadLimitOptOut=true")
     reservation = node.place_first(half := node.workload(gpu_fraction="0.5", mps="true"))
-    small = node.place(
-        node.workload(1000, gpu_memory="2000", mps="true", **SHARED_SHM), reservation
-    )
+    small = node.place(node.workload(1000, gpu_memory="2000", mps="true", **OWN_SHM), reservation)
     node.running(half, small)
     yield types.SimpleNamespace(reservation=reservation, half=half, small=small)
     node.uninstall()
@@ -93,13 +89,11 @@ def test_the_image_has_no_compiler_and_nothing_of_nvidias(node, gpu):
 
 
 def test_tenants_hear_what_this_driver_lacks(node, gpu):
-    assert "550" in eventually(lambda: node.events(gpu.half, "MpsNeedsSharedShm"))[0]
-    assert node.events(gpu.small, "MpsNeedsSharedShm") == []
+    assert "550" in eventually(lambda: node.events(gpu.small, "MpsNeedsSharedShm"))[0]
+    assert node.events(gpu.half, "MpsNeedsSharedShm") == []
     eventually(
         lambda: node.events(gpu.small, "MpsUidMustWait") + node.events(gpu.half, "MpsUidMustWait")
     )
-    node.sh(gpu.small, "mkdir /dev/shm/mine; echo hello >/dev/shm/mine/file")
-    assert node.sh(gpu.reservation, "cat /dev/shm/mine/file") == "hello"
 
 
 def test_the_ceiling_follows_tenants(node, gpu):
@@ -142,11 +136,6 @@ def test_a_running_tenant_outlasts_the_reservations_container(node, gpu):
     assert (node.sh(gpu.small, "cuinit"), restarts(node, gpu.small)) == ("805", 0)
 
 
-def test_a_container_does_not_start_again_without_a_daemon(node, gpu):
-    found = restart_without_the_agent(node, group_of(gpu.reservation), gpu.small)
-    assert found == ["0=2000M", "13", "805"]
-
-
 def test_a_pod_is_reported_when_its_reservation_goes_or_comes_back_on_another_gpu(node, gpu):
     def report():
         return node.mps("doctor", f"default/{pod['metadata']['name']}")
@@ -167,7 +156,7 @@ def test_a_pod_is_reported_when_its_reservation_goes_or_comes_back_on_another_gp
     node.annotated(node.create(second), "ready", timeout=60)
     assert uuid(1) in eventually(lambda: node.events(pod, "MpsWrongGpu"))[0]
     node.box.inside("kill", "-KILL", *node.pids(pod))
-    node.until(pod, lambda found: "CreateContainerConfigError" in str(found["status"]))
+    node.until(pod, lambda found: "CreateContainerError" in str(found["status"]))
     assert "[wrong-gpu]" in report().stdout
     node.delete(pod)
     node.delete(second)
@@ -188,36 +177,6 @@ def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu)
     eviction["metadata"] = {"name": gpu.reservation["metadata"]["name"]}
     with pytest.raises(Refused, match="disruption budget"):
         node.call("POST", f"{node.path(gpu.reservation)}/eviction", eviction)
-
-
-def test_with_the_root_wiped_a_tenant_waits_and_sees_only_its_own_group(node, gpu):
-    """As after a reboot: the reservation has its annotations, but is not running yet."""
-    late = node.with_driver(reservation_pod("late"))
-    late["metadata"]["annotations"] = {"mps-agent.io/gpu-memory-mib": "15360"}
-    late["metadata"]["annotations"]["run.ai/reserve_for_gpu_index"] = uuid(0)
-    late["spec"]["volumes"].append({"name": "hold", "configMap": {"name": "hold"}})
-    late["spec"]["containers"][0]["volumeMounts"].append({"name": "hold", "mountPath": "/hold"})
-    node.create(late)
-    assert not (node.root / "late").exists()
-    pod = node.place(node.workload(gpu_fraction="0.25", mps="true"), late)
-
-    def gate_log():
-        with contextlib.suppress(Refused):
-            return node.logs(pod, "mps-agent-gate")
-
-    assert "agent has not started yet" in eventually(gate_log, timeout=120, pause=0.2)
-    assert node.get(pod)["status"]["phase"] == "Pending"
-    node.kubectl("create", "configmap", "-n", KAI, "hold")
-    node.running(pod)
-    assert node.sh(pod, "cuinit") == "805"
-    mounts = [line.split() for line in node.sh(pod, "cat /proc/self/mountinfo").splitlines()]
-    ours = {(m[3], m[4], m[5][:2]) for m in mounts if m[3].startswith("/mps-agent")}
-    assert ours == {
-        ("/mps-agent/late/pipe", at, "ro")
-        for at in ("/run/nvidia-mps", "/tmp/nvidia-mps", "/run/mps-agent-gate")
-    }
-    node.delete(pod)
-    node.delete(late)
 
 
 def test_a_pod_without_mps_binds_while_mps_is_broken(node, gpu):

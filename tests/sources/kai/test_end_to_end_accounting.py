@@ -10,6 +10,7 @@ import pytest
 from tests.testbed.metrics import program, values
 from tests.testbed.node import CHART, group_of
 from tests.testbed.waiting import eventually
+from tests.testbed.webhook import one, render
 
 TWO_WORKERS = ["sh", "-c", "sleep infinity & sleep infinity & wait"]
 
@@ -64,13 +65,21 @@ def test_the_node_service_can_restart_and_list(node, gpu):
     assert (f"pod default/{name(gpu.greedy)}" in refusal, "pid " in refusal) == (True, False)
 
 
+def as_discovered(pod):
+    labels = {"__meta_kubernetes_pod_node_name": pod["spec"]["nodeName"]}
+    for kind in ("label", "annotation"):
+        for key, text in pod["metadata"][f"{kind}s"].items():
+            labels[f"__meta_kubernetes_pod_{kind}_{re.sub('[^a-zA-Z0-9]', '_', key)}"] = text
+    return labels
+
+
 def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
     box = node.box
     targets = [f"{node.ours(part)['status']['podIP']}:9450" for part in ("node", "webhook")]
     stray = box.inside("pgrep", "-xo", "etcd").stdout.strip()  # on the GPU, and in no pod
     with (node.driver / "nvml/processes").open("a") as file:
         file.write(f"0 compute {stray} 10 0\n")
-    texts = [box.inside("curl", "-sf", f"{target}/metrics").stdout for target in targets]
+    texts = [node.scrape(), box.inside("curl", "-sf", f"{targets[1]}/metrics").stdout]
     for text in texts:
         subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
     assert values(
@@ -78,7 +87,17 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
     ) == [1600 << 20]
     assert values(texts[0], "pod_violation", kind="outside_mps", pod=name(gpu.outsider)) == [1]
 
-    job = {"job_name": "mps-agent", "honor_labels": True, "static_configs": [{"targets": targets}]}
+    # The ServiceMonitor's rules, on the labels that Prometheus' discovery gives a pod.
+    (endpoint,) = one(render("monitoring.serviceMonitor=true"), "ServiceMonitor")["spec"][
+        "endpoints"
+    ]
+    rules = re.sub("(source|target)L", r"\1_l", json.dumps(endpoint["relabelings"]))
+    found = [
+        {"targets": [target], "labels": as_discovered(node.ours(part))}
+        for part, target in zip(("node", "webhook"), targets, strict=True)
+    ]
+    job = {"job_name": "x", "honor_labels": True, "static_configs": found}
+    job["relabel_configs"] = json.loads(rules)
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (box.work / "prometheus.yml").write_text(json.dumps(config))
     start = f"{program('prometheus')} --config.file=prometheus.yml --storage.tsdb.path=tsdb"

@@ -35,7 +35,6 @@ def test_uuid_and_state_arrive_in_one_patch_after_the_daemon(real, cluster, pod,
         "mps-agent.io/gpu-memory-mib": "15360",
         "mps-agent.io/gpu-total-mib": "15360",
         "mps-agent.io/version": __version__,
-        "mps-agent.io/takes-requests": "true",
         "mps-agent.io/takes-work": "true",
         "mps-agent.io/thread-factor": "1",
     }

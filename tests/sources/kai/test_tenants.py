@@ -205,31 +205,24 @@ def test_cluster_status_names_old_reservations_and_who_holds_them(rig, cluster, 
     assert (result.returncode, found["node"], len(found["tenants"])) == (0, "node1", 1)
 
 
-def gate(rig, memory="0=2048M"):
-    env = {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe()), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": memory}
-    return rig.start("wait", env=env)
-
-
 def test_the_gate_says_why_it_waits(rig):
     rig.pipe().mkdir(parents=True)
-    waiting = gate(rig)
-    waiting.says("agent has not started yet")
+    assert "agent has not started yet" in rig.gate(2048)
     agent = rig.run("--memory-limit", "2047M")
-    waiting.says("does not cover this share (2048 MiB")
+    eventually(lambda: "does not cover this share (2048 MiB" in rig.gate(2048))
     agent.stop(SIGKILL)
-    waiting.says("agent is not running")
+    assert "agent is not running" in rig.gate(2048)
     rig.run("--memory-limit", "2G")
-    assert waiting.wait(30) == 0
+    eventually(lambda: not rig.gate(2048))
 
 
 def test_the_gate_holds_while_the_daemon_hangs_but_not_while_it_is_only_degraded(rig):
     (rig.nvml / "fail-mode").write_text("4")
     rig.run("--no-start-server", "--compute-mode=exclusive", state="degraded")
-    assert gate(rig).wait(30) == 0
+    eventually(lambda: not rig.gate(2048))
     rig.signal_daemon(SIGSTOP)
     rig.wait(reason="does not answer")
-    gate(rig).says("waiting: MPS is degraded: the daemon does not answer")
-    assert gate(rig, memory="").wait(30) == 2
+    eventually(lambda: "MPS is degraded: the daemon does not answer" in rig.gate(2048))
 
 
 UID, ID = "0b7f3a1c-5d2e-4f60-8a9b-1c2d3e4f5a6b", "ab" * 32
@@ -269,7 +262,11 @@ def test_the_pods_of_a_group_that_stays_without_a_daemon_are_violations(rig, clu
 
 def test_a_pod_hears_what_the_webhook_has_replaced(rig, cluster, token):
     noted = {"mps-agent.io/replaced": "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE,/dev/shm,junk"}
-    pod = Shared(rig, cluster, token).join(1000, 10, **noted)
+    shm = {"driver": "mps-agent.io", "volumeAttributes": {"directory": "shm-or/own"}}
+    mount = {"name": "mps-agent-shm", "mountPath": "/dev/shm"}
+    spec = {"containers": [{"name": "main", "image": "x", "volumeMounts": [mount]}]}
+    spec["volumes"] = [{"name": "mps-agent-shm", "csi": shm}]
+    pod = Shared(rig, cluster, token).join(1000, 10, spec=spec, **noted)
     eventually(lambda: cluster.events(pod, "MpsShmReplaced"))
     (told,) = eventually(lambda: cluster.events(pod, "MpsVariableReplaced"))
     assert "own CUDA_MPS_ACTIVE_THREAD_PERCENTAGE was replaced" in told

@@ -20,8 +20,8 @@ from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
 
 PIPE = {"name": "mps-agent", "mountPath": "/run/nvidia-mps"}
-GATE = {
-    "initContainers": [{"name": "mps-agent-gate", "image": "x", "volumeMounts": [PIPE]}],
+WIRED = {
+    "containers": [{"name": "main", "image": "x", "volumeMounts": [PIPE]}],
     "volumes": [{"name": "mps-agent", "emptyDir": {}}],
 }
 MPS = {"mps": "true", "gpu_fraction": "0.5"}
@@ -46,21 +46,14 @@ def examine(on_call, rig, pod, user="viewer"):
         (ON_NODE, {"gpu_fraction": "0.5"}, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
         (ON_NODE, NEW_FORM, {"phase": "Running"}, "no-mps", "does not ask for MPS"),
         (ON_NODE, MPS, {"phase": "Running"}, "not-wired", "webhook"),
-        (GATE | ON_NODE, MPS, {"phase": "Pending"}, "starting", "has not started it"),
-        (GATE | ON_NODE, MPS, {"phase": "Failed", "message": "evicted"}, "ended", "evicted"),
+        (WIRED | ON_NODE, MPS, {"phase": "Pending"}, "starting", "has not started it"),
+        (WIRED | ON_NODE, MPS, {"phase": "Failed", "message": "evicted"}, "ended", "evicted"),
         (
-            GATE,
+            WIRED,
             MPS,
             {"conditions": [{"type": "PodScheduled", "status": "False", "message": "no room"}]},
             "unscheduled",
             "no room",
-        ),
-        (
-            GATE | ON_NODE,
-            MPS,
-            {"initContainerStatuses": container("mps-agent-gate", running={})},
-            "gate",
-            "the gate holds it",
         ),
         (
             ON_NODE | {"containers": UNITS},
@@ -111,7 +104,7 @@ def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
     cluster = on_call.cluster
     chart_pod(cluster, "webhook", "")
     define_kind(cluster, "Queue", "scheduling.run.ai", "v2")
-    pod = cluster.create(tenant_pod(spec=GATE, **MPS))
+    pod = cluster.create(tenant_pod(spec=WIRED, **MPS))
     try:
         queue("department", 0)
         queue("default-queue", 2, "department")
@@ -128,7 +121,7 @@ def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
 @pytest.mark.parametrize(
     ("spec", "annotations", "id"),
     [
-        (GATE, MPS | {"mps-agent.io/group": "gone"}, "no-reservation"),
+        (WIRED, MPS | {"mps-agent.io/group": "gone"}, "no-reservation"),
         ({"containers": UNITS}, {}, "not-a-tenant"),
     ],
 )
@@ -180,7 +173,7 @@ def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
 def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cgroups):
     group = reserve(rig)
     node_service(on_call.cluster, rig)
-    pod, neighbour = (group.join(1000, 10, spec=GATE) for _ in range(2))
+    pod, neighbour = (group.join(1000, 10, spec=WIRED) for _ in range(2))
     worker = rig.spawn(*pod_cgroups.enter(pod), "sleep", 600)
     rig.gpu_processes(f"0 compute {worker.pid} 700 25")
     group.violation("outside_mps")
@@ -216,7 +209,7 @@ def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
     group = reserve(sim, env={"MPS_AGENT_NO_MULTI_USER": "true"})
     node_service(on_call.cluster, sim)
     first, second = (
-        group.join(1000, 10, spec=GATE | {"securityContext": {"runAsUser": uid}})
+        group.join(1000, 10, spec=WIRED | {"securityContext": {"runAsUser": uid}})
         for uid in (os.geteuid(), 1001234)
     )
     group.ceiling(1000, 10)
@@ -236,7 +229,6 @@ def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
     ("code", "id", "severity"),
     [
         (Code.NODE_SILENT, "node-silent", "error"),
-        (Code.OLD_NODE_SERVICE, "old-node-service", "warning"),
         (Code.FORBIDDEN, "forbidden", "error"),
     ],
 )

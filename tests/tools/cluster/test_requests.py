@@ -8,7 +8,6 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 import pytest
 
 from mps_agent.k8s.names import SAFE_TO_EVICT
-from tests.testbed import release
 from tests.testbed.cluster import Refused, free_port, reservation_pod
 from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
@@ -98,12 +97,6 @@ def test_a_frozen_agent_does_not_act_after_its_sender_has_left(on_call, sim, res
     assert sim.status(group.name)["restarts"] == 1
 
 
-def test_the_last_releases_agent_gets_no_request(on_call, rig, reserve):
-    group = reserve(rig, program=release.program(release.FIRST))
-    result = on_call.run(rig, "restart", group.name, user="operator")
-    assert (result.returncode, "too old to take requests" in result.stderr) == (1, True)
-
-
 def test_a_device_plugin_takes_requests_without_a_node_service(on_call, sim, plugin):
     plugin(sim, "node2")
     old = sim.status()
@@ -167,11 +160,11 @@ def test_every_command_works_from_a_laptop_without_linux(on_call, sim, plugin):
     agent, kubelet = plugin(sim, "node2")
     kubelet.pods["llm"] = kubelet.healthy()[:5]
     port = free_port()
-    takes = {"mps-agent.io/takes-requests": "true"}
-    pod = chart_pod(cluster, "node", "node2", port, annotations=takes)
+    pod = chart_pod(cluster, "node", "node2", port)
     config = cluster.kubeconfig(sim.dir / "node", cluster.token("mps-agent-node", "mps-agent"))
     env = {"NODE_NAME": "node2", "POD_UID": pod["metadata"]["uid"], "KUBECONFIG": str(config)}
     sim.start("node", f"--port={port}", "--address=127.0.0.1", env=env).says("serving")
+    eventually(lambda: "mps-agent.io/port-key" in cluster.annotations(pod))
     sim.wait("ready", until=lambda status: status["tenants"])
 
     def mps(*words, status=0):

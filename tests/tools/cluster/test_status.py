@@ -12,8 +12,7 @@ from mps_agent import __version__
 from mps_agent.model.events import Event, History
 from mps_agent.model.paths import GroupPaths
 from mps_agent.rundir.history import write_history
-from tests.testbed import release
-from tests.testbed.on_call import KUBECTL_MPS, NAMESPACE, chart_pod, node_service
+from tests.testbed.on_call import KEY, KUBECTL_MPS, NAMESPACE, chart_pod, node_service
 from tests.testbed.rig import SIMULATED, uuid
 
 
@@ -103,18 +102,6 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
     assert [problem["nodes"] for problem in found["problems"]] == [["node1"], ["node2"]]
 
 
-def test_the_last_releases_node_service_gives_a_live_state_and_no_more(on_call, rig, reserve):
-    group = reserve(rig)
-    node_service(on_call.cluster, rig, program=release.program(release.FIRST))
-    found = on_call.json(rig, "status")
-    assert summary(found) == [("node1", "ready", "", True)]
-    assert [problem["code"] for problem in found["problems"]] == ["OldNodeService"]
-    result = on_call.run(rig, "events")
-    assert (result.returncode, "too old" in result.stderr) == (1, True)
-    group.kill()
-    assert on_call.json(rig, "status")["groups"][0]["state"] == "unsupervised"
-
-
 def test_an_agent_with_another_image_than_the_webhook_gives_is_outdated(on_call, rig, reserve):
     reserve(rig)
     webhook = chart_pod(on_call.cluster, "webhook", "node9")
@@ -162,12 +149,7 @@ def test_events_outlast_groups_and_pods_and_can_be_followed(on_call, sim, make_r
     assert following.output.count("Code6") == 1
 
 
-def test_the_open_port_shows_no_command_line(on_call, rig):
-    rig.run()
-    process = rig.spawn("sh", "-c", "sleep 600; : --token=secret")
-    rig.gpu_processes(f"0 compute {process.pid} 10 5")
-    assert "secret" in str(rig.wait(until=lambda status: status["other_processes"]))
-    record(rig, "gone", (1, "OutsideMps", "process 7 (run --token=secret)", [], [7]))
+def test_a_bad_query_is_refused(on_call, rig):
     port = node_service(on_call.cluster, rig).pod["spec"]["containers"][0]["ports"][0]
 
     def get(path):
@@ -175,11 +157,9 @@ def test_the_open_port_shows_no_command_line(on_call, rig):
         with opener.open(f"http://127.0.0.1:{port['containerPort']}{path}") as response:
             return response.read().decode()
 
-    text = get("/v1/status") + get("/v1/events")
-    assert (str(process.pid) in text, "OutsideMps" in text, "secret" in text) == (True, True, False)
     for query in ("group=../x", "since=soon"):
         with pytest.raises(urllib.error.HTTPError, match="400"):
-            get(f"/v1/events?{query}")
+            get(f"/v1/events?key={KEY}&{query}")
 
 
 @pytest.mark.parametrize(

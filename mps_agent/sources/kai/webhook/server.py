@@ -1,7 +1,6 @@
 """This module serves the webhook over HTTPS, with a certificate that follows its files."""
 
 import asyncio
-import contextlib
 import ssl
 from pathlib import Path
 
@@ -61,6 +60,7 @@ MAX_REVIEW_BYTES = 4 << 20  # two copies of the largest pod that etcd stores
 MAX_CONNECTIONS = 128
 ORDINARY_BYTES = 64 << 10  # so many of these fit in memory at once, also when they are parsed
 DEADLINE_SHARE = 0.8  # of the API server's timeout, so that our answer reaches it in time
+SEND_WITHIN = 0.5  # after that
 
 
 class Endpoint:
@@ -74,39 +74,50 @@ class Endpoint:
         self.changes = Changes()
 
     async def mutate(self, call: web.Request) -> web.Response:
+        deadline = asyncio.get_running_loop().time() + self.deadline
         self.in_flight += 1
         try:
-            return await self._respond(call)
+            if call.content_length is not None and call.content_length <= ORDINARY_BYTES:
+                return await self._respond(call, deadline)
+            return await self._respond_in_turn(call, deadline)
         finally:
             self.in_flight -= 1
             self.changes.announce()
 
-    async def _respond(self, call: web.Request) -> web.Response:
-        is_large = call.content_length is None or call.content_length > ORDINARY_BYTES
-        turn = self._large_turn if is_large else contextlib.nullcontext()
+    async def _respond_in_turn(self, call: web.Request, deadline: float) -> web.Response:
+        """Keep the turn until the answer has left, since that is as large as the review."""
+        async with self._large_turn:
+            response = await self._respond(call, deadline)
+            response.force_close()  # or aiohttp would keep the body until the next request
+            try:
+                async with asyncio.timeout_at(deadline + SEND_WITHIN):
+                    await response.prepare(call)
+                    await response.write_eof()
+            except OSError:  # the peer has gone, or does not read
+                if call.transport:
+                    call.transport.abort()
+        return response
+
+    async def _respond(self, call: web.Request, deadline: float) -> web.Response:
         request = None
         try:
-            async with asyncio.timeout(self.deadline), turn:
+            async with asyncio.timeout_at(deadline):
+                await asyncio.sleep(0)  # a review that has waited too long is not parsed
                 request = read_request(await _read_body(call))
                 with http.busy(call):  # only now, or slow senders could lock others out
                     answer = await self._reviewer.answer(request, call.path)
-                response = web.Response(
-                    body=msgspec.json.encode(answer), content_type="application/json"
-                )
+            return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
         except BadReview as error:
-            response = _error(error.status, str(error))
+            return _error(error.status, str(error))
         except (ApiError, TimeoutError) as error:
             if request:
                 self._reviewer.count(request, "unavailable")
-            response = _error(503, str(error) or "the review took too long")
+            return _error(503, str(error) or "the review took too long")
         except Exception:
             log.exception("internal error while answering a review")
             if request:
                 self._reviewer.count(request, "error")
-            response = _error(500, "mps-agent has a bug. Report it, with the webhook's log.")
-        if is_large:  # aiohttp would keep its body until the connection's next request
-            response.force_close()
-        return response
+            return _error(500, "mps-agent has a bug. Report it, with the webhook's log.")
 
 
 async def _read_body(call: web.Request) -> bytes:

@@ -1,0 +1,130 @@
+"""One way to install any Kubernetes mode on the real kubelet, and to run halves of its two T4s."""
+
+import json
+import os
+import shutil
+from uuid import uuid4
+
+from tests.testbed import dra
+from tests.testbed.cluster import KAI, reservation_pod
+from tests.testbed.node import RESTRICTED, group_of
+from tests.testbed.rig import uuid
+from tests.testbed.rollout import SECTIONS
+from tests.testbed.waiting import eventually
+
+MODES = "kai", *SECTIONS
+
+
+class Mode:
+    """With `simulated`, each pod is a client that has a server, and exits if it loses that."""
+
+    def __init__(self, node, name, simulated=False):
+        self.node, self.name, self._simulated = node, name, simulated
+        self._reservations = []  # under KAI, each with the number of halves that it has left
+        node.set_gpus(1 if name == "kai" else 2)
+        node.add_restricted_namespace()
+
+    def helm(self, *settings, wait=True, **options):
+        if section := SECTIONS.get(self.name):
+            own = f"{section}.enabled=true", f"{section}.driverDir={self.node.driver}"
+            settings = "kai.enabled=false", *own, *settings
+        if self._simulated:
+            own = "SIMULATE=1", "NO_START_SERVER=0"
+            settings += tuple(f"{section or 'reservation'}.env.MPS_AGENT_{each}" for each in own)
+        flags = *options.pop("flags", ()), *(["--wait", "--timeout=120s"] if wait else [])
+        return self.node.helm(*settings, defaults=True, flags=flags, **options)
+
+    def uninstall(self):
+        node = self.node
+        if self.name == "dra":  # its pods cannot end without it
+            for namespace in ("default", RESTRICTED):
+                node.kubectl("delete", "pods,resourceclaims", "--all", "-n", namespace)
+        node.uninstall()
+        self.until(lambda: "mps-agent" not in node.run("ps", "-eo", "comm"))
+        node.run("sh", "-c", "umount /run/mps-agent/.dev-shm; rm -rf /run/mps-agent")
+        node.set_gpus(1)
+
+    def start(self, own_shm=None, namespace=RESTRICTED):
+        """Run a pod with half of the fullest GPU that has room."""
+        node = self.node
+        pod = node.workload(namespace=namespace)
+        if namespace == RESTRICTED:
+            node.restricted(pod)
+        main = pod["spec"]["containers"][0]
+        if self._simulated:
+            group = "${MPS_AGENT_GROUP:-gpu0}"
+            main["command"] = ["sh", "-c", f"exec mps-agent simulate-client {group}"]
+            main["volumeMounts"].append({"name": "root", "mountPath": "/run/mps-agent"})
+            pod["spec"]["volumes"].append({"name": "root", "hostPath": {"path": "/run/mps-agent"}})
+            pod["spec"]["hostPID"] = True
+        if own_shm:
+            shm = {"medium": "Memory", "sizeLimit": own_shm}
+            pod["spec"]["volumes"].append({"name": "shm", "emptyDir": shm})
+            main["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+        if self.name == "kai":
+            pod["metadata"]["annotations"] = {"gpu-fraction": "0.5", "mps": "true"}
+            node.place(pod, self._reservation_with_room())
+        else:
+            pod["spec"]["schedulerName"] = "default-scheduler"
+            if self.name == "dra":
+                claim = dra.make_claim(node, namespace, {"memory": "7423Mi"})
+                dra.with_claim(pod, resourceClaimName=claim["metadata"]["name"])
+            else:
+                main["resources"] = {"limits": {"mps-agent.io/vgpu": 5}}
+            node.create(pod)
+        node.running(pod)
+        return pod
+
+    def start_without_mps(self, beside):
+        """Run such a pod on another's GPU, which only KAI can, and return a list of it."""
+        if self.name != "kai":
+            return []
+        group = self.group_of(beside)["name"]
+        (reservation,) = (pod for pod, _ in self._reservations if group_of(pod) == group)
+        return [self.node.place(self.node.workload(gpu_fraction="0.01"), reservation)]
+
+    def _reservation_with_room(self):
+        if not (self._reservations and self._reservations[-1][1]):
+            index, node = len(self._reservations), self.node
+            # Each reservation sees only its own GPU.
+            own = node.box.work / f"driver-{index}"
+            shutil.rmtree(own, ignore_errors=True)
+            shutil.copytree(node.driver, own, symlinks=True, copy_function=os.link)
+            (own / "nvml/gpus").unlink()
+            (own / "nvml/gpus").write_text(f"{uuid(index)} 15360 7 0 Tesla T4\n")
+            pod = node.with_driver(reservation_pod(str(uuid4())))
+            pod["spec"]["volumes"][0]["hostPath"]["path"] = str(own)
+            node.annotated(node.create(pod), "ready", timeout=node.patience)
+            self._reservations.append([pod, 2])
+        self._reservations[-1][1] -= 1
+        return self._reservations[-1][0]
+
+    def end(self, pod):
+        meta = pod["metadata"]
+        self.node.kubectl("delete", "pod", "-n", meta["namespace"], meta["name"])
+
+    def replace_agents(self):
+        """End the agents of a node without tenants, as for a new driver."""
+        node = self.node
+        node.call("DELETE", f"/api/v1/namespaces/{KAI}/pods?gracePeriodSeconds=0")
+        self._reservations.clear()
+        if self.name != "kai":
+            node.kubectl("delete", "daemonset", "-n", "mps-agent", f"mps-agent-{self.name}")
+            self.until(lambda: not node.pods_of(self.name) + node.pods_of("replaced-agent"))
+            self.helm()
+
+    def group_of(self, pod):
+        def groups():
+            found = (json.loads(path.read_text()) for path in self.node.root.glob("*/status.json"))
+            return [each for each in found if pod["metadata"]["name"] in str(each["tenants"])]
+
+        return self.until(groups)[0]
+
+    def daemon_of(self, pod):
+        return self.until(lambda: self.group_of(pod)["daemon_pid"])
+
+    def until(self, condition):
+        def story():
+            return self.node.kubectl("get", "pods,events", "-A")[-6000:]
+
+        return eventually(condition, story, self.node.patience, 0.2)
