@@ -98,7 +98,7 @@ def _be_the_agent(
         elif (total := driver.gpus.count()) > 1:
             raise UsageError(f"there are {total} GPUs, and MPS serves a command from one", _CHOOSE)
         if os.getppid() == parent:
-            serve(Host(settings, driver, needs_limits=False).run, settings.log_format)
+            serve(Host(settings, driver).run, settings.log_format)
         status = 0
     except AgentError as error:
         _tell(str(error))

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.events import EventCode
-from mps_agent.model.limits import Limits
 from mps_agent.model.settings import RunSettings
-from mps_agent.model.text import listing
 from mps_agent.service.deadlines import in_thread, within
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.listeners import listen_on_port
@@ -26,9 +24,7 @@ READ_DEADLINE = 5.0
 class Host:
     """This source takes its groups from flags and the config file."""
 
-    def __init__(self, flags: RunSettings, backend: Backend, needs_limits: bool = True) -> None:
-        """Without `needs_limits`, a group without any is no cause for a warning."""
-        self._needs_limits = needs_limits
+    def __init__(self, flags: RunSettings, backend: Backend) -> None:
         self._flags = flags
         self._path = flags.config
         config = os.path.abspath(flags.config) if flags.config else ""
@@ -71,14 +67,6 @@ class Host:
 
     async def _configure(self) -> None:
         await self._machine.apply(self._load)
-        groups = self._machine.wanted.groups if self._needs_limits else ()
-        if unlimited := [each.name for each in groups if each.limits.normal() == Limits()]:
-            log.warning(
-                "no limit is set for %s, so each client can take the whole GPU. Set memory_limit "
-                "or thread_percentage%s.",
-                listing(unlimited),
-                f" in {self._path}" if self._path else ", or their flags",
-            )
 
     async def _follow(self, signals: Signals) -> None:
         while True:

@@ -74,7 +74,7 @@ def test_the_example_shows_every_key_and_its_true_default():
     found = parse_config(text.replace("\n# ", "\n## ").replace("\n#", "\n").encode()).defaults
     assert found.keys() == TOP_KEYS.keys()
     differing = {key for key in found if found[key] != TOP_KEYS[key].default}
-    assert differing == {"memory_limit", "thread_percentage", "metrics_port", "address"}
+    assert differing == {"metrics_port", "address"}
 
 
 def configured(rig, text, *words, **options):
@@ -155,11 +155,8 @@ def test_a_change_of_multi_user_mode_restarts_only_where_it_matters(make_rig):
     assert old.heartbeats(2)["restarts"] == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "warnings"), [("", 1), ("# nothing\n", 1), ('memory_limit="1G"', 0)]
-)
-def test_a_config_without_limits_gets_one_warning(rig, text, warnings):
-    rig.gpus(2)
-    agent = configured(rig, text)
-    rig.heartbeats(2)
-    assert agent.output.count("no limit is set for gpu0, gpu1") == warnings
+def test_the_template_leaves_a_job_the_whole_gpu_without_a_warning(rig):
+    agent = configured(rig, rig.cli("template", "config").stdout)
+    assert rig.heartbeats(2)["limits"] == {"memory_mib": None, "thread_percentage": None}
+    assert rig.cli("exec", "gpu0", "--memory-limit=14G", "--", "true").returncode == 0
+    assert "limit is set" not in agent.output
