@@ -200,7 +200,8 @@ class Code(StrEnum):
     AGENT_HUNG = (
         "AgentHung",
         "the agent's heartbeat is stale{}",
-        "SIGKILL the agent; the next one adopts its daemon.",
+        "Under systemd, run `systemctl restart mps-agent`. Elsewhere, SIGKILL the agent. The next "
+        "agent adopts the daemon, and its clients keep running.",
         "hung-agent",
         _READ_POD_LOG,
     )

@@ -26,6 +26,7 @@ class Signals:
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         loop.add_signal_handler(signal.SIGUSR2, self._hand_over)
+        # SIGUSR1 gets no handler: `systemctl restart` uses it to end the agent and nothing else.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _stop(self) -> None:

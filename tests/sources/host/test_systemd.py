@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.testbed import parts
+from mps_agent import __version__
+from tests.testbed import parts, release
 from tests.testbed.rig import MPS_AGENT, OPEN_THE_CHECKOUT, Rig
 from tests.testbed.sandbox import TESTBED, Sandbox
 from tests.testbed.waiting import eventually
@@ -30,6 +31,17 @@ class Machine:
 
     def configure(self, text):
         self.run("tee", "/etc/mps-agent/config.toml", stdin=f"start_server = false\n{text}")
+
+    @contextlib.contextmanager
+    def drop_in(self, *lines):
+        path = self.box.work / "units/mps-agent.service.d/zz.conf"
+        path.write_text("\n".join(["[Service]", *lines, ""]))
+        self.run("systemctl", "daemon-reload")
+        try:
+            yield
+        finally:
+            path.unlink()
+            self.run("systemctl", "daemon-reload")
 
     def group(self):
         return json.loads(self.out(MPS_AGENT, "status", "--json"))["groups"][0]
@@ -66,7 +78,7 @@ def host():
         box.inside(TESTBED / "systemd.sh", "up")
         machine = Machine(box, rig)
         machine.run("mkdir", "-p", "/etc/mps-agent")
-        machine.configure(rig.cli("template", "config").stdout)
+        machine.configure('memory_limit = "7680M"')
         yield machine
 
 
@@ -120,16 +132,50 @@ def test_a_hand_over_is_no_restart(host):
     assert (host.unit("MainPID"), host.unit("NRestarts")) == before
 
 
-def test_a_restart_keeps_the_pipes_inode_and_a_stop_reaps(host):
-    host.run("systemctl", "restart", "mps-agent")
-    assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == host.inode
-    assert str(host.first["daemon_pid"]) not in host.daemons()
+@pytest.mark.parametrize("command", ["restart", "try-restart"])
+@pytest.mark.parametrize("hung", [False, True])
+def test_a_restart_keeps_the_daemon(host, command, hung):
+    old = host.unit("MainPID")
+    if hung:
+        host.run("kill", "-STOP", old)
+    since = host.out("journalctl", "-n0", "--show-cursor").rpartition(" ")[2]
+    host.run("systemctl", command, "mps-agent")
+    group = host.group()
+    assert str(group["agent_pid"]) == host.unit("MainPID") != old
+    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (host.first["daemon_pid"], 1024)
+    journal = "journalctl", "-u", "mps-agent", f"--after-cursor={since}"
+    host.wait(lambda: "Started" in host.out(*journal))
+    assert "Failed with result" not in host.out(*journal)
+
+
+@pytest.mark.parametrize(
+    ("new_agent", "seconds", "result"),
+    [
+        ("/bin/false", 150, "exit-code"),
+        # It adopts the daemon, but systemd never hears that it is ready.
+        (f"/usr/bin/env -u NOTIFY_SOCKET {MPS_AGENT} run", 4, "timeout"),
+    ],
+    ids=["fails", "times-out"],
+)
+def test_a_restart_that_fails_keeps_the_daemon(host, new_agent, seconds, result):
+    start = "ExecStart=", f"ExecStart={new_agent}", f"TimeoutStartSec={seconds}"
+    with host.drop_in(*start, "Restart=no"):
+        assert host.run("systemctl", "restart", "mps-agent", check=False).returncode != 0
+        assert host.unit("Result") == result
+    assert str(host.first["daemon_pid"]) in host.daemons()
+    host.run("systemctl", "start", "mps-agent")
+    assert host.group()["daemon_pid"] == host.first["daemon_pid"]
+
+
+def test_a_stop_reaps_what_was_adopted_and_keeps_the_pipes_inode(host):
+    assert host.daemons()
     host.run("systemctl", "stop", "mps-agent")
     assert (host.daemons(), host.unit("Result")) == ([], "success")
+    assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == host.inode
 
 
 def test_the_clients_unit_starts_the_agent_and_waits_for_its_share(host):
-    host.configure("")
+    host.configure('headroom = "none"')
     unit = (parts.REPO / "examples/mps-client.service").read_text()
     unit = unit.replace("/usr/local/bin/mps-agent", str(MPS_AGENT))
     unit = unit.replace("/usr/local/bin/model-server", "sh -c 'env; sleep 600'")
@@ -146,8 +192,34 @@ def test_stopping_a_hung_agent_reaps_too(host):
     host.run("systemctl", "start", "mps-agent")
     assert host.daemons()
     # systemd sends SIGCONT after SIGTERM, so the agent is made deaf by another stop signal.
-    deaf = "[Service]\nKillSignal=SIGURG\n"
-    (host.box.work / "units/mps-agent.service.d/deaf.conf").write_text(f"{deaf}TimeoutStopSec=5\n")
-    host.run("systemctl", "daemon-reload")
-    host.run("systemctl", "stop", "mps-agent")
-    assert (host.daemons(), host.unit("Result")) == ([], "timeout")
+    with host.drop_in("KillSignal=SIGURG", "TimeoutStopSec=5"):
+        host.run("systemctl", "stop", "mps-agent")
+        assert (host.daemons(), host.unit("Result")) == ([], "timeout")
+
+
+def test_a_client_keeps_its_server_through_an_upgrade_from_the_release_and_a_restart(host):
+    """Only the simulator can run a server. The release's agent gets the first restart."""
+    unit = host.box.work / "units/mps-agent.service"
+    new_unit, old_unit = unit.read_text(), release.source() / "systemd/mps-agent.service"
+    old_program = " ".join(map(str, release.program()))
+    unit.write_text(old_unit.read_text().replace("/usr/local/bin/mps-agent", old_program))
+    host.run("rm", "-r", ROOT)
+    with host.drop_in(f"Environment=MPS_AGENT_SIMULATE=1 MPS_AGENT_ROOT={ROOT}"):
+        host.run("systemctl", "start", "mps-agent")
+        client = "--unit=client", "-pDefaultDependencies=no", MPS_AGENT, "simulate-client", "gpu0"
+        host.run("systemd-run", *client)
+        before = host.wait(lambda: (group := host.group())["clients"] and group)
+        assert before["agent_version"] == "0.3.0"
+
+        unit.write_text(new_unit)
+        host.run("systemctl", "daemon-reload")
+        for _ in range(2):
+            host.run("systemctl", "restart", "mps-agent")
+            after = host.wait(lambda: (group := host.group())["clients"] and group)
+            assert (after["agent_version"], after["state"]) == (__version__, "ready")
+            assert after["agent_pid"] != before["agent_pid"]
+            assert after["servers"] == before["servers"]
+            assert host.out("systemctl", "is-active", "client") == "active"
+
+        host.run("systemctl", "stop", "mps-agent")
+        host.wait(lambda: host.out("systemctl", "is-active", "client") != "active")
