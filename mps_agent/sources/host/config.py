@@ -1,6 +1,5 @@
 """This module reads the config file, with the same parsers that read flags."""
 
-import codecs
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -57,18 +56,21 @@ class Config(Struct, frozen=True):
 
 def read_config(path: Path) -> Config:
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8-sig") as file:  # `read_text` would never end on a device
             return parse_config(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "Check --config.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8", "Save the file as UTF-8.") from None
     except UsageError as error:
         raise error.within(path) from None
 
 
-def parse_config(data: bytes) -> Config:
-    if len(data) > MAX_BYTES:
+def parse_config(text: str) -> Config:
+    if len(text) > MAX_BYTES:
         raise UsageError(f"the file is larger than {MAX_BYTES} bytes")
-    document = _toml(_decode(data))
+    document = _toml(text)
     tables = document.pop("gpu", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise UsageError(
@@ -80,13 +82,6 @@ def parse_config(data: bytes) -> Config:
             raise UsageError(f"there are two tables for GPU {gpu}", "Keep one.")
         by_gpu[gpu] = _layer(table, TABLE_KEYS, f"gpu.{name}.")
     return Config(_layer(document, TOP_KEYS, ""), by_gpu)
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # No value is outside ASCII, so a comment in another encoding does no harm.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _toml(text: str) -> dict[str, Any]:

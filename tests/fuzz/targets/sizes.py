@@ -24,7 +24,6 @@ SEEDS = [
     b'[gpu.0]\ngroup = "a"\nmemory_limit = "25%"\n[gpu.GPU-5d1c90aa-1]\nstart_server = false\n',
     b'compute_mode = "exclusive"\nmetrics_port = 0x24ea\ngpu = { 1 = { client_priority = 1 } }',
     b'address = "::1"\r\nlog_format = "json" # comment\r\n',
-    'memory_limit = "2G"'.encode("utf-16"),
 ]
 FOUND = [b" \x1c101"]
 
@@ -87,7 +86,7 @@ def group_name(text):
 
 
 def config(data):
-    groups = parse_config(data).desired(settings.RunSettings(), GPUS)
+    groups = parse_config(data.decode(errors="replace")).desired(settings.RunSettings(), GPUS)
     assert len({group.paths.directory for group in groups}) == len(GPUS)
     for group in groups:
         in_range(group.limits)

@@ -6,7 +6,7 @@ from signal import SIGHUP
 import pytest
 
 from mps_agent.model.errors import UsageError
-from mps_agent.sources.host.config import MAX_BYTES, TOP_KEYS, parse_config
+from mps_agent.sources.host.config import MAX_BYTES, TOP_KEYS, parse_config, read_config
 from tests.testbed.parts import REPO, need_root
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import alive, eventually
@@ -23,20 +23,25 @@ client_priority = "below-normal"
     "saved",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("50", '"50%"').encode(),
         CLEAN.replace("50", "50.0").encode(),
         CLEAN.replace("_", "-").encode(),
-        CLEAN.replace(" = ", "\xa0= ").encode(),
         CLEAN.replace(uuid(1), uuid(1).upper()).encode(),
         CLEAN.replace(uuid(1), uuid(1).lower()).replace("below-n", "BELOW_N").encode(),
     ],
 )
-def test_a_file_as_people_save_it_reads_like_a_clean_one(saved):
-    assert parse_config(saved) == parse_config(CLEAN.encode())
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
+    (path := tmp_path / "config.toml").write_bytes(saved)
+    assert read_config(path) == parse_config(CLEAN)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_another_encoding_is_named_as_the_cause(tmp_path, encoding, line):
+    (path := tmp_path / "config.toml").write_text(f"\n{CLEAN}", encoding)
+    with pytest.raises(UsageError, match=f"line {line} is not UTF-8. Save the file as UTF-8"):
+        read_config(path)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +55,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved):
         ("gpu = 0", "gpus = [0, 1]"),
         ("[[gpu]]\nindex = 0", "such as [gpu.0]"),
         ("memory_limit = 2G", "'memory_limit = 2G'"),
+        ("memory_limit\xa0= 1", r"memory_limit\xa0= 1"),
         ("memory_limit = 2048", "memory_limit: the memory limit '2048' has no unit"),
         ("thread_percentage = 0.5", "thread_percentage: "),
         ("thread_percentage = true", "thread_percentage: "),
@@ -65,13 +71,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved):
 )
 def test_a_bad_file_names_the_cause(text, said):
     with pytest.raises(UsageError) as error:
-        parse_config(text.encode())
+        parse_config(text)
     assert said in str(error.value)
 
 
 def test_the_example_shows_every_key_and_its_true_default():
     text = (REPO / "systemd/config.toml").read_text()
-    found = parse_config(text.replace("\n# ", "\n## ").replace("\n#", "\n").encode()).defaults
+    found = parse_config(text.replace("\n# ", "\n## ").replace("\n#", "\n")).defaults
     assert found.keys() == TOP_KEYS.keys()
     differing = {key for key in found if found[key] != TOP_KEYS[key].default}
     assert differing == {"metrics_port", "address"}
