@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -13,23 +12,17 @@ from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
 from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
+from mps_agent.inject.edits import ContainerEdits
 from mps_agent.inject.render import docker_options, process_env
-from mps_agent.linux.clock import clock
 from mps_agent.linux.gpu_nodes import minor_of
 from mps_agent.model import parsing
 from mps_agent.model.client_options import parse_processes
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import LimitRequest, parse_memory
-from mps_agent.model.paths import DEFAULT_ROOT
+from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
 from mps_agent.model.text import plain
-from mps_agent.tools.exec import (
-    NotReady,
-    admit,
-    cannot_run,
-    client_environment,
-    group_on,
-    opens_only_its_gpu,
-)
+from mps_agent.tools.exec import admit, cannot_run, client_environment, group_on, opens_only_its_gpu
+from mps_agent.tools.polling import NotYet, poll
 
 # `docker run $(...) IMAGE` ignores our exit status, but stops at an option that it does not know.
 REFUSED_OPTION = "--mps-agent-refused-this-container"
@@ -82,18 +75,17 @@ def exec(
         request = LimitRequest.parse(memory_limit, thread_percentage)
         part = None if share is None else parsing.part(share)
         parts = parse_processes(processes)
-        deadline = clock() + wait
-        while True:
-            paths = None
+
+        def enter() -> tuple[GroupPaths, ContainerEdits]:
             try:
                 paths = existing_group(root, group if minor is None else group_on(root, minor))
-                edits = admit(paths, request, os.environ, _tell, part, parts)
-                break
             except AgentError as error:
-                # The agent may not have made the group yet, as when both start at boot.
-                if (paths and not isinstance(error, NotReady)) or clock() >= deadline:
-                    raise
-            time.sleep(0.1)
+                if wait:  # The agent may not have made the group yet, as when both start at boot.
+                    raise NotYet(error.cause, error.cure) from None
+                raise
+            return paths, admit(paths, request, os.environ, _tell, part, parts)
+
+        paths, edits = poll(enter, wait, pause=0.1)
     if print_docker:
         print(shlex.join(docker_options(edits)))
         return

@@ -27,10 +27,7 @@ from mps_agent.model.status import State
 from mps_agent.model.text import listing
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
 from mps_agent.rundir.status import read_all, read_status
-
-
-class NotReady(AgentError):
-    """The group takes no such client now, but may later."""
+from mps_agent.tools.polling import NotYet
 
 
 def group_on(root: Path, minor: int) -> str:
@@ -79,7 +76,7 @@ def admit(
     if not why and (request.memory or part) and not total:
         why = "the size of its GPU is unknown"
     if why:
-        raise NotReady(
+        raise NotYet(
             f"{paths.name} takes no such client now: {why}", f"See `mps-agent status {paths.name}`."
         )
     if few := too_few_sms(share.thread_percentage, status.gpu.sms):

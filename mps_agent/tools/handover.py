@@ -3,11 +3,9 @@
 import contextlib
 import os
 import signal
-import time
 from pathlib import Path
 
 from mps_agent.linux import syscalls
-from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event, EventCode
 from mps_agent.model.paths import GroupPaths
@@ -15,6 +13,7 @@ from mps_agent.model.status import GroupStatus, State
 from mps_agent.rundir.admin import agent_pid
 from mps_agent.rundir.history import groups_with_history, read_events
 from mps_agent.rundir.status import groups_under, read_all, read_status
+from mps_agent.tools.polling import NotYet, poll
 
 DEADLINE = 300.0  # the new agent looks at every GPU twice
 
@@ -35,16 +34,11 @@ def _replace(pid: int, one_group: GroupPaths) -> list[GroupStatus]:
     """Hand one agent over. Its groups are known by its pid, since the next may rename them."""
     root = one_group.root
     own_pid = read_status(one_group).agent_pid  # in its own PID namespace
-
-    def look() -> tuple[list[GroupStatus], list[Event]]:
-        groups = [each for each in read_all(root) if each.agent_pid == own_pid]
-        return groups, read_events(GroupPaths(root, each.name) for each in groups)[0]
-
     before = read_events(groups_with_history(root))[0]
-    _send_signal(pid, one_group)
-    deadline = clock() + DEADLINE
-    while clock() < deadline:
-        groups, events = look()
+
+    def outcome() -> list[GroupStatus]:
+        groups = [each for each in read_all(root) if each.agent_pid == own_pid]
+        events = read_events(GroupPaths(root, each.name) for each in groups)[0]
         news = [event for event in events if event not in before]
         if failure := _first(news, EventCode.HAND_OVER_FAILED):
             raise AgentError(failure.message)
@@ -55,8 +49,10 @@ def _replace(pid: int, one_group: GroupPaths) -> list[GroupStatus]:
             return groups
         if not os.path.exists(f"/proc/{pid}"):
             raise AgentError("the new agent has exited; its daemons run on", "Read its log.")
-        time.sleep(0.05)
-    raise AgentError(f"no new agent has reported in {DEADLINE:.0f} s", "Read the agent's log.")
+        raise NotYet(f"no new agent has reported in {DEADLINE:.0f} s", "Read the agent's log.")
+
+    _send_signal(pid, one_group)
+    return poll(outcome, DEADLINE, pause=0.05)
 
 
 def _send_signal(pid: int, paths: GroupPaths) -> None:

@@ -13,13 +13,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from mps_agent.inject.render import process_env
-from mps_agent.linux.clock import clock
 from mps_agent.model import parsing
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import LimitRequest
@@ -33,6 +31,7 @@ from mps_agent.service.lifecycle import serve
 from mps_agent.sources.host.run import Host
 from mps_agent.supervisor.root import Backend
 from mps_agent.tools.exec import admit, cannot_run, client_environment, opens_only_its_gpu
+from mps_agent.tools.polling import NotYet, poll
 
 START_DEADLINE = 120.0  # NVML alone may take a minute
 FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -61,7 +60,7 @@ def run_job(
         _be_the_agent(settings, backend, parent)
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        if (status := _await_ready(paths, agent)) is not None:
+        if (status := poll(lambda: _check_start(paths, agent), START_DEADLINE)) is not None:
             return status or 1  # the agent has said why
         edits = admit(paths, LimitRequest(), os.environ, _tell)
         env = process_env(edits, opens_only_its_gpu(paths, hide_others=False))
@@ -110,22 +109,17 @@ def _be_the_agent(
         os._exit(status)
 
 
-def _await_ready(paths: GroupPaths, agent: int) -> int | None:
-    """Wait for the group, or return the exit status of an agent that has given up."""
-    deadline = clock() + START_DEADLINE
-    while True:
-        status = read_status(paths)
-        # The gate opens a moment after the status says so.
-        if status.state is State.READY and read_ceiling(paths.pipe).open:
-            return None
-        pid, how = os.waitpid(agent, os.WNOHANG)
-        if pid:
-            return max(0, os.waitstatus_to_exitcode(how))
-        if status.state in (State.DOWN, State.DEGRADED) or clock() > deadline:
-            raise AgentError(
-                f"the command was not run, since MPS is {status.state}: {status.reason}"
-            )
-        time.sleep(0.02)
+def _check_start(paths: GroupPaths, agent: int) -> int | None:
+    """Return None once the group is ready, or the exit status of an agent that has given up."""
+    status = read_status(paths)
+    # The gate opens a moment after the status says so.
+    if status.state is State.READY and read_ceiling(paths.pipe).open:
+        return None
+    pid, how = os.waitpid(agent, os.WNOHANG)
+    if pid:
+        return max(0, os.waitstatus_to_exitcode(how))
+    failure = AgentError if status.state in (State.DOWN, State.DEGRADED) else NotYet
+    raise failure(f"the command was not run, since MPS is {status.state}: {status.reason}")
 
 
 def _run(command: Sequence[str], env: Mapping[str, str]) -> int:

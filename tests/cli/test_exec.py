@@ -103,6 +103,15 @@ def test_exec_waits_for_an_agent_that_starts_later_and_divides_the_share(sim):
     assert hopeless.returncode == 2
 
 
+def test_exec_loads_no_retry_library_unless_it_has_to_wait(sim):
+    def imports(*words):
+        return sim.cli("exec", *words, "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+
+    sim.run()
+    assert "tenacity" not in imports("gpu0", "--wait=60")
+    assert "tenacity" in imports("gpu7", "--wait=0.1")
+
+
 def test_shares_that_add_up_to_more_than_the_gpu_are_reported(sim):
     sim.run("--memory-limit=60%")
     sim.client()

@@ -5,13 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
-from mps_agent.linux.clock import clock
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import Identity, identify
 from mps_agent.model.errors import AgentError
@@ -23,6 +21,7 @@ from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
 from mps_agent.mps.programs import Programs
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_status
+from mps_agent.tools.polling import NotYet, poll
 from mps_agent.tools.verify.client import DEADLINE, Client
 
 CEILING = Limits(2500, 50)  # not a whole G, which is all that the daemon reads back
@@ -31,11 +30,11 @@ _PROGRAM = sys.executable, "-m", "mps_agent"
 
 
 def await_condition(condition: Callable[[], object], failure: Callable[[], str]) -> None:
-    deadline = clock() + DEADLINE
-    while not condition():
-        if clock() > deadline:
-            raise AgentError(failure())
-        time.sleep(0.02)
+    def attempt() -> None:
+        if not condition():
+            raise NotYet(failure())
+
+    poll(attempt, DEADLINE)
 
 
 def _own_environment() -> dict[str, str]:
