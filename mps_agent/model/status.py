@@ -197,6 +197,7 @@ class Violation(Struct, frozen=True):
     pids: list[Whole] = []
     action: str | None = None  # what enforcement did about it
     cure: str = ""
+    spared: bool = False  # its pod is seen to work, so it is never evicted for this
 
     def __str__(self) -> str:
         return sentences(self.message, self.cure)

@@ -1,6 +1,7 @@
 """This module remembers each client's server, and so knows who has lost theirs.
 
 Nobody else can tell: such a process keeps running, and neither the daemon nor NVML lists it.
+One that has only finished with the GPU looks the same, so an orderly end cuts nobody off.
 """
 
 import contextlib
@@ -10,15 +11,13 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from mps_agent.linux import procfs
-from mps_agent.linux.clock import clock
 from mps_agent.linux.procfs import Identity
-from mps_agent.mps.log import PREFIX
+from mps_agent.mps.log import EXIT_REFUSED, PREFIX
 from mps_agent.mps.protocol import Server
 
-EXIT_WITHIN = 10.0  # a process that has left its server may take a while to end
 _CHANGE = re.compile(
     rf"^{PREFIX}(?:NEW CLIENT ([0-9]{{1,9}}) from user [0-9]+: Server (already exists|is not ready)"
-    r"|Server ([0-9]{1,9}) exited)",
+    rf"|Server ([0-9]{{1,9}}) exited|({EXIT_REFUSED}))",
     re.MULTILINE,
 )
 
@@ -29,6 +28,7 @@ class Connection(Struct, frozen=True, order=True):
     client: Identity
     server: Identity
     lost: bool = False
+    waits: bool = False  # for the server to exit, which that does once it is idle
 
 
 class Loss(Struct, frozen=True):
@@ -46,9 +46,9 @@ class Connections:
         self._lost: set[Connection] = set()
         self._current: Identity | None = None  # the present daemon's ready server
         self._takes_clients = False
-        self._ending: int | None = None  # the server that the agent is replacing
-        # Servers that the daemon ends once they are idle, since another uid waits; and when it did.
-        self._making_way: dict[Identity, float | None] = {}
+        self._ending: int | None = None  # the server that the agent ends by a signal
+        # Clients of another uid, and a server that has been asked to exit, as its own client.
+        self._waiting: set[Connection] = set()
 
     @property
     def cut_off(self) -> set[int]:
@@ -58,12 +58,14 @@ class Connections:
 
     def record(self) -> list[Connection]:
         live = [Connection(c, server) for server, own in self._clients.items() for c in own]
-        return sorted([*live, *self._lost])
+        return sorted([*live, *self._lost, *self._waiting])
 
     def restore(self, record: Iterable[Connection]) -> None:
         for each in record:
             if each.lost:
                 self._lost.add(each)
+            elif each.waits:
+                self._waiting.add(each)
             else:
                 self._clients.setdefault(each.server, set()).add(each.client)
         self._current = max(self._clients, key=lambda server: server.started, default=None)
@@ -77,35 +79,50 @@ class Connections:
                 found = (known.get(pid) or procfs.identify(pid) for pid in server.clients)
                 clients = self._clients[identity] = set(filter(None, found))
                 self._lost = {each for each in self._lost if each.client not in clients}
+                self._waiting -= {
+                    each
+                    for each in self._waiting
+                    if each.server == identity
+                    and (each.client in clients or not each.client.is_running())
+                }
                 self._current = identity
                 self._takes_clients = True
-                if clients and server.pid == self._ending:  # it has a new client, and stays
-                    self._ending = None
 
-    def expect_end(self, server: int) -> None:
-        """Note that the agent is replacing a server, so that its end without clients is no news."""
+    def expect_exit(self, server: int) -> None:
+        """Note that a server is asked to exit. If a client has just come, it may do so later."""
+        asked = (each for each in self._clients if each.pid == server)
+        self._waiting |= {Connection(each, each, waits=True) for each in asked}
+
+    def expect_end(self, server: int, unharmed: Collection[int]) -> None:
+        """Note that the agent ends a server, which is news only if a client loses by that."""
         self._ending = server
+        for identity, clients in self._clients.items():
+            if identity.pid == server:
+                clients -= {each for each in clients if each.pid in unharmed}
 
     def note_log(self, text: str, canaries: Collection[int] = ()) -> None:
         """Add the clients that have come since the last probe."""
-        for client, outcome, exited in _CHANGE.findall(text):
+        for client, outcome, exited, refused in _CHANGE.findall(text):
             server = self._current
             if server is None or not self._takes_clients:
                 return
-            if exited:
+            if refused:
+                self._waiting.discard(Connection(server, server, waits=True))
+            elif exited:
                 self._takes_clients = int(exited) != server.pid
-            elif int(client) in canaries:
-                continue
-            elif outcome == "is not ready":
-                self._making_way.setdefault(server, None)
-            else:
+            elif int(client) not in canaries:
                 with contextlib.suppress(OSError):
-                    if identity := procfs.identify(int(client)):
+                    identity = procfs.identify(int(client))
+                    if outcome == "is not ready":  # by now it may have been served, and be gone
+                        waiter = identity or Identity(int(client), 0)
+                        self._waiting.add(Connection(waiter, server, waits=True))
+                    elif identity:
                         self._clients[server].add(identity)
 
     def forget_daemon(self) -> None:
         """Note that the daemon is gone or going, so that an idle server's end is no news."""
         self._current = None
+        self._waiting = {each for each in self._waiting if not each.server.is_running()}
         self.forget_exited()
 
     def forget_exited(self) -> None:
@@ -121,23 +138,17 @@ class Connections:
         """Return, once each, the servers that have ended with clients or without being asked to."""
         losses = []
         for server in [each for each in self._clients if not each.is_running()]:
-            clients = self._clients[server]
+            clients = self._clients.pop(server)
             asked = server != self._current
             if server.pid == self._ending:
                 asked = True
                 clients = {each for each in clients if each.is_running()}
-                self._making_way.pop(server, None)
-            elif server in self._making_way:
-                asked = True
-                clients = {each for each in clients if each.is_running()}
-                ended_at = self._making_way[server] = self._making_way[server] or clock()
-                if clients and clock() < ended_at + EXIT_WITHIN:
-                    continue
-                del self._making_way[server]
-            del self._clients[server]
+            elif any(each.server == server for each in self._waiting):
+                asked, clients = True, set()  # they have left since the last probe
             if server == self._current:
                 self._current = None
             self._lost |= {Connection(client, server, lost=True) for client in clients}
             if clients or not asked:
                 losses.append(Loss(server.pid, sorted(client.pid for client in clients)))
+        self._waiting = {each for each in self._waiting if each.server in self._clients}
         return losses

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 
 from mps_agent.linux import procfs
@@ -210,12 +210,12 @@ class Daemon:
     async def shut_down_server(self, pid: int) -> None:
         """Ask a server to exit, which it does only if it has no client."""
         if self._may_end_servers:
-            self._processes.connections.expect_end(pid)
+            self._processes.connections.expect_exit(pid)
             await self._connected().shut_down_server(pid)
 
-    async def end_server(self, pid: int) -> None:
-        """End one of the present daemon's servers by a signal."""
-        self._processes.connections.expect_end(pid)
+    async def end_server(self, pid: int, unharmed: Collection[int]) -> None:
+        """End one of the present daemon's servers by a signal. `unharmed` clients have no work."""
+        self._processes.connections.expect_end(pid, unharmed)
         await self._processes.end_server(pid)
 
     async def canary_hangs(self, server: int, deadline: float) -> bool | None:

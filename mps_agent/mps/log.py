@@ -28,6 +28,7 @@ _DAEMONS_ATTEMPTS = 6  # at a server, before it gives a waiting client an error
 _IN_EVERY_PROBE = b"get_server_list"
 
 PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+(?: [A-Za-z]+)? +[0-9]+\] "  # the tag can be two words
+EXIT_REFUSED = r"Server (?:was unable to shutdown|.* Server will not shutdown)"
 _NOISE = re.compile(
     rf"^{PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
@@ -138,7 +139,7 @@ class NoteReader:
                 cure = "Check that nvidia-cuda-mps-server can load libcuda.so.1."
                 return failure or ServerFailed(f"it {match[1]}", cure)
             return failure or (_ENDS_EARLY if self._exits >= _DAEMONS_ATTEMPTS else None)
-        elif re.match(r"Server (was unable to shutdown|.* Server will not shutdown)", line):
+        elif re.match(EXIT_REFUSED, line):
             return ExitRefused()
         return None
 

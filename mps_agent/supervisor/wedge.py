@@ -54,6 +54,7 @@ class Watch(Struct, frozen=True):
     server: int | None = None
     clients: frozenset[int] = frozenset()
     unlisted: frozenset[int] = frozenset()  # those of them that only the log has named
+    served: frozenset[int] = frozenset()  # those that do not hang, even if they hold no memory now
     connecting: Mapping[int, float] = {}  # those that hold no memory yet, and since when
     left_at: float | None = None  # when a client last left
     asked_at: float | None = None  # when it was asked to exit
@@ -72,7 +73,7 @@ def as_left(last: GroupStatus | None) -> Watch:
     lost = (each for each in last.violations if wedged and each.kind == ViolationKind.CUT_OFF)
     hung = frozenset(pid for violation in lost for pid in violation.pids)
     clients = hung.union(client.pid for client in last.clients)
-    return Watch(last.servers[0].pid, clients, hung, wedged=wedged)
+    return Watch(last.servers[0].pid, clients, hung, clients - hung, wedged=wedged)
 
 
 def observe(w: Watch, look: Look, now: float) -> Watch:
@@ -96,6 +97,7 @@ def observe(w: Watch, look: Look, now: float) -> Watch:
         server=look.server,
         clients=clients,
         unlisted=unlisted,
+        served=(w.served | look.holders) & clients,
         connecting={pid: at for pid, at in connecting.items() if pid not in stuck},
         refused_to_exit=w.refused_to_exit or look.refused_to_exit,
         in_doubt=w.in_doubt or bool(stuck),
@@ -139,4 +141,5 @@ def judged(w: Watch, hung: bool | None, now: float) -> Watch:
     wedged = w.wedged if hung is None else hung
     if wedged:  # it is tested again, in case the verdict was wrong
         return replace(w, wedged=True, in_doubt=True, next_canary=now + 2 * CANARY_INTERVAL)
-    return replace(w, wedged=False)
+    # A server that lets a canary in has let its other clients in too.
+    return replace(w, wedged=False, served=w.clients if hung is False else w.served)

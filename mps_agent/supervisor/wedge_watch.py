@@ -43,7 +43,7 @@ class WedgeWatch:
         self._judged = judged
         self._watch = wedge.as_left(last)
         # Until the first probe, the clients that the last agent saw working count as working.
-        self._look = Look(None, holders=self._watch.clients - self._watch.unlisted)
+        self._look = Look(None, holders=self._watch.served)
         self._is_adopted = False
         self._canary: asyncio.Task[None] | None = None
 
@@ -51,7 +51,7 @@ class WedgeWatch:
     def hung(self) -> frozenset[int]:
         """The clients that hang on a wedged server. A newcomer is given a moment first."""
         watch = self._watch
-        stuck = watch.clients - self._look.holders - frozenset(watch.connecting)
+        stuck = watch.clients - watch.served - frozenset(watch.connecting)
         return stuck if watch.wedged else frozenset()
 
     @property
@@ -119,7 +119,7 @@ class WedgeWatch:
             await self._daemon.shut_down_server(server)
         elif step is Step.END:
             self._log.info("ending server %d, on which no client holds GPU memory", server)
-            await self._daemon.end_server(server)
+            await self._daemon.end_server(server, self._watch.served)
         else:
             self._canary = self._tasks.once("running the canary", self._run_canary(server))
 

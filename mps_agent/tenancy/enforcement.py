@@ -83,7 +83,9 @@ class Evictor:
     def _offences(self) -> list[Violation]:
         """Return the present violations of those kinds that get a pod evicted."""
         kinds = self._settings.evicted_kinds
-        return [each for each in self._group.status.violations if each.kind in kinds]
+        return [
+            each for each in self._group.status.violations if each.kind in kinds and not each.spared
+        ]
 
     async def _evict(self, violation: Violation, api: Api) -> float:
         """Try to evict the pod, and return the seconds to wait before trying again."""

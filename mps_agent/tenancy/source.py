@@ -99,4 +99,8 @@ def kai_only_annotations(pod: Pod) -> tuple[str, ...]:
 def pod_violation(kind: ViolationKind, pod: Pod, problem: AgentError) -> Violation:
     meta = pod.metadata
     message = f"{pod}: {problem.cause}"
-    return Violation(kind.value, message, meta.namespace, meta.name, meta.uid, cure=problem.cure)
+    # A changed setting, or a GPU that NVML did not show, can make a pod that works seem unfit.
+    waits = any("waiting" in each.state for each in pod.status.container_statuses)
+    runs = pod.status.phase == "Running" and not waits
+    where = meta.namespace, meta.name, meta.uid
+    return Violation(kind.value, message, *where, cure=problem.cure, spared=runs)

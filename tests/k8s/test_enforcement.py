@@ -251,3 +251,20 @@ def test_a_running_reservation_follows_the_charts_enforcement(rig, cluster, toke
         "on_violation from report to evict" in said and "wedge_recovery from true to false" in said
     )
     assert group.wait(lambda status: True)["agent_pid"] == first["agent_pid"]
+
+
+def test_a_pod_whose_containers_run_is_not_evicted_as_no_tenant(sim, cluster, token):
+    group = Shared(sim, cluster, token, "--on-violation=not_a_tenant=evict", "--violation-grace=1")
+
+    def unfit(state):
+        pod = tenant_pod(spec={"nodeName": "node1"}, mps="true")
+        container = {"name": "main", "image": "x", "imageID": "x", "state": {state: {}}}
+        status = {"phase": "Running", "containerStatuses": [container]}
+        cluster.call("PATCH", f"{cluster.path(cluster.create(pod))}/status", {"status": status})
+        cluster.patch(pod, labels={LABEL: group.name})
+        eventually(lambda: cluster.events(pod, "MpsNotATenant"))
+        return pod
+
+    runs, waits = unfit("running"), unfit("waiting")
+    eventually(lambda: evicted(cluster, waits))
+    assert not evicted(cluster, runs)

@@ -238,7 +238,7 @@ class Daemon:
     async def shut_down_server(self, pid: int) -> None:
         await self._protocol.shut_down_server(pid)
 
-    async def end_server(self, pid: int) -> None:
+    async def end_server(self, pid: int, unharmed: Collection[int]) -> None:
         for server in [server for server in self._world.servers if server.pid == pid]:
             self._world.end_server(server)
         await _takes_a_moment(self._world)

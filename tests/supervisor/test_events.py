@@ -177,17 +177,57 @@ def test_no_one_is_cut_off_when_a_server_ends_for_want_of_clients(sim):
     assert not {"ServerLost", "CutOff"} & sim.heartbeats(1)["event_counts"].keys()
 
 
-def test_a_process_gets_time_to_exit_when_its_server_makes_way(rig, monkeypatch):
-    server, client = rig.spawn("sleep", 600), rig.spawn("sleep", 600)
+@pytest.fixture
+def connected(rig):
+    """A server with a client, which a probe has listed."""
     known = connections.Connections()
-    known.note_probe([Server(server.pid, "ACTIVE", object(), (client.pid,))])
-    known.note_log(
-        "[2026-01-02 03:00:00.700 Control 5] NEW CLIENT 7 from user 9: Server is not ready"
-    )
-    server.stop()
-    assert (known.take_losses(), known.cut_off) == ([], set())
-    monkeypatch.setattr(connections, "EXIT_WITHIN", 0)
-    assert (len(known.take_losses()), known.cut_off) == (1, {client.pid})
+    known.server, known.client = rig.spawn("sleep", 600), rig.spawn("sleep", 600)
+    known.listed = [Server(known.server.pid, "ACTIVE", object(), (known.client.pid,))]
+    known.note_probe(known.listed)
+    return known
+
+
+def queue(known, process):
+    line = f"NEW CLIENT {process.pid} from user 9: Server is not ready"
+    known.note_log(f"[2026-01-02 03:00:00.700 Control 5] {line}")
+
+
+@pytest.mark.parametrize("by_the_next_agent", [False, True])
+def test_a_change_of_uid_cuts_off_no_process_that_runs_on(rig, connected, by_the_next_agent):
+    queue(known := connected, rig.spawn("sleep", 600))
+    known.note_probe(connected.listed)
+    if by_the_next_agent:
+        (known := connections.Connections()).restore(connected.record())
+    connected.server.stop()
+    assert known.take_losses() == []
+    assert (known.cut_off, known.record()) == (set(), [])
+
+
+def test_a_uid_that_has_given_up_waiting_excuses_no_later_crash(rig, connected):
+    queue(connected, waiter := rig.spawn("sleep", 600))
+    waiter.stop()
+    connected.note_probe(connected.listed)
+    connected.server.stop()
+    assert len(connected.take_losses()) == 1
+    assert connected.cut_off == {connected.client.pid}
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_server_that_was_asked_to_exit_may_do_so_after_a_late_client(connected, refuses):
+    connected.expect_exit(connected.server.pid)
+    if refuses:
+        line = "Server was unable to shutdown due to 1 active clients"
+        connected.note_log(f"[2026-01-02 03:00:00.700 Server  5] {line}")
+    connected.note_probe(connected.listed)
+    connected.server.stop()
+    connected.take_losses()
+    assert connected.cut_off == ({connected.client.pid} if refuses else set())
+
+
+def test_the_end_of_a_wedged_server_cuts_off_no_process_without_gpu_work(connected):
+    connected.expect_end(connected.server.pid, unharmed={connected.client.pid})
+    connected.server.stop()
+    assert (connected.take_losses(), connected.cut_off) == ([], set())
 
 
 def test_the_command_filters_follows_and_survives_a_bad_file(sim):

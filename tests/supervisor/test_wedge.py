@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mps_agent.mps.programs import Programs
 from mps_agent.supervisor import wedge
 from mps_agent.supervisor.wedge import Look, Step, Watch
+from mps_agent.supervisor.wedge_watch import WedgeWatch
 from tests.testbed import parts
 from tests.testbed.waiting import alive, eventually
 
@@ -85,6 +86,17 @@ def test_only_a_hang_or_an_answer_changes_the_verdict():
     for before in (False, True):
         verdicts = [wedge.judged(Watch(9, wedged=before), each, 0) for each in (True, False, None)]
         assert [each.wedged for each in verdicts] == [True, False, before]
+
+
+def test_only_a_client_that_was_never_served_hangs_on_a_wedged_server():
+    finished, without_context, newcomer = 41, 42, 43
+    watch = wedge.observe(Watch(), look(without_context, holders=frozenset()), 0)
+    watch = wedge.judged(watch, False, 1)
+    watch = wedge.observe(watch, look(finished, without_context, holders=frozenset({finished})), 2)
+    watch = wedge.observe(watch, look(finished, without_context, newcomer, holders=frozenset()), 3)
+    watcher = WedgeWatch(*[None] * 6)
+    watcher._watch = wedge.judged(watch, True, 20)
+    assert watcher.hung == {newcomer}
 
 
 def test_a_server_that_stays_stuck_without_clients_is_ended():
