@@ -3,13 +3,14 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from mps_agent import __version__
+from mps_agent.cli.variables import PREFIX, meaningless
 from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.text import plain
 
@@ -90,7 +91,17 @@ def build(commands: Iterable[str] = COMMANDS, completion: bool = True) -> typer.
     return app
 
 
+def _variables_of_commands() -> Iterator[str]:
+    group: Any = typer.main.get_command(build())
+    for option in (each for command in group.commands.values() for each in command.params):
+        if getattr(option, "allow_from_autoenv", False):
+            yield option.envvar or PREFIX + option.name.upper()
+
+
 def dispatch(arguments: Sequence[str]) -> None:
+    if "_MPS_AGENT_COMPLETE" not in os.environ:  # it would land in the shell's command line
+        for warning in meaningless(_variables_of_commands):
+            print(f"mps-agent: warning: {plain(warning)}", file=sys.stderr)
     # Building only the command that was named keeps start-up flat as commands are added.
     app = build(arguments[:1]) if arguments and arguments[0] in COMMANDS else build()
     invoke(app, arguments, "mps-agent")

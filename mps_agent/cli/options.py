@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from typer import Argument, Context, Option
 
+from mps_agent.cli.variables import read_switch
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
 from mps_agent.model.settings import AgentSettings, ClusterSettings, Setting, Settings
@@ -47,7 +48,7 @@ def _parameter(name: str, setting: Setting[Any]) -> inspect.Parameter:
         kind = Annotated[str | None, option(setting, f"--{flag}")]
     elif setting.default:
         name = f"no_{name}"
-        kind = Annotated[bool | None, option(setting, f"--no-{flag}/--{flag}")]
+        kind = Annotated[bool | None, option(setting, f"--no-{flag}/--{flag}", from_variable=False)]
     else:
         kind = Annotated[bool | None, option(setting, f"--{flag}")]
     default = inspect.Parameter.empty if setting.required else None
@@ -84,6 +85,9 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
             for name, parameter in added.items()
             if (typed := arguments.pop(parameter.name)) not in (None, [])
         }
+        for name in (name for name in declared if declared[name].default is True):
+            if name not in given and (is_on := read_switch(name)) is not None:
+                given[name] = is_on
         command(first.annotation(**given), **arguments)
 
     parameters = [*own, *added.values()]
