@@ -279,34 +279,35 @@ MAX_PAUSE = 30.0
 MAX_RETRY_AFTER = 300.0
 
 
-def pause_after(error: ApiError, failures: int) -> float:
+def pause_after(error: AgentError, failures: int) -> float:
     """Return the seconds to wait after this many failures in a row, the last being `error`.
 
     The pause doubles, and is never shorter than the server's Retry-After. The jitter spreads a
     cluster's agents apart.
     """
-    longest = MAX_PAUSE if error.status else MAX_PAUSE_UNANSWERED
+    status, asked = (error.status, error.retry_after) if isinstance(error, ApiError) else (400, 0)
+    longest = MAX_PAUSE if status else MAX_PAUSE_UNANSWERED
     doubled = min(FIRST_PAUSE * 2.0 ** min(failures - 1, 20), longest)
-    asked = min(error.retry_after, MAX_RETRY_AFTER)
+    asked = min(asked, MAX_RETRY_AFTER)
     return max(doubled * random.uniform(0.5, 1), asked * random.uniform(1, 1.25))
 
 
 def retrying(failure_log: FailureLog) -> tenacity.AsyncRetrying:
-    """Return a policy that logs each ApiError, and tries again after its pause."""
+    """Return a policy that logs each AgentError, and tries again after its pause."""
 
     def log_and_pause(attempt: tenacity.RetryCallState) -> float:
         error = attempt.outcome and attempt.outcome.exception()
-        assert isinstance(error, ApiError)
+        assert isinstance(error, AgentError)
         failure_log.failed(error)
         return pause_after(error, attempt.attempt_number)
 
     return tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(ApiError), wait=log_and_pause, reraise=True
+        retry=tenacity.retry_if_exception_type(AgentError), wait=log_and_pause, reraise=True
     )
 
 
 async def persist(work: Callable[[], Awaitable[T]], failure_log: FailureLog) -> T:
-    """Ride out an outage of any length."""
+    """Repeat requests until they work, through an outage of any length."""
     async for attempt in retrying(failure_log):
         with attempt:
             result = await work()

@@ -180,15 +180,9 @@ def _nodes_problem(gpu: Gpu) -> AgentError | None:
 
 
 def _parse(text: str) -> Devices:
-    import yaml  # the Kubernetes client has loaded it already
-
     try:
-        if text.lstrip().startswith("{"):
-            spec = msgspec.json.decode(text, type=_Spec)
-        else:
-            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-            spec = msgspec.convert(yaml.load(text, loader), _Spec)
-    except (yaml.YAMLError, msgspec.MsgspecError, ValueError, RecursionError):
+        spec = msgspec.yaml.decode(text, type=_Spec)  # JSON is YAML too
+    except (msgspec.MsgspecError, ValueError, RecursionError):
         return {}
     drivers = set(re.findall(r"/libcuda\.so\.(\d+(?:\.\d+)+)", text))
     return {f"{spec.kind}={device.name}": drivers for device in spec.devices}

@@ -11,11 +11,10 @@ import msgspec
 from msgspec import Struct, field
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, ApiError, pause_after
+from mps_agent.k8s.api import Api, ApiError, persist
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.watch import Watch
-from mps_agent.linux.clock import clock
-from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.service.logs import FailureLog, log
@@ -120,27 +119,17 @@ class SlicePublisher:
         # A pod that reaches the kubelet before the driver does is tried again only after a minute.
         await registered.wait()
         failure_log = FailureLog(log, "publishing the GPUs")
-        failures = 0
-        not_before = 0.0
         while True:
-            wanted = {slice_name(self._node, gpu): gpu for gpu in self._healthy()}
-            if self._watch.connected and clock() >= not_before:
-                try:
-                    await self._converge(wanted)
-                    failure_log.worked()
-                    failures = 0
-                except AgentError as error:
-                    failure_log.failed(error)
-                    failures += 1
-                    cause = error if isinstance(error, ApiError) else ApiError("", 400)
-                    not_before = clock() + pause_after(cause, failures)
+            await persist(self._converge, failure_log)
             await self._watch.changes.next(INTERVAL)
 
-    async def _converge(self, wanted: dict[str, Gpu]) -> None:
+    async def _converge(self) -> None:
+        wanted = {slice_name(self._node, gpu): gpu for gpu in self._healthy()}
+
         def published() -> set[str]:
             return {each.metadata.name for each in self._watch.objects.values()}
 
-        if published() == wanted.keys():
+        if not self._watch.connected or published() == wanted.keys():
             return
         for name in published() - wanted.keys():
             await self._delete(name)

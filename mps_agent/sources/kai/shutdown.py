@@ -7,13 +7,13 @@ But a deleted pod's token stops working, and then only the watch that is already
 import asyncio
 from collections.abc import Iterable
 
-from mps_agent.k8s.api import Api, ApiError, pause_after
+from mps_agent.k8s.api import Api, ApiError, persist
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.rundir.lock import reason_to_keep_vacant
 from mps_agent.service.deadlines import Changes
-from mps_agent.service.logs import log
+from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor.group import Group
 
@@ -62,23 +62,22 @@ class ReservationShutdown:
 
     async def _follow_pod(self) -> None:
         """Watch the pod: a drain can become a deletion without grace, and without a signal."""
-        own = self._own.metadata
-        failures = 0
+        failure_log = FailureLog(log, "following the pod")
         while self._pod:
-            pause = POLL_INTERVAL
-            try:
-                pod = await self._api.get_pod(own.namespace, own.name)
-                self._succeeded = pod is not None and pod.metadata.uid != own.uid
-                self._pod = None if self._succeeded else pod
-                failures = 0
-            except ApiError as error:
-                if error.status == 401:
-                    self._pod = self._watch.pods.get(own.uid) if self._watch.connected else None
-                else:
-                    failures += 1
-                    pause = max(pause, pause_after(error, failures))
+            pod = await persist(self._pod_of_our_name, failure_log)
+            self._succeeded = pod is not None and pod.metadata.uid != self._own.metadata.uid
+            self._pod = None if self._succeeded else pod
             self._changes.announce()
-            await self._watch.changes.next(pause)
+            await self._watch.changes.next(POLL_INTERVAL)
+
+    async def _pod_of_our_name(self) -> Pod | None:
+        own = self._own.metadata
+        try:
+            return await self._api.get_pod(own.namespace, own.name)
+        except ApiError as error:
+            if error.status != 401:
+                raise
+            return self._watch.pods.get(own.uid) if self._watch.connected else None
 
     async def _vacant(self) -> bool:
         """Say whether nobody can have `pipe/` mounted. This never returns while the pod stays."""

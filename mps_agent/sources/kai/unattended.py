@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError, pause_after
+from mps_agent.k8s.api import Api, persist
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux import files
@@ -73,11 +73,11 @@ class UnattendedGroups:
         self._events = PodEvents(api)
         self._files: dict[str, files.LiveFile] = {}  # by group
         self._told: set[tuple[str | None, str]] = set()  # each pod's UID, with the violation's kind
+        self._failure_log = FailureLog(log, "reporting the pods of dead groups")
 
     async def run(self) -> None:
-        failure_log = FailureLog(log, "reporting the pods of dead groups")
         examined: set[str] = set()
-        not_before = due = 0.0
+        due = 0.0
         while True:
             dead = {
                 paths.name: paths for paths in groups_under(self._settings.root) if _is_dead(paths)
@@ -87,22 +87,17 @@ class UnattendedGroups:
             examined &= dead.keys()
             if not self._files:
                 self._told.clear()
-            if clock() >= not_before and (
-                dead.keys() - examined or (self._files and clock() >= due)
-            ):
+            if dead.keys() - examined or (self._files and clock() >= due):
                 try:
                     await self._report(list(dead.values()))
-                    examined, due = set(dead), clock() + self._settings.sweep_interval
-                    failure_log.worked()
-                except (ApiError, OSError) as error:
-                    failure_log.failed(error)
-                    asked = pause_after(error, 1) if isinstance(error, ApiError) else 0
-                    not_before = clock() + max(self._settings.sweep_interval, asked)
+                except OSError as error:  # it is tried again when that is due
+                    self._failure_log.failed(error)
+                examined, due = set(dead), clock() + self._settings.sweep_interval
             await asyncio.sleep(LOOK_INTERVAL)
 
     async def _report(self, dead: Sequence[GroupPaths]) -> None:
-        here = f"spec.nodeName={self._node}"
-        pods = (await self._api.list_pods(fieldSelector=here, resourceVersion="0")).items
+        here = {"fieldSelector": f"spec.nodeName={self._node}", "resourceVersion": "0"}
+        pods = (await persist(lambda: self._api.list_pods(**here), self._failure_log)).items
         violations = []
         for paths in filter(_is_dead, dead):
             left = what_is_left(read_status(paths), pods, self._settings)

@@ -92,7 +92,7 @@ def test_auto_follows_the_specs_and_passes_over_a_broken_one(tmp_path, content):
 
 def test_a_json_spec_of_another_kind(tmp_path):
     spec = {"cdiVersion": "0.5.0", "kind": "example.com/gpu", "devices": [{"name": uuid(0)}]}
-    (tmp_path / "a.json").write_text(json.dumps(spec))
+    (tmp_path / "a.json").write_text(json.dumps(spec, indent="\t"))
     assert devices(tmp_path).access(GPU).cdi_devices == ()
     access = devices(tmp_path, settings=DraSettings, cdi_kind="example.com/gpu").access(GPU)
     assert (access.cdi_devices, access.env) == ([f"example.com/gpu={uuid(0)}"], {VARIABLE: "void"})
