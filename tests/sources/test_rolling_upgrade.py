@@ -68,7 +68,7 @@ def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout):
     assert node.get(old)["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
     assert node.group("gpu0")["agent_pid"] == agent
 
-    rollout.helm()
+    rollout.helm("podLabels.version=third")
     assert rollout.until_the_new_pod_serves(not_by=agent)["staying"] is None
     assert server_of(rollout) == server
 
