@@ -88,10 +88,10 @@ class Connections:
                 self._current = identity
                 self._takes_clients = True
 
-    def expect_exit(self, server: int) -> None:
+    def expect_exit(self, server: int, is_asked: bool = True) -> None:
         """Note that a server is asked to exit. If a client has just come, it may do so later."""
-        asked = (each for each in self._clients if each.pid == server)
-        self._waiting |= {Connection(each, each, waits=True) for each in asked}
+        own = {Connection(each, each, waits=True) for each in self._clients if each.pid == server}
+        self._waiting = self._waiting | own if is_asked else self._waiting - own
 
     def expect_end(self, server: int, unharmed: Collection[int]) -> None:
         """Note that the agent ends a server, which is news only if a client loses by that."""
@@ -107,7 +107,7 @@ class Connections:
             if server is None or not self._takes_clients:
                 return
             if refused:
-                self._waiting.discard(Connection(server, server, waits=True))
+                self.expect_exit(server.pid, is_asked=False)
             elif exited:
                 self._takes_clients = int(exited) != server.pid
             elif int(client) not in canaries:

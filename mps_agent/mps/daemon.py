@@ -211,7 +211,11 @@ class Daemon:
         """Ask a server to exit, which it does only if it has no client."""
         if self._may_end_servers:
             self._processes.connections.expect_exit(pid)
-            await self._connected().shut_down_server(pid)
+            try:
+                await self._connected().shut_down_server(pid)
+            except (AgentError, OSError):  # or a crash, hours later, would pass for its exit
+                self._processes.connections.expect_exit(pid, is_asked=False)
+                raise
 
     async def end_server(self, pid: int, unharmed: Collection[int]) -> None:
         """End one of the present daemon's servers by a signal. `unharmed` clients have no work."""
