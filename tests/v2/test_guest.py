@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import re
 import shutil
 import types
 
 import pytest
 
+from tests.testbed import confinement
 from tests.testbed.guest import GuestNode
 from tests.testbed.node import SHARE, group_of
 from tests.testbed.rollout import SECTIONS, Rollout
@@ -14,6 +16,14 @@ from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
 
 pytestmark = [pytest.mark.v2, pytest.mark.slow]
+# It leaves its sandbox running, for the confinement to end.
+SUITE = """
+import subprocess
+from tests.testbed.confinement import run_confined
+subprocess.run("tests/testbed/scripts/sandbox.sh up && cat $WORK/cgroups", shell=True, check=True)
+caps = "cat /proc/self/cgroup /sys/fs/cgroup/$(cut -d: -f3 /proc/self/cgroup)/../pids.max"
+run_confined(["sh", "-c", caps], check=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -121,4 +131,22 @@ def test_the_sandbox_runs_a_kubelet_on_such_a_machine(guest):
     finally:
         guest.run(*env, scripts / "sandbox.sh", "down")
     assert guest.run("find", "/sys/fs/cgroup", "-name", "sandbox-*") == ""
+    assert guest.run("cat", "/sys/fs/cgroup/cgroup.subtree_control") == handed_down
+
+
+def test_a_suite_is_confined_on_such_a_machine(guest):
+    """A confined test and a sandbox both get their cgroups below the suite's."""
+    checkout = guest.share / "checkout"
+    shutil.copytree(TESTBED.parent, checkout / "tests/testbed")
+    (checkout / "pytest.py").touch()  # the guest has none, and nothing here skips
+    (checkout / "suite.py").write_text(SUITE)
+    python = "/opt/mps-agent/bin/python"
+    env = "env", "-C", checkout, "WORK=/data/confined-box", "K8S_BIN=/data/bin"
+    handed_down = guest.run("cat", "/sys/fs/cgroup/cgroup.subtree_control")
+    said = guest.run(*env, python, "-m", "tests.testbed.confinement", python, "suite.py")
+    *_, sandbox, test, pids = said.splitlines()
+    assert re.fullmatch(r"/sys/fs/cgroup/(.*/)?confined-\w+/sandbox-[^/]+", sandbox)
+    assert re.fullmatch(r"0::/(.*/)?confined-\w+/confined-\w+/main", test)
+    assert int(pids) == confinement.PROGRAM.pids
+    assert guest.run("find", "/sys/fs/cgroup", "-name", "confined-*") == ""
     assert guest.run("cat", "/sys/fs/cgroup/cgroup.subtree_control") == handed_down
