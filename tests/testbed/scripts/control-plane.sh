@@ -45,7 +45,7 @@ bg apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
 await apiserver 120 curl -sf --cacert "$P/ca.crt" https://127.0.0.1/readyz
 
 bg controllers kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
-  --service-account-private-key-file "$P/sa.key" --root-ca-file "$P/ca.crt" $GATES
+  --use-service-account-credentials --service-account-private-key-file "$P/sa.key" --root-ca-file "$P/ca.crt" $GATES
 bg scheduler kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 $GATES
 bg proxy kubectl proxy --unix-socket "$WORK/api.sock"
 await controllers 120 kubectl get configmap/kube-root-ca.crt serviceaccount/default
