@@ -15,8 +15,6 @@ from mps_agent.model.text import plain
 
 
 class Template(StrEnum):
-    """These are the files that the command can print."""
-
     UNIT = "unit"
     CONFIG = "config"
 

@@ -172,7 +172,6 @@ def in_namespace(
 
 
 def print_json(value: object) -> None:
-    """Print a command's result for `--json`."""
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 

@@ -19,8 +19,6 @@ def needs_shared_shm(driver_version: str | None) -> bool:
 
 
 class Mount(Struct, frozen=True):
-    """A mount shows a directory of the node inside the container."""
-
     source: str
     destination: str
     read_only: bool

@@ -22,9 +22,7 @@ def drop_nulls(document: T, depth: int = 0) -> T:
     return document
 
 
-class Owner(Struct, frozen=True):
-    """This is the API's OwnerReference."""
-
+class OwnerReference(Struct, frozen=True):
     kind: str = ""
     name: str = ""
 
@@ -41,45 +39,33 @@ class Metadata(Struct, frozen=True, rename="camel"):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     deletion_grace_period_seconds: int | None = None
-    owner_references: tuple[Owner, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
 
-class Mount(Struct, frozen=True, rename="camel"):
-    """This is the API's VolumeMount."""
-
+class VolumeMount(Struct, frozen=True, rename="camel"):
     name: str = ""
     mount_path: str = ""
 
 
-class Security(Struct, frozen=True, rename="camel"):
-    """This is the API's SecurityContext, of a pod or of a container."""
-
+class SecurityContext(Struct, frozen=True, rename="camel"):
     run_as_user: int | None = None
 
 
-class FieldReference(Struct, frozen=True, rename="camel"):
-    """This is the API's ObjectFieldSelector."""
-
+class ObjectFieldSelector(Struct, frozen=True, rename="camel"):
     field_path: str = ""
 
 
-class VariableSource(Struct, frozen=True, rename="camel"):
-    """This is the API's EnvVarSource."""
-
-    field_ref: FieldReference = FieldReference()
+class EnvVarSource(Struct, frozen=True, rename="camel"):
+    field_ref: ObjectFieldSelector = ObjectFieldSelector()
 
 
-class Variable(Struct, frozen=True, rename="camel"):
-    """This is the API's EnvVar."""
-
+class EnvVar(Struct, frozen=True, rename="camel"):
     name: str = ""
     value: str = ""
-    value_from: VariableSource = VariableSource()
+    value_from: EnvVarSource = EnvVarSource()
 
 
-class Port(Struct, frozen=True, rename="camel"):
-    """This is the API's ContainerPort."""
-
+class ContainerPort(Struct, frozen=True, rename="camel"):
     container_port: int = 0
 
 
@@ -92,23 +78,19 @@ class ClaimReference(Struct, frozen=True, rename="camel"):
     resource_claim_template_name: str = ""
 
 
-class Resources(Struct, frozen=True):
-    """This is the API's ResourceRequirements."""
-
+class ResourceRequirements(Struct, frozen=True):
     claims: tuple[ClaimReference, ...] = ()
     limits: dict[str, object] = {}
 
 
 class Container(Struct, frozen=True, rename="camel"):
-    """This is one container in a pod's spec."""
-
     name: str = ""
-    env: tuple[Variable, ...] = ()
-    volume_mounts: tuple[Mount, ...] = ()
-    security_context: Security = Security()
+    env: tuple[EnvVar, ...] = ()
+    volume_mounts: tuple[VolumeMount, ...] = ()
+    security_context: SecurityContext = SecurityContext()
     image: str = ""
-    ports: tuple[Port, ...] = ()
-    resources: Resources = field(default_factory=Resources)
+    ports: tuple[ContainerPort, ...] = ()
+    resources: ResourceRequirements = field(default_factory=ResourceRequirements)
 
 
 class CsiSource(Struct, frozen=True, rename="camel"):
@@ -120,39 +102,31 @@ class Volume(Struct, frozen=True):
     csi: CsiSource | None = None
 
 
-class Spec(Struct, frozen=True, rename="camel"):
-    """This is the API's PodSpec."""
-
+class PodSpec(Struct, frozen=True, rename="camel"):
     node_name: str = ""
     scheduler_name: str = ""
     service_account_name: str = ""
     containers: list[Container] = []
     init_containers: list[Container] = []
     volumes: tuple[Volume, ...] = ()
-    security_context: Security = Security()
+    security_context: SecurityContext = SecurityContext()
     termination_grace_period_seconds: int = 30
     resource_claims: tuple[ClaimReference, ...] = ()
 
 
 class ContainerStatus(Struct, frozen=True):
-    """This is what the kubelet reports of one container."""
-
     name: str = ""
     id: str = field(default="", name="containerID")
     state: dict[str, object] = {}
 
 
 class Condition(Struct, frozen=True):
-    """This is the API's PodCondition."""
-
     type: str = ""
     status: str = ""
     message: str = ""
 
 
-class RequestMapping(Struct, frozen=True, rename="camel"):
-    """This is the API's ContainerExtendedResourceRequest."""
-
+class ContainerExtendedResourceRequest(Struct, frozen=True, rename="camel"):
     container_name: str = ""
     request_name: str = ""
 
@@ -161,12 +135,10 @@ class ExtendedResourceClaim(Struct, frozen=True, rename="camel"):
     """This is the claim that the scheduler makes for a pod that asks by extended resource."""
 
     resource_claim_name: str = ""
-    request_mappings: tuple[RequestMapping, ...] = ()
+    request_mappings: tuple[ContainerExtendedResourceRequest, ...] = ()
 
 
-class Status(Struct, frozen=True, rename="camel"):
-    """This is the API's PodStatus."""
-
+class PodStatus(Struct, frozen=True, rename="camel"):
     phase: str = "Pending"
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
@@ -177,11 +149,9 @@ class Status(Struct, frozen=True, rename="camel"):
 
 
 class Pod(Struct, frozen=True):
-    """This is a pod, with the questions that the agent asks of it."""
-
     metadata: Metadata = field(default_factory=Metadata)
-    spec: Spec = field(default_factory=Spec)
-    status: Status = field(default_factory=Status)
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
 
     def __str__(self) -> str:
         return f"{self.metadata.namespace}/{self.metadata.name}"
@@ -218,21 +188,17 @@ class Pod(Struct, frozen=True):
         return self.spec.termination_grace_period_seconds if deletion is None else deletion
 
 
-class Subject(Struct, frozen=True):
-    """This is the API's ObjectReference."""
-
+class ObjectReference(Struct, frozen=True):
     namespace: str = ""
     name: str = ""
     uid: str = ""
 
 
 class PodEvent(Struct, frozen=True, rename="camel"):
-    """This is the API's Event."""
-
     reason: str = ""
     message: str = ""
     last_timestamp: str = ""
-    involved_object: Subject = Subject()
+    involved_object: ObjectReference = ObjectReference()
 
 
 class Page(Struct, Generic[T], frozen=True):

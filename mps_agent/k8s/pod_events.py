@@ -20,8 +20,6 @@ PER_SUBJECT = 3  # of one reason on one pod, however the message varies
 
 
 class PodEvents:
-    """This class posts Events, and holds back repeats and bursts."""
-
     def __init__(self, api: Api) -> None:
         self._api = api
         self._posted_at: deque[float] = deque(maxlen=BURST)

@@ -165,8 +165,6 @@ class Watch(Generic[T]):
 
 
 class PodWatch(Watch[Pod]):
-    """This watch is on the pods of one node."""
-
     def __init__(
         self, api: Api, node: str, resync: int, keep: Callable[[Pod], bool] = lambda pod: True
     ) -> None:

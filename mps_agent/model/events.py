@@ -55,8 +55,6 @@ def violation_code(kind: str) -> str:
 
 
 class Event(Struct, frozen=True):
-    """An event is one thing that happened to a group, with the pods and processes concerned."""
-
     time: Timestamp
     group: str
     code: str

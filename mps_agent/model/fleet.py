@@ -57,8 +57,6 @@ class ModelCapacity(Struct, frozen=True):
 
 
 class NamespaceCapacity(Struct, frozen=True):
-    """This is what one namespace's pods have booked, and what they use."""
-
     namespace: str
     pods: int
     booked_mib: int

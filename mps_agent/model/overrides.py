@@ -9,8 +9,6 @@ from mps_agent.model.limits import Limits
 
 
 class Override(Struct, frozen=True):
-    """An override replaces one configured limit."""
-
     value: Annotated[int, Meta(ge=1, le=1 << 30)] | None  # 0 would erase the limit
     configured: int | None  # what it replaced
 

@@ -44,8 +44,6 @@ class ContainerMounts(Struct, frozen=True):
 
 
 class GroupPaths:
-    """This type owns every path of one group."""
-
     def __init__(self, root: Path, name: str) -> None:
         self.name = check_group_name(name)
         self.root = Path(os.path.abspath(root))

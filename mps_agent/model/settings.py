@@ -222,8 +222,6 @@ class MachineSettings(AgentSettings):
 
 
 class RunSettings(MachineSettings):
-    """These are the settings of `run`."""
-
     group = Setting(
         None,
         check_group_name,
@@ -269,8 +267,6 @@ class TenantSettings(AgentSettings):
 
 
 class ReserveSettings(TenantSettings):
-    """These are the settings of `reserve`."""
-
     resync = Setting(
         1800, whole_number(1), "SECONDS", "Renew the watch on tenants at least this often."
     )
@@ -323,8 +319,6 @@ class NodeAgentSettings(MachineSettings, TenantSettings):
 
 
 class PluginSettings(NodeAgentSettings):
-    """These are the settings of `device-plugin`."""
-
     # MPS takes 48 clients.
     vgpu = Setting(
         None, whole_number(1, 48), "N", "Offer each GPU as this many slices. Default: 10."
@@ -346,14 +340,10 @@ class PluginSettings(NodeAgentSettings):
 
 
 class DraSettings(NodeAgentSettings):
-    """These are the settings of `dra`."""
-
     thread_limit_opt_out = flag("Let a pod ask for no thread limit.")
 
 
 class NodeSettings(ServiceSettings):
-    """These are the settings of `node`."""
-
     port = Setting(9450, _port, "N", "Serve metrics, status, events and logs on this port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
     csi = flag("Be the CSI driver of tenants' volumes.")
@@ -363,8 +353,6 @@ class NodeSettings(ServiceSettings):
 
 
 class WebhookSettings(ServiceSettings, KaiSettings):
-    """These are the settings of `webhook`, which the chart gives it."""
-
     tls_cert = Setting(
         Path(),
         Path,

@@ -26,8 +26,6 @@ Whole = Annotated[int, Meta(ge=0, le=1 << 53)]  # so that no reader's arithmetic
 
 
 class ViolationKind(StrEnum):
-    """These are the rules of a shared GPU that a pod or a process can break."""
-
     OVER_SHARE = "over_share"
     OUTSIDE_MPS = "outside_mps"
     SHORT_SHARE = "short_share"
@@ -77,8 +75,6 @@ class AccessStatus(Struct, frozen=True):
 
 
 class GpuStatus(Struct, frozen=True):
-    """This is the group's GPU, as far as the publisher knows it."""
-
     uuid: str | None = None
     name: str | None = None
     memory_mib: Whole | None = None
@@ -132,8 +128,6 @@ class ContainerUse(Struct, frozen=True):
 
 
 class TenantStatus(Struct, frozen=True):
-    """This is one pod on the GPU, with its share and its use."""
-
     namespace: str
     name: str
     uid: str = ""
@@ -187,8 +181,6 @@ def booked_mib(tenants: Iterable[Booking]) -> int:
 
 
 class Violation(Struct, frozen=True):
-    """A violation names a broken rule, and the pod and processes that break it."""
-
     kind: str
     message: str
     namespace: str | None = None
@@ -212,8 +204,6 @@ class Unattended(Struct, frozen=True):
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
-    """This is all that an agent says about one group."""
-
     version: Whole = VERSION
     name: str
     state: State

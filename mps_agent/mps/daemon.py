@@ -29,8 +29,6 @@ CANARY_KNOWN_FOR = 5.0  # after its end, since the log and NVML's last sample st
 
 
 class Daemon:
-    """This adapter does all that a group does to NVIDIA's processes, and reports on them."""
-
     def __init__(
         self,
         paths: GroupPaths,

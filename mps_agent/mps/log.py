@@ -42,8 +42,6 @@ _NOISE = re.compile(
 
 
 class ServerFailed(Struct, frozen=True):
-    """The log says that a server could not start."""
-
     cause: str
     cure: str = ""
 
@@ -83,8 +81,6 @@ class ClientHit(Struct, frozen=True):
 
 
 class ClientRefused(Struct, frozen=True):
-    """The log says that the server has turned a client away."""
-
     text: str
 
 
@@ -313,7 +309,6 @@ _REFUSAL = re.compile(
 
 
 def _failure(line: str) -> ServerFailed | None:
-    """Return the failure that a line tells of, if any."""
     if not (match := _FAILURE.match(line)):
         return None
     known = (failure for pattern, failure in _CAUSES.items() if re.search(pattern, line))

@@ -119,8 +119,6 @@ def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
 
 
 class DaemonProcesses:
-    """This class holds a daemon, its servers, and the servers that outlived theirs."""
-
     def __init__(self, paths: GroupPaths) -> None:
         self._paths = paths
         self.daemon: Process | None = None

@@ -20,8 +20,6 @@ _USUAL_PLACES = ("/usr/bin", "/usr/sbin", "/usr/local/nvidia/bin")  # Debian's s
 
 
 class Programs(Struct, frozen=True):
-    """This says how to run the control program, and where its server and the canary are."""
-
     control: tuple[str, ...]
     server_directory: str
     canary: Path = Path(__file__).with_name("canary.py")

@@ -32,8 +32,6 @@ class TurnedAway(ControlError):
 
 
 class Server(Struct, frozen=True):
-    """This is an MPS server, as its daemon reports it."""
-
     pid: int
     state: str
     limits: Limits | None  # None while it is too busy to say

@@ -17,8 +17,6 @@ class GpuLost(AgentError):
 
 
 class NoSuchGpu(UsageError):
-    """NVML knows no GPU of this index or UUID."""
-
     @classmethod
     def called(cls, name: int | str) -> "NoSuchGpu":
         return cls(f"there is no GPU {name}", "`nvidia-smi -L` lists them.")

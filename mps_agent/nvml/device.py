@@ -143,8 +143,6 @@ def _read_reset_due(path: Path) -> ResetDue | None:
 
 
 class Device:
-    """This adapter samples one GPU, reads its Xids, sets its compute mode, and closes it."""
-
     def __init__(self, gpus: Gpus, uuid: str, root: Path, log: Log) -> None:
         self._gpus = gpus
         self._uuid = uuid

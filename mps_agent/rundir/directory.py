@@ -43,8 +43,6 @@ def is_stopped(paths: GroupPaths, uuid: str) -> bool:
 
 
 class GroupDirectory(GroupLock):
-    """This adapter does all that an agent reads or writes in one group's directory."""
-
     def __init__(self, paths: GroupPaths, binding: Binding, mounts: ContainerMounts | None) -> None:
         super().__init__(paths, mounts)
         self._log = group_log(paths.name)

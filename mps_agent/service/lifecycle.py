@@ -15,8 +15,6 @@ from mps_agent.service.tasks import all_tasks
 
 
 class Signals:
-    """This class counts the signals that have arrived, and lets tasks wait for them."""
-
     def __init__(self) -> None:
         self.stops = self.hangups = self.hand_overs = 0
         self._is_successor = keeper.LAST_END in os.environ

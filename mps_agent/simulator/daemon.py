@@ -48,8 +48,6 @@ class Settings:
 
 
 class Server:
-    """This is what the daemon knows of its one server."""
-
     def __init__(self, pid: int, uid: int, defaults: Settings) -> None:
         self.pid = pid
         self.uid = uid
@@ -71,8 +69,6 @@ class Server:
 
 
 class Daemon:
-    """The daemon answers front ends, and hands clients to its server."""
-
     def __init__(self, multi_user: bool) -> None:
         self.multi_user = multi_user
         self.defaults = Settings(threads=float(os.getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)))

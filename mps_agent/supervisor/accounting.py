@@ -20,8 +20,6 @@ from mps_agent.supervisor.desired import Tenant
 
 
 class TenantUsage(Struct):
-    """These are one tenant's processes on the GPU."""
-
     tenant: Tenant
     clients: list[ClientStatus] = []
     others: list[ClientStatus] = []

@@ -13,8 +13,6 @@ from mps_agent.model.status import Violation
 
 
 class Tenant(Struct, frozen=True):
-    """A tenant is a pod on the group's GPU."""
-
     namespace: str
     name: str
     uid: str
@@ -53,8 +51,6 @@ class Tenancy(Struct, frozen=True):
 
 
 class Desired(Struct, frozen=True):
-    """This is everything that a source asks of one GPU's group."""
-
     name: str
     gpu: Gpu
     source: str  # the command, as status shows it

@@ -13,8 +13,6 @@ from mps_agent.supervisor.recorder import EventRecorder
 
 
 class HardwareWatch:
-    """The watch feeds `hardware.py`, and records the events that follow."""
-
     def __init__(self, device: Device, events: EventRecorder, before: Hardware | None) -> None:
         self._device = device
         self._events = events

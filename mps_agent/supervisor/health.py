@@ -22,8 +22,6 @@ MAX_QUEUED = 100
 
 
 class Queued(Struct, frozen=True):
-    """This client has been waiting for a server since `since`."""
-
     pid: int
     uid: int
     since: float

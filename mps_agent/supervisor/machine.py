@@ -24,8 +24,6 @@ MAX_BACKOFF = 5.0
 
 
 class Phase(Enum):
-    """These are the stages of a daemon's life."""
-
     STOPPED = auto()
     LAUNCHING = auto()
     RUNNING = auto()
@@ -98,8 +96,6 @@ class Launched(Event, frozen=True):
 
 
 class LaunchFailed(Event, frozen=True):
-    """No daemon could be started."""
-
     why: Reason
 
 
@@ -130,8 +126,6 @@ class Unreachable(Event, frozen=True):
 
 
 class Died(Event, frozen=True):
-    """The daemon's process has ended."""
-
     how: str
 
 

@@ -25,8 +25,6 @@ class Existing(Struct, frozen=True):
 
 
 class Obstacle(Enum):
-    """These are the things that a change can wait for."""
-
     CLIENTS = "its clients have left"
     STOPPED = "it is started"
     # The container's next CUDA process would find no daemon or another GPU's, and run unlimited.

@@ -38,8 +38,6 @@ LOCK_POLLS = 80  # four seconds: a deleted pod's agent is killed after two
 
 
 class DaemonSpec(Struct, frozen=True):
-    """This specifies the daemon that should be running."""
-
     limits: Limits
     settings: GroupSettings
     blocker: Reason | None

@@ -26,16 +26,12 @@ END_STUCK_AFTER = 60.0
 
 
 class Step(Enum):
-    """These are the things that can be done about a server."""
-
     ASK_TO_EXIT = auto()  # the server refuses if a client has just come
     END = auto()
     RUN_CANARY = auto()
 
 
-class Look(Struct, frozen=True):
-    """A look is what one probe has found out about the daemon's server."""
-
+class ProbeResult(Struct, frozen=True):
     server: int | None
     listed: frozenset[int] = frozenset()  # its live clients, by the daemon's list
     arrived: frozenset[int] = frozenset()  # since the last look, by the log
@@ -76,8 +72,7 @@ def as_left(last: GroupStatus | None) -> Watch:
     return Watch(last.servers[0].pid, clients, hung, clients - hung, wedged=wedged)
 
 
-def observe(w: Watch, look: Look, now: float) -> Watch:
-    """Fold in one look."""
+def observe(w: Watch, look: ProbeResult, now: float) -> Watch:
     if w.server not in (None, look.server):
         w = Watch(next_canary=w.next_canary, replacements=w.replacements)
     if w.asked_at is not None:  # whoever is queued now waits for the next server
@@ -104,7 +99,7 @@ def observe(w: Watch, look: Look, now: float) -> Watch:
     )
 
 
-def next_step(w: Watch, look: Look, now: float) -> Step | None:
+def next_step(w: Watch, look: ProbeResult, now: float) -> Step | None:
     if w.server is None:
         return None
     is_stuck = look.unready_for >= END_STUCK_AFTER and not look.listed
@@ -128,7 +123,6 @@ def is_to_be_replaced(w: Watch, now: float) -> bool:
 
 
 def began(w: Watch, step: Step, now: float) -> Watch:
-    """Note that a step has begun."""
     if step is Step.ASK_TO_EXIT:
         return replace(w, asked_at=now, replacements=(*w.replacements, now)[-MAX_REPLACEMENTS:])
     if step is Step.RUN_CANARY:

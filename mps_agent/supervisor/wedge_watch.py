@@ -18,7 +18,7 @@ from mps_agent.service.tasks import Tasks
 from mps_agent.supervisor import wedge
 from mps_agent.supervisor.adapters import Daemon
 from mps_agent.supervisor.health import Health
-from mps_agent.supervisor.wedge import Look, Step
+from mps_agent.supervisor.wedge import ProbeResult, Step
 
 # This gives those of some clients that hold GPU memory, with any that only NVML knows of.
 Holders = Callable[[Collection[int]], frozenset[int]]
@@ -43,7 +43,7 @@ class WedgeWatch:
         self._judged = judged
         self._watch = wedge.as_left(last)
         # Until the first probe, the clients that the last agent saw working count as working.
-        self._look = Look(None, holders=self._watch.served)
+        self._look = ProbeResult(None, holders=self._watch.served)
         self._is_adopted = False
         self._canary: asyncio.Task[None] | None = None
 
@@ -70,7 +70,7 @@ class WedgeWatch:
     def forget(self) -> None:
         """Forget the server, since its daemon is gone or the watch is turned off."""
         self._cancel_canary()
-        self._watch = wedge.observe(self._watch, Look(None), clock())
+        self._watch = wedge.observe(self._watch, ProbeResult(None), clock())
 
     async def after_probe(self, health: Health, notes: Sequence[Note]) -> bool:
         """Take the next step. Return whether the next probe should come soon."""
@@ -92,7 +92,7 @@ class WedgeWatch:
         is_replacing = look.is_active and not look.holders and wedge.is_to_be_replaced(watch, now)
         return is_replacing or step is Step.END
 
-    def _look_at(self, health: Health, notes: Sequence[Note], now: float) -> Look:
+    def _look_at(self, health: Health, notes: Sequence[Note], now: float) -> ProbeResult:
         daemon = self._daemon
         server = health.servers[0] if health.servers else None
         queued = frozenset(note.pid for note in notes if isinstance(note, ClientQueued))
@@ -100,7 +100,7 @@ class WedgeWatch:
         named = self._watch.unlisted | arrived
         alive = frozenset(pid for pid in named if daemon.is_running(pid))
         listed = frozenset(daemon.clients)
-        return Look(
+        return ProbeResult(
             server.pid if server else None,
             listed,
             arrived,

@@ -47,8 +47,6 @@ class ViolationTimer:
 
 
 class Evictor:
-    """The evictor removes the pods of one group whose violations outlast the grace period."""
-
     def __init__(self, group: Group, source: TenantSource, settings: TenantSettings) -> None:
         self._group = group
         self._source = source

@@ -100,8 +100,6 @@ def _at_limit(tenant: Tenant, status: GroupStatus) -> str | None:
 
 
 class Notifier:
-    """The notifier posts one group's events, and advice for its tenants."""
-
     def __init__(
         self, group: Group, events: PodEvents, own_pod: Callable[[], Metadata | None], shm_cure: str
     ) -> None:

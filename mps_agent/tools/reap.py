@@ -31,8 +31,6 @@ class _NeverOurs(Exception):
 
 
 class Reaper:
-    """The reaper goes through a root's groups, and says what it does to each."""
-
     def __init__(
         self,
         root: Path,

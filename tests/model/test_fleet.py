@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mps_agent.k8s.pod import Metadata, Owner, Pod
+from mps_agent.k8s.pod import Metadata, OwnerReference, Pod
 from mps_agent.model.fleet import capacity, gpus_needed
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
@@ -33,7 +33,9 @@ def test_no_two_gpus_are_left_half_empty(shares):
 
 def test_a_workload_keeps_its_name_over_rollouts_and_runs():
     def workload(kind, name, **labels):
-        return Pod(Metadata("pod", labels=labels, owner_references=(Owner(kind, name),))).workload
+        return Pod(
+            Metadata("pod", labels=labels, owner_references=(OwnerReference(kind, name),))
+        ).workload
 
     assert workload("ReplicaSet", "llm-5d4f", **{"pod-template-hash": "5d4f"}) == "llm"
     assert (workload("Job", "nightly-29312345"), workload("StatefulSet", "db")) == ("nightly", "db")

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from mps_agent.k8s.pod import Pod
-from mps_agent.tools.cluster.install import POOL, REVISION, Install, Revision
+from mps_agent.tools.cluster.install import POOL, REVISION, ControllerRevision, Install
 from tests.testbed.parts import REPO
 from tests.testbed.webhook import one, pod_template, render
 
@@ -183,8 +183,10 @@ def test_a_pod_is_outdated_only_by_its_own_pool(with_plugin):
         each["spec"]["template"] for each in daemon_sets(with_plugin(pools=POOLS)).values()
     ]
     pods = [made_from(each, f"first-{n}", Pod) for n, each in enumerate(templates)]
-    revisions = [made_from(t, f"first-{n}", Revision, revision=1) for n, t in enumerate(templates)]
-    revisions.append(made_from(templates[1], "second", Revision, revision=2))
+    revisions = [
+        made_from(t, f"first-{n}", ControllerRevision, revision=1) for n, t in enumerate(templates)
+    ]
+    revisions.append(made_from(templates[1], "second", ControllerRevision, revision=2))
     install = Install(pods, revisions)
     assert [install.outdated(pod) for pod in pods] == [None, "settings", None]
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mps_agent.mps.programs import Programs
 from mps_agent.supervisor import wedge
-from mps_agent.supervisor.wedge import Look, Step, Watch
+from mps_agent.supervisor.wedge import ProbeResult, Step, Watch
 from mps_agent.supervisor.wedge_watch import WedgeWatch
 from tests.testbed import parts
 from tests.testbed.waiting import alive, eventually
@@ -21,7 +21,7 @@ LIMITED = "through MPS, with 900 MiB and 30% of threads"
 
 
 def look(*clients, **known):
-    return replace(Look(9, frozenset(clients), holders=frozenset(clients)), **known)
+    return replace(ProbeResult(9, frozenset(clients), holders=frozenset(clients)), **known)
 
 
 def play(*history):

@@ -119,7 +119,6 @@ class Allocator:
 
 
 def _response(edits: ContainerEdits) -> api.ContainerAllocateResponse:
-    """Render the edits as the kubelet takes them."""
     mounts = [
         api.Mount(container_path=m.destination, host_path=m.source, read_only=m.read_only)
         for m in edits.mounts

@@ -35,8 +35,6 @@ EXPECT_FOR = 600.0  # the kubelet never lists an init container, nor says when i
 
 
 class ContainerUnits(Struct, frozen=True, order=True):
-    """These are the units that the kubelet has given to one container."""
-
     namespace: str
     pod: str
     container: str

@@ -68,9 +68,7 @@ class _Allocation(Struct, frozen=True):
     devices: _Devices = field(default_factory=_Devices)
 
 
-class Consumer(Struct, frozen=True):
-    """This is the API's ResourceClaimConsumerReference."""
-
+class ConsumerReference(Struct, frozen=True):
     resource: str = ""
     name: str = ""
     uid: str = ""
@@ -78,12 +76,10 @@ class Consumer(Struct, frozen=True):
 
 class _Status(Struct, frozen=True, rename="camel"):
     allocation: _Allocation = field(default_factory=_Allocation)
-    reserved_for: list[Consumer] = []
+    reserved_for: list[ConsumerReference] = []
 
 
 class Claim(Struct, frozen=True):
-    """This is the API's ResourceClaim."""
-
     metadata: Metadata = field(default_factory=Metadata)
     status: _Status = field(default_factory=_Status)
 

@@ -22,8 +22,6 @@ GATE_WAIT = 35.0  # the kubelet gives up after 45 s, and asks again only a minut
 
 
 class Preparer:
-    """The preparer gives each claim's containers their share, through a CDI spec."""
-
     def __init__(
         self, api: Api, watch: PodWatch, agent: NodeAgent, tenants: ClaimTenants, specs: SpecKeeper
     ) -> None:

@@ -134,8 +134,6 @@ def as_prepared(edits: ContainerEdits, gpu_uuid: str, told: Prepared | None) -> 
 
 
 class SpecKeeper:
-    """The keeper writes and removes the specs, for the kubelet's calls and between them."""
-
     def __init__(self, agent: NodeAgent, tenants: ClaimTenants, claim_files: ClaimFiles) -> None:
         self._agent = agent
         self._tenants = tenants

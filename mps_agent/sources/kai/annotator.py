@@ -47,8 +47,6 @@ def annotations(
 
 
 class Annotator:
-    """The annotator writes a group's status on its reservation pod, with an Event per change."""
-
     def __init__(self, api: Api, events: PodEvents, pod: Metadata, thread_factor: float) -> None:
         self._thread_factor = thread_factor
         self._api = api

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, persist
-from mps_agent.k8s.pod import Metadata, Pod, Spec
+from mps_agent.k8s.pod import Metadata, Pod, PodSpec
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
@@ -183,7 +183,7 @@ class Reservation:
         metadata = Metadata(
             self._name, self._namespace, uid, labels=labels, annotations=annotations
         )
-        return Pod(metadata, Spec(node_name=node))
+        return Pod(metadata, PodSpec(node_name=node))
 
     def _desired(self, pod: Pod, gpu: Gpu) -> Desired:
         settings = self._settings

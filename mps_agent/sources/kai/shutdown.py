@@ -24,8 +24,6 @@ POLL_INTERVAL = 0.5
 
 
 class ReservationShutdown:
-    """The shutdown follows the pod's deletion, and closes its group within the grace."""
-
     def __init__(self, api: Api, watch: PodWatch, pod: Pod, group: Group, label: str) -> None:
         self._api = api
         self._watch = watch

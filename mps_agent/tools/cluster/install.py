@@ -24,9 +24,7 @@ class _Data(Struct):
     spec: _Template = field(default_factory=_Template)
 
 
-class Revision(Struct):
-    """This is the API's ControllerRevision: one version of a DaemonSet's pod template."""
-
+class ControllerRevision(Struct):
     metadata: Metadata
     revision: int = 0
     data: _Data = field(default_factory=_Data)
@@ -36,7 +34,7 @@ class Install(Struct, frozen=True):
     """An install is the chart's pods, oldest first, and the revisions of its DaemonSets."""
 
     pods: Sequence[Pod] = ()
-    revisions: Sequence[Revision] = ()
+    revisions: Sequence[ControllerRevision] = ()
 
     def of(self, component: str) -> list[Pod]:
         return [pod for pod in self.pods if component_of(pod) == component]
@@ -80,11 +78,11 @@ class Install(Struct, frozen=True):
         return None if same else "settings"
 
 
-def component_of(owner: Pod | Revision) -> str:
+def component_of(owner: Pod | ControllerRevision) -> str:
     return owner.metadata.labels.get(COMPONENT, "")
 
 
-def _daemon_set(owner: Pod | Revision) -> tuple[str, str | None]:
+def _daemon_set(owner: Pod | ControllerRevision) -> tuple[str, str | None]:
     return component_of(owner), owner.metadata.labels.get(POOL)
 
 
@@ -109,8 +107,8 @@ async def find_install(api: Api, namespace: str | None) -> Install:
     return Install(sorted(pods, key=lambda pod: pod.metadata.creation_timestamp))
 
 
-async def read_revisions(api: Api, install: Install) -> list[Revision]:
+async def read_revisions(api: Api, install: Install) -> list[ControllerRevision]:
     if not install.agents():
         return []
     path = f"/apis/apps/v1/namespaces/{install.pods[0].metadata.namespace}/controllerrevisions"
-    return (await api.list_all(path, Revision, labelSelector=CHART_SELECTOR)).items
+    return (await api.list_all(path, ControllerRevision, labelSelector=CHART_SELECTOR)).items

@@ -27,8 +27,6 @@ class Forbidden(AgentError):
 
 
 class View(Struct, frozen=True):
-    """A view has the groups that were found, and says what could not be found out."""
-
     groups: list[GroupStatus]
     problems: list[Problem]
     install: Install

@@ -15,8 +15,6 @@ Place = Literal["host", "reservation", "node-agent", "client", "cluster", "pod"]
 
 
 class Finding(Struct, frozen=True):
-    """A finding is one thing that is wrong, with its cure."""
-
     id: str
     severity: Literal["error", "warning"]
     message: str
@@ -37,8 +35,6 @@ def of_violation(violation: Violation) -> Finding:
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """A report is the whole output of `doctor`."""
-
     version: int = 1
     place: Place
     ok: bool

@@ -10,7 +10,6 @@ from mps_agent.tools.doctor.findings import Finding, error, of_violation, warnin
 
 
 def check_status(status: GroupStatus) -> Iterator[Finding]:
-    """Yield what a group's status alone shows to be wrong."""
     name = status.full_name
     if status.simulated:
         yield warning("simulated", "nothing real is limited", "Run without --simulate.")

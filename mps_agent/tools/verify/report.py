@@ -8,16 +8,12 @@ from mps_agent.model.text import plain
 
 
 class Check(Struct, frozen=True):
-    """This is the outcome of one check."""
-
     id: str
     passed: bool
     detail: str
 
 
 class Question(Struct, frozen=True):
-    """This is one question, and this driver's answer to it."""
-
     id: str
     question: str
     answer: str | None  # None where it could not be settled
@@ -25,8 +21,6 @@ class Question(Struct, frozen=True):
 
 
 class Measurement(Struct, frozen=True):
-    """This is one figure, measured on this GPU."""
-
     id: str
     description: str
     value: float | None  # None where it could not be measured
@@ -42,8 +36,6 @@ Result = Check | Question | Measurement
 
 
 class Report(Struct, kw_only=True):
-    """A report is the whole output of `verify`."""
-
     version: int = 1
     ok: bool = False
     gpu: GpuStatus

@@ -65,8 +65,6 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
 
 
 class Verification:
-    """A verification runs all checks, questions and measurements, and tells each result."""
-
     def __init__(
         self, driver: Backend, gpu: Gpu, other_libcuda: Path, tell: Callable[[Result], None]
     ) -> None:

@@ -17,8 +17,6 @@ class _Node(Struct):
 
 
 class Lookup:
-    """A lookup finds reservations, the size of their GPUs, and the labels of nodes."""
-
     def __init__(self, api: Api, settings: WebhookSettings) -> None:
         self._api = api
         self._settings = settings

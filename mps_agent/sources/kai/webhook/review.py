@@ -30,8 +30,6 @@ MAX_WARNINGS = 16  # the API server shows 4096 characters of them
 
 
 class Reviewer:
-    """The reviewer answers admission requests, and counts its answers."""
-
     def __init__(self, settings: WebhookSettings, api: Api) -> None:
         self._settings = settings
         self._lookup = Lookup(api, settings)
