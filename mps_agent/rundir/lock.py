@@ -6,6 +6,7 @@ import math
 import os
 import stat
 from pathlib import Path
+from typing import Self
 
 from mps_agent.linux import files
 from mps_agent.linux.clock import clock
@@ -65,6 +66,14 @@ class GroupLock:
         self._lock: int | None = None
         self.held_since = math.inf
         self._made: list[Path] = []
+
+    def __enter__(self) -> Self:
+        """Hold a group that has no agent, in order to remove or rename it. Raises AgentError."""
+        self.take(lock_only=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def held(self) -> bool:

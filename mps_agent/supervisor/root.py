@@ -153,15 +153,11 @@ class Root:
     def _unused(self, name: str) -> Iterator[GroupLock]:
         """Hold a directory, after a last look for a daemon that the plan could not know of."""
         paths = self._paths(name)
-        lock = GroupLock(paths)
-        try:
-            lock.take(lock_only=True)
+        with GroupLock(paths) as lock:
             left = find_leftovers(paths)
             if left.daemon or left.servers or is_listening(paths.control_socket):
                 raise AgentError.of(Code.FOREIGN_DAEMON, paths.pipe)
             yield lock
-        finally:
-            lock.release()
 
     def _paths(self, name: str) -> GroupPaths:
         return GroupPaths(self._scope.root, name)

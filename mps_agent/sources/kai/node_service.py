@@ -135,9 +135,7 @@ class Sweeper:
         if not paths.directory.is_dir():
             raise UsageError(f"there is no group {name} here.")
         users = [] if request.force else await self._users(paths, with_agents=False)
-        lock = GroupLock(paths)
-        try:
-            lock.take(lock_only=True)
+        with GroupLock(paths) as lock:
             if is_listening(paths.control_socket):
                 raise AgentError(
                     f"did not remove {name}, because its daemon still runs",
@@ -150,11 +148,10 @@ class Sweeper:
                 )
             if request.dry_run:
                 return f"{name}: would remove {paths.directory}"
-            await in_thread(lock.remove)
-        except OSError as error:
-            raise AgentError(f"cannot remove {paths.directory}: {error.strerror}.") from None
-        finally:
-            lock.release()
+            try:
+                await in_thread(lock.remove)
+            except OSError as error:
+                raise AgentError(f"cannot remove {paths.directory}: {error.strerror}.") from None
         return f"{name}: removed {paths.directory}"
 
     def _looks_abandoned(self, paths: GroupPaths) -> bool:
@@ -190,11 +187,7 @@ class Sweeper:
     async def _sweep(self, paths: GroupPaths) -> None:
         if await self._users(paths, with_agents=True):
             return
-        lock = GroupLock(paths)
-        try:
-            lock.take(lock_only=True)
+        with GroupLock(paths) as lock:
             if self._looks_abandoned(paths):
                 await in_thread(lock.remove)  # tenants may have left a huge tree
                 log.info("removed group %s, which no pod carries", paths.name)
-        finally:
-            lock.release()
