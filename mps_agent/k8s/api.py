@@ -19,7 +19,7 @@ import msgspec
 import tenacity
 
 from mps_agent import __version__
-from mps_agent.k8s.pod import Page, Pod, drop_nulls
+from mps_agent.k8s.pod import Metadata, Page, Pod, drop_nulls
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.service.deadlines import in_thread
 from mps_agent.service.logs import FailureLog
@@ -42,6 +42,15 @@ class ApiError(AgentError):
 
 class SilentWatch(ApiError):
     """An open watch has carried nothing for too long, so its connection may be dead."""
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
 
 
 class _Details(msgspec.Struct, frozen=True, rename="camel"):
@@ -71,13 +80,24 @@ class Api:
         self._client = self._load()
         self._calls = asyncio.Semaphore(MAX_CALLS)
 
+    async def get(self, path: str, kind: type[T]) -> T | None:
+        with ignoring(404):
+            return await self.call("GET", path, kind)
+        return None
+
     async def get_pod(self, namespace: str, name: str) -> Pod | None:
-        try:
-            return await self.call("GET", pod_path(namespace, name), Pod)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return await self.get(pod_path(namespace, name), Pod)
+
+    async def evict(self, pod: Metadata, dry_run: bool = False) -> None:
+        """Evict this very pod, never a namesake. Unlike a deletion, that respects its budget."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        path = f"{pod_path(pod.namespace, pod.name)}/eviction"
+        await self.call("POST", path, bytes, {"dryRun": "All"} if dry_run else {}, eviction)
 
     async def list_pods(self, path: str = "/api/v1/pods", **query: str) -> Page[Pod]:
         return await self.list_all(path, Pod, **query)

@@ -7,11 +7,12 @@ from mps_agent.k8s.pod import Condition, Metadata
 
 class NodeStatus(Struct, frozen=True):
     conditions: tuple[Condition, ...] = ()
+    allocatable: dict[str, str] = {}
 
 
 class Node(Struct, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
-    status: NodeStatus = NodeStatus()
+    status: NodeStatus = field(default_factory=NodeStatus)
 
     @property
     def is_shutting_down(self) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mps_agent.k8s.api import Api, ApiError, pause_after
-from mps_agent.k8s.eviction import evict
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.cgroups import container_cgroups
 from mps_agent.linux.clock import clock
@@ -90,7 +89,7 @@ class Evictor:
         pause = RETRY_AFTER
         pod = Metadata(violation.pod or "", violation.namespace or "", violation.pod_uid or "")
         try:
-            await evict(api, pod)
+            await api.evict(pod)
         except ApiError as error:
             code = EventCode.EVICTION_REFUSED
             action = f"not evicted: {error}"

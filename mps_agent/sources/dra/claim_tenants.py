@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError, namespaced, persist
+from mps_agent.k8s.api import Api, namespaced, persist
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
@@ -79,7 +79,7 @@ class ClaimTenants:
     def in_use(self) -> Iterator[tuple[Claim, Pod | None]]:
         """Yield each claim that a pod here has, with that pod, or that one is about to have."""
         for pod in self._pods():
-            for claim in self._claims.get(pod.metadata.uid, {}).values():
+            for claim in self.claims_of(pod).values():
                 yield claim, pod
         for claim in self._expected_claims():
             yield claim, None
@@ -179,29 +179,15 @@ class ClaimTenants:
         return uid not in self._claims or self._incomplete.get(uid, pod) is not pod
 
     async def get(self, namespace: str, name: str) -> Claim | None:
-        path = namespaced(API, namespace, "resourceclaims", name)
-        try:
-            return await self._api.call("GET", path, Claim)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return await self._api.get(namespaced(API, namespace, "resourceclaims", name), Claim)
 
     def _pods(self) -> list[Pod]:
-        return [
-            p
-            for p in self._watch.pods.values()
-            if (p.spec.resource_claims or claim_count(p)) and not p.finished
-        ]
+        return [p for p in self._watch.pods.values() if claim_count(p) and not p.finished]
 
     def _expected_claims(self) -> list[Claim]:
         if not self._expected:
             return []
-        seen = {
-            c.metadata.uid
-            for p in self._pods()
-            for c in self._claims.get(p.metadata.uid, {}).values()
-        }
+        seen = {c.metadata.uid for p in self._pods() for c in self.claims_of(p).values()}
         self._expected = {
             uid: (claim, until)
             for uid, (claim, until) in self._expected.items()

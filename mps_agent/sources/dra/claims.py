@@ -37,6 +37,15 @@ class Result(Struct, frozen=True, rename="camel"):
     parameters: dict[str, object] = {}  # not the API's: `Claim.results` takes them from the config
 
     @property
+    def memory_mib(self) -> int | None:
+        text = self.consumed_capacity.get(MEMORY)
+        return None if text is None else int((parse_quantity(text) or 0) // MIB)
+
+    @property
+    def threads(self) -> int:
+        return int(parse_quantity(self.consumed_capacity.get(THREADS, "0")) or 0)
+
+    @property
     def options(self) -> ClientOptions:
         return ClientOptions.parse(self.parameters, CLAIM_PARAMETERS)
 
@@ -111,6 +120,24 @@ class Claim(Struct, frozen=True):
         return any(each.uid == pod.metadata.uid or each.resource != "pods" for each in users)
 
 
+class _Capacity(Struct, frozen=True):
+    value: str = "0"
+
+
+class _Device(Struct, frozen=True, rename="camel"):
+    allow_multiple_allocations: bool = False
+    capacity: dict[str, _Capacity] = {}
+
+
+class _SliceSpec(Struct, frozen=True):
+    devices: list[_Device] = []
+
+
+class ResourceSlice(Struct, frozen=True):
+    metadata: Metadata = field(default_factory=Metadata)
+    spec: _SliceSpec = field(default_factory=_SliceSpec)
+
+
 def device_name(gpu: Gpu) -> str:
     return gpu.uuid.lower()
 
@@ -126,10 +153,10 @@ def share_of(result: Result, group: Desired) -> Limits:
     """Return what the scheduler has allocated. Without threads, they follow the memory."""
     if result.admin_access:
         raise AgentError("mps-agent gives no adminAccess", "Ask for a share of the GPU instead.")
-    if (mib := _memory_mib(result)) is None:
+    if (mib := result.memory_mib) is None:
         raise AgentError("the scheduler has allocated no capacity", GATE_CURE)
     total = group.gpu.memory_mib
-    threads = int(parse_quantity(result.consumed_capacity.get(THREADS, "0")) or 0)
+    threads = result.threads
     if not (0 < mib <= group.gpu.whole_mib and 0 <= threads <= 100):
         raise AgentError(
             f"the claim has {mib} MiB and {threads} threads of {group.gpu}, which has {total} and "
@@ -213,16 +240,16 @@ def refuse_unfit_pod(
             )
         for result in own:
             cure = 'Give memory a unit, as in "4000Mi": a bare number counts bytes.'
-            refuse_tiny_share(_memory_mib(result), f"the request {result.request}", cure)
+            refuse_tiny_share(result.memory_mib, f"the request {result.request}", cure)
             result.options.refuse_if_forbidden(may_lift_threads)
-            result.options.per_process(Limits(_memory_mib(result)))
+            result.options.per_process(Limits(result.memory_mib))
 
 
 def _is_whole_card(result: Result, groups: Mapping[str, Desired]) -> bool:
     if result.device not in groups:
         raise missing_device(result.device)
     gpu = groups[result.device].gpu
-    return not gpu.instance and (_memory_mib(result) or 0) >= gpu.memory_mib
+    return not gpu.instance and (result.memory_mib or 0) >= gpu.memory_mib
 
 
 def _refuse_config(claim: Claim) -> None:
@@ -248,11 +275,6 @@ def _refuse_config(claim: Claim) -> None:
                 "read, so it would not set the share",
                 "Remove it, and ask with capacity.requests, as in {memory: 3Gi}.",
             )
-
-
-def _memory_mib(result: Result) -> int | None:
-    text = result.consumed_capacity.get(MEMORY)
-    return None if text is None else int((parse_quantity(text) or 0) // MIB)
 
 
 def _describe(results: Sequence[Result]) -> str:

@@ -8,39 +8,23 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct, field
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, ApiError, persist
-from mps_agent.k8s.pod import Metadata
+from mps_agent.k8s.api import Api, ApiError, ignoring, persist
+from mps_agent.k8s.nodes import Node
 from mps_agent.k8s.watch import Watch
 from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import Tasks
-from mps_agent.sources.dra.claims import API, GATE_CURE, MEMORY, THREADS, device_name
+from mps_agent.sources.dra.claims import API, GATE_CURE, MEMORY, THREADS, ResourceSlice, device_name
 
 Json = dict[str, Any]
 SLICES = f"{API}/resourceslices"
 INTERVAL = 0.5
 # Any GPU would do to learn whether the API server keeps a device's capacity.
 _SAMPLE = Gpu(0, "GPU-sample", "Sample", 1024, None, (7, 0))
-
-
-class _Device(Struct, frozen=True, rename="camel"):
-    allow_multiple_allocations: bool = False
-
-
-class _Spec(Struct, frozen=True):
-    devices: list[_Device] = []
-
-
-class _Object(Struct, frozen=True):
-    """This is a ResourceSlice or a Node, as far as the publisher reads one."""
-
-    metadata: Metadata = field(default_factory=Metadata)
-    spec: _Spec = field(default_factory=_Spec)
 
 
 def device(gpu: Gpu) -> Json:
@@ -87,7 +71,9 @@ class SlicePublisher:
         self._healthy = healthy
         self._own = {"fieldSelector": f"spec.nodeName={node},spec.driver={names.DRIVER}"}
         resync = ReserveSettings.resync.default
-        self._watch = Watch(api, SLICES, _Object, "the node's ResourceSlices", self._own, resync)
+        self._watch = Watch(
+            api, SLICES, ResourceSlice, "the node's ResourceSlices", self._own, resync
+        )
 
     def start(self, tasks: Tasks, registered: asyncio.Event) -> None:
         self._watch.start(tasks)
@@ -136,18 +122,15 @@ class SlicePublisher:
         if missing := wanted.keys() - published():
             await self.check_cluster()
             path = f"/api/v1/nodes/{quote(self._node, safe='')}"
-            node = (await self._api.call("GET", path, _Object)).metadata
+            node = (await self._api.call("GET", path, Node)).metadata
             owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
             for name in sorted(missing):
-                try:
+                with ignoring(409):  # the watch is behind
                     await self._create(wanted[name], [owner], {})
-                except ApiError as error:
-                    if error.status != 409:  # otherwise the watch is behind
-                        raise
         log.info("offering %d of the node's GPUs", len(wanted))
         await self._watch.changes.until(lambda: published() == wanted.keys(), 2)
 
-    async def _create(self, gpu: Gpu, owners: list[Json], query: dict[str, str]) -> _Object:
+    async def _create(self, gpu: Gpu, owners: list[Json], query: dict[str, str]) -> ResourceSlice:
         # With a pool of its own, each GPU comes and goes without touching the others.
         pool = {
             "name": f"{_shortened(self._node)}/{device_name(gpu)}",
@@ -157,11 +140,8 @@ class SlicePublisher:
         spec = {"driver": names.DRIVER, "nodeName": self._node, "pool": pool}
         metadata = {"name": slice_name(self._node, gpu), "ownerReferences": owners}
         body = {"metadata": metadata, "spec": spec | {"devices": [device(gpu)]}}
-        return await self._api.call("POST", SLICES, _Object, query, body)
+        return await self._api.call("POST", SLICES, ResourceSlice, query, body)
 
     async def _delete(self, name: str) -> None:
-        try:
+        with ignoring(404):
             await self._api.call("DELETE", f"{SLICES}/{quote(name, safe='')}", bytes)
-        except ApiError as error:
-            if error.status != 404:
-                raise

@@ -14,13 +14,12 @@ from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
-from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import UsageError
 from mps_agent.model.events import event_reason, violation_code
-from mps_agent.model.limits import MIB, Limits
+from mps_agent.model.limits import Limits
 from mps_agent.model.status import VERSION, GroupStatus, State, ViolationKind, total
 from mps_agent.model.text import listing
-from mps_agent.sources.dra.claims import API, MEMORY, THREADS, Claim, claim_names, holders
+from mps_agent.sources.dra.claims import API, Claim, claim_names, holders
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, stamped_share
 from mps_agent.tools.cluster.view import Cluster, Forbidden
@@ -158,14 +157,7 @@ def _requests(pod: Pod) -> Iterator[str]:
 def _claimed(pod: Pod, claims: Mapping[str, Claim]) -> list[Limits]:
     """Return what the scheduler has allocated. Only the agent knows threads that were left out."""
     results = {name: result for _, name, result in holders(pod, claims)}
-    sizes = (
-        [
-            int(parse_quantity(each.consumed_capacity.get(key, "0")) or 0)
-            for key in (MEMORY, THREADS)
-        ]
-        for each in results.values()
-    )
-    return [Limits(memory // MIB or None, threads or None) for memory, threads in sizes]
+    return [Limits(each.memory_mib or None, each.threads or None) for each in results.values()]
 
 
 def _sum(shares: Sequence[Limits]) -> Limits:

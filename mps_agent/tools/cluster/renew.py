@@ -6,12 +6,11 @@ goes only if all of its pods go together.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from urllib.parse import quote
 
 from msgspec import Struct, field
 
-from mps_agent.k8s.api import ApiError, pod_path
-from mps_agent.k8s.eviction import evict
+from mps_agent.k8s.api import ApiError, ignoring, namespaced, pod_path
+from mps_agent.k8s.nodes import Requirement
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
@@ -28,15 +27,9 @@ MAX_ROUNDS = 3  # of evictions, where new pods keep joining the GPU
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
-class _Requirement(Struct, frozen=True):
-    key: str
-    operator: str
-    values: list[str] = []
-
-
 class _Selector(Struct, frozen=True, rename="camel"):
     match_labels: dict[str, str] = {}
-    match_expressions: list[_Requirement] = []
+    match_expressions: list[Requirement] = []
 
     def __str__(self) -> str:
         terms = [f"{key}={text}" for key, text in self.match_labels.items()]
@@ -198,7 +191,7 @@ class Renewer:
         """Name a budget that would not let all of these go. A dry run tries each one alone."""
         healthy = {pod.metadata.uid: pod for pod in pods if pod.is_ready}
         for namespace in sorted({pod.metadata.namespace for pod in healthy.values()}):
-            path = f"/apis/policy/v1/namespaces/{quote(namespace, safe='')}/poddisruptionbudgets"
+            path = namespaced("/apis/policy/v1", namespace, "poddisruptionbudgets")
             for budget in (await self._api.list_all(path, _Budget)).items:
                 if (selector := budget.spec.selector) is None:
                     continue
@@ -216,7 +209,7 @@ class Renewer:
     async def _refusal(self, pods: Sequence[Pod]) -> str | None:
         for pod in pods:
             try:
-                await evict(self._api, pod.metadata, dry_run=True)
+                await self._api.evict(pod.metadata, dry_run=True)
             except ApiError as error:
                 if error.status == 403:
                     raise
@@ -225,11 +218,8 @@ class Renewer:
         return None
 
     async def _evict(self, pod: Pod) -> None:
-        try:
-            await evict(self._api, pod.metadata)
-        except ApiError as error:
-            if error.status not in (404, 409):  # it has gone by itself
-                raise
+        with ignoring(404, 409):  # it has gone by itself
+            await self._api.evict(pod.metadata)
 
     async def _is_gone(self, pod: Pod) -> bool:
         now = await self._api.get_pod(pod.metadata.namespace, pod.metadata.name)

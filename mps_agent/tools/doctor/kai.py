@@ -50,10 +50,8 @@ class _Config(Struct):
 
 async def check_installed(api: Api) -> list[Finding]:
     """Look for the API of KAI's queues, which every user may discover."""
-    try:
-        await api.call("GET", "/apis/scheduling.run.ai", bytes)
-    except ApiError as failure:
-        if failure.status == 404:
+    with contextlib.suppress(ApiError):
+        if await api.get("/apis/scheduling.run.ai", bytes) is None:
             message = "KAI Scheduler is not installed, so no pod with mps gets a GPU"
             cure = "Install KAI. Or set the chart's kai.enabled=false, and use DRA or the plugin."
             return [error("no-kai", message, cure)]

@@ -11,10 +11,11 @@ from msgspec import Struct, field
 
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, namespaced
+from mps_agent.k8s.nodes import Node
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.text import listing, plain
-from mps_agent.sources.dra.claims import API, MEMORY, THREADS
+from mps_agent.sources.dra.claims import API, MEMORY, THREADS, ResourceSlice
 from mps_agent.tools.doctor.findings import Finding, error
 
 Amounts = Mapping[str, str | int]  # Kubernetes quantities, by capacity or by resource
@@ -52,30 +53,6 @@ class _Claim(Struct, frozen=True):
     spec: _ClaimSpec
 
 
-class _Amount(Struct, frozen=True):
-    value: str = "0"
-
-
-class _Device(Struct, frozen=True):
-    capacity: dict[str, _Amount] = {}
-
-
-class _SliceSpec(Struct, frozen=True):
-    devices: list[_Device] = []
-
-
-class _Slice(Struct, frozen=True):
-    spec: _SliceSpec
-
-
-class _NodeStatus(Struct, frozen=True):
-    allocatable: dict[str, str] = {}
-
-
-class _Node(Struct, frozen=True):
-    status: _NodeStatus
-
-
 async def why_unscheduled(api: Api, pod: Pod) -> Finding | None:
     """Name the cause, or return None if the request, or the user's rights, do not show it."""
     with contextlib.suppress(ApiError):
@@ -89,15 +66,11 @@ async def _of_claims(api: Api, pod: Pod) -> Finding | None:
         template = entry.resource_claim_template_name
         kind = "ResourceClaimTemplate" if template else "ResourceClaim"
         name = template or entry.resource_claim_name
-        try:
-            path = namespaced(API, pod.metadata.namespace, f"{kind.lower()}s", name)
-            spec = (await api.call("GET", path, _Claim)).spec
-        except ApiError as failure:
-            if failure.status != 404:
-                raise
+        path = namespaced(API, pod.metadata.namespace, f"{kind.lower()}s", name)
+        if (claim := await api.get(path, _Claim)) is None:
             message = f"it has no node: its namespace has no {kind} {name}"
             return error("no-claim", message, "Create that, or correct the name in the pod.")
-        requests += _our_requests(spec.spec or spec)
+        requests += _our_requests(claim.spec.spec or claim.spec)
     if not requests:
         return None
     for choices in requests:
@@ -107,7 +80,7 @@ async def _of_claims(api: Api, pod: Pod) -> Finding | None:
             cure = f"Create the claim again. The capacities are {MEMORY} and {THREADS}."
             return error("unknown-capacity", message, cure)
     selector = f"spec.driver={names.DRIVER}"
-    slices = await api.list_all(f"{API}/resourceslices", _Slice, fieldSelector=selector)
+    slices = await api.list_all(f"{API}/resourceslices", ResourceSlice, fieldSelector=selector)
     devices = (device for each in slices.items for device in each.spec.devices)
     gpus = [{key: size.value for key, size in each.capacity.items()} for each in devices]
     if not gpus:
@@ -130,7 +103,7 @@ async def _of_units(api: Api, pod: Pod) -> Finding | None:
     requests = [[asked] for c in pod.all_containers if (asked := ours(c.resources.limits))]
     if not requests:
         return None
-    found = await api.list_all("/api/v1/nodes", _Node, resourceVersion="0")
+    found = await api.list_all("/api/v1/nodes", Node, resourceVersion="0")
     nodes = [ours(node.status.allocatable) for node in found.items]
     offered = {name for node in nodes for name, units in node.items() if _size(units)}
     if unknown := sorted({name for (asked,) in requests for name in asked} - offered):

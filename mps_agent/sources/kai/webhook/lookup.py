@@ -2,18 +2,13 @@
 
 from urllib.parse import quote
 
-from msgspec import Struct
-
-from mps_agent.k8s.api import Api, ApiError, pod_path
-from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.nodes import Node
+from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import gpu_memory, whole_number
-
-
-class _Node(Struct):
-    metadata: Metadata
 
 
 class Lookup:
@@ -52,10 +47,5 @@ class Lookup:
         )
 
     async def node_labels(self, node: str) -> dict[str, str]:
-        try:
-            found = await self._api.call("GET", f"/api/v1/nodes/{quote(node, safe='')}", _Node)
-        except ApiError as error:
-            if error.status == 404:
-                return {}
-            raise
-        return found.metadata.labels
+        found = await self._api.get(f"/api/v1/nodes/{quote(node, safe='')}", Node)
+        return found.metadata.labels if found else {}
