@@ -135,23 +135,23 @@ class Sweeper:
         if not paths.directory.is_dir():
             raise UsageError(f"there is no group {name} here.")
         users = [] if request.force else await self._users(paths, with_agents=False)
-        with GroupLock(paths) as lock:
-            if is_listening(paths.control_socket):
-                raise AgentError(
-                    f"did not remove {name}, because its daemon still runs",
-                    "Its pod's next agent adopts it. To end it, delete that pod.",
-                )
-            if users:
-                raise AgentError(
-                    f"did not remove {name}, because {listing(users)} may have it mounted",
-                    "Delete those pods. To remove it anyway, add --force.",
-                )
-            if request.dry_run:
-                return f"{name}: would remove {paths.directory}"
-            try:
+        try:
+            with GroupLock(paths) as lock:
+                if is_listening(paths.control_socket):
+                    raise AgentError(
+                        f"did not remove {name}, because its daemon still runs",
+                        "Its pod's next agent adopts it. To end it, delete that pod.",
+                    )
+                if users:
+                    raise AgentError(
+                        f"did not remove {name}, because {listing(users)} may have it mounted",
+                        "Delete those pods. To remove it anyway, add --force.",
+                    )
+                if request.dry_run:
+                    return f"{name}: would remove {paths.directory}"
                 await in_thread(lock.remove)
-            except OSError as error:
-                raise AgentError(f"cannot remove {paths.directory}: {error.strerror}.") from None
+        except OSError as error:
+            raise AgentError(f"cannot remove {paths.directory}: {error.strerror}.") from None
         return f"{name}: removed {paths.directory}"
 
     def _looks_abandoned(self, paths: GroupPaths) -> bool:
