@@ -111,7 +111,7 @@ def _heaviest(events: Sequence[Event], cause: Callable[[Event], object]) -> list
     return max(by_cause.values(), key=room)
 
 
-_RESTARTS = (
+RESTARTS = (
     Code.RECONFIGURED,
     Code.DAEMON_MOVED,
     Code.DAEMON_DIED,
@@ -124,7 +124,7 @@ _RESTARTS = (
 
 _REASONS: dict[str, str] = {
     Code.GPU_FAULT: "MpsFault",
-    **dict.fromkeys(_RESTARTS, "MpsDaemonRestarted"),
+    **dict.fromkeys(RESTARTS, "MpsDaemonRestarted"),
 }
 
 

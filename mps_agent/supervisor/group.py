@@ -295,10 +295,7 @@ class Group:
             setup=self.remarks.setup,
             draining=self._operations.drains > 0,
             shutdown=self._shutdown,
-            needs=self._decision.needs,
-            state=self._decision.state,
-            takes_work=self._decision.takes_work,
-            closed_since=self._decision.closed_since,
+            last=self._decision,
         )
 
     async def _tend_directory(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
-from mps_agent.model.events import Event, EventCode, violation_code
+from mps_agent.model.events import RESTARTS, Event, EventCode, violation_code
 from mps_agent.model.gpu import Setup
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State, Violation
@@ -15,13 +15,7 @@ from mps_agent.supervisor.health import Health
 
 # These reasons are a step of a daemon's replacement, or a fault. Each is an event already.
 _RECORDED_AT_THE_SOURCE = (
-    Code.DAEMON_DIED,
-    Code.DAEMON_HUNG,
-    Code.SOCKET_GONE,
-    Code.DAEMON_CANNOT_FORK,
-    Code.RESTART_REQUESTED,
-    Code.RECONFIGURED,
-    Code.DAEMON_MOVED,
+    *RESTARTS,
     Code.DAEMON_NOT_ANSWERING,
     Code.DAEMON_NOT_LISTENING,
     Code.GPU_FAULT,

@@ -59,6 +59,23 @@ class Shutdown(Struct, frozen=True):
     clients: int
 
 
+class Decision(Struct, frozen=True):
+    """A decision says what a group must do, and what it says of itself."""
+
+    run_daemon: bool = False
+    limits: Limits = Limits()
+    exclusive: bool = False
+    gate: Gate = Gate.CLOSED
+    state: State = State.STARTING
+    reason: Reason = Reason()
+    needs: Needs = Needs()
+    # Whether the GPU may be given new work. Without that the gate is closed too. A short fault
+    # closes only the gate, so that new work waits for a moment and the offer does not flap.
+    takes_work: bool = True
+    closed_since: float | None = None
+    lacks_daemon: bool = False  # for longer than it takes to replace one
+
+
 class Observed(Struct, frozen=True):
     """This is all that is known about a group at one instant."""
 
@@ -78,28 +95,7 @@ class Observed(Struct, frozen=True):
     setup: Reason | None = None  # why the agent has not finished starting
     draining: bool = False  # an operator's request is waiting for the clients
     shutdown: Shutdown | None = None
-    # From the last decision:
-    needs: Needs = Needs()
-    state: State | None = None
-    takes_work: bool = True
-    closed_since: float | None = None
-
-
-class Decision(Struct, frozen=True):
-    """A decision says what a group must do, and what it says of itself."""
-
-    run_daemon: bool = False
-    limits: Limits = Limits()
-    exclusive: bool = False
-    gate: Gate = Gate.CLOSED
-    state: State = State.STARTING
-    reason: Reason = Reason()
-    needs: Needs = Needs()
-    # Whether the GPU may be given new work. Without that the gate is closed too. A short fault
-    # closes only the gate, so that new work waits for a moment and the offer does not flap.
-    takes_work: bool = True
-    closed_since: float | None = None
-    lacks_daemon: bool = False  # for longer than it takes to replace one
+    last: Decision = Decision()
 
 
 def decide(desired: Desired, overrides: Overrides, observed: Observed, now: float) -> Decision:
@@ -121,10 +117,10 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     gate, closed_since, takes_work = Gate.OPEN, None, True
     if not (run_daemon and _can_serve(desired, observed, now)):
         gate = Gate.CLOSED
-        closed_since = now if observed.closed_since is None else observed.closed_since
+        closed_since = now if observed.last.closed_since is None else observed.last.closed_since
         will_last = overrides.stopped or observed.gpu_problem or observed.wedge
         may_pass = state is State.STARTING or now - closed_since < WITHDRAW_AFTER
-        takes_work = observed.takes_work and may_pass and not will_last
+        takes_work = observed.last.takes_work and may_pass and not will_last
     elif desired.tenancy and (
         needs.present == Limits()  # whoever waits is not seen yet, and would get the whole GPU
         or observed.probed == configured != limits  # the daemon has not been told yet
@@ -179,7 +175,7 @@ def _needs(tenancy: Tenancy, observed: Observed, now: float) -> Needs:
     that has passed its gate may not have been seen yet. The whole GPU is held only for a client
     that runs already, since no gate opens on it.
     """
-    before = observed.needs
+    before = observed.last.needs
     shares = [*(tenant.share for tenant in tenancy.tenants if tenant.mps), *tenancy.expected]
     if not tenancy.known and before.present != Limits():
         shares.append(before.present)
@@ -234,7 +230,7 @@ def _state(
     if observed.setup:
         failed = observed.setup.code == Code.SETUP_FAILED
         return State.DEGRADED if failed else State.STARTING, observed.setup
-    if observed.state is State.STARTING and observed.probed != limits:
+    if observed.last.state is State.STARTING and observed.probed != limits:
         return State.STARTING, Code.SETTING_UP.reason()  # it still has the last agent's limits
     if desired.settings.start_server and not observed.health.has_served:
         return State.STARTING, Code.SERVER_STARTING.reason()

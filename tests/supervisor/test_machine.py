@@ -7,7 +7,7 @@ from mps_agent.model.reasons import Reason
 from mps_agent.model.status import State
 from mps_agent.supervisor import machine as sm
 from mps_agent.supervisor.machine import Action, Machine, Phase, step
-from mps_agent.supervisor.policy import Observed, decide
+from mps_agent.supervisor.policy import Decision, Observed, decide
 from tests.testbed.values import NO_OVERRIDES, desired
 
 RESULTS = {
@@ -41,7 +41,8 @@ def after(*events, m=None, now=0.0):
 
 
 def state(m):
-    return decide(desired(start_server=False), NO_OVERRIDES, Observed(m), 0).state
+    observed = Observed(m, last=Decision(state=State.READY))
+    return decide(desired(start_server=False), NO_OVERRIDES, observed, 0).state
 
 
 def test_a_dead_daemon_is_replaced_without_delay_and_is_not_ready_before_its_limits():

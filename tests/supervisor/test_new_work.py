@@ -15,7 +15,7 @@ from mps_agent.mps.protocol import Reading, Server
 from mps_agent.rundir.gate import read_ceiling
 from mps_agent.supervisor.health import Health, observe, refusal
 from mps_agent.supervisor.machine import Machine, Phase
-from mps_agent.supervisor.policy import Observed, decide
+from mps_agent.supervisor.policy import Decision, Observed, decide
 from tests.testbed import parts
 from tests.testbed.cgroups import scratch_cgroup
 from tests.testbed.shared_gpu import Shared
@@ -28,10 +28,9 @@ FAULT = replace(HEALTHY, health=Health(has_served=True, fault="x"))
 
 def follow(*history):
     """Return whether the gate is open and the GPU on offer, after each observation."""
-    found, carried = [], {}
+    found, decision = [], Decision()
     for now, observed in history:
-        decision = decide(desired(), NO_OVERRIDES, replace(observed, **carried), now)
-        carried = {"takes_work": decision.takes_work, "closed_since": decision.closed_since}
+        decision = decide(desired(), NO_OVERRIDES, replace(observed, last=decision), now)
         found.append((decision.gate is Gate.OPEN, decision.takes_work))
     return found
 

@@ -9,11 +9,11 @@ from mps_agent.model.status import Gate, State
 from mps_agent.supervisor.desired import Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
-from mps_agent.supervisor.policy import Needs, Observed, Orphans, Shutdown, decide
+from mps_agent.supervisor.policy import Decision, Observed, Orphans, Shutdown, decide
 from tests.testbed.values import NO_OVERRIDES, desired, tenant
 
 ANSWERING = Machine(Phase.RUNNING, answered=True)
-HEALTHY = Observed(ANSWERING, Health(has_served=True))
+HEALTHY = Observed(ANSWERING, Health(has_served=True), last=Decision(state=State.READY))
 SMALL, WIDE, LARGE = Limits(2000, 13), Limits(1000, 60), Limits(7680, 50)
 
 
@@ -29,12 +29,11 @@ def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
         (32, [SMALL], SMALL),
         (33, [], Limits()),
     ]
-    needs = Needs()
+    decision = Decision()
     for now, shares, expected in history:
         tenancy = Tenancy(True, tuple(map(tenant, shares)), hold_down=10)
-        observed = Observed(needs=needs, has_clients=True)
+        observed = Observed(last=decision, has_clients=True)
         decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, observed, now)
-        needs = decision.needs
         assert decision.limits == expected, now
 
 
@@ -48,11 +47,10 @@ def test_without_a_current_list_the_ceiling_stays_and_no_gate_opens_on_the_whole
         (2000, Tenancy(False, (tenant(SMALL),)), LARGE, Gate.OPEN),
         (2001, Tenancy(True, (tenant(SMALL),)), SMALL, Gate.OPEN),
     ]
-    needs = Needs()
+    decision = Decision()
     for now, tenancy, limits, gate in history:
-        observed = replace(HEALTHY, needs=needs, probed=limits)
+        observed = replace(HEALTHY, last=decision, probed=limits)
         decision = decide(desired(tenancy=tenancy), NO_OVERRIDES, observed, now)
-        needs = decision.needs
         assert (decision.limits, decision.gate) == (limits, gate), now
 
 
@@ -104,6 +102,8 @@ def test_an_adopted_daemon_is_not_ready_before_it_has_the_new_limits():
     def state(**known):
         return decide(desired(limits=LARGE), NO_OVERRIDES, replace(HEALTHY, **known), 0).state
 
-    assert state(state=State.STARTING, probed=SMALL) == "starting"
-    assert state(state=State.STARTING, probed=LARGE) == "ready"
-    assert state(state=State.READY, probed=SMALL) == "ready"  # a moving ceiling makes no flicker
+    assert state(last=Decision(state=State.STARTING), probed=SMALL) == "starting"
+    assert state(last=Decision(state=State.STARTING), probed=LARGE) == "ready"
+    assert (
+        state(last=Decision(state=State.READY), probed=SMALL) == "ready"
+    )  # a moving ceiling makes no flicker
