@@ -25,7 +25,7 @@ from mps_agent.model.text import plain
 
 if TYPE_CHECKING:
     from mps_agent.mps.log import Transcript
-    from mps_agent.tools.cluster.log_reader import RemoteTranscript
+    from mps_agent.tools.cluster.history import RemoteTranscript
 
 # The events that could be read, and a message for each place that could not.
 Reader = Callable[[], tuple[list[Event], list[str]]]
@@ -56,7 +56,7 @@ def events(
     began = 0 if age is None else datetime.now(UTC).timestamp() - age
     read: Reader
     if settings.cluster:
-        from mps_agent.tools.cluster.event_reader import EventReader
+        from mps_agent.tools.cluster.history import EventReader
 
         read = EventReader(settings, group, began).read
     else:
@@ -135,7 +135,7 @@ def _transcript(
     settings: ClusterSettings, group: str, raw: bool
 ) -> "Transcript | RemoteTranscript":
     if settings.cluster:
-        from mps_agent.tools.cluster.log_reader import RemoteTranscript
+        from mps_agent.tools.cluster.history import RemoteTranscript
 
         return RemoteTranscript(settings, group, raw)
     from mps_agent.mps.log import Transcript

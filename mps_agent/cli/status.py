@@ -217,7 +217,7 @@ def _cluster_reader(
 ) -> Callable[[], Look]:
     import asyncio
 
-    from mps_agent.tools.cluster import event_reader
+    from mps_agent.tools.cluster.history import read_events
     from mps_agent.tools.cluster.view import Cluster
 
     async def read() -> Look:
@@ -231,7 +231,7 @@ def _cluster_reader(
         # A node that has just failed to answer is not waited for a second time.
         answered = group.node and not any(problem.nodes for problem in view.problems)
         queries = {str(group.node): {"group": group.name}} if answered else {}
-        found, problems = await event_reader.read_events(cluster, view.install, queries)
+        found, problems = await read_events(cluster, view.install, queries)
         return Look(VERSION, view.groups, found[-LAST_EVENTS:], view.problems + problems)
 
     # `asyncio.run` makes a repr of the whole result as it ends: slow, in a large cluster.

@@ -27,8 +27,7 @@ from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor import incidents, machine
 from mps_agent.supervisor.adapters import Parts
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.gpu import GpuControl, UsageTracker
-from mps_agent.supervisor.hardware_watch import HardwareWatch
+from mps_agent.supervisor.gpu import GpuControl, HardwareWatch, UsageTracker
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.operations import Operations
 from mps_agent.supervisor.policy import (
@@ -39,9 +38,8 @@ from mps_agent.supervisor.policy import (
     decide,
     first_needs,
 )
-from mps_agent.supervisor.publisher import StatusPublisher
 from mps_agent.supervisor.recorder import EventRecorder
-from mps_agent.supervisor.report import Remarks, report
+from mps_agent.supervisor.report import Remarks, StatusPublisher, report
 from mps_agent.supervisor.runner import DaemonRunner, DaemonSpec
 
 QUICK_LOOK = 0.25  # all that a stop can spare for a daemon or driver that may be hung

@@ -1,24 +1,29 @@
-"""This module puts what a group's parts know into a `GroupStatus`, and decides nothing."""
+"""This module puts what a group's parts know into its status, and logs and publishes that."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent import __version__
 from mps_agent.linux.clock import clock
+from mps_agent.model.events import Event, EventCode
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.reasons import Reason
-from mps_agent.model.status import AccessStatus, GroupStatus, ServerStatus, booked_mib
-from mps_agent.supervisor import health
-from mps_agent.supervisor.adapters import Daemon
-from mps_agent.supervisor.desired import Desired
+from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.status import AccessStatus, Gate, GroupStatus, ServerStatus, State, booked_mib
+from mps_agent.model.text import sentences
+from mps_agent.service.logs import Log
+from mps_agent.supervisor import health, incidents
+from mps_agent.supervisor.adapters import Daemon, GroupDirectory
+from mps_agent.supervisor.desired import Desired, Tenant
 from mps_agent.supervisor.gpu import UsageTracker
+from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.policy import Decision, Observed
+from mps_agent.supervisor.recorder import EventRecorder
 
 
 class Remarks(Struct, frozen=True):
@@ -101,3 +106,60 @@ def report(
         shortfall_mib=max(0, booked - (desired.gpu.usable_mib or booked)),
         tenants_known=desired.tenancy.known if desired.tenancy else None,
     )
+
+
+class StatusPublisher:
+    """The publisher remembers what it last logged and wrote, so that it repeats neither."""
+
+    def __init__(self, directory: GroupDirectory, log: Log, events: EventRecorder) -> None:
+        self._directory = directory
+        self._log = log
+        self._events = events
+        self._published: tuple[GroupStatus, Gate] | None = None
+        self._logged = ""
+
+    def log_state(self, status: GroupStatus, health: Health, tenants: Sequence[Tenant]) -> None:
+        """Log the state if it has changed. New trouble and the recovery from it are events."""
+        line = f"{status.state}: {status.reason}" if status.reason else str(status.state)
+        if status.state is State.READY:
+            line += f": daemon {status.daemon_pid} gives each client {status.limits}"
+        elif status.state is State.DOWN:
+            line += "; retrying"
+        if status.pending:
+            line += f"; {status.pending}"
+        if status.state in (State.DOWN, State.DEGRADED):
+            line = sentences(line, status.advice)
+        if line == self._logged:
+            return
+        self._logged = line
+        trouble = incidents.trouble_code(status, health)
+        recorded = self._events.ongoing.get("trouble", set())
+        if trouble and trouble not in recorded:
+            concerns_all = trouble in (Code.GPU_UNHEALTHY, Code.SERVER_WEDGED)
+            concerned = tenants if concerns_all else ()
+            self._events.follow(
+                "trouble", {trouble: Event.of(trouble, line, (), map(str, concerned))}
+            )
+        elif recorded and status.state is State.READY:
+            self._events.follow("trouble", {})
+            self._events.record(EventCode.RECOVERED, line)
+        else:
+            bad = status.state in (State.DOWN, State.DEGRADED)
+            (self._log.warning if bad else self._log.info)("%s", line)
+
+    def publish(
+        self, status: GroupStatus, gate: Gate, daemon_answered: bool, heartbeat: bool
+    ) -> None:
+        """Write the status if it has news. Figures that change at every probe wait for a beat."""
+        news = replace(status, probe_seconds=None, sampled_monotonic=None, limits_verified_at=None)
+        if news.state is State.STARTING and not daemon_answered:
+            news = replace(news, daemon_pid=None)  # a write takes as long as a step of a launch
+        latest = news, gate
+        if heartbeat or latest != self._published:
+            written = self._directory.publish(status, gate)
+            self._published = latest if written else None
+
+    def close_gate(self) -> None:
+        """Close the gate until the next status is published, even if that one has no news."""
+        self._directory.close_gate()
+        self._published = None

@@ -34,8 +34,7 @@ exec {0} "$@"
 # This is the program with only some of its questions and measurements, as each takes a second.
 ONLY = """
 from mps_agent.__main__ import main
-from mps_agent.tools.verify import measurements, questions, servers
-servers.ALL = [ask for ask in servers.ALL if ask.__name__ in {0}]
+from mps_agent.tools.verify import measurements, questions
 questions.ALL = [ask for ask in questions.ALL if ask.__name__ in {0}]
 measurements.UNITS = {{m: unit for m, unit in measurements.UNITS.items() if m.__name__ in {0}}}
 main()

@@ -19,7 +19,7 @@ from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, split_nam
 from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
 from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
-from mps_agent.tools.doctor.findings import Finding, Report, error, tally, warning
+from mps_agent.tools.doctor.findings import Finding, Report, check_status, error, tally, warning
 from mps_agent.tools.doctor.kai import (
     check_installed,
     check_queue,
@@ -28,7 +28,6 @@ from mps_agent.tools.doctor.kai import (
 )
 from mps_agent.tools.doctor.pod import Evidence, explain
 from mps_agent.tools.doctor.scheduling import why_unscheduled
-from mps_agent.tools.doctor.status import check_status
 
 
 def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:

@@ -23,8 +23,7 @@ from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus
 from mps_agent.mps.programs import CONTROL
 from mps_agent.rundir.status import read_status
-from mps_agent.tools.doctor.findings import Finding, error, warning
-from mps_agent.tools.doctor.status import check_status
+from mps_agent.tools.doctor.findings import Finding, check_status, error, warning
 
 LOW_DISK_BYTES = 4 << 20
 

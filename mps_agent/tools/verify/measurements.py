@@ -3,7 +3,6 @@
 Each returns its value and the evidence, or raises AgentError where it has no value.
 """
 
-import asyncio
 import contextlib
 import os
 import statistics
@@ -12,10 +11,8 @@ from collections.abc import Mapping
 
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import State
-from mps_agent.nvml import inventory
 from mps_agent.rundir.status import read_status
 from mps_agent.supervisor.wedge import CANARY_DEADLINE
 from mps_agent.tools.verify.checks import memory_outcome
@@ -90,7 +87,7 @@ def canary_memory(scratch: ScratchGroup) -> Figure:
     with scratch.client() as neighbour, contextlib.closing(Client(scratch.env)) as client:
         client.initialise()
         _held_by(scratch, neighbour)  # shows that NVML can name our clients
-        held = _usage(scratch).mps_clients.get(client.pid, 0)
+        held = scratch.usage().mps_clients.get(client.pid, 0)
     if held is None:
         raise AgentError("NVML lists it, but not its memory")
     return held, "NVML lists it" if held else "NVML lists no memory for it"
@@ -118,12 +115,8 @@ UNITS = {
 }
 
 
-def _usage(scratch: ScratchGroup) -> Usage:
-    return asyncio.run(inventory.ask(scratch.nvml.usage, scratch.gpu.uuid))
-
-
 def _held_by(scratch: ScratchGroup, client: Client) -> int:
-    if not (held := _usage(scratch).mps_clients.get(client.pid)):
+    if not (held := scratch.usage().mps_clients.get(client.pid)):
         raise AgentError("NVML shows no memory for a client; this needs the host's PID namespace")
     return held
 

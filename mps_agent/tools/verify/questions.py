@@ -4,6 +4,7 @@ Each returns a short answer and its evidence, or raises AgentError where it cann
 """
 
 import asyncio
+import contextlib
 import os
 import shlex
 import time
@@ -13,20 +14,31 @@ from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Usage, least_threads
 from mps_agent.model.limits import MEMORY_VARIABLE, Limits
+from mps_agent.model.reasons import Code
 from mps_agent.model.text import listing
 from mps_agent.mps import launch
 from mps_agent.mps.text_protocol import parse_pids
-from mps_agent.nvml import inventory
+from mps_agent.rundir.status import read_status
+from mps_agent.supervisor.wedge import CANARY_DEADLINE
 from mps_agent.tools.verify.checks import LARGE, SMALL, is_capped, memory_outcome
-from mps_agent.tools.verify.client import CudaError
+from mps_agent.tools.verify.client import Client, CudaError
 from mps_agent.tools.verify.cuda import OUT_OF_MEMORY
-from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup, bare_daemon
+from mps_agent.tools.verify.measurements import BLOCKS_PER_SM
+from mps_agent.tools.verify.scratch import (
+    CEILING,
+    PLENTY_MIB,
+    ScratchGroup,
+    await_condition,
+    bare_daemon,
+)
 
 Answer = tuple[str, str]
 NOBODY = 65534
 _THREAD_LIMITS = (100, 50, 42, 25, 10)  # 42% of an H200 is the 56 SMs of a reported wrong result
 _BUSY_PERCENT = 30  # a working client is near 100, and making a context stays far below
 _SAMPLE_SECONDS = 10.0  # NVML samples at least once a second
+_WORKS, _HANGS = "works", "hangs"
+_ARRIVALS = 5
 
 
 def mib_precision(scratch: ScratchGroup) -> Answer:
@@ -203,16 +215,71 @@ def other_libcuda(scratch: ScratchGroup) -> Answer:
     return _yes(capped), f"with {library.resolve().name}, {text}"
 
 
-def judge_utilisation(usage: Usage, busy: int, idle: int) -> Answer:
-    if busy not in usage.mps_clients:
-        raise AgentError("NVML does not list the client; this needs the host's PID namespace")
-    if not usage.sm_percent:
-        return "no", "NVML gives no utilisation by process"
-    of_busy, of_idle = (usage.sm_percent.get(pid, 0) for pid in (busy, idle))
-    of_others = sum(usage.sm_percent.values()) - of_busy - of_idle
-    return _yes(of_busy >= _BUSY_PERCENT and of_busy > 2 * of_idle), (
-        f"the busy client has {of_busy}%, the idle one {of_idle}%, and the server {of_others}%"
-    )
+def wedge_alone(scratch: ScratchGroup) -> Answer:
+    """Does a client that is killed with work in flight wedge its server?"""
+    scratch.start_agent()
+    _kill_at_work(scratch)
+    with _new_client(scratch) as client:
+        fate = _fate(client)
+    return "no" if fate == _WORKS else "yes", f"the next client {fate}"
+
+
+def cure_alone(scratch: ScratchGroup) -> Answer:
+    """After such a kill, does the agent replace the idle server with one that works?"""
+    old = scratch.start_agent(wedge_recovery=True).servers[0].pid
+    _kill_at_work(scratch)
+    began = clock()
+    try:
+        scratch.ready(lambda status: status.servers[0].pid != old and status.servers[0].limits)
+    except AgentError as error:
+        return "no", f"no new server came, and {error}"
+    seconds = clock() - began
+    with _new_client(scratch) as client:
+        fate = _fate(client)
+    evidence = f"a new server was ready after {seconds:.1f} s, and its first client {fate}"
+    return "yes" if fate == _WORKS else "no", evidence
+
+
+def wedge_beside_neighbour(scratch: ScratchGroup) -> Answer:
+    """Does such a kill beside a neighbour shut later clients out, and is that reported?"""
+
+    def is_reported() -> bool:
+        return read_status(scratch.paths).reason_code in (Code.SERVER_WEDGED, Code.GPU_FAULT)
+
+    scratch.start_agent(wedge_recovery=True)
+    with scratch.client() as neighbour:
+        neighbour.load_kernel()
+        neighbour.work(scratch.sms)
+        _kill_at_work(scratch)
+        with _new_client(scratch) as client:
+            fate = _fate(client)
+            answer = "no"
+            if fate != _WORKS:
+                with contextlib.suppress(AgentError):
+                    await_condition(is_reported, str)
+                answer = "yes, reported" if is_reported() else "yes, unreported"
+        try:
+            neighbour.rest()
+            harm = "works on"
+        except CudaError as error:
+            harm = f"fails ({error})"
+    return answer, f"the neighbour {harm}, and the next client {fate}"
+
+
+def arrival_at_replacement(scratch: ScratchGroup) -> Answer:
+    """Is a client served, and limited, that comes just as an idle server is asked to exit?"""
+    fates = []
+    with bare_daemon(scratch, CEILING) as daemon:
+        scratch.fill()
+        for _ in range(_ARRIVALS):
+            with _new_client(scratch) as client:
+                client.load_library()
+                for server in parse_pids(daemon.control("get_server_list")):
+                    daemon.control(f"shutdown_server {server}")
+                fates.append(_fate(client))
+    if failed := [fate for fate in fates if fate != _WORKS]:
+        return "no", f"{len(failed)} of {_ARRIVALS} did not work; the first {failed[0]}"
+    return "yes", f"all {_ARRIVALS} worked"
 
 
 OF_THE_DAEMON = unknown_word, multi_user_flag  # these need no server, and may explain its absence
@@ -231,14 +298,31 @@ ALL = (
     bf16_product,
     two_servers,
     other_libcuda,
+    # These kill clients and replace servers, to test what the wedge recovery assumes.
+    wedge_alone,
+    cure_alone,
+    wedge_beside_neighbour,
+    arrival_at_replacement,
 )
+
+
+def judge_utilisation(usage: Usage, busy: int, idle: int) -> Answer:
+    if busy not in usage.mps_clients:
+        raise AgentError("NVML does not list the client; this needs the host's PID namespace")
+    if not usage.sm_percent:
+        return "no", "NVML gives no utilisation by process"
+    of_busy, of_idle = (usage.sm_percent.get(pid, 0) for pid in (busy, idle))
+    of_others = sum(usage.sm_percent.values()) - of_busy - of_idle
+    return _yes(of_busy >= _BUSY_PERCENT and of_busy > 2 * of_idle), (
+        f"the busy client has {of_busy}%, the idle one {of_idle}%, and the server {of_others}%"
+    )
 
 
 def _usage_once_busy(scratch: ScratchGroup) -> Usage:
     """Return NVML's first sample in which some process is busy, or its last one."""
     deadline = clock() + _SAMPLE_SECONDS
     while True:
-        usage = asyncio.run(inventory.ask(scratch.nvml.usage, scratch.gpu.uuid))
+        usage = scratch.usage()
         busiest = max(usage.sm_percent.values(), default=0)
         if busiest >= _BUSY_PERCENT or clock() > deadline:
             return usage
@@ -264,3 +348,24 @@ def _in_namespaces(scratch: ScratchGroup, setup: str, *more: str) -> Answer:
 
 def _yes(holds: bool) -> str:
     return "yes" if holds else "no"
+
+
+def _kill_at_work(scratch: ScratchGroup) -> None:
+    with scratch.client() as victim:
+        victim.load_kernel()
+        victim.work(4 * BLOCKS_PER_SM * scratch.sms)
+        victim.kill()
+
+
+def _new_client(scratch: ScratchGroup) -> contextlib.closing[Client]:
+    return contextlib.closing(Client(scratch.env, deadline=CANARY_DEADLINE))
+
+
+def _fate(client: Client) -> str:
+    """Start CUDA in a client, and say what became of that."""
+    try:
+        client.start()
+        capped, text = memory_outcome(client.fill(PLENTY_MIB))
+    except CudaError as error:
+        return _HANGS if error.result is None else f"fails ({error})"
+    return _WORKS if capped else f"is not limited ({text})"

@@ -1,5 +1,6 @@
 """This module runs the temporary group of a verification, with or without an agent."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -13,12 +14,13 @@ import psutil
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import Identity, identify
 from mps_agent.model.errors import AgentError
-from mps_agent.model.gpu import Gpu
+from mps_agent.model.gpu import Gpu, Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
 from mps_agent.mps.programs import Programs
+from mps_agent.nvml import inventory
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_status
 from mps_agent.tools.polling import NotYet, poll
@@ -75,6 +77,9 @@ class ScratchGroup:
         """Count the GPU's SMs with a process outside MPS. No daemon may be running yet."""
         with self.client() as plain:
             self.sms = plain.sms
+
+    def usage(self) -> Usage:
+        return asyncio.run(inventory.ask(self.nvml.usage, self.gpu.uuid))
 
     def fill(self, env: Mapping[str, str] = {}, prefix: Sequence[str] = ()) -> int:
         """Return the MiB that one more client gets."""

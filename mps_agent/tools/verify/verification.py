@@ -19,7 +19,7 @@ from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.inventory import Inventory, ask
 from mps_agent.rundir.status import read_all
 from mps_agent.supervisor.root import Backend
-from mps_agent.tools.verify import measurements, questions, servers
+from mps_agent.tools.verify import measurements, questions
 from mps_agent.tools.verify.checks import Checks, Outcome
 from mps_agent.tools.verify.report import Check, Measurement, Question, Report, Result, table_row
 from mps_agent.tools.verify.scratch import PLENTY_MIB, ScratchGroup
@@ -97,7 +97,7 @@ class Verification:
                 f"CUDA fails on {self._gpu} even without MPS: {error}", "Check the driver."
             ) from None
         why_not = self._run_checks(Checks(scratch))
-        for step in (*questions.ALL, *servers.ALL):
+        for step in questions.ALL:
             skipped = None if step in questions.OF_THE_DAEMON else why_not
             answer, detail = _attempt(step, scratch, skipped)
             question = Question(step.__name__, step.__doc__ or "", answer, detail)

@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from mps_agent.model.status import ClientStatus, GroupStatus, State, TenantStatus
-from mps_agent.tools.cluster.renewal_plan import plan
+from mps_agent.tools.cluster.renew import plan
 from tests.testbed.cluster import reservation_pod, tenant_pod
 from tests.testbed.on_call import chart_pod
 from tests.testbed.shared_gpu import LABEL

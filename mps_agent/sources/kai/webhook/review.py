@@ -3,11 +3,13 @@
 import base64
 import itertools
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import msgspec
 from prometheus_client import Counter
 
-from mps_agent.k8s.api import Api
+from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.nodes import Node
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.model.errors import UsageError
@@ -16,10 +18,15 @@ from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
 from mps_agent.service.logs import log
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.sharing import asked_for_mps, groups_of, is_wired
+from mps_agent.sources.kai.sharing import (
+    asked_for_mps,
+    gpu_memory,
+    groups_of,
+    is_wired,
+    whole_number,
+)
 from mps_agent.sources.kai.webhook import hami, reservation, stamp, tenant
 from mps_agent.sources.kai.webhook.decoding import Request, read_pods
-from mps_agent.sources.kai.webhook.lookup import Lookup
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch
 
 # The API server chooses among these by the namespace's labels.
@@ -27,6 +34,46 @@ REQUIRED_PATH = "/mutate/required"
 PATHS = ("/mutate", REQUIRED_PATH)
 OUTCOMES = ("admitted", "refused", "unavailable", "error")
 MAX_WARNINGS = 16  # the API server shows 4096 characters of them
+
+
+class Lookup:
+    def __init__(self, api: Api, settings: WebhookSettings) -> None:
+        self._api = api
+        self._settings = settings
+
+    async def reservation(self, group: str) -> Pod | None:
+        """Read a group's reservation afresh: a namesake may have had another GPU a moment ago."""
+        namespace = self._settings.kai_namespace
+        label = self._settings.group_label
+        path = pod_path(namespace)
+        selector = f"{label}={group}"
+        # A fresh list would make etcd read every reservation, so the cache supplies the name.
+        cached = await self._api.list_pods(path, labelSelector=selector, resourceVersion="0")
+        for each in cached.items:
+            pod = await self._api.get_pod(namespace, each.metadata.name)
+            if pod and not pod.deleted and pod.metadata.labels.get(label) == group:
+                return pod
+        fresh = await self._api.list_pods(path, labelSelector=selector)
+        return next((pod for pod in fresh.items if not pod.deleted), None)
+
+    async def gpu_memory(self, group: str) -> int:
+        """Return the GPU's MiB. A reservation that is not ours does not say, but its node may."""
+        pod = await self.reservation(group)
+        if pod is None:
+            raise UsageError(f"group {group} has no reservation pod", "KAI will try again.")
+        if total := gpu_memory(pod):
+            return total
+        if total := whole_number(await self.node_labels(pod.spec.node_name), names.NODE_GPU_MEMORY):
+            return total
+        raise UsageError(
+            f"the GPU's memory is unknown, so {names.FRACTION} would give no limit",
+            f"Label node {pod.spec.node_name} with {names.NODE_GPU_MEMORY}=MIB, or ask for "
+            f"{names.MEMORY}.",
+        )
+
+    async def node_labels(self, node: str) -> dict[str, str]:
+        found = await self._api.get(f"/api/v1/nodes/{quote(node, safe='')}", Node)
+        return found.metadata.labels if found else {}
 
 
 class Reviewer:

@@ -1,4 +1,4 @@
-"""This module reads the nodes' histories, for `events --cluster` and `status --cluster GROUP`."""
+"""This module reads events and MPS logs through the node services."""
 
 import asyncio
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from mps_agent.model.events import Event
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
-from mps_agent.node.replies import EVENTS_ROUTE, NodeEvents
+from mps_agent.node.replies import EVENTS_ROUTE, LOG_ROUTE, NodeEvents, NodeLog
 from mps_agent.tools.cluster.groups import GroupsUnknown, NoSuchGroup, SeveralGroups
 from mps_agent.tools.cluster.install import Install
 from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of
@@ -99,3 +99,27 @@ class EventReader:
             message = "no node service was found"
             problems.append(Problem(Code.NO_NODE_SERVICE, message))
         return found, problems
+
+
+class RemoteTranscript:
+    """This yields each line of a group's log once, as `Transcript` does on the node."""
+
+    def __init__(self, settings: ClusterSettings, name: str, raw: bool) -> None:
+        self._runner = asyncio.Runner()
+        self._cluster = Cluster(settings)
+        view = self._runner.run(self._cluster.look(name))
+        (group,) = view.groups
+        self._node = group.node or ""
+        self._services = view.install.node_services()
+        self._query = {"group": group.name} | ({"raw": "true"} if raw else {})
+
+    def news(self) -> list[str]:
+        queries = {self._node: self._query}
+        asking = ask_nodes(self._cluster.api, self._services, LOG_ROUTE, NodeLog, queries)
+        replies = self._runner.run(asking)
+        if (log := replies[self._node].content) is None:
+            raise AgentError(f"cannot read the log on {problems_of(replies)[0]}")
+        self._query["position"] = log.position
+        return log.lines
+
+    history = news  # without a position, the first request gets it all
