@@ -29,15 +29,13 @@ def overview(groups: Sequence[GroupStatus], problems: Sequence[Problem]) -> Rend
     for row, style in zip(rows, styles, strict=True):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         segments += [Segment(line.rstrip(), Style.parse(style) if style else None), Segment.line()]
-    notes = list(_notes(groups, problems))
-    return Group(Segments(segments), *map(tables.text, ["", *notes] if notes else []))
+    return tables.with_notes(Segments(segments), list(_notes(groups, problems)))
 
 
 def detail(group: GroupStatus, problems: Sequence[Problem]) -> RenderableType:
     """Show one group as on its node, or as far as it is known without the node's status."""
     if group.updated_at is not None:
-        notes = [*map(str, problems), *_outdated([group])]
-        return Group(tables.detail([group]), *map(tables.text, ["", *notes] if notes else []))
+        return tables.with_notes(tables.detail([group]), [*map(str, problems), *_outdated([group])])
     pods = listing((f"{each.namespace}/{each.name}" for each in group.tenants), 60)
     lines = [f"Its pods are {pods}."] if pods else []
     return Group(overview([group], problems), *map(tables.text, lines))
@@ -103,7 +101,7 @@ def of_namespace(view: NamespaceView) -> RenderableType:
     grid: RenderableType = tables.text(f"No pod in namespace {view.namespace} asks for a share.")
     if rows:
         grid = tables.table(("POD", "STATUS", "NODE", "ASKED", "MEMORY", "THREADS", "SM"), rows)
-    return Group(grid, *map(tables.text, ["", *lines] if lines else []))
+    return tables.with_notes(grid, lines)
 
 
 def of_capacity(found: Capacity, problems: Sequence[Problem]) -> RenderableType:
@@ -135,4 +133,4 @@ def of_capacity(found: Capacity, problems: Sequence[Problem]) -> RenderableType:
     notes = list(map(str, problems))
     if found.unknown:
         notes.append(f"Left out, since their pods are not known now: {listing(found.unknown)}.")
-    return Group(by_model, tables.text(""), by_namespace, tables.lines(notes and ["", *notes]))
+    return tables.with_notes(Group(by_model, tables.text(""), by_namespace), notes)

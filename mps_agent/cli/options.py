@@ -112,9 +112,6 @@ Group = Annotated[
         metavar="GROUP", help="A group, as `status` names it.", autocompletion=_complete_group
     ),
 ]
-OneGroup = Annotated[
-    str | None, Argument(metavar="[GROUP]", help="Only this group.", autocompletion=_complete_group)
-]
 AnyGroup = Annotated[
     str | None,
     Argument(

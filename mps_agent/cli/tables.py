@@ -47,6 +47,10 @@ def lines(texts: Iterable[str]) -> RenderableType:
     return Group(*map(text, texts))
 
 
+def with_notes(content: RenderableType, notes: Sequence[str]) -> RenderableType:
+    return Group(content, lines(["", *notes])) if notes else content
+
+
 def size(mib: int | None) -> str | None:
     return None if mib is None else f"{mib}M"
 
@@ -76,12 +80,7 @@ def overview(groups: Sequence[GroupStatus]) -> RenderableType:
         headings.insert(-2, "PODS")
         for row, group in zip(rows, groups, strict=True):
             row.insert(-2, len(group.tenants))
-    return _with_notes(table(headings, rows), groups)
-
-
-def _with_notes(grid: Table, groups: Sequence[GroupStatus]) -> RenderableType:
-    lines = [text(note) for note in notes(groups)]
-    return Group(grid, *([Text(), *lines] if lines else []))
+    return with_notes(table(headings, rows), notes(groups))
 
 
 def notes(groups: Sequence[GroupStatus]) -> list[str]:

@@ -246,6 +246,14 @@ def read_document(path: Path, shape: type[T], limit: int) -> tuple[T, bool]:
         raise BadFile(f"{path} is corrupt: {error}") from None
 
 
+def read_if_there(path: Path, shape: type[T], limit: int) -> T | None:
+    """Return a file's content. Raises BadFile, or the OSError of a shortage."""
+    try:
+        return read_document(path, shape, limit)[0]
+    except FileNotFoundError:
+        return None
+
+
 def set_aside(path: Path) -> None:
     """Rename a bad file that is about to be replaced, so that what it holds is not lost."""
     names = (path.with_name(f"{path.name}.unread.{n}") for n in itertools.count(1))

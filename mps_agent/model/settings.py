@@ -64,9 +64,6 @@ class Settings:
         vars(self).update(given)
         self.check()
 
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
-
     @classmethod
     def declared(cls) -> dict[str, Setting[Any]]:
         members = (item for base in cls.__mro__ for item in vars(base).items())

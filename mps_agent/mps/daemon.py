@@ -20,7 +20,7 @@ from mps_agent.mps.control import ControlPipe, find_front_ends
 from mps_agent.mps.log import ClientRefused, DaemonLog, Note
 from mps_agent.mps.processes import DaemonProcesses
 from mps_agent.mps.programs import Programs
-from mps_agent.mps.protocol import ControlProtocol, FrontEnd, NoDaemon, Reading, Server
+from mps_agent.mps.protocol import FrontEnd, NoDaemon, Reading, Server
 from mps_agent.mps.text_protocol import TextProtocol
 from mps_agent.service.deadlines import SingleFlight, within
 
@@ -43,7 +43,7 @@ class Daemon:
         self._processes = DaemonProcesses(paths)
         self._log = DaemonLog(paths, self._note_log)
         self._canaries: dict[int, float] = {}  # each pid, with when it can be forgotten
-        self._control: ControlProtocol | None = None
+        self._control: TextProtocol | None = None
         self._socket: int | None = None
         self._inherited_at: float | None = None
         self._retiring = False
@@ -311,7 +311,7 @@ class Daemon:
     def _answerers(self) -> list[int]:
         return [*filter(None, [self.pid]), *(server.pid for server in self.servers)]
 
-    def _connected(self) -> ControlProtocol:
+    def _connected(self) -> TextProtocol:
         if self._control is None:
             raise NoDaemon("there is no daemon")
         return self._control

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from mps_agent.linux import files, procfs
-from mps_agent.linux.files import BadFile, read_document, set_aside
+from mps_agent.linux.files import BadFile, set_aside
 from mps_agent.linux.process import Process
 from mps_agent.linux.procfs import Identity
 from mps_agent.model.errors import raise_if_shortage
@@ -44,10 +44,7 @@ class ProcessRecord(Struct, frozen=True):
 
 
 def _read_record(paths: GroupPaths) -> ProcessRecord:
-    try:
-        return read_document(paths.processes, ProcessRecord, 1 << 20)[0]
-    except FileNotFoundError:
-        return ProcessRecord()
+    return files.read_if_there(paths.processes, ProcessRecord, 1 << 20) or ProcessRecord()
 
 
 def find_leftovers(paths: GroupPaths, held_since: float = math.inf) -> ProcessRecord:

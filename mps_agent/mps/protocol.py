@@ -1,7 +1,6 @@
-"""This module defines what the agent asks of a daemon, whichever protocol that speaks."""
+"""This module defines what a daemon answers, and how asking it can fail."""
 
 from collections.abc import Collection
-from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -79,21 +78,3 @@ class FrontEnd(Struct, frozen=True):
     description: str
     pod_uid: str | None
     on_our_pipe: bool  # False if we may not read which pipe it is on
-
-
-class ControlProtocol(Protocol):
-    """This talks to one daemon. Every method has a deadline, and raises ControlError."""
-
-    async def probe(self, wanted: Limits, priority: str) -> Reading:
-        """Set the limits and the priority, read them back, and list servers and clients."""
-
-    async def start_server(self, uid: int) -> None: ...
-
-    async def shut_down_server(self, pid: int) -> None:
-        """Ask a server to exit, unless it has a client."""
-
-    async def send(self, command: str) -> str:
-        """Pass on a command as someone wrote it, and return the reply."""
-
-    async def quit(self, deadline: float) -> None:
-        """Ask the daemon to end its servers and itself. The caller checks that it did."""

@@ -66,7 +66,7 @@ class _Scope:
 
 
 class TextProtocol:
-    """This is the `ControlProtocol` of drivers up to r615. It remembers the last probe."""
+    """This talks to one daemon, up to r615. Each method has a deadline, and raises ControlError."""
 
     def __init__(self, pipe: ControlPipe, total_mib: int, has_limit: bool = False) -> None:
         self._pipe = pipe
@@ -89,6 +89,7 @@ class TextProtocol:
         await self._pipe.quit(deadline)
 
     async def probe(self, wanted: Limits, priority: str) -> Reading:
+        """Set the limits and the priority, read them back, and list servers and clients."""
         repaired: tuple[str, ...] = ()
         for _ in range(_ROUNDS):
             pids = self._pids

@@ -15,15 +15,6 @@ from msgspec.structs import replace
 
 from mps_agent.linux import files, procfs
 from mps_agent.linux.clock import clock
-from mps_agent.linux.files import (
-    BadFile,
-    LiveFile,
-    has_live_writer,
-    read_document,
-    read_live,
-    remove,
-    set_aside,
-)
 from mps_agent.linux.processinfo import ProcessInfo, process_info
 from mps_agent.model.errors import AgentError, raise_if_shortage
 from mps_agent.model.gpu import Usage
@@ -40,7 +31,7 @@ class ComputeMode:
         self._gpus = gpus
         self._uuid = uuid
         self._path = compute_mode_record(root, uuid)
-        self._record = LiveFile(self._path)
+        self._record = files.LiveFile(self._path)
         self._previous: int | None = None  # set while the change is ours to undo
 
     def needs_restoring(self) -> bool:
@@ -66,7 +57,7 @@ class ComputeMode:
         if previous is not None:
             self._set(previous, self._gpus.compute_mode(self._uuid))
             with contextlib.suppress(OSError):
-                remove(self._path)
+                files.remove(self._path)
             self._record.close()
             self._previous = None
 
@@ -89,10 +80,10 @@ def abandoned_modes(root: Path) -> list[str]:
 
 def _abandoned(record: Path) -> int | None:
     """Return the mode to go back to, if a dead agent left a record."""
-    if not os.path.lexists(record) or has_live_writer(record):
+    if not os.path.lexists(record) or files.has_live_writer(record):
         return None
     try:
-        text = read_live(record, 16)[0].strip()
+        text = files.read_live(record, 16)[0].strip()
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -132,14 +123,12 @@ class ResetDue(Struct, frozen=True, kw_only=True):
 
 def _read_reset_due(path: Path) -> ResetDue | None:
     try:
-        due = read_document(path, ResetDue, 4096)[0]
-    except FileNotFoundError:
-        return None
-    except BadFile as error:
+        due = files.read_if_there(path, ResetDue, 4096)
+    except files.BadFile as error:
         log.warning("taking the GPU for healthy, since %s", error)
-        set_aside(path)
+        files.set_aside(path)
         return None
-    return due if due.boot == procfs.boot_id() else None
+    return due if due and due.boot == procfs.boot_id() else None
 
 
 class Device:
@@ -182,12 +171,9 @@ class Device:
         failure: AgentError | str | None
         try:
             sample, failure = await self._samples.run(DEADLINE, self._take, also, last)
-        except TimeoutError:
+        except OSError as error:  # a time-out is one too, without words
             sample = Sample(processes=last.processes)
-            failure = "NVML does not answer"
-        except OSError as error:
-            sample = Sample(processes=last.processes)
-            failure = error.strerror
+            failure = error.strerror or "NVML does not answer"
         self._failure_log.about([failure] if failure else [])
         cause = failure.cause if isinstance(failure, AgentError) else failure
         return replace(sample, failure=cause)

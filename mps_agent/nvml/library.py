@@ -97,7 +97,7 @@ class Nvml:
                 uuid=pynvml.nvmlDeviceGetUUID(card),
                 name=_if_supported(pynvml.nvmlDeviceGetName, card) or "unnamed",
                 memory_mib=(memory.total if memory else psutil.virtual_memory().total) // MIB,
-                driver_version=_driver_version(),
+                driver_version=_if_known(pynvml.nvmlSystemGetDriverVersion),
                 compute_capability=capability and tuple(capability),
                 mig=in_mig_mode,
                 minor=_if_known(pynvml.nvmlDeviceGetMinorNumber, card),
@@ -283,19 +283,16 @@ def _describe_instance(device: Any, card: Gpu) -> Gpu:
 
 
 def _sm_percent(device: Any) -> dict[int, int]:
-    try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(
-            device, int((time.time() - _SM_WINDOW) * 1e6)
-        )
-    except pynvml.NVMLError:  # also how it says that no kernel has run
-        return {}
+    since = int((time.time() - _SM_WINDOW) * 1e6)
+    # An error is also how NVML says that no kernel has run.
+    samples = _if_known(pynvml.nvmlDeviceGetProcessUtilization, device, since) or ()
     return {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda s: s.timeStamp)}
 
 
-def _if_known(call: Callable[[Any], T], device: Any) -> T | None:
+def _if_known(call: Callable[..., T], *args: Any) -> T | None:
     """Make a call whose answer a GPU can be supervised without."""
     try:
-        return call(device)
+        return call(*args)
     except pynvml.NVMLError:
         return None
 
@@ -304,13 +301,6 @@ def _numa_nodes(device: Any) -> tuple[int, ...]:
     # Linux has at most 1024 nodes, which is 16 words of the mask.
     mask = pynvml.nvmlDeviceGetMemoryAffinity(device, 16, pynvml.NVML_AFFINITY_SCOPE_NODE)
     return tuple(node for node in range(64 * len(mask)) if mask[node // 64] >> node % 64 & 1)
-
-
-def _driver_version() -> str | None:
-    try:
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return None
 
 
 def _if_supported(call: Callable[[Any], T], device: Any) -> T | None:

@@ -144,9 +144,7 @@ class GroupDirectory(GroupLock):
 
     def _read_overrides(self) -> Overrides:
         try:
-            return read_document(self.paths.overrides, Overrides, 4096)[0]
-        except FileNotFoundError:
-            pass
+            return files.read_if_there(self.paths.overrides, Overrides, 4096) or self._no_overrides
         except BadFile as error:
             self._log.warning("going by the configured limits, since %s", error)
             self._overrides_unread = True

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from mps_agent.linux import files
-from mps_agent.linux.files import BadFile, read_document
+from mps_agent.linux.files import BadFile
 from mps_agent.model.events import MAX_BYTES, Event, History
 from mps_agent.model.paths import GroupPaths, histories, is_group_name
 
@@ -21,10 +21,7 @@ MAX_REMOVED_GROUPS = 64
 
 def read_history(paths: GroupPaths) -> History:
     """Read one group's history. Raises BadFile, or the OSError of a shortage."""
-    try:
-        return read_document(paths.history, History, 2 * MAX_BYTES)[0]
-    except FileNotFoundError:
-        return History()
+    return files.read_if_there(paths.history, History, 2 * MAX_BYTES) or History()
 
 
 def read_events(groups: Iterable[GroupPaths]) -> tuple[list[Event], list[str]]:

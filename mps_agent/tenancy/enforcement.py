@@ -56,14 +56,14 @@ class Evictor:
         not_before: dict[str | None, float] = {}  # by pod UID
         while True:
             await asyncio.sleep(0.5)
-            if not (self._must_act() or self._group.remarks.actions):
+            if not (self._offences() or self._group.remarks.actions):
                 timer.due((), 0)
-                await self._group.until(self._must_act)
+                await self._group.until(self._offences)
             timer.grace = self._settings.violation_grace  # a reservation's settings can change
             now = clock()
             status = self._group.status
             sampled_at = status.sampled_monotonic or -math.inf
-            fresh = now - sampled_at < FRESH_FOR and self._source.fresh and self._must_act()
+            fresh = now - sampled_at < FRESH_FOR and self._source.fresh and self._offences()
             due = timer.due(self._offences() if fresh else (), sampled_at)
             offenders = {violation.pod_uid for violation in status.violations}
             actions = self._group.remarks.actions
@@ -73,9 +73,6 @@ class Evictor:
             # One at a time: the data must be fresh for each.
             if violation := next((each for each in due if each.pod_uid not in spared), None):
                 not_before[violation.pod_uid] = now + await self._evict(violation, api)
-
-    def _must_act(self) -> bool:
-        return bool(self._offences())
 
     def _offences(self) -> list[Violation]:
         """Return the present violations of those kinds that get a pod evicted."""

@@ -25,7 +25,7 @@ from mps_agent.k8s.kubelet import (
 from mps_agent.k8s.protos import deviceplugin_pb2 as api
 from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.errors import AgentError
-from mps_agent.model.limits import Limits, refuse_tiny_share
+from mps_agent.model.limits import refuse_tiny_share
 from mps_agent.model.text import count
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import log
@@ -87,7 +87,7 @@ class Allocator:
         if whole := whole_gpus(ids, self._desired()):
             return _response(self._agent.whole_gpu_edits(whole))
         try:
-            desired, share = self._grant(ids)
+            desired, share = grant(ids, self._desired())
         except AgentError:
             # No GPU at all, since a kubelet that has just started may skip the gate.
             return api.ContainerAllocateResponse(envs=NO_GPU.env)
@@ -99,20 +99,19 @@ class Allocator:
             await self._tenants.refresh()
             await self._agent.whole_gpu_gate(whole, GATE_WAIT)
             return
-        desired, share = self._grant(ids)
+        desired, share = grant(ids, self._desired())
         refuse_tiny_share(
             share.memory_mib, f"a share of {count(len(ids), 'unit')}", "Ask for more units."
         )
         self._tenants.expect(ids)
         await self._tenants.refresh()
         all_ids, containers = self._tenants.holder_of(ids)
-        self._grant(all_ids)  # the kubelet asks about each of the container's resources alone
+        grant(
+            all_ids, self._desired()
+        )  # the kubelet asks about each of the container's resources alone
         if problem := next(filter(None, map(own_pipe, containers)), None):
             raise problem
         await self._agent.gate(desired, share, GATE_WAIT)
-
-    def _grant(self, ids: Collection[str]) -> tuple[Desired, Limits]:
-        return grant(ids, self._desired())
 
     def _desired(self) -> list[Desired]:
         return [group.desired for group in self._groups.values()]

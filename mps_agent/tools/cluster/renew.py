@@ -190,7 +190,8 @@ class Renewer:
 
     async def _replace_agent(self, renewal: Renewal, agent: Pod) -> bool:
         async def starting() -> str | None:
-            groups = [g for g in (await self._look_at(renewal)).groups if g.node == renewal.name]
+            view = await self._cluster.look(only_node=renewal.name)
+            groups = [g for g in view.groups if g.node == renewal.name]
             new = [g for g in groups if g.agent_pod not in (None, renewal.pod) and g.live]
             was_ready = {g.name for g in renewal.groups if g.state is State.READY}
             if new and was_ready <= {g.name for g in new if g.state is State.READY}:
@@ -198,7 +199,7 @@ class Renewer:
             return "the new agent is not ready yet"
 
         # Earlier renewals take time, in which a pod may have come.
-        now = _chosen(await self._look_at(renewal), renewal.name)
+        now = _chosen(await self._cluster.look(only_node=renewal.name), renewal.name)
         if why := next((each.obstacle for each in now if each.pod == renewal.pod), None):
             self._say(f"    left as it is, since {why}")
             return False
@@ -207,9 +208,6 @@ class Renewer:
             raise AgentError(f"stopped at {renewal.name}: {why}", "See `kubectl mps doctor`.")
         self._say("    the new agent is ready")
         return True
-
-    async def _look_at(self, renewal: Renewal) -> View:
-        return await self._cluster.look(only_node=renewal.name)
 
     async def _wait(self, obstacle: Callable[[], Awaitable[str | None]]) -> str | None:
         """Wait until nothing is in the way, or return what still is at the timeout."""

@@ -44,10 +44,6 @@ class Report(Struct, frozen=True, kw_only=True):
     findings: list[Finding]
 
 
-def has_no_error(findings: Sequence[Finding]) -> bool:
-    return all(each.severity != "error" for each in findings)
-
-
 def tally(place: Place, checked: str, findings: Sequence[Finding]) -> Report:
     """Return a report that counts the findings, with the errors first."""
     errors = sum(each.severity == "error" for each in findings)

@@ -25,22 +25,14 @@ from mps_agent.rundir.status import groups_under, read_all
 from mps_agent.sources.host.config import DEFAULT_PATH, read_config
 from mps_agent.sources.kai.names import GROUP_VARIABLE
 from mps_agent.tools.doctor import client, groups
-from mps_agent.tools.doctor.findings import (
-    Finding,
-    Place,
-    Report,
-    error,
-    has_no_error,
-    tally,
-    warning,
-)
+from mps_agent.tools.doctor.findings import Finding, Place, Report, error, tally, warning
 
 
 def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Report:
     wired = PIPE_VARIABLE in os.environ or os.path.exists(f"{PIPE_MOUNTS[1]}/{CEILING_FILE}")
     if as_client or pid or wired:
         limits, findings = client.check(client.View.of(pid))
-        ok = has_no_error(findings)
+        ok = all(each.severity != "error" for each in findings)
         who = f"A CUDA context of process {pid}" if pid else "CUDA here"
         outcome = "run without limits" if limits is None else f"get {limits}"
         doubt = "" if ok or limits is None else " as far as its settings go"

@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import sharing_keys
@@ -83,7 +82,8 @@ def explain(evidence: Evidence) -> Report:
 
     errors = {finding.id for finding in findings if finding.severity == "error"}
     in_doubt = bool(errors - _BESIDE_THE_SHARE) and not (pod.finished or waits)
-    limits = None if unlimited or in_doubt else _share(evidence)
+    given = evidence.tenants[0].share if evidence.tenants else stamped_share(pod)
+    limits = None if unlimited or in_doubt else given
     where = f" on {evidence.group.full_name}" if evidence.group else ""
     parts = max([wired_options(pod).processes, *(each.processes for each in evidence.tenants)])
     how = f"divided among {parts} processes" if parts > 1 else "for each process"
@@ -111,10 +111,6 @@ def _burst(tenants: Sequence[TenantStatus]) -> str:
     if tenants and tenants[0].booked_mib != tenants[0].share.memory_mib:
         return f"; only its request of {tenants[0].booked_mib} MiB is set aside for it"
     return ""
-
-
-def _share(evidence: Evidence) -> Limits | None:
-    return evidence.tenants[0].share if evidence.tenants else stamped_share(evidence.pod)
 
 
 def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
