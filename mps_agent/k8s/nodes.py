@@ -1,8 +1,8 @@
-"""This module declares the few fields of a node and of a DaemonSet that say where a pod belongs."""
+"""This module declares the few fields of a node and of a DaemonSet that the agent reads."""
 
 from msgspec import Struct, field
 
-from mps_agent.k8s.pod import Condition, Metadata
+from mps_agent.k8s.pod import Condition, Container, Metadata
 
 
 class NodeStatus(Struct, frozen=True):
@@ -65,6 +65,7 @@ class Affinity(Struct, frozen=True, rename="camel"):
 class TemplateSpec(Struct, frozen=True, rename="camel"):
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
+    containers: tuple[Container, ...] = ()
 
 
 class Template(Struct, frozen=True):

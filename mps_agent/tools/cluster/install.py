@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from mps_agent.k8s.api import Api, pod_path
 from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT, REPLACED_AGENT
+from mps_agent.k8s.nodes import DaemonSet, Template
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.text import listing
@@ -16,18 +17,10 @@ REVISION = "controller-revision-hash"  # Kubernetes puts this label on a DaemonS
 POOL = "mps-agent.io/pool"  # the chart puts this one on the pods of a pool
 
 
-class _Template(Struct):
-    template: Pod = field(default_factory=Pod)
-
-
-class _Data(Struct):
-    spec: _Template = field(default_factory=_Template)
-
-
 class ControllerRevision(Struct):
     metadata: Metadata
     revision: int = 0
-    data: _Data = field(default_factory=_Data)
+    data: DaemonSet = field(default_factory=DaemonSet)
 
 
 class Install(Struct, frozen=True):
@@ -63,7 +56,7 @@ class Install(Struct, frozen=True):
             own = (r for r in self.revisions if _daemon_set(r) == _daemon_set(agent))
             if not (newest := max(own, key=lambda each: each.revision, default=None)):
                 return None
-            model = newest.data.spec.template
+            model: Pod | Template = newest.data.spec.template
             same = newest.metadata.labels.get(REVISION) == labels[REVISION]
         elif webhooks := self.of("webhook"):
             model = webhooks[-1]  # it gives reservations its own image
@@ -86,7 +79,7 @@ def _daemon_set(owner: Pod | ControllerRevision) -> tuple[str, str | None]:
     return component_of(owner), owner.metadata.labels.get(POOL)
 
 
-def _image_name(pod: Pod) -> list[str]:
+def _image_name(pod: Pod | Template) -> list[str]:
     """Return the image without its registry, which an admission webhook may turn to a mirror."""
     return [container.image.rpartition("/")[2] for container in pod.spec.containers[:1]]
 
