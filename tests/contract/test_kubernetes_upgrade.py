@@ -88,7 +88,7 @@ def test_from_its_production_values(node, mode):
     node.sh(old, "echo kept >/dev/shm/file")
 
     assert "'delivery' not allowed" in mode.helm(flags=old_values, check=False).stderr
-    mode.helm(AS_ON_550)
+    mode.helm(AS_ON_550, "tenants.sharedShmSize=16Mi")
     new = start_client(mode)
     assert server_of(mode, old) == server_of(mode, new) == server
     assert node.sh(new, "cat /dev/shm/file") == "kept"  # one server needs one /dev/shm
@@ -102,3 +102,6 @@ def test_from_its_production_values(node, mode):
         last = start_client(mode)
         assert node.sh(last, "ls /dev/shm; touch /dev/shm/new") == ""
         assert node.run("ls", f"/proc/{server_of(mode, last)}/root/dev/shm") == "new"
+        assert "No space left" in node.sh(last, "cp /dev/zero /dev/shm/all 2>&1 || true")
+        neighbour = start_client(mode)
+        assert node.sh(neighbour, "ls /dev/shm").split() == ["all", "new"]
