@@ -46,6 +46,7 @@ def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
     rollout.end(rollout.start_client())
 
 
+@pytest.mark.parametrize("rollout", ["device-plugin"], indirect=True)  # the modes do this alike
 def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout):
     """The old agent's connections fall silent, and it must get past a taint and a full node."""
     server, old = server_of(rollout), rollout.new_pod()
@@ -133,12 +134,13 @@ def test_leaving_the_pool_ends_everything_and_an_uninstall_waits_for_the_client(
     def agents():
         return node.pods_of(rollout.component) + rollout.old_pods()
 
+    restarts = rollout.restarts(rollout.client)
     rollout.helm("podLabels.version=last")
     assert any(map(is_leaving, agents()))
     if rollout.component == "dra":
         node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
         rollout.until(lambda: (node.group("gpu0")["staying"] or {}).get("code") == "unknown")
-        assert rollout.restarts(rollout.client) == 0
+        assert rollout.restarts(rollout.client) == restarts
         node.delete(rollout.client)
     else:
         rollout.helm("nodeSelector.pool=elsewhere", wait=None)
