@@ -90,16 +90,17 @@ def test_silent_connections_cost_one_request_and_not_one_each(cluster, link, mon
     monkeypatch.setenv("KUBECONFIG", str(config))
     client = api.Api()
 
-    def open_one():
-        return client._open("GET", "/version", {}, None, api.TIMEOUT)
+    def ask_twice_at_once():
+        requests = [client._open("GET", "/readyz", {}, None, api.TIMEOUT) for _ in range(2)]
+        with requests[0] as first, requests[1] as second:
+            return first.data, second.data
 
-    with open_one() as first, open_one() as second:  # both then wait in the pool
-        assert first.data == second.data
+    ask_twice_at_once()  # both connections then wait in the pool
     link.silence()
     with monkeypatch.context() as patch, pytest.raises(api.ApiError, match="timed out"):
         patch.setattr(api, "TIMEOUT", (5, 0.2))
         asyncio.run(client.get_pod("default", "absent"))
-    assert asyncio.run(client.get_pod("default", "absent")) is None
+    assert ask_twice_at_once() == (b"ok", b"ok")
 
 
 class Misbehaving(http.server.BaseHTTPRequestHandler):
