@@ -1,4 +1,4 @@
-"""This module follows a group's GPU: its faults, its use, its compute mode, and closing it."""
+"""This module follows a group's GPU: who uses it, its compute mode, and closing it for a reset."""
 
 import asyncio
 from collections.abc import Collection, Hashable
@@ -18,45 +18,10 @@ from mps_agent.supervisor import incidents
 from mps_agent.supervisor.accounting import Account, account, tenant_status
 from mps_agent.supervisor.adapters import Daemon, Device
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.hardware import Hardware, nvml_failure, observe, observe_xids, xid_events
+from mps_agent.supervisor.hardware_watch import HardwareWatch
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.recorder import EventRecorder
 from mps_agent.supervisor.violations import LimitsAtConnect, violations, without_daemon
-
-
-class HardwareWatch:
-    """The watch feeds `hardware.py`, and keeps a due reset for the next agent."""
-
-    def __init__(self, device: Device, events: EventRecorder, before: Hardware | None) -> None:
-        self._device = device
-        self._events = events
-        self.state = before or Hardware(reset_due=device.reset_due)
-        self.turn = asyncio.Lock()  # reading Xids opens the GPU, so it must not overlap a release
-
-    async def read_xids(self) -> bool:
-        """Fold in the Xids that have come, and say whether there were any."""
-        async with self.turn:
-            xids = await self._device.xids()
-        self._events.add(xid_events(xids))
-        self._become(observe_xids(self.state, xids, clock()))
-        return bool(xids)
-
-    def note_sample(self, sample: Sample) -> None:
-        self._become(observe(self.state, sample, clock()))
-        failure = nvml_failure(self.state, sample, clock())
-        self._events.follow("nvml", {failure.code: failure} if failure else {})
-
-    def note_release(self) -> None:
-        """Note that NVML is no longer asked, which is no failure of NVML's."""
-        self.state = replace(self.state, failing_since=None)
-
-    def note_reset(self) -> None:
-        """Take an operator's word that the GPU has been reset."""
-        self._become(Hardware())
-
-    def _become(self, state: Hardware) -> None:
-        self.state = state
-        self._device.keep_reset_due(state.reset_due)
 
 
 class UsageTracker:

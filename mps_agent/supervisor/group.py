@@ -27,7 +27,8 @@ from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor import incidents, machine
 from mps_agent.supervisor.adapters import Parts
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.gpu import GpuControl, HardwareWatch, UsageTracker
+from mps_agent.supervisor.gpu import GpuControl, UsageTracker
+from mps_agent.supervisor.hardware_watch import HardwareWatch
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.operations import Operations
 from mps_agent.supervisor.policy import (

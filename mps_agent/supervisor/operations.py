@@ -25,7 +25,8 @@ from mps_agent.service.logs import group_log
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.adapters import Daemon, GroupDirectory
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.gpu import GpuControl, HardwareWatch
+from mps_agent.supervisor.gpu import GpuControl
+from mps_agent.supervisor.hardware_watch import HardwareWatch
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.recorder import EventRecorder
