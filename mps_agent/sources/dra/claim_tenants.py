@@ -45,7 +45,7 @@ from mps_agent.tenancy.source import (
     tenancy_of,
 )
 
-EXPECT_FOR = 60.0  # a prepared claim whose pod the watch has yet to show
+EXPECT_FOR = 120.0  # until the watch shows a prepared claim's pod. It can be silent for 80 s.
 
 
 class ClaimTenants:
