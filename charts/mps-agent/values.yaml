@@ -76,8 +76,8 @@ reservation:
 
 enforcement:
   # What to do with a pod whose violation lasts for graceSeconds: report, evict, or a map that changes
-  # single kinds. Default: {cut_off: evict, not_a_tenant: evict, outside_mps: report, over_share: report},
-  # which evicts only pods that cannot work anyway.
+  # single kinds. By default, cut_off, no_reservation and not_a_tenant are evicted, since such pods
+  # cannot work anyway, and outside_mps and over_share are reported.
   onViolation:
   graceSeconds: 60
   # These two give the agent CAP_SYS_ADMIN.

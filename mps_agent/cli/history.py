@@ -95,7 +95,7 @@ def _local_reader(root: Path, group: str | None) -> Reader:
 
     only = None if group is None else GroupPaths(root, group)
     if only and not only.history.exists():
-        existing_group(root, only.name)
+        only = existing_group(root, only.name)
 
     def read() -> tuple[list[Event], list[str]]:
         return read_events([only] if only else groups_with_history(root))

@@ -55,9 +55,16 @@ def send_anywhere(settings: ClusterSettings, name: str, request: admin.Request) 
     if not settings.cluster:
         send(existing_group(settings.root, name), request)
         return
+    from mps_agent.tools.cluster.groups import GpuNotShared
     from mps_agent.tools.cluster.requests import RemoteGroup
 
-    group = RemoteGroup(settings, name)
+    try:
+        group = RemoteGroup(settings, name)
+    except GpuNotShared as error:  # under KAI, as once a GPU has been emptied for its reset
+        if isinstance(request, admin.Restart):
+            raise
+        _print(f"There is nothing to do: {error}")
+        return
     with _telling_the_outcome(request, group.first_status, group.status):
         _print(group.ask(request, remark))
 
@@ -266,9 +273,10 @@ def renew(
 ) -> None:
     """Replace outdated agents, and reservations that have no MPS.
 
-    Under KAI, it evicts all pods of one GPU together, as their disruption budgets allow, and then
-    goes on to the next GPU. It replaces a device plugin or DRA driver only on a node that has no
-    tenants. It exits with 1 if it had to leave any as it was.
+    Under KAI, it closes all such GPUs to the scheduler. It then evicts all pods of one GPU
+    together, as their disruption budgets allow, and waits for their replacements before the next
+    GPU. It replaces a device plugin or DRA driver only on a node that has no tenants. It exits
+    with 1 if it had to leave any as it was.
 
     \b
     Examples:

@@ -14,7 +14,7 @@ from typer import Argument, Context, Option
 
 from mps_agent.cli.variables import read_switch
 from mps_agent.model.errors import UsageError
-from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
+from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths, abbreviates
 from mps_agent.model.settings import AgentSettings, ClusterSettings, Setting, Settings
 from mps_agent.model.text import listing, plain
 
@@ -137,15 +137,18 @@ Threads = Annotated[str | None, option(AgentSettings.thread_percentage)]
 
 
 def existing_group(root: Path, name: str) -> GroupPaths:
-    """Return the paths of a group, or say which groups there are."""
+    """Return the group that a name or its start means, or say which groups there are."""
     from mps_agent.rundir.status import groups_under
 
     wanted = GroupPaths(root, name)
     known = [paths.name for paths in groups_under(root)]
-    if name not in known:
+    found = [name] if name in known else [each for each in known if abbreviates(name, each)]
+    if len(found) > 1:
+        raise UsageError(f"{name} could be any of {listing(found)}", "Type more of it.")
+    if not found:
         cure = f"The groups are {listing(known)}." if known else "Start an agent, or check --root."
         raise UsageError(f"there is no group {name} in {wanted.root}", cure)
-    return wanted
+    return GroupPaths(root, found[0])
 
 
 def in_namespace(

@@ -102,6 +102,8 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"limits were set by hand; configured: {group.configured_limits}"
     if group.draining and group.state is not State.UNSUPERVISED:
         yield "a restart or stop is waiting for the clients; `exec` and new pods are held"
+    if group.closed:
+        yield f"closed to KAI's scheduler, since {group.closed}"
     for why in group.skipped_gpus:
         yield f"its agent skips a GPU: {why}"
     if group.pending:
@@ -115,10 +117,10 @@ def _notes(group: GroupStatus) -> Iterable[str]:
             if group.awaits_successor
             else f"its daemon runs in the replaced pod {group.replaced_pod} until the GPU is idle"
         )
-    if group.shortfall_mib and group.state is not State.UNSUPERVISED:
+    if group.lacks_headroom and group.state is not State.UNSUPERVISED:
         yield (
             f"the pods' requests exceed the {group.gpu.usable_mib} MiB that the driver leaves "
-            f"by {group.shortfall_mib} MiB; a headroom makes shares fit"
+            f"by {group.shortfall_mib} MiB; `headroom: auto` makes shares fit"
         )
     if group.tenants_known is False and group.state is not State.UNSUPERVISED:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"

@@ -88,6 +88,16 @@ class Api:
     async def get_pod(self, namespace: str, name: str) -> Pod | None:
         return await self.get(pod_path(namespace, name), Pod)
 
+    async def annotate(
+        self, pod: Metadata, annotations: Mapping[str, str | None], if_unchanged: bool = False
+    ) -> Pod:
+        """Set annotations, or with None remove them, on this very pod and never on a namesake."""
+        metadata: dict[str, object] = {"uid": pod.uid, "annotations": dict(annotations)}
+        if if_unchanged:
+            metadata["resourceVersion"] = pod.resource_version
+        path = pod_path(pod.namespace, pod.name)
+        return await self.call("PATCH", path, Pod, body={"metadata": metadata})
+
     async def evict(self, pod: Metadata, dry_run: bool = False) -> None:
         """Evict this very pod, never a namesake. Unlike a deletion, that respects its budget."""
         eviction = {

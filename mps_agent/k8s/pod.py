@@ -104,6 +104,7 @@ class Volume(Struct, frozen=True):
 
 class PodSpec(Struct, frozen=True, rename="camel"):
     node_name: str = ""
+    node_selector: dict[str, str] = {}
     scheduler_name: str = ""
     service_account_name: str = ""
     containers: list[Container] = []
@@ -145,6 +146,7 @@ class PodStatus(Struct, frozen=True, rename="camel"):
     conditions: tuple[Condition, ...] = ()
     resource_claim_statuses: tuple[ClaimReference, ...] = ()
     extended_resource_claim_status: ExtendedResourceClaim = ExtendedResourceClaim()
+    reason: str = ""
     message: str = ""
 
 

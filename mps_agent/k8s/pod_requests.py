@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Pod
 
 T = TypeVar("T")
@@ -44,9 +44,9 @@ def read_annotation(pod: Pod | None, key: str, shape: type[T]) -> T | None:
         return None
 
 
-async def write_annotation(api: Api, pod: Pod, key: str, value: object, **expected: str) -> Pod:
-    """Encode an annotation, or with None remove it. `expected` adds preconditions in metadata."""
-    meta = pod.metadata
+async def write_annotation(
+    api: Api, pod: Pod, key: str, value: object, if_unchanged: bool = False
+) -> Pod:
+    """Encode an annotation, or with None remove it."""
     text = None if value is None else msgspec.json.encode(value).decode()
-    patch = {"metadata": {"uid": meta.uid, "annotations": {key: text}, **expected}}
-    return await api.call("PATCH", pod_path(meta.namespace, meta.name), Pod, body=patch)
+    return await api.annotate(pod.metadata, {key: text}, if_unchanged)

@@ -8,6 +8,7 @@ from mps_agent.model.text import listing
 # By default a pod is evicted only if it cannot work anyway.
 DEFAULT_ACTIONS: dict[str, str] = {
     ViolationKind.CUT_OFF: "evict",
+    ViolationKind.NO_RESERVATION: "evict",
     ViolationKind.NOT_A_TENANT: "evict",
     ViolationKind.OUTSIDE_MPS: "report",
     ViolationKind.OVER_SHARE: "report",

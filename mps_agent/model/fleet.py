@@ -6,7 +6,15 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from mps_agent.model.status import GroupStatus, State, TenantStatus, booked_mib, bookings, total
+from mps_agent.model.status import (
+    NODE_SERVICE,
+    GroupStatus,
+    State,
+    TenantStatus,
+    booked_mib,
+    bookings,
+    total,
+)
 from mps_agent.model.text import count
 
 
@@ -76,7 +84,7 @@ def capacity(groups: Iterable[GroupStatus]) -> Capacity:
     by_model = defaultdict(list)
     by_namespace: dict[str, list[TenantStatus]] = defaultdict(list)
     unknown = []
-    for group in groups:
+    for group in (each for each in groups if each.source != NODE_SERVICE):
         is_current = group.live and group.tenants_known and group.state is not State.UNSUPERVISED
         if not (is_current and group.gpu.memory_mib):
             unknown.append(group.full_name)

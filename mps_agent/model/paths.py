@@ -24,6 +24,12 @@ def is_group_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and ".." not in name
 
 
+def abbreviates(typed: str, name: str) -> bool:
+    """Say whether a word is the start of a UUID. No other name counts, or `gpu1` could be gpu10."""
+    is_start = name.lower().startswith(typed.lower()) and len(name) >= 36
+    return is_start and bool(re.fullmatch(r"(gpu-|mig-)?[0-9a-f]{4}[-0-9a-f]*", typed.lower()))
+
+
 def check_group_name(name: str) -> str:
     if not is_group_name(name):
         raise UsageError(

@@ -213,6 +213,20 @@ class Code(StrEnum):
         "webhook; {}",
         "`kubectl mps renew {group}` evicts those pods together, so that KAI makes a new one.",
     )
+    RESERVATION_LOST = (
+        "ReservationLost",
+        "its reservation {}",
+        "mps-agent evicts the group's MPS pods, unless enforcement.onViolation forbids that. Then "
+        "delete the reservation, and after it the pods.",
+        "no-reservation",
+    )
+    EVICTION_REFUSED = (
+        "EvictionRefused",
+        "its reservation {}, and {} cannot be evicted: {}",
+        "Delete that pod, which can never run again. A disruption budget lets such pods go if it "
+        "has unhealthyPodEvictionPolicy: AlwaysAllow.",
+        "eviction-refused",
+    )
     UNKNOWN = "Unknown", _AS_FOUND, "See the runbook."
     # `--cluster` gets no news, or only some, from a node service.
     NODE_SILENT = (

@@ -343,7 +343,8 @@ class DraSettings(NodeAgentSettings):
 class NodeSettings(ServiceSettings):
     port = Setting(9450, _port, "N", "Serve metrics, status, events and logs on this port.")
     sweep_interval = Setting(10.0, seconds(0.1), "SECONDS", "How often to look for dead groups.")
-    csi = flag("Be the CSI driver of tenants' volumes.")
+    csi = flag("Serve KAI's pods: be their CSI driver, close GPUs, and clear dead groups.")
+    on_violation = TenantSettings.on_violation
     kubelet_dir = NodeAgentSettings.kubelet_dir
     group_label = KaiSettings.group_label
     kai_namespace = KaiSettings.kai_namespace

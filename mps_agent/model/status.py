@@ -20,6 +20,7 @@ VERSION = 1
 HEARTBEAT_INTERVAL = 2.0
 STALE_AFTER = 10.0
 VERIFIED_FOR = 5.0  # limits are read back every 2 s
+NODE_SERVICE = "node"  # the `source` of a GPU that has no group, and waits for a reset
 
 Timestamp = Annotated[datetime, Meta(tz=True)]
 Whole = Annotated[int, Meta(ge=0, le=1 << 53)]  # so that no reader's arithmetic overflows
@@ -201,6 +202,7 @@ class Unattended(Struct, frozen=True):
     version: Whole = VERSION
     tenants: list[TenantStatus] = []
     violations: list[Violation] = []
+    reason: Reason | None = None  # where there is more to say than that it has no agent
 
 
 class GroupStatus(Struct, frozen=True, kw_only=True):
@@ -250,6 +252,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     node: str | None = None
     reservation: str | None = None
     agent_pod: str | None = None  # as NAMESPACE/NAME
+    closed: str | None = None  # why KAI's scheduler is made to pass the GPU over
     live: bool | None = None  # whether the node service has just confirmed `state`
     outdated: str | None = None  # "version" or "settings", where a new pod would have others
 
@@ -269,6 +272,11 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
         """The violations, without those that only an agent which is gone has reported."""
         attended = self.state is not State.UNSUPERVISED
         return [each for each in self.violations if attended or each.kind in UNATTENDED_KINDS]
+
+    @property
+    def lacks_headroom(self) -> bool:
+        """Whether shares that fit `memory_mib` can exceed what the driver leaves, and now do."""
+        return bool(self.shortfall_mib) and (self.gpu.memory_mib or 0) > (self.gpu.usable_mib or 0)
 
     @property
     def limits_unverified_for(self) -> float | None:

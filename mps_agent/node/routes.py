@@ -30,27 +30,25 @@ from mps_agent.node.replies import (
     NodeStatus,
 )
 from mps_agent.rundir.history import groups_with_history, read_events
-from mps_agent.rundir.status import read_all, read_status
+from mps_agent.rundir.status import read_all
 from mps_agent.service import http
 from mps_agent.service.deadlines import SingleFlight
 from mps_agent.service.tasks import Tasks
 
 DEADLINE = 10.0
 Query = Mapping[str, str]
+Groups = Callable[[Path], Sequence[GroupStatus]]  # reads those under a root
 
 
 def serve_group_metrics(
     settings: ServiceSettings,
     port: int,
     tasks: Tasks,
-    only: str | None = None,
+    groups: Groups = read_all,
     routes: Mapping[str, Handler] | None = None,
 ) -> None:
-    """Serve the routes, and at any other path the metrics of every group, or of only one."""
-
-    def read() -> Sequence[GroupStatus]:
-        return [read_status(GroupPaths(settings.root, only))] if only else read_all(settings.root)
-
+    """Serve the routes, and at any other path the groups' metrics."""
+    read = functools.partial(groups, settings.root)
     public = http.metrics_handler(GroupCollector(read, with_names=False))
     whole = http.metrics_handler(GroupCollector(read, with_names=True))
 
@@ -69,7 +67,7 @@ def _require_key(request: web.Request, settings: ServiceSettings) -> None:
         raise web.HTTPUnauthorized(text=f"this needs the port's key, as ?{KEY_PARAMETER}=KEY")
 
 
-def cluster_routes(settings: ServiceSettings) -> dict[str, Handler]:
+def cluster_routes(settings: ServiceSettings, groups: Groups) -> dict[str, Handler]:
     """Return the routes that `--cluster` asks. Their replies are made in one thread."""
     replying = SingleFlight()
 
@@ -83,12 +81,11 @@ def cluster_routes(settings: ServiceSettings) -> dict[str, Handler]:
             return web.Response(status=status, body=str(error).encode(errors="replace"))
         return web.Response(body=msgspec.json.encode(found), content_type="application/json")
 
-    replies = {STATUS_ROUTE: _status, EVENTS_ROUTE: _events, LOG_ROUTE: _log}
+    def status(root: Path, query: Query) -> NodeStatus:
+        return NodeStatus(list(groups(root)), __version__)
+
+    replies = {STATUS_ROUTE: status, EVENTS_ROUTE: _events, LOG_ROUTE: _log}
     return {path: functools.partial(answer, reply) for path, reply in replies.items()}
-
-
-def _status(root: Path, query: Query) -> NodeStatus:
-    return NodeStatus(read_all(root), __version__)
 
 
 def _events(root: Path, query: Query) -> NodeEvents:

@@ -121,7 +121,7 @@ class ResetDue(Struct, frozen=True, kw_only=True):
     boot: str = field(default_factory=procfs.boot_id)
 
 
-def _read_reset_due(path: Path) -> ResetDue | None:
+def read_reset_due(path: Path) -> ResetDue | None:
     try:
         due = files.read_if_there(path, ResetDue, 4096)
     except files.BadFile as error:
@@ -144,7 +144,7 @@ class Device:
         self._xids: deque[int] = deque()  # a call that misses its deadline still adds to these
         procfs.boot_id()  # read now, so that recording an Xid needs no descriptor
         self._reset_record = reset_record(root, uuid)
-        self.reset_due = self._saved_reset_due = _read_reset_due(self._reset_record)
+        self.reset_due = self._saved_reset_due = read_reset_due(self._reset_record)
 
     async def xids(self) -> list[int]:
         """Return the Xids that have come since the last call, whatever a sample is waiting for."""

@@ -35,7 +35,7 @@ def groups_under(root: Path) -> list[GroupPaths]:
         raise UsageError(f"cannot read {root}: {error.strerror}", "Check --root.") from error
     names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     groups = [GroupPaths(root, name) for name in names if is_group_name(name)]
-    return [g for g in groups if os.path.lexists(g.pipe) or os.path.lexists(g.status)]
+    return [g for g in groups if any(map(os.path.lexists, (g.pipe, g.status, g.unattended)))]
 
 
 def read_status(paths: GroupPaths) -> GroupStatus:
@@ -46,6 +46,7 @@ def read_status(paths: GroupPaths) -> GroupStatus:
     with contextlib.suppress(BadFile, OSError):
         found, alive = read_document(paths.unattended, Unattended, MAX_BYTES)
         if alive:
+            status = status.because(status.state, found.reason) if found.reason else status
             return replace(status, tenants=found.tenants, violations=found.violations)
     # The last agent's word that its pods have no daemon may be long out of date.
     old = [each for each in status.violations if each.kind not in UNATTENDED_KINDS]

@@ -22,9 +22,7 @@ NEED_NO_ACTION = {
 QUIET_FOR = 15.0  # nothing says that any other Xid is over, so the GPU must go this long without
 NVML_FAILING_AFTER = 30.0
 _MEANINGS = {48: "a double-bit ECC error", 74: "an NVLink error", 79: "it has fallen off the bus"}
-_RESET_CURE = (
-    "Reset the GPU as the runbook says. If the agent does not see that, run `start` on its group."
-)
+_RESET_CURE = "Reset the GPU as the runbook says, and then run `start` on it."
 
 
 class Hardware(Struct, frozen=True):
@@ -38,9 +36,13 @@ class Hardware(Struct, frozen=True):
     @property
     def problem(self) -> Reason | None:
         if self.reset_due:
-            trouble = f"the GPU reports {_describe(self.reset_due.xid)} and needs a reset"
-            return Code.GPU_UNHEALTHY.reason(trouble, cure=_RESET_CURE)
+            return needs_reset(self.reset_due)
         return Code.GPU_UNHEALTHY.reason(self.trouble) if self.trouble else None
+
+
+def needs_reset(due: ResetDue) -> Reason:
+    trouble = f"the GPU reports {_describe(due.xid)} and needs a reset"
+    return Code.GPU_UNHEALTHY.reason(trouble, cure=_RESET_CURE)
 
 
 def observe_xids(h: Hardware, xids: Sequence[int], now: float) -> Hardware:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.status import (
@@ -24,7 +26,7 @@ _CURES = {
     ViolationKind.OVER_SHARE: "MPS limits each process alone. Set `processes`, or ask for more.",
     ViolationKind.OUTSIDE_MPS: "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process.",
     ViolationKind.SHORT_SHARE: "Restart the process to get all of it.",
-    ViolationKind.OVERSUBSCRIBED: "Check that the node's nvidia.com/gpu.memory label is right.",
+    ViolationKind.OVERSUBSCRIBED: "They were booked before a setting changed. Replace one of them.",
     ViolationKind.CLIENT_CAP: "Run fewer processes on this GPU.",
     ViolationKind.FOREIGN_SERVER: "Stop the daemon that started it.",
     ViolationKind.CUT_OFF: "Restart the pod.",
@@ -119,7 +121,7 @@ def violations(
             )
             yield _violation(ViolationKind.OUTSIDE_MPS, message, None, [process])
     yield from _cut_off(account, faulted, hung)
-    yield from _of_group(account, desired.gpu)
+    yield from _of_group(account, desired)
     if desired.tenancy:
         yield from desired.tenancy.violations
     else:
@@ -195,7 +197,8 @@ def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violat
         yield _violation(ViolationKind.SHORT_SHARE, message, tenant, clients)
 
 
-def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
+def _of_group(account: Account, desired: Desired) -> Iterator[Violation]:
+    gpu = desired.gpu
     staying = [use.tenant for use in account.tenants if not use.tenant.leaving]
     promised = booked_mib(staying)
     if promised > gpu.memory_mib:
@@ -204,7 +207,12 @@ def _of_group(account: Account, gpu: Gpu) -> Iterator[Violation]:
             f"has {gpu.memory_mib}"
         )
         newest = next((tenant for tenant in reversed(staying) if tenant.mps), None)
-        yield _violation(ViolationKind.OVERSUBSCRIBED, message, newest, [])
+        violation = _violation(ViolationKind.OVERSUBSCRIBED, message, newest, [])
+        of_kai = (
+            f"KAI counts by the node's label. Set nvidia.com/gpu.memory={gpu.memory_mib} there, "
+            "and then replace one of these pods."
+        )
+        yield replace(violation, cure=of_kai) if desired.source == "reserve" else violation
 
     cap = 60 if (gpu.driver_major or 0) >= 590 else 48  # 590 is the first after CUDA 13.0
     if len(account.clients) >= 0.9 * cap:

@@ -15,6 +15,7 @@ MODULES = (
     "plugin",
     "cluster",
     "delivery",
+    "bad_days",
     "dra",
     "upgrade",
 )

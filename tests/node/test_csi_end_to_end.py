@@ -46,6 +46,7 @@ def registrations(node):
 
 @pytest.fixture(scope="module")
 def gpu(node):
+    node.offer_gpus(2)
     node.helm("webhook.replicas=1")
     node.add_restricted_namespace()
     new = node.reserve()
@@ -115,15 +116,6 @@ def test_it_holds_across_restarts_of_kubelet_and_node_service(node, gpu):
     assert (gets(node, pod)[-1], gets(node, gpu.half)[-1]) == ("805", "805")
     assert node.get(gpu.half)["status"]["containerStatuses"][0]["restartCount"] == 0
     ends(node, pod)
-
-
-def test_it_holds_across_a_reboot(node, gpu):
-    node.box.inside(TESTBED / "reboot.sh")
-    for pod in (gpu.half, gpu.small):
-        node.until_restarted(pod)
-    assert gets(node, gpu.half) == ["0=7680M", "50", "805", "805"]
-    node.sh(gpu.half, "echo again >/dev/shm/file")
-    assert node.sh(gpu.new, "cat /dev/shm/file") == "again"
 
 
 def test_neither_another_mode_nor_an_uninstall_strands_a_pod(node, gpu):

@@ -52,6 +52,13 @@ CASES = [
         TENANT | {"kind": "not_a_tenant"},
         POD,
     ),
+    (
+        violation("no_reservation") + state("unsupervised", "EvictionRefused", workloads=1),
+        "MpsPodsStranded",
+        "critical",
+        TENANT | {"kind": "no_reservation"},
+        POD,
+    ),
     ([series("pod_pending", **TENANT)], "MpsTenantStuck", "warning", TENANT, POD),
     (
         state("degraded", "ServerWedged", takes_work=0),

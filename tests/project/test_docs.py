@@ -44,9 +44,10 @@ def test_the_generated_part_is_current():
 
 def test_the_tables_are_complete():
     texts = (text for text in (vars(names) | vars(k8s_names)).values() if isinstance(text, str))
-    ours = {text for text in texts if text.startswith("mps-agent.io/")}
+    ours = {text for text in texts if text.startswith(("mps-agent.io/", "close."))}
     ours |= set(client_options.ANNOTATIONS.values())
-    assert listed("Annotations") == ours | {names.MPS, names.GPU_UUID, names.ISOLATOR_INJECT}
+    theirs = {names.MPS, names.FRACTION, names.GPU_UUID, names.ISOLATOR_INJECT}
+    assert listed("Annotations") == ours | theirs
     assert listed("Config file") == {*config.TABLE_KEYS, *config.TOP_KEYS}
     assert listed("Status") == set(status.GroupStatus.__struct_fields__)
     assert listed("States") == set(status.State)

@@ -69,12 +69,12 @@ def kai_objects():
     ]
 
 
-def define_kind(cluster, kind, group, version):
+def define_kind(cluster, kind, group, version, scope="Cluster"):
     """Add a stand-in for one of KAI's kinds, which takes any fields."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
         "group": group,
-        "scope": "Cluster",
+        "scope": scope,
         "names": {"plural": f"{kind.lower()}s", "kind": kind},
         "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
     }

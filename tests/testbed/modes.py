@@ -1,14 +1,11 @@
 """One way to install any Kubernetes mode on the real kubelet, and to run halves of its two T4s."""
 
 import json
-import os
-import shutil
 from uuid import uuid4
 
 from tests.testbed import dra
 from tests.testbed.cluster import KAI, reservation_pod
 from tests.testbed.node import RESTRICTED, group_of
-from tests.testbed.rig import uuid
 from tests.testbed.rollout import SECTIONS
 from tests.testbed.waiting import eventually
 
@@ -21,7 +18,7 @@ class Mode:
     def __init__(self, node, name, simulated=False):
         self.node, self.name, self._simulated = node, name, simulated
         self._reservations = []  # under KAI, each with the number of halves that it has left
-        node.set_gpus(1 if name == "kai" else 2)
+        node.offer_gpus(2)
         node.add_restricted_namespace()
 
     def helm(self, *settings, wait=True, **options):
@@ -42,7 +39,6 @@ class Mode:
         node.uninstall()
         self.until(lambda: "mps-agent" not in node.run("ps", "-eo", "comm"))
         node.run("sh", "-c", "umount /run/mps-agent/.dev-shm; rm -rf /run/mps-agent")
-        node.set_gpus(1)
 
     def start(self, own_shm=None, namespace=RESTRICTED):
         """Run a pod with half of the fullest GPU that has room."""
@@ -85,16 +81,8 @@ class Mode:
 
     def _reservation_with_room(self):
         if not (self._reservations and self._reservations[-1][1]):
-            index, node = len(self._reservations), self.node
-            # Each reservation sees only its own GPU.
-            own = node.box.work / f"driver-{index}"
-            shutil.rmtree(own, ignore_errors=True)
-            shutil.copytree(node.driver, own, symlinks=True, copy_function=os.link)
-            (own / "nvml/gpus").unlink()
-            (own / "nvml/gpus").write_text(f"{uuid(index)} 15360 7 0 Tesla T4\n")
-            pod = node.with_driver(reservation_pod(str(uuid4())))
-            pod["spec"]["volumes"][0]["hostPath"]["path"] = str(own)
-            node.annotated(node.create(pod), "ready", timeout=node.patience)
+            pod = self.node.create(reservation_pod(str(uuid4())))
+            self.node.annotated(pod, "ready", timeout=self.node.patience)
             self._reservations.append([pod, 2])
         self._reservations[-1][1] -= 1
         return self._reservations[-1][0]

@@ -1,13 +1,14 @@
 """A one-node cluster with a real kubelet and containerd, our image and our chart.
 
-Only KAI is played, by making its binder's API calls in its binder's order, and the GPU, by the
-NVML stand-in. NVIDIA's real daemon and libcuda are mounted where GKE has them, beside a stand-in
+Only KAI is played, by `kai.py` or step by step, and the GPU, by the NVML stand-in and
+`gpu_plugin.py`. NVIDIA's real daemon and libcuda are mounted where GKE has them, beside a stand-in
 for its server.
 """
 
 import contextlib
 import http.client
 import json
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -141,15 +142,22 @@ class Node(Kube):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         self.remove_csi_driver()
         self.gpu_processes()
+        self.set_gpus(1)
 
     def remove_csi_driver(self):
         """As the manual says."""
-        kinds = "csidriver,daemonset,serviceaccount,resourcequota,clusterrole,clusterrolebinding"
-        self.kubectl("delete", kinds, "-n", "mps-agent", "-l", "app.kubernetes.io/name=mps-agent")
+        page = (parts.REPO / "docs/install/chart.md").read_text()
+        self.run("sh", "-c", re.search(r"```sh\n(kubectl delete csidriver,.*?)```", page, re.S)[1])
 
     def set_gpus(self, number):
         lines = (f"{uuid(index)} 15360 7 0 Tesla T4\n" for index in range(number))
         (self.driver / "nvml/gpus").write_text("".join(lines))
+
+    def offer_gpus(self, number):
+        """Have this many, and wait until the kubelet would admit a reservation for each."""
+        self.set_gpus(number)
+        count = "get", "nodes", "-o", r"jsonpath={.items[0].status.allocatable.nvidia\.com/gpu}"
+        eventually(lambda: self.kubectl(*count) == str(number), None, self.patience, 0.2)
 
     def gpu_processes(self, *lines):
         (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))

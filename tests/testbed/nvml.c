@@ -84,9 +84,12 @@ static int describe(void *device, gpu *g) {
   return found;
 }
 
-/* As the real library does, this leaves out a GPU that a device cgroup has closed. */
+/* As the real library does, this leaves out a GPU that a device cgroup has closed. A container
+ * that has been given one GPU gets its line's number in $NVML_STAND_IN_GPU. */
 static int is_hidden(int line) {
   char path[32];
+  const char *given = getenv("NVML_STAND_IN_GPU");
+  if (given) return line != atoi(given);
   snprintf(path, sizeof path, "/dev/nvidia%d", line);
   return access(path, R_OK | W_OK) && errno == EPERM;
 }

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class Sandbox:
         self.env = os.environ | {
             "WORK": str(self.work),
             "K8S_BIN": str(parts.PARTS / "kubernetes/bin"),
+            "TEST_PYTHON": sys.executable,
         }
 
     def up(self):

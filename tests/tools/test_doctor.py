@@ -48,6 +48,7 @@ def test_every_finding_has_a_test():
     ids += [code.finding for code in Code if code.finding]
     tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
     for other in (
+        "bad_days",
         "gpu_access",
         "reconciling",
         "wedge",

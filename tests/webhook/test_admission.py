@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 
-from tests.testbed.cluster import free_port, reservation_pod, tenant_pod
+from tests.testbed.cluster import KAI, free_port, reservation_pod, tenant_pod
+from tests.testbed.kai import bind_request, define_bind_requests
 from tests.testbed.waiting import eventually
-from tests.testbed.webhook import Webhook, by_url, one, render
+from tests.testbed.webhook import Webhook, by_url, one, render, review
 from tests.webhook.pods import (
     CHART_SETTINGS,
     FORGED,
@@ -68,17 +69,65 @@ def test_a_down_group_is_admitted_and_says_so(api):
     assert "no driver" in eventually(lambda: api.events(pod, "MpsDown"))[0]
 
 
-@pytest.mark.parametrize("cause", ["does not run mps-agent", "the GPU has 15360", "not wired"])
+@pytest.mark.parametrize("cause", ["does not run mps-agent", "has ended (Evicted)", "not wired"])
 def test_what_can_never_work_is_refused_with_one_event(installed, api, cause):
-    pod = (
-        installed.early
-        if cause == "not wired"
-        else api.create(tenant_pod(mps="true", gpu_memory="20000"))
-    )
+    pod = installed.early if cause == "not wired" else api.create(mps_pod())
     group = reserved(api, node="node2" if cause == "does not run mps-agent" else "node1")
+    if "has ended" in cause:
+        failed = {"status": {"phase": "Failed", "reason": "Evicted"}}
+        api.call("PATCH", f"{api.path(reservation_of(api, group))}/status", failed)
     for _ in range(5):
         assert cause in refusal(api.patch, pod, labels={LABEL: group})
     assert [cause in m for m in eventually(lambda: api.events(pod, "MpsRefused"))] == [True]
+
+
+def reservation_of(api, group):
+    return api.call("GET", f"/api/v1/namespaces/{KAI}/pods?labelSelector={LABEL}={group}")["items"][
+        0
+    ]
+
+
+def test_only_a_pod_that_kai_has_sent_there_gets_a_gpu_closed(installed, api):
+    def is_asked():
+        annotations = reservation_of(api, group)["metadata"].get("annotations", {})
+        return "close.mps-agent.io/refused" in annotations
+
+    define_bind_requests(api)
+    group, pod = reserved(api, node="node2"), api.create(mps_pod())
+    assert "does not run" in refusal(api.patch, pod, labels={LABEL: group})
+    with bind_request(api, pod, "another"):
+        assert "does not run" in refusal(api.patch, pod, labels={LABEL: group})
+    with bind_request(api, plain := api.create(tenant_pod(gpu_fraction="0.5")), group):
+        forged = pod | {"metadata": pod["metadata"] | {"name": plain["metadata"]["name"]}}
+        labelled = forged | {"metadata": forged["metadata"] | {"labels": {LABEL: group}}}
+        assert (
+            "does not run"
+            in installed.webhook.request("POST", "/mutate", review(labelled, forged))[1]
+        )
+    assert not is_asked()
+    with bind_request(api, pod, group):
+        assert "does not run" in refusal(api.patch, pod, labels={LABEL: group})
+    assert is_asked()
+
+
+@pytest.mark.parametrize(
+    ("asked", "given", "each"),
+    [
+        ({"gpu_memory": "20000"}, "0=15360M", None),
+        ({"gpu_fraction": "0.00001"}, "0=100M", None),
+        ({"gpu_fraction": "0.01", "mps-agent.io/processes": "4"}, "0=400M", "0=100M"),
+    ],
+)
+def test_a_size_that_this_gpu_cannot_give_becomes_the_nearest(api, asked, given, each):
+    pod = api.patch(api.create(tenant_pod(mps="true", **asked)), labels={LABEL: reserved(api)})
+    assert stamps(pod)[1] == given
+    assert pod["metadata"]["annotations"].get("mps-agent.io/process-pinned-memory") == each
+    assert f"gets {given[2:-1]} MiB" in eventually(lambda: api.events(pod, "MpsShareResized"))[0]
+
+
+def test_a_misspelt_option_gets_a_warning(api):
+    api.create(mps_pod(**{"mps-agent.io/proceses": "4"}))
+    assert "closest option is mps-agent.io/processes" in api.warnings[0]
 
 
 def test_a_namespace_can_require_mps(api):

@@ -32,8 +32,8 @@ groups:
           runbook_url: docs/runbook.md#mpsserverwedged
       - alert: MpsUnlimited
         expr: >-
-          (mps_agent_pod_violation{kind=~"outside_mps|wrong_gpu|overridden|no_daemon|no_reservation"} > 0 or
-          (max without (namespace, pod) (mps_agent_violations{kind=~"outside_mps|wrong_gpu|overridden|no_daemon|no_reservation"}) > 0
+          (mps_agent_pod_violation{kind=~"outside_mps|wrong_gpu|overridden|no_daemon"} > 0 or
+          (max without (namespace, pod) (mps_agent_violations{kind=~"outside_mps|wrong_gpu|overridden|no_daemon"}) > 0
           unless on (instance, group, kind) mps_agent_pod_violation))
           * on (instance, group) group_left (gpu_uuid) mps_agent_group_info
         for: 2m
@@ -42,6 +42,18 @@ groups:
           summary: A workload runs, or can start processes, without its limits.
           description: *where
           runbook_url: docs/runbook.md#mpsunlimited
+      - alert: MpsPodsStranded
+        expr: >-
+          (mps_agent_pod_violation{kind="no_reservation"} > 0 or
+          (max without (namespace, pod) (mps_agent_violations{kind="no_reservation"}) > 0
+          unless on (instance, group, kind) mps_agent_pod_violation))
+          * on (instance, group) group_left (gpu_uuid) mps_agent_group_info
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An MPS pod can never run again, and has not been evicted.
+          description: *where
+          runbook_url: docs/runbook.md#mpspodsstranded
       - alert: MpsDown
         expr: >-
           max without (namespace, pod) (mps_agent_state{state="down"} == 1)
@@ -67,7 +79,7 @@ groups:
       - alert: MpsUnsupervised
         expr: >-
           max without (namespace, pod) (mps_agent_state{state="unsupervised"} == 1
-          unless on (instance, group) mps_agent_workloads == 0)
+          unless on (instance, group) (mps_agent_workloads == 0 or mps_agent_violations{kind="no_reservation"} > 0))
           * on (instance, group) group_left (gpu_uuid) mps_agent_group_info
         for: 3m
         labels: {severity: critical}

@@ -4,6 +4,7 @@
 {{- $kind := index . 1 }}
 {{- $metadata := dict "name" (include "mps-agent.name" (list $ (index . 3))) "labels" (include "mps-agent.labels" $ | fromYaml) }}
 {{- with index . 2 }}{{ $_ := set $metadata "namespace" . }}{{ end }}
+{{- if eq (index . 3) "closer" }}{{ $_ := merge $metadata (include "mps-agent.keptForCsi" $ | fromYaml) }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
@@ -30,14 +31,17 @@ cluster:
   # To see whether KAI's settings let a pod share a GPU.
   - {apiGroups: [kai.scheduler], resources: [configs], verbs: [list]}
   - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list]}
-# To ask the node services, and to see which agents are outdated.
+# To ask the node services, and to see which agents are outdated and whether there is a webhook.
 nodes:
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
-  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list]}
-# No API serves the second rule of these two. It marks its holders for the policy below.
+  - {apiGroups: [apps], resources: [controllerrevisions, deployments], verbs: [list]}
+# No API serves the second rule of these three. It marks its holders for the policy below.
 request:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [mps-agent.io], resources: [requests], verbs: [create]}
+close:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [mps-agent.io], resources: [closures], verbs: [create]}
 answer:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [mps-agent.io], resources: [answers], verbs: [create]}
@@ -46,6 +50,7 @@ answer:
 renew:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 {{- end }}
 
 {{- if include "mps-agent.enabled" . }}
@@ -56,7 +61,7 @@ renew:
 {{- $renewers := $access.renewers | default list }}
 {{- $viewers := concat ($access.viewers | default list) $operators $renewers }}
 {{- $namespaces := list $here }}
-{{- if .Values.kai.enabled }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
+{{- if include "mps-agent.servesCsi" . }}{{ $namespaces = append $namespaces .Values.kai.namespace | uniq }}{{ end }}
 {{- include "mps-agent.access" (list . "ClusterRole" "" "viewer" $viewers $rules.cluster) }}
 {{- include "mps-agent.access" (list . "ClusterRole" "" "renewer" $renewers $rules.renew) }}
 {{- /* `status --cluster` also works under `kubectl exec` in a node service. */}}
@@ -70,6 +75,14 @@ renew:
 {{- if $on }}{{ $agents = append $agents (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list $ $component))) }}{{ end }}
 {{- end }}
 {{- include "mps-agent.access" (list . "Role" $here "answers" $agents $rules.answer) }}
+{{- /* The node service outlasts an uninstall, and must still be able to open what it has closed. */}}
+{{- if include "mps-agent.servesCsi" . }}
+{{- $closers := $renewers }}
+{{- range list "node" "webhook" }}
+{{- $closers = append $closers (dict "kind" "ServiceAccount" "namespace" $here "name" (include "mps-agent.name" (list $ .))) }}
+{{- end }}
+{{- include "mps-agent.access" (list . "Role" .Values.kai.namespace "closer" $closers $rules.close) }}
+{{- end }}
 ---
 # RBAC cannot grant one annotation, and the right to patch a root pod's image is root on its node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -77,6 +90,7 @@ kind: ValidatingAdmissionPolicy
 metadata:
   name: {{ include "mps-agent.name" (list . "requests") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
+  {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -94,13 +108,15 @@ spec:
       expression: >-
         authorizer.group("mps-agent.io").resource("answers").namespace(request.namespace)
         .check("create").allowed()
+    - name: closes
+      expression: >-
+        authorizer.group("mps-agent.io").resource("closures").namespace(request.namespace)
+        .check("create").allowed()
     # Whoever may create pods here, as an administrator may, gains nothing by changing one.
     - name: exempt
       expression: >-
-        !(variables.asks || variables.answers) ||
+        !(variables.asks || variables.answers || variables.closes) ||
         authorizer.group("").resource("pods").namespace(request.namespace).check("create").allowed()
-    - name: prefix
-      expression: 'variables.asks ? "request.mps-agent.io/" : "answer.mps-agent.io/"'
     # An agent takes its deleted pod out of the DaemonSet by changing this one label.
     - name: stepsOut
       expression: >-
@@ -122,14 +138,14 @@ spec:
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?generateName == oldObject.metadata.?generateName &&
         [object, oldObject].all(p, p.metadata.?annotations.orValue({}).all(k,
-        k.startsWith(variables.prefix) ||
-        k == "mps-agent.io/port-key" && !variables.asks ||
+        variables.asks && k.startsWith("request.mps-agent.io/") ||
+        variables.answers && (k.startsWith("answer.mps-agent.io/") || k == "mps-agent.io/port-key") ||
+        variables.closes && (k.startsWith("close.mps-agent.io/") || k == "gpu-fraction") ||
         k == "cluster-autoscaler.kubernetes.io/safe-to-evict" && variables.freesNode ||
         object.metadata.?annotations[k] == oldObject.metadata.?annotations[k]))
-      # A messageExpression could not name the prefix, since it has no authorizer.
       message: >-
-        mps-agent's roles may change only a pod's annotations request.mps-agent.io/GROUP, for an
-        operator, and answer.mps-agent.io/GROUP, for an agent.
+        mps-agent's roles may change only a pod's annotations: request.mps-agent.io/GROUP for an
+        operator, answer.mps-agent.io/GROUP for an agent, and those that close a GPU.
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -137,6 +153,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: {{ include "mps-agent.name" (list . "requests") }}
   labels: {{- include "mps-agent.labels" . | nindent 4 }}
+  {{- include "mps-agent.keptForCsi" . | nindent 2 }}
 spec:
   policyName: {{ include "mps-agent.name" (list . "requests") }}
   validationActions: [Deny]

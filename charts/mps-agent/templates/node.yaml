@@ -9,6 +9,8 @@ metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
 {{- $rules := dict "pods" (list "get" "list" "watch") "events" (list "create") }}
 {{- /* `doctor --cluster` in this pod checks KAI's mode. */}}
 {{- if .Values.kai.enabled }}{{ $_ := set $rules "kai.scheduler:configs" (list "list") }}{{ end }}
+{{- $onViolation := get (.Values.node.env | default dict) "MPS_AGENT_ON_VIOLATION" | default (include "mps-agent.onViolation" .) | lower }}
+{{- if and $csi (ne $onViolation "report") (not (contains "no_reservation=report" $onViolation)) }}{{ $_ := set $rules "pods/eviction" (list "create") }}{{ end }}
 {{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) $rules) }}
 ---
 apiVersion: v1
@@ -49,6 +51,7 @@ spec:
           # As variables, so that commands under `kubectl exec` get them too.
           env:
             {{- $defaults := dict "MPS_AGENT_ROOT" .Values.root "MPS_AGENT_GROUP_LABEL" .Values.kai.groupLabel "MPS_AGENT_KAI_NAMESPACE" .Values.kai.namespace }}
+            {{- if $csi }}{{ $_ := set $defaults "MPS_AGENT_ON_VIOLATION" $onViolation }}{{ end }}
             {{- include "mps-agent.env" (list $defaults .Values.node.env) | trim | nindent 12 }}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}

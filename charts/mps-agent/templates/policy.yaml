@@ -52,11 +52,13 @@ spec:
         isQuantity(pair[1]) && isQuantity(variables.after[pair[0]]) &&
         quantity(pair[1]).compareTo(quantity(variables.after[pair[0]])) == 0)
         .map(pair, pair[0])
+    # A fraction on a reservation closes its GPU to the scheduler.
     - name: changedKeys
       expression: >-
         (variables.before.filter(k, !(k in variables.after)) +
         variables.after.filter(k, variables.before[?k] != variables.after[?k]))
-        .filter(k, {{ include "mps-agent.isRequestKey" . }} && !(k in variables.repeated))
+        .filter(k, {{ include "mps-agent.isRequestKey" . }} && !(k in variables.repeated) &&
+        !(variables.isReservation && k == "gpu-fraction"))
     # KAI's binder may restate a fraction in MiB of the node's GPU.
     - name: changedSizes
       expression: >-

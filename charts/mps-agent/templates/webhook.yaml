@@ -8,7 +8,8 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "mps-agent.metadata" (list . "webhook") | nindent 2 }}
 ---
-{{- $rules := dict "events" (list "create") }}
+{{- /* It reads the last two to tell a pod that KAI has sent to a GPU from a forged review. */}}
+{{- $rules := dict "events" (list "create") "pods" (list "get") "scheduling.run.ai:bindrequests" (list "get") }}
 {{- if or .Values.nodeSelector .Values.hami.enabled }}{{ $_ := set $rules "nodes" (list "get") }}{{ end }}
 {{ include "mps-agent.clusterRole" (list . "webhook" .Release.Namespace $name $rules) }}
 ---

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 
 from mps_agent import __version__
-from mps_agent.k8s.api import Api, ApiError, persist, pod_path
-from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.k8s.api import Api, ApiError, persist
+from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, State
@@ -78,10 +78,8 @@ class Annotator:
         if wanted is None:
             return True
         self._written = {}  # a patch that times out may still have landed
-        # With the UID in the patch, the API server refuses it for a successor of the same name.
-        patch = {"metadata": {"uid": meta.uid, "annotations": wanted}}
         try:
-            await self._api.call("PATCH", pod_path(meta.namespace, meta.name), Pod, body=patch)
+            await self._api.annotate(meta, wanted)
         except ApiError as error:
             if error.status in (404, 409, 422):
                 pod = await self._api.get_pod(meta.namespace, meta.name)

@@ -35,6 +35,11 @@ THREAD_FACTOR = "mps-agent.io/thread-factor"
 SIMULATED = "mps-agent.io/simulated"
 SETTINGS = "mps-agent.io/settings"  # the chart's checksum; the webhook's pods have the present one
 
+# On a reservation whose GPU is closed to the scheduler: why, and who has asked for that until when.
+CLOSED = "close.mps-agent.io/reason"
+CLOSE_FOR_REFUSAL = "close.mps-agent.io/refused"
+CLOSE_FOR_RENEWAL = "close.mps-agent.io/renew"
+
 # What the webhook stamps on a tenant.
 GROUP_STAMP = "mps-agent.io/group"
 MEMORY_STAMP = "mps-agent.io/pinned-memory"

@@ -1,6 +1,6 @@
-"""`mps-agent node` serves a node's routes, sweeps up after reservations and runs the CSI driver.
+"""`mps-agent node` serves a node's routes, tends its groups from outside and runs the CSI driver.
 
-It reads files only, so it needs neither hostPID nor a GPU.
+It reads files and pods only, so it needs neither hostPID nor a GPU.
 """
 
 import asyncio
@@ -8,12 +8,14 @@ import os
 import secrets
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
-from mps_agent.k8s.api import Api, ApiError, pause_after, persist, pod_path
+from mps_agent.k8s.api import Api, ApiError, pause_after, persist
 from mps_agent.k8s.names import PORT_KEY, REPLACED_AGENT
 from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError, UsageError
@@ -22,14 +24,16 @@ from mps_agent.model.settings import NodeSettings, ReserveSettings
 from mps_agent.model.status import State
 from mps_agent.model.text import listing
 from mps_agent.node.routes import cluster_routes, serve_group_metrics
-from mps_agent.rundir.admin import Progress, Reap
+from mps_agent.rundir.admin import Progress, Reap, Restart, Start, Stop
 from mps_agent.rundir.lock import GroupBusy, GroupLock, reason_to_keep_vacant
 from mps_agent.rundir.status import groups_under, read_status, wall_clock_age
 from mps_agent.service.deadlines import in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai.unattended import UnattendedGroups
+from mps_agent.sources.kai import resets
+from mps_agent.sources.kai.unattended import LOOK_INTERVAL, UnattendedGroups
+from mps_agent.sources.kai.warden import Warden
 from mps_agent.tenancy.departure import is_agent_pod
 from mps_agent.tenancy.remote_requests import RequestServer, understand
 
@@ -49,8 +53,9 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     async def ready(_: web.Request) -> web.Response:
         return web.json_response({}, status=200 if key_is_known.is_set() else 503)
 
-    routes = cluster_routes(settings) | {"/healthz": live, "/readyz": ready}
-    serve_group_metrics(settings, settings.port, tasks, routes=routes)
+    groups = resets.groups_and_resets
+    routes = cluster_routes(settings, groups) | {"/healthz": live, "/readyz": ready}
+    serve_group_metrics(settings, settings.port, tasks, groups, routes)
     log.info("serving metrics for %s on port %d", settings.root, settings.port)
     node = os.getenv("NODE_NAME")
     try:
@@ -62,15 +67,19 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     else:
         sweeper = Sweeper(api, settings, node)
         tasks.keep("sweeping", sweeper.run)
-        if node and (uid := os.getenv("POD_UID")):
-            resync = ReserveSettings.resync.default
-            watch = PodWatch(api, node, resync, lambda pod: pod.metadata.uid == uid)
-            watch.start(tasks)
-            RequestServer(api, watch, uid, sweeper.reap).start(tasks)
-            publish = partial(_publish_key, api, watch, settings.port_key, key_is_known)
-            tasks.keep("publishing the port's key", publish)
         if node:
-            tasks.keep("speaking for dead groups", UnattendedGroups(api, settings, node).run)
+            watch = PodWatch(api, node, ReserveSettings.resync.default)
+            watch.start(tasks)
+            events = PodEvents(api)
+            warden = Warden(api, watch, events, settings)
+            if settings.csi:
+                tasks.keep("tending KAI's groups", warden.run)
+            dead_groups = UnattendedGroups(watch, events, warden, settings)
+            tasks.every("reporting the pods of dead groups", LOOK_INTERVAL, dead_groups.report)
+        if node and (uid := os.getenv("POD_UID")):
+            RequestServer(api, watch, uid, sweeper.answer).start(tasks)
+            publish = partial(_publish_key, api, watch, uid, settings.port_key, key_is_known)
+            tasks.keep("publishing the port's key", publish)
     if not settings.csi:
         await signals.until_stopped()
         return
@@ -85,17 +94,15 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     await registration.close()
 
 
-async def _publish_key(api: Api, own: PodWatch, key: str, done: asyncio.Event) -> None:
+async def _publish_key(api: Api, watch: PodWatch, uid: str, key: str, done: asyncio.Event) -> None:
     """Keep the key on this service's own pod, so that it goes to whoever may read that."""
-    patch = {"metadata": {"annotations": {PORT_KEY: key}}}
     failure_log = FailureLog(log, "publishing the port's key")
     while True:
-        for meta in [pod.metadata for pod in own.pods.values()]:
-            if meta.annotations.get(PORT_KEY) != key:
-                path = pod_path(meta.namespace, meta.name)
-                await persist(partial(api.call, "PATCH", path, Pod, body=patch), failure_log)
+        if own := watch.pods.get(uid):
+            if own.metadata.annotations.get(PORT_KEY) != key:
+                await persist(partial(api.annotate, own.metadata, {PORT_KEY: key}), failure_log)
             done.set()
-        await own.changes.next()
+        await watch.changes.next()
 
 
 class Sweeper:
@@ -128,9 +135,16 @@ class Sweeper:
             failure_log.about(failures)
             await asyncio.sleep(pause)
 
-    async def reap(self, name: str, message: Mapping[str, object], progress: Progress) -> str:
-        """Remove a dead group at an operator's request. Its processes ended with their pod."""
-        request = understand(message, Reap)
+    async def answer(self, name: str, message: Mapping[str, object], progress: Progress) -> str:
+        """Carry out an operator's request about a GPU that has no agent."""
+        allowed: Any = Reap | Restart | Stop | Start
+        request = understand(message, allowed)
+        if isinstance(request, Reap):
+            return await self._reap(name, request)
+        return resets.answer(self._settings.root, name, request)
+
+    async def _reap(self, name: str, request: Reap) -> str:
+        """Remove a dead group. Its processes ended with their pod."""
         paths = GroupPaths(self._settings.root, name)
         if not paths.directory.is_dir():
             raise UsageError(f"there is no group {name} here.")

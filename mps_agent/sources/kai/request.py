@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from mps_agent.k8s.quantity import parse_quantity
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MIB, PLAIN_THREADS, Limits, ThreadRule
+from mps_agent.model.limits import CONTEXT_MIB, MIB, PLAIN_THREADS, Limits, ThreadRule
 from mps_agent.model.text import listing, plain
 from mps_agent.sources.kai import names
 
@@ -56,21 +56,19 @@ class ShareRequest(Struct, frozen=True):
     def request_mib(self, total_mib: int) -> int:
         return int(self.request.part(total_mib) * total_mib)
 
-    def on(self, total_mib: int, rule: ThreadRule = PLAIN_THREADS) -> Limits:
-        """Return the share: the memory of the limit, and the threads of the request."""
-        key = plain(self.request.key)
+    def limit_mib_on(self, total_mib: int) -> int:
+        """Return the memory that the pod asks to be limited to, whether or not it can have that."""
+        return int(max(self.request.part(total_mib), self.limit.part(total_mib)) * total_mib)
+
+    def on(self, total_mib: int, rule: ThreadRule = PLAIN_THREADS, processes: int = 1) -> Limits:
+        """Return the share: the memory of the limit, and the threads of the request.
+
+        KAI would answer a refusal with the same GPU, for ever. So a size that this GPU cannot give
+        becomes the nearest that it can.
+        """
         part = self.request.part(total_mib)
-        if part > 1:
-            raise UsageError(
-                f"the pod asks for {self.request_mib(total_mib)} MiB, but the GPU has {total_mib}",
-                f"Lower {key}, or choose nodes with larger GPUs.",
-            )
-        if not self.request_mib(total_mib):  # 0M would erase the limit
-            raise UsageError(f"{key} gives less than 1 MiB of this GPU", "Raise it.")
-        threads = rule.percentage(part.numerator, part.denominator)
-        # KAI places a pod by its request, so a limit beyond the GPU is no reason to refuse it.
-        limit = min(Fraction(1), max(part, self.limit.part(total_mib)))
-        return Limits(int(limit * total_mib), threads)
+        memory = min(max(self.limit_mib_on(total_mib), processes * CONTEXT_MIB), total_mib)
+        return Limits(memory, rule.percentage(part.numerator, part.denominator))
 
 
 def quoted(value: str) -> str:

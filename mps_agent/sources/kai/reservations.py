@@ -11,6 +11,7 @@ from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import (
     Entitlement,
     asked_for_mps,
+    ending,
     entitlement,
     gpu_memory,
     groups_of,
@@ -41,12 +42,14 @@ def _group(name: str, reservation: Pod, holders: Sequence[Pod]) -> GroupStatus:
         state=state,
         reason=reason.message,
         reason_code=reason.code,
+        cure=reason.cure,
         agent_version=annotations.get(names.VERSION),
         simulated=names.SIMULATED in annotations,
         gpu=GpuStatus(annotations.get(names.GPU_UUID), memory_mib=total),
         tenants=[_tenant(pod, name, reservation) for pod in holders],
         node=reservation.spec.node_name,
         reservation=str(reservation),
+        closed=annotations.get(names.CLOSED),
         source="reserve" if is_ours(reservation) else None,
     )
 
@@ -72,6 +75,10 @@ def _tenant(pod: Pod, group: str, reservation: Pod) -> TenantStatus:
 
 def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
     annotations = reservation.metadata.annotations
+    if reservation.finished:
+        cure = "mps-agent removes it once an MPS pod needs the GPU. KAI then ends its other pods."
+        fate = f"has ended ({ending(reservation)})"
+        return State.UNSUPERVISED, Code.RESERVATION_LOST.reason(fate, cure=cure)
     if not is_ours(reservation):
         held = (
             f"it goes when these pods do: {listing(holders, 100)}" if holders else "no pod holds it"
@@ -82,7 +89,7 @@ def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
     if names.STATE not in annotations:
         return State.STARTING, Code.NOT_REPORTED.reason("the reservation has not reported yet")
     containers = reservation.status.container_statuses
-    if reservation.finished or any("running" not in each.state for each in containers):
+    if any("running" not in each.state for each in containers):
         return State.UNSUPERVISED, Code.NO_AGENT.reason(
             "the reservation's container is not running"
         )

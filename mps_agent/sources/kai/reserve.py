@@ -19,11 +19,12 @@ from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, check_group_name
+from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, GroupPaths, check_group_name
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.model.status import GpuStatus, GroupStatus, State
 from mps_agent.nvml.inventory import ask
+from mps_agent.rundir.status import read_status
 from mps_agent.service.deadlines import SingleFlight, in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
@@ -129,8 +130,11 @@ class Reservation:
     def _serve_metrics(self, group: str, port: int) -> None:
         from mps_agent.node.routes import serve_group_metrics
 
+        def only_ours(root: Path) -> list[GroupStatus]:
+            return [read_status(GroupPaths(root, group))]
+
         try:
-            serve_group_metrics(self._settings, port, self._tasks, only=group)
+            serve_group_metrics(self._settings, port, self._tasks, only_ours)
         except AgentError as error:
             log.error("%s", error)
 

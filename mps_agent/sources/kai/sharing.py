@@ -1,11 +1,13 @@
 """This module says what a sharing pod is entitled to, and what a reservation says of itself."""
 
 import contextlib
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from mps_agent.k8s.names import DRIVER
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model import parsing
 from mps_agent.model.client_options import ANNOTATIONS, ClientOptions
@@ -91,10 +93,11 @@ def entitlement(
         readings += [earlier] if earlier != annotations else []
     shares = []
     requests = []
+    processes = wired_options(pod).processes
     for reading in readings:
         with contextlib.suppress(UsageError):
             if request := parse_request(reading):
-                shares.append(request.on(total_mib, rule))
+                shares.append(request.on(total_mib, rule, processes))
                 requests.append(request.request_mib(total_mib))
     if not shares:
         return Entitlement()
@@ -143,6 +146,19 @@ def wired_options(pod: Pod) -> ClientOptions:
     return ClientOptions()
 
 
+def misspelt_annotations(pod: Pod) -> Iterator[AgentError]:
+    """Yield each annotation under our prefix that means nothing, with the likeliest one."""
+    options = [*ANNOTATIONS.values(), names.SHARED_SHM]
+    known = {*options, *names.STAMPS, names.REPLACED}
+    for key in pod.metadata.annotations:
+        if key.startswith(f"{DRIVER}/") and key not in known:
+            (likeliest,) = difflib.get_close_matches(key[:100], options, 1, 0)
+            yield AgentError(
+                f"the annotation {plain(key, 70)} means nothing, and is ignored",
+                f"The closest option is {likeliest}.",
+            )
+
+
 def is_wired(pod: Pod) -> bool:
     """Say whether the webhook has given the pod a group's pipe directory."""
     mounts = (m for each in pod.all_containers for m in each.volume_mounts)
@@ -153,6 +169,25 @@ def is_ours(reservation: Pod) -> bool:
     mounts = (m.name for c in reservation.spec.containers for m in c.volume_mounts)
     annotations = reservation.metadata.annotations
     return names.STATE in annotations or names.GPU_MEMORY in annotations or names.VOLUME in mounts
+
+
+def lost_reservation(pod: Pod, reservation: Pod | None) -> str | None:
+    """Say why an MPS pod can never run again, given the present reservation of its group.
+
+    A reservation that is being deleted still serves its clients, and so is not lost yet.
+    """
+    if reservation is None:
+        return "is gone"
+    if reservation.finished:
+        return f"has ended ({ending(reservation)})"
+    if not is_ours(reservation):
+        return "was made again without MPS"
+    uuid = reservation.metadata.annotations.get(names.GPU_UUID)
+    return "was made again on another GPU" if uuid and on_another_gpu(pod, uuid) else None
+
+
+def ending(reservation: Pod) -> str:
+    return plain(reservation.status.reason or reservation.status.phase, 70)
 
 
 def gpu_memory(reservation: Pod) -> int | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.paths import check_group_name
+from mps_agent.model.paths import abbreviates, check_group_name
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import listing
@@ -56,12 +56,14 @@ def _reserved(
     said: GroupStatus, live: GroupStatus | None, reply: NodeReply[NodeStatus] | None
 ) -> GroupStatus:
     problem = reply.problem if reply else None
-    if live is None or said.reason_code == Code.RESERVATION_WITHOUT_MPS:
+    # The node may still have the files of an earlier agent, which matter only for its MPS pods.
+    has_no_agent = said.reason_code in (Code.RESERVATION_WITHOUT_MPS, Code.RESERVATION_LOST)
+    if live is None or (has_no_agent and not live.present_violations):
         said = replace(said, live=False)
         return _unknown(said, problem) if said.state is State.READY else said
     tenants = live.tenants if _has_tenants(live) else said.tenants
     gpu = live.gpu if live.gpu.uuid else said.gpu
-    return replace(live, reservation=said.reservation, tenants=tenants, gpu=gpu)
+    return replace(live, reservation=said.reservation, closed=said.closed, tenants=tenants, gpu=gpu)
 
 
 def _of_daemon_sets(
@@ -107,6 +109,10 @@ class NoSuchGroup(UsageError):
     """A name means none of the present groups."""
 
 
+class GpuNotShared(NoSuchGroup):
+    """A name means a GPU of a KAI node that has neither a group nor a mark to clear."""
+
+
 class GroupsUnknown(AgentError):
     """A name means none of the known groups, but some node's are unknown."""
 
@@ -133,9 +139,11 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def find_group(groups: Sequence[GroupStatus], name: str) -> GroupStatus:
-    """Return the group that GROUP, NODE/GROUP, a GPU's UUID or NAMESPACE/POD means."""
+    """Return the group that [NODE/]GROUP, [NODE/]UUID or NAMESPACE/POD means."""
     node, last = split_name(name)
-    found = [group for group in groups if _is_called(group, name)]
+    # A dead group and the mark that waits for a reset can have the same GPU.
+    found = [group for group in groups if name in (group.name, group.full_name)]
+    found = found or [group for group in groups if is_called(group, name)]
     if len(found) > 1:
         raise SeveralGroups(name, found)
     unlisted = [group for group in groups if not group.name]
@@ -158,8 +166,11 @@ def find_group(groups: Sequence[GroupStatus], name: str) -> GroupStatus:
     raise NoSuchGroup(f"there is no group {name}", f"`kubectl mps status` lists them.{cure}")
 
 
-def _is_called(group: GroupStatus, name: str) -> bool:
+def is_called(group: GroupStatus, name: str) -> bool:
     pods = [f"{tenant.namespace}/{tenant.name}" for tenant in group.tenants]
     pods += [f"{v.namespace}/{v.pod}" for v in group.violations if v.kind == _NOT_A_TENANT]
-    own = (group.name, group.full_name, group.reservation)
-    return name in own or name in pods or name.lower() == (group.gpu.uuid or "").lower()
+    if name in (group.name, group.reservation, *pods):
+        return True
+    last = name.removeprefix(f"{group.node}/")
+    uuid = group.gpu.uuid or ""
+    return last.lower() == uuid.lower() or abbreviates(last, group.name) or abbreviates(last, uuid)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from mps_agent.k8s.api import ApiError
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event
+from mps_agent.model.paths import abbreviates
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
@@ -68,7 +69,7 @@ class EventReader:
         except ApiError as error:
             return [], [str(error)]
         if self._missing:
-            found = [e for e in found if self._name in (e.group, f"{e.node}/{e.group}", *e.pods)]
+            found = [event for event in found if _is_about(event, self._name or "")]
             exists = isinstance(self._missing, SeveralGroups)
             if not (exists or found or problems or self._has_read):
                 raise self._missing
@@ -99,6 +100,11 @@ class EventReader:
             message = "no node service was found"
             problems.append(Problem(Code.NO_NODE_SERVICE, message))
         return found, problems
+
+
+def _is_about(event: Event, name: str) -> bool:
+    group = name.removeprefix(f"{event.node}/")
+    return name in event.pods or group == event.group or abbreviates(group, event.group)
 
 
 class RemoteTranscript:

@@ -1,57 +1,38 @@
 """`renew` replaces agents that are outdated, and reservations that have no MPS, one at a time.
 
 KAI keeps a reservation for as long as its GPU has a pod, and packs new pods onto that GPU. So it
-goes only if all of its pods go together.
+goes only if all of its pods go together. All such GPUs are closed first, so that no replacement
+lands on the next one.
 """
 
 import asyncio
+import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from mps_agent.k8s.api import ApiError, ignoring, namespaced, pod_path
-from mps_agent.k8s.nodes import Requirement
-from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.k8s.api import ApiError, ignoring
+from mps_agent.k8s.pod import Pod
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
+from mps_agent.service.tasks import all_tasks
+from mps_agent.sources.kai import closing, names
 from mps_agent.sources.kai.sharing import groups_of
+from mps_agent.tools.cluster import disruption
 from mps_agent.tools.cluster.groups import find_group
 from mps_agent.tools.cluster.view import Cluster, View
 
 POLL_INTERVAL = 1.0
 MAX_ROUNDS = 3  # of evictions, where new pods keep joining the GPU
-_OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
-
-
-class _Selector(Struct, frozen=True, rename="camel"):
-    match_labels: dict[str, str] = {}
-    match_expressions: list[Requirement] = []
-
-    def __str__(self) -> str:
-        terms = [f"{key}={text}" for key, text in self.match_labels.items()]
-        terms += [
-            _OPERATORS[r.operator].format(r.key, ",".join(r.values)) for r in self.match_expressions
-        ]
-        return ",".join(terms)
-
-
-class _BudgetSpec(Struct, frozen=True):
-    selector: _Selector | None = None
-
-
-class _BudgetStatus(Struct, frozen=True, rename="camel"):
-    disruptions_allowed: int = 0
-
-
-class _Budget(Struct, frozen=True):
-    metadata: Metadata
-    spec: _BudgetSpec = field(default_factory=_BudgetSpec)
-    status: _BudgetStatus = field(default_factory=_BudgetStatus)
+CLOSE_FOR = 300.0  # after that the GPUs open by themselves, if this command has been killed
+CLOSED_WITHIN = 15.0
+MADE_WITHIN = 30.0  # a workload that has made no new pod by then has ended, or been scaled down
 
 
 class Renewal(Struct, frozen=True):
@@ -130,46 +111,87 @@ class Renewer:
                 "no webhook is ready, so a new reservation would have no MPS",
                 "See `kubectl mps doctor`.",
             )
-        if not for_real:
-            for each in (each for each in renewals if each.is_reservation):
-                await self._warn(each)
-            self._say("Nothing was changed. To do this, add --yes.")
-            return True
-        done = 0
-        for number, each in enumerate((each for each in renewals if not each.obstacle), 1):
-            self._say(f"[{number}] renewing {each.name}")
-            done += await self._renew(each)
+        of_kai = [each for each in renewals if each.is_reservation]
+        try:
+            await self._warn(of_kai)
+            if not for_real:
+                self._say("Nothing was changed. To do this, add --yes.")
+                return True
+            done = 0
+            async with self._closed(of_kai):
+                for number, each in enumerate((each for each in renewals if not each.obstacle), 1):
+                    self._say(f"[{number}] renewing {each.name}")
+                    done += await self._renew(each)
+        except ApiError as error:
+            cure = "Ask for the chart's renewer role." if error.status == 403 else ""
+            raise AgentError(f"stopped, since {error}", cure) from error
         self._say(f"Renewed {done} of {len(renewals)}.")
         return done == len(renewals)
 
-    async def _warn(self, renewal: Renewal) -> None:
-        pods = await self._holders(renewal)
-        if alone := [pod for pod in pods if not pod.metadata.owner_references]:
-            self._say(f"{renewal.name}: no controller will make {listing(alone, 60)} again")
-        if why := await self._budget_in_the_way(pods):
-            self._say(f"{renewal.name} would have to wait: {why}")
+    async def _warn(self, renewals: Sequence[Renewal]) -> None:
+        everyone: dict[str, Pod] = {}  # a pod with several GPUs counts once
+        for renewal in renewals:
+            pods = await self._holders(renewal)
+            everyone |= {pod.metadata.uid: pod for pod in pods}
+            if alone := [pod for pod in pods if not pod.metadata.owner_references]:
+                self._say(f"{renewal.name}: no controller will make {listing(alone, 60)} again")
+            if why := await disruption.budget_in_the_way(self._api, pods):
+                self._say(f"{renewal.name} would have to wait: {why}")
+        for job in await disruption.jobs_that_would_fail(self._api, everyone.values()):
+            self._say(f"Job {job} would fail, since it has no retry left for an eviction")
+
+    @contextlib.asynccontextmanager
+    async def _closed(self, renewals: Sequence[Renewal]) -> AsyncIterator[None]:
+        """Keep these GPUs closed to the scheduler, through their node services."""
+        wanted = {each.pod for each in renewals}
+        pods = [pod for pod in await self._reservations() if str(pod) in wanted] if wanted else []
+        in_use = {each.pod for each in renewals if each.groups[0].tenants}
+
+        async def ask(deadline: str | None) -> None:
+            for pod in pods:
+                with ignoring(404, 409, 422):  # it has gone, or has been made again
+                    await self._api.annotate(pod.metadata, {names.CLOSE_FOR_RENEWAL: deadline})
+
+        async def still_open() -> str | None:
+            found = (pod for pod in await self._reservations() if str(pod) in in_use)
+            left = [pod for pod in found if names.FRACTION not in pod.metadata.annotations]
+            return f"the GPUs of {listing(left)} are still open" if left else None
+
+        def extend() -> Awaitable[None]:
+            return ask(closing.deadline_in(CLOSE_FOR))
+
+        tasks = all_tasks.branch()
+        try:
+            await extend()
+            tasks.every("keeping the GPUs closed", CLOSE_FOR / 3, extend, CLOSE_FOR / 3)
+            if in_use and (why := await self._wait(still_open, CLOSED_WITHIN)):
+                self._say(f"A pod may be evicted twice, since {why}. Check their node services.")
+            yield
+        finally:
+            tasks.cancel()
+            with contextlib.suppress(ApiError):  # then the deadline opens them
+                await ask(None)
+
+    async def _reservations(self) -> list[Pod]:
+        return (await self._cluster.agent_pods())[1]
 
     async def _renew(self, renewal: Renewal) -> bool:
         """Return False if the GPU was left untouched. Raise if it was left half done."""
-        try:
-            agent = await self._api.get_pod(*renewal.pod.split("/"))
-            if agent and renewal.is_reservation:
-                return await self._renew_reservation(renewal, agent)
-            return not agent or await self._replace_agent(renewal, agent)
-        except ApiError as error:
-            cure = "Ask for the chart's renewer role." if error.status == 403 else ""
-            raise AgentError(f"stopped at {renewal.name}: {error}", cure) from error
+        agent = await self._api.get_pod(*renewal.pod.split("/"))
+        if agent and renewal.is_reservation:
+            return await self._renew_reservation(renewal, agent)
+        return not agent or await self._replace_agent(renewal, agent)
 
     async def _renew_reservation(self, renewal: Renewal, reservation: Pod) -> bool:
         async def blocker() -> str | None:
-            pods = await self._holders(renewal)
-            return await self._budget_in_the_way(pods) or await self._refusal(pods)
+            return await disruption.eviction_obstacle(self._api, await self._holders(renewal))
 
         async def what_is_left() -> str | None:
             if await self._is_gone(reservation) or await self._holders(renewal):
                 return None  # or another pod has joined
             return f"KAI has not deleted {reservation} yet"
 
+        replacements = disruption.Replacements(self._api)
         for round in range(MAX_ROUNDS):
             if why := await self._wait(blocker):
                 self._say(f"    left as it is, since {why}")
@@ -177,16 +199,32 @@ class Renewer:
             pods = await self._holders(renewal)
             if pods:
                 self._say(f"    evicting {'new pods too: ' if round else ''}{listing(pods, 60)}")
+            await replacements.expect(pods)
             await asyncio.gather(*(self._evict(pod) for pod in pods))
             if why := await self._wait(what_is_left):
                 raise AgentError(f"stopped at {renewal.name}: {why}", "Check KAI's binder.")
             if await self._is_gone(reservation):
                 self._say("    its reservation is gone, and KAI places the new pods")
+                await self._await_replacements(renewal, replacements)
                 return True
         raise AgentError(
             f"stopped at {renewal.name}: KAI keeps placing new pods on it",
             "Cordon its node, and run `renew` again.",
         )
+
+    async def _await_replacements(self, renewal: Renewal, awaited: disruption.Replacements) -> None:
+        """Wait for the evicted pods' workloads, which may have their other pods on the next GPU."""
+        began = clock()
+
+        async def not_ready() -> str | None:
+            workloads, is_coming = await awaited.missing()
+            if is_coming or (workloads and clock() < began + MADE_WITHIN):
+                return f"the new pods of {listing(workloads)} are not ready"
+            return None
+
+        if why := await self._wait(not_ready):
+            cure = "See why with `kubectl mps doctor NAMESPACE/POD`, and run `renew` again."
+            raise AgentError(f"stopped after {renewal.name}: {why}", cure)
 
     async def _replace_agent(self, renewal: Renewal, agent: Pod) -> bool:
         async def starting() -> str | None:
@@ -209,9 +247,11 @@ class Renewer:
         self._say("    the new agent is ready")
         return True
 
-    async def _wait(self, obstacle: Callable[[], Awaitable[str | None]]) -> str | None:
+    async def _wait(
+        self, obstacle: Callable[[], Awaitable[str | None]], at_most: float = math.inf
+    ) -> str | None:
         """Wait until nothing is in the way, or return what still is at the timeout."""
-        deadline = clock() + self._timeout
+        deadline = clock() + min(self._timeout, at_most)
         said = None
         while (why := await obstacle()) and clock() < deadline:
             if why != said:
@@ -235,36 +275,6 @@ class Renewer:
             if group.name in groups_of(pod.metadata.labels, self._label)
             and not (pod.finished or pod.deleted or str(pod) == renewal.pod)
         ]
-
-    async def _budget_in_the_way(self, pods: Sequence[Pod]) -> str | None:
-        """Name a budget that would not let all of these go. A dry run tries each one alone."""
-        healthy = {pod.metadata.uid: pod for pod in pods if pod.is_ready}
-        for namespace in sorted({pod.metadata.namespace for pod in healthy.values()}):
-            path = namespaced("/apis/policy/v1", namespace, "poddisruptionbudgets")
-            for budget in (await self._api.list_all(path, _Budget)).items:
-                if (selector := budget.spec.selector) is None:
-                    continue
-                covered = await self._api.list_pods(
-                    pod_path(namespace), labelSelector=str(selector)
-                )
-                needed = sum(pod.metadata.uid in healthy for pod in covered.items)
-                if needed > (allowed := budget.status.disruptions_allowed):
-                    return (
-                        f"the disruption budget {namespace}/{budget.metadata.name} lets {allowed} "
-                        f"go, and covers {count(needed, 'pod')} on this GPU"
-                    )
-        return None
-
-    async def _refusal(self, pods: Sequence[Pod]) -> str | None:
-        for pod in pods:
-            try:
-                await self._api.evict(pod.metadata, dry_run=True)
-            except ApiError as error:
-                if error.status == 403:
-                    raise
-                if error.status != 404:
-                    return f"{pod} cannot be evicted: {error}"
-        return None
 
     async def _evict(self, pod: Pod) -> None:
         with ignoring(404, 409):  # it has gone by itself

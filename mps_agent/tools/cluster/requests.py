@@ -20,7 +20,7 @@ from mps_agent.k8s.pod_requests import (
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.settings import ClusterSettings
-from mps_agent.model.status import GroupStatus
+from mps_agent.model.status import NODE_SERVICE, GroupStatus
 from mps_agent.rundir.admin import Progress, Reap, Request
 from mps_agent.tools.cluster.view import Cluster
 
@@ -52,7 +52,7 @@ class RemoteGroup:
 
     async def _receiver(self, request: Request | Reap) -> Pod:
         group = self.first_status
-        if isinstance(request, Reap):
+        if isinstance(request, Reap) or group.source == NODE_SERVICE:
             pod, lacking = self._node_service, f"no node service runs on {group.node}."
         else:
             name = group.agent_pod
@@ -153,11 +153,8 @@ class Exchange:
                 await self._answer()
             if not self._is_current():
                 return
-            version = self._pod.metadata.resource_version
             try:
-                await write_annotation(
-                    self._api, self._pod, self._key, request, resourceVersion=version
-                )
+                await write_annotation(self._api, self._pod, self._key, request, if_unchanged=True)
                 return
             except ApiError as error:
                 if error.status != 409:

@@ -9,13 +9,23 @@ from msgspec.structs import replace
 from mps_agent.k8s.api import Api, ApiError, pod_path
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import AgentError
+from mps_agent.model.parsing import could_be_a_gpu
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
 from mps_agent.node.replies import STATUS_ROUTE, NodeStatus
 from mps_agent.sources.kai import reservations
 from mps_agent.sources.kai.sharing import is_ours
-from mps_agent.tools.cluster.groups import Replies, find_group, join, knows_tenants, split_name
+from mps_agent.tools.cluster.groups import (
+    GpuNotShared,
+    NoSuchGroup,
+    Replies,
+    find_group,
+    is_called,
+    join,
+    knows_tenants,
+    split_name,
+)
 from mps_agent.tools.cluster.install import Install, find_install, read_revisions
 from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of
 
@@ -66,7 +76,7 @@ class Cluster:
         said = reservations.describe(reserving, holders, self._settings.group_label)
         groups = join(list(zip(reserving, said, strict=True)), replies, install)
         if name is not None:
-            groups = [find_group(groups, name)]
+            groups = [_find(groups, name, replies, install)]
             problems = [p for p in problems if not p.nodes or groups[0].node in p.nodes]
         return View(groups, problems, install)
 
@@ -101,7 +111,7 @@ class Cluster:
             pod = await self.api.get_pod(first, last)
             return {first, pod.spec.node_name if pod else first}.intersection(nodes)
         said = reservations.describe(reserving, (), self._settings.group_label)
-        return {group.node or "" for group in said if name in (group.name, group.gpu.uuid)}
+        return {group.node or "" for group in said if is_called(group, name)}
 
     async def _holders(self, reserving: Sequence[Pod], replies: Replies) -> list[Pod]:
         """List the pods of those reservations whose tenants no node has listed."""
@@ -123,6 +133,21 @@ class Cluster:
             *(self.api.list_pods(resourceVersion="0", **query) for query in queries)
         )
         return list({pod.metadata.uid: pod for each in lists for pod in each.items}.values())
+
+
+def _find(
+    groups: Sequence[GroupStatus], name: str, replies: Replies, install: Install
+) -> GroupStatus:
+    try:
+        return find_group(groups, name)
+    except NoSuchGroup:
+        node, last = split_name(name)
+        has_answered = node in replies and replies[node].content
+        if has_answered and could_be_a_gpu(last) and all(at != node for at, _ in install.agents()):
+            raise GpuNotShared(
+                f"no pod shares {last} on {node}, and it waits for no reset, so it has no group."
+            ) from None
+        raise
 
 
 def nodes_of(install: Install, reserving: Sequence[Pod]) -> set[str]:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.api import Api, ApiError, namespaced
+from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT
+from mps_agent.k8s.nodes import Template
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import AgentError
@@ -15,6 +17,7 @@ from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.sources.kai import names
+from mps_agent.sources.kai.sharing import is_wired
 from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, split_name
 from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
 from mps_agent.tools.cluster.nodes import Problem
@@ -22,7 +25,9 @@ from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, check_status, error, tally, warning
 from mps_agent.tools.doctor.kai import (
     check_installed,
-    check_queue,
+    check_memory_labels,
+    check_placement,
+    check_pods,
     check_quotas,
     check_sharing_mode,
 )
@@ -57,14 +62,31 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
     findings = list(
         {(f.id, f.message, f.id == "not-a-tenant" or f.group): f for f in findings}.values()
     )
-    if name is None and view.install.of("webhook"):
+    if name is None and await _serves_kai(cluster.api, view.install):
+        findings += _check_webhook(view.install)
         if not any(group.reservation for group in view.groups):
             findings += await check_installed(cluster.api)
-        findings += await check_sharing_mode(cluster.api)
-        findings += await check_quotas(cluster.api)
+        for check in (check_sharing_mode, check_quotas, check_memory_labels, check_pods):
+            findings += await check(cluster.api)
     nodes = {group.node for group in view.groups}
     checked = f"{count(len(view.groups), 'group')} on {count(len(nodes), 'node')}"
     return tally("cluster", checked, findings)
+
+
+async def _serves_kai(api: Api, install: Install) -> bool:
+    """Say whether the chart has a webhook. Its Deployment may have no pod."""
+    if install.of("webhook") or not install.pods:
+        return bool(install.pods)
+    path = namespaced("/apis/apps/v1", install.pods[0].metadata.namespace, "deployments")
+    selector = f"{CHART_SELECTOR},{COMPONENT}=webhook"
+    return bool((await api.list_all(path, Template, labelSelector=selector)).items)
+
+
+def _check_webhook(install: Install) -> Iterator[Finding]:
+    if not install.has_ready_webhook:
+        state = "no webhook is ready" if install.of("webhook") else "the webhook has no pod"
+        cure = f"Read `kubectl describe deployments,pods -n {install.pods[0].metadata.namespace}`."
+        yield error("webhook-down", f"{state}, so MPS pods can be neither created nor bound", cure)
 
 
 async def _check_own_pods(api: Api, install: Install) -> list[Finding]:
@@ -100,10 +122,6 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
             cure = "See what `kubectl mps renew --all` would do."
             message = f"the agent of {listing(old)} is older than the chart's {what}"
             yield warning(f"old-{what}", message, cure)
-    webhooks = view.install.of("webhook")
-    if whole and webhooks and not view.install.has_ready_webhook:
-        cure = f"Read `kubectl describe pods -n {webhooks[0].metadata.namespace}`."
-        yield error("webhook-down", "no webhook is ready, so new MPS pods are refused", cure)
     if whole and not view.install.pods:
         cure = "Install the chart, or check --context and --agent-namespace."
         yield error("not-installed", "the cluster has no pod of the chart", cure)
@@ -146,7 +164,10 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
         unread.append(str(failure))
     # The pod's own violations are explained apart, and its neighbours' are not its concern.
     about_group = _of_group(replace(group, violations=[])) if group and group.live else ()
-    of_kai = await check_queue(cluster.api, pod)
+    of_kai = await check_placement(cluster.api, pod)
+    with contextlib.suppress(ApiError):  # the pod's owner may not look
+        if is_wired(pod) and not pod.spec.node_name and (install := await cluster.install()).pods:
+            of_kai += _check_webhook(install)
     unscheduled = None if pod.spec.node_name else await why_unscheduled(cluster.api, pod)
     return Evidence(
         pod, events, group, list(about_group), unread, of_kai, has_no_group, unscheduled

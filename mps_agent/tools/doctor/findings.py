@@ -12,7 +12,7 @@ from mps_agent.model.status import GroupStatus, State, Violation
 from mps_agent.model.text import count
 
 # `node-agent` is the pod of the device plugin or of the DRA driver.
-Place = Literal["host", "reservation", "node-agent", "client", "cluster", "pod"]
+Place = Literal["host", "reservation", "node-agent", "node-service", "client", "cluster", "pod"]
 
 
 class Finding(Struct, frozen=True):
@@ -82,9 +82,9 @@ def check_status(status: GroupStatus) -> Iterator[Finding]:
         yield warning("tiny-limit", message, "Raise the limit.")
     if why := too_few_sms(status.wanted_limits.thread_percentage, status.gpu.sms):
         yield error("too-few-threads", why.cause, why.cure)
-    if status.shortfall_mib:
+    if status.lacks_headroom:
         message = f"its pods' requests exceed the usable memory by {status.shortfall_mib} MiB"
-        yield warning("shortfall", message, "Set a headroom, or ask for less.")
+        yield warning("shortfall", message, "Set the headroom to auto, or ask for less.")
     if staying := status.staying:
         message = f"{status.replaced_pod or 'its agent'} serves on after SIGTERM: {staying.message}"
         yield warning("upgrade-waits", message, staying.cure)

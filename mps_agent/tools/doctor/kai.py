@@ -1,15 +1,19 @@
 """This module finds the settings of KAI, and of a pod, under which KAI and MPS do not meet."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.nodes import Node
 from mps_agent.k8s.pod import Metadata, Pod
+from mps_agent.model.text import listing
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.request import quoted, sharing_keys
-from mps_agent.sources.kai.sharing import asked_for_mps
+from mps_agent.sources.kai.sharing import asked_for_mps, is_wired, misspelt_annotations
 from mps_agent.tools.doctor.findings import Finding, error, warning
 
 _NV_FRACTIONS = error(
@@ -21,6 +25,12 @@ _SHARING_OFF = error(
     "sharing-off",
     "KAI's GPU sharing is off, so it refuses every pod that asks for a share",
     "Set KAI's global.gpuSharing=true, or from 0.18 its global.gpuSharingMode=NonMemoryEnforced.",
+)
+NOT_WIRED = error(
+    "not-wired",
+    "it asks for MPS, but was created while mps-agent's webhook was not installed, or in a "
+    "namespace that the webhook leaves out",
+    "Delete it, and create it again.",
 )
 _QUOTA = "so pods that cannot be preempted, such as a Deployment's, stay Pending"
 _QUOTA_CURE = "Set spec.resources.gpu.quota on the pods' queue, and on its parents."
@@ -117,20 +127,62 @@ async def check_quotas(api: Api) -> list[Finding]:
     return []
 
 
-async def check_queue(api: Api, pod: Pod) -> list[Finding]:
-    """Say whether a sharing pod that KAI has not placed may be waiting for a quota."""
+async def check_placement(api: Api, pod: Pod) -> list[Finding]:
+    """Say what keeps KAI from placing a sharing pod, apart from a lack of room."""
     if pod.spec.node_name or not sharing_keys(pod.metadata.annotations):
         return []
     if not pod.status.conditions and (absent := await check_installed(api)):
         return absent
+    asks_by_size = not pod.metadata.annotations.get(names.FRACTION)
+    findings = await check_memory_labels(api, pod) if asks_by_size else []
     own = pod.metadata.labels.get("kai.scheduler/queue", "default-queue")
     if name := _without_quota(own, await _queues(api)):
         message = f"KAI's queue {quoted(name)} has no quota of GPUs, {_QUOTA}"
-        return [warning("no-quota", message, _QUOTA_CURE)]
-    return []
+        findings.append(warning("no-quota", message, _QUOTA_CURE))
+    return findings
+
+
+async def check_memory_labels(api: Api, pod: Pod | None = None) -> list[Finding]:
+    """Name the GPU nodes on which KAI places no pod that asks by size, as this one may."""
+    nodes: list[Node] = []
+    with contextlib.suppress(ApiError):
+        nodes = (await api.list_all("/api/v1/nodes", Node, resourceVersion="0")).items
+    wanted = pod.spec.node_selector.items() if pod else {}.items()
+    eligible = [
+        node.metadata
+        for node in nodes
+        if node.status.allocatable.get("nvidia.com/gpu", "0") != "0"
+        if wanted <= node.metadata.labels.items()
+    ]
+    bare = [node.name for node in eligible if names.NODE_GPU_MEMORY not in node.labels]
+    if not bare:
+        return []
+    message = (
+        f"KAI places no pod with {names.MEMORY} on {listing(bare)}, for want of the node label "
+        f"{names.NODE_GPU_MEMORY}"
+    )
+    cure = "Install NVIDIA's GPU Feature Discovery, or set that label to the MiB of one GPU."
+    make = error if pod and len(bare) == len(eligible) else warning
+    return [make("no-memory-label", message, cure)]
+
+
+async def check_pods(api: Api) -> list[Finding]:
+    """Find the pods that no agent reports, since they have missed the webhook or misspell a key."""
+    unfinished = "status.phase!=Succeeded,status.phase!=Failed"
+    found = await api.list_pods(fieldSelector=unfinished, resourceVersion="0")
+    pods = defaultdict(list)
+    for pod in filter(asked_for_mps, found.items):
+        for finding in (*_check_spelling(pod), *([] if is_wired(pod) else [NOT_WIRED])):
+            pods[finding].append(pod)
+    return [replace(f, message=f"{listing(own)}: {f.message}") for f, own in pods.items()]
+
+
+def _check_spelling(pod: Pod) -> Iterator[Finding]:
+    return (warning("unknown-annotation", e.cause, e.cure) for e in misspelt_annotations(pod))
 
 
 def check_pod(pod: Pod) -> Iterator[Finding]:
+    yield from _check_spelling(pod)
     if not asked_for_mps(pod):
         return
     if any(key.endswith(names.BOUND_DEVICES_SUFFIX) for key in pod.metadata.annotations):

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mps_agent.inject.edits import needs_shared_shm
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
@@ -24,8 +26,17 @@ from mps_agent.rundir.lock import check_location
 from mps_agent.rundir.status import groups_under, read_all
 from mps_agent.sources.host.config import DEFAULT_PATH, read_config
 from mps_agent.sources.kai.names import GROUP_VARIABLE
+from mps_agent.sources.kai.resets import groups_and_resets
 from mps_agent.tools.doctor import client, groups
-from mps_agent.tools.doctor.findings import Finding, Place, Report, error, tally, warning
+from mps_agent.tools.doctor.findings import (
+    Finding,
+    Place,
+    Report,
+    check_status,
+    error,
+    tally,
+    warning,
+)
 
 
 def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Report:
@@ -40,6 +51,11 @@ def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -
         return Report(place="client", ok=ok, summary=summary, limits=limits, findings=findings)
 
     place = _place()
+    if place == "node-service":  # it has no GPU, no driver and no view of the node's processes
+        seen = groups_and_resets(root)
+        findings = [replace(f, group=group.name) for group in seen for f in check_status(group)]
+        checked = f"{count(len(seen), 'group')}, and no driver, which only an agent's pod has"
+        return tally(place, checked, findings)
     own = os.environ.get(GROUP_VARIABLE) if place == "reservation" else None
     found = [paths for paths in groups_under(root) if own in (None, paths.name)]
     findings = [*check(root, config, place), *groups.check(root, found)]
@@ -51,7 +67,9 @@ def _place() -> Place:
     """Tell the place by the variables that KAI, or the chart, gives a pod."""
     if {"POD_NAME", "POD_NAMESPACE"} <= os.environ.keys():
         return "reservation"
-    return "node-agent" if {"NODE_NAME", "POD_UID"} <= os.environ.keys() else "host"
+    if not {"NODE_NAME", "POD_UID"} <= os.environ.keys():
+        return "host"
+    return "node-service" if "MPS_AGENT_KAI_NAMESPACE" in os.environ else "node-agent"
 
 
 NVML_DEADLINE = 10.0

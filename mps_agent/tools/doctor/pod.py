@@ -25,7 +25,7 @@ from mps_agent.tools.doctor.findings import (
     of_violation,
     warning,
 )
-from mps_agent.tools.doctor.kai import check_pod
+from mps_agent.tools.doctor.kai import NOT_WIRED, check_pod
 
 # These Events tell of something that a group's status does not show.
 _LASTING_EVENTS = (
@@ -36,6 +36,7 @@ _LASTING_EVENTS = (
     "MpsVariableReplaced",
     "MpsAnnotationIgnored",
     "MpsAtLimit",
+    "MpsShareResized",
 )
 _BESIDE_THE_SHARE = {"over-share", "oversubscribed", "client-cap"}  # errors that leave it in force
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
@@ -70,7 +71,10 @@ def explain(evidence: Evidence) -> Report:
     pod = evidence.pod
     unlimited = list(_why_no_limit(evidence))
     waits = list(_why_it_waits(evidence)) if pod.status.phase == "Pending" else []
-    findings = [*unlimited, *waits, *check_pod(pod), *evidence.of_kai]
+    findings = [*unlimited, *check_pod(pod), *evidence.of_kai]
+    # The scheduler's own message says no more than that the pod has no node.
+    is_explained = any(each.severity == "error" and each.id != "no-mps" for each in findings)
+    findings += (each for each in waits if not (is_explained and each.id == "unscheduled"))
     if pod.finished:
         message = f"it has ended ({pod.status.phase}) {pod.status.message}".strip()
         findings.append(warning("ended", message, f"`kubectl mps events {pod}` has its past."))
@@ -125,8 +129,7 @@ def _why_no_limit(evidence: Evidence) -> Iterator[Finding]:
         return
     if asked_for_mps(pod):
         if not is_wired(pod):
-            message = "it asks for MPS, but was created while mps-agent's webhook was not installed"
-            yield error("not-wired", message, "Delete it, and create it again.")
+            yield NOT_WIRED
         elif evidence.has_no_group and names.GROUP_STAMP in pod.metadata.annotations:
             message = "its reservation is gone, and with it the MPS daemon"
             yield error("no-reservation", message, "Delete the pod.")

@@ -10,10 +10,9 @@ import types
 
 import pytest
 
-from tests.testbed.cluster import KAI, Refused, reservation_pod
+from tests.testbed.cluster import KAI, Refused
 from tests.testbed.images import IMAGE
 from tests.testbed.node import SHARE, group_of
-from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
 OWN_SHM = {"mps-agent.io/shared-shm": "false"}
@@ -40,6 +39,7 @@ def test_pod_security_is_caught_at_install(node):
 @pytest.fixture(scope="module")
 def gpu(node):
     """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
+    node.offer_gpus(4)
     node.helm("tenants.threadLimitOptOut=true")
     reservation = node.place_first(half := node.workload(gpu_fraction="0.5", mps="true"))
     small = node.place(node.workload(1000, gpu_memory="2000", mps="true", **OWN_SHM), reservation)
@@ -134,32 +134,6 @@ def test_a_running_tenant_outlasts_the_reservations_container(node, gpu):
     node.box.inside("kill", "-KILL", keeper)
     node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old["daemon_pid"], None))
     assert (node.sh(gpu.small, "cuinit"), restarts(node, gpu.small)) == ("805", 0)
-
-
-def test_a_pod_is_reported_when_its_reservation_goes_or_comes_back_on_another_gpu(node, gpu):
-    def report():
-        return node.mps("doctor", f"default/{pod['metadata']['name']}")
-
-    first = node.place_first(pod := node.workload(gpu_fraction="0.25", mps="true"))
-    node.running(pod)
-    node.delete(first)
-    told = eventually(lambda: node.events(pod, "MpsNoReservation"), timeout=60, pause=0.2)
-    assert "Delete the pod" in told[0]
-    table = node.mps("status")
-    assert (table.returncode, f"{group_of(first)}: no_reservation" in table.stdout) == (1, True)
-    assert (report().returncode, "[no-reservation]" in report().stdout) == (1, True)
-
-    other_driver = shutil.copytree(node.driver, node.box.work / "other-driver", symlinks=True)
-    (other_driver / "nvml/gpus").write_text(f"{uuid(1)} 15360 7 0 Tesla T4\n")
-    second = node.with_driver(reservation_pod(group_of(first), first["metadata"]["name"]))
-    second["spec"]["volumes"][0]["hostPath"]["path"] = str(other_driver)
-    node.annotated(node.create(second), "ready", timeout=60)
-    assert uuid(1) in eventually(lambda: node.events(pod, "MpsWrongGpu"))[0]
-    node.box.inside("kill", "-KILL", *node.pids(pod))
-    node.until(pod, lambda found: "CreateContainerError" in str(found["status"]))
-    assert "[wrong-gpu]" in report().stdout
-    node.delete(pod)
-    node.delete(second)
 
 
 def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu):

@@ -15,7 +15,7 @@ from tests.testbed.webhook import one, render
 TWO_WORKERS = ["sh", "-c", "sleep infinity & sleep infinity & wait"]
 
 
-def crowd(node, reservation):
+def crowd(node, reservation, gpu=0):
     """A pod with two workers over its share, one outside MPS, and a neighbour within its share."""
     pods = [node.workload(gpu_memory="1000", mps="true") for _ in range(3)]
     pods[0]["spec"]["containers"][0]["command"] = TWO_WORKERS
@@ -23,9 +23,9 @@ def crowd(node, reservation):
     greedy, outsider, neighbour = pods
     workers = eventually(lambda: len(pids := node.pids(greedy)) == 2 and pids)
     node.gpu_processes(
-        *(f"0 mps {pid} 800 20" for pid in workers),
-        f"0 compute {node.pids(outsider)[0]} 100 5",
-        f"0 mps {node.pids(neighbour)[0]} 900 5",
+        *(f"{gpu} mps {pid} 800 20" for pid in workers),
+        f"{gpu} compute {node.pids(outsider)[0]} 100 5",
+        f"{gpu} mps {node.pids(neighbour)[0]} 900 5",
     )
     return types.SimpleNamespace(
         reservation=reservation, greedy=greedy, outsider=outsider, neighbour=neighbour
@@ -38,6 +38,7 @@ def name(pod):
 
 @pytest.fixture(scope="module")
 def gpu(node):
+    node.offer_gpus(2)
     node.helm("webhook.replicas=1")
     yield crowd(node, node.reserve())
     node.uninstall()
@@ -123,7 +124,7 @@ def test_a_dead_groups_directory_is_swept(node, gpu):
 
 def test_with_eviction_on_offenders_go_and_the_neighbour_stays(node, gpu):
     node.helm("webhook.replicas=1", "enforcement.onViolation=evict", "enforcement.graceSeconds=2")
-    second = crowd(node, node.reserve())
+    second = crowd(node, node.reserve(), gpu=1)
     groups = json.loads(node.mps("status", "--json").stdout)["groups"]
     # The first reservation follows these settings too, and so is not outdated.
     assert [group["outdated"] for group in groups if group["reservation"]] == [None, None]

@@ -32,3 +32,5 @@ await() {
   done
   echo "$label: $(((${EPOCHREALTIME/./} - t0) / 1000)) ms"
 }
+# start_gpu_plugin: offer the GPUs in $WORK/driver as nvidia.com/gpu. Set TEST_PYTHON.
+start_gpu_plugin() { bg gpu-plugin env -C "$RECIPES/../../.." "$TEST_PYTHON" -m tests.testbed.gpu_plugin "$WORK/driver"; }

@@ -46,7 +46,7 @@ cgroupDriver: cgroupfs
 failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
-nodeStatusUpdateFrequency: 1s                  # patched capacity becomes allocatable sooner
+nodeStatusUpdateFrequency: 1s                  # a plugin's devices become allocatable sooner
 makeIPTablesUtilChains: false
 resolvConf: ""
 imageGCHighThresholdPercent: 100               # a collected image could not be pulled again
@@ -57,7 +57,7 @@ YAML
 "$RECIPES/kubelet.sh"
 await "node ready" 120 kubectl wait --for=condition=Ready "node/$NODE" --timeout=0
 
-kubectl patch node "$NODE" --subresource=status --type=merge -p '{"status":{"capacity":{"nvidia.com/gpu":"16"}}}'
+start_gpu_plugin
 kubectl apply -f - <<YAML
 {apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: nvidia}
 YAML

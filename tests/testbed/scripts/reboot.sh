@@ -3,7 +3,7 @@
 # stays, as if it were elsewhere. Run inside `sandbox.sh exec`.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
-doomed="$(pid_of kubelet) $(pid_of containerd)"
+doomed="$(pid_of kubelet) $(pid_of containerd) $(pid_of gpu-plugin)"
 for first in /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid; do
   doomed+=" $(ps -o ppid= -p "$(cat "$first")" || true)"    # its shim
 done
@@ -21,3 +21,6 @@ find /run -mindepth 1 -delete
 bg containerd containerd --config "$WORK/containerd.toml"
 await containerd 30 ctr --connect-timeout 200ms version
 "$RECIPES/kubelet.sh"
+# NVIDIA's device plugin runs in a pod, so it comes only after the kubelet has admitted its pods.
+await "pods admitted" 120 sh -c 'ctr -n k8s.io tasks list -q | grep -q .'
+start_gpu_plugin

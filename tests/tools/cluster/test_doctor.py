@@ -18,6 +18,7 @@ from tests.testbed.dra import make_claim, with_claim
 from tests.testbed.node import CHART
 from tests.testbed.on_call import chart_pod, node_service
 from tests.testbed.waiting import eventually
+from tests.testbed.webhook import one, render
 
 PIPE = {"name": "mps-agent", "mountPath": "/run/nvidia-mps"}
 WIRED = {
@@ -87,6 +88,41 @@ def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim
         True,
         True,
     )
+
+
+def test_what_keeps_kais_pods_from_mps_is_named_and_not_laid_on_a_full_cluster(on_call, sim):
+    def of_cluster():
+        return {each["id"]: each["message"] for each in on_call.json(sim, "doctor")["findings"]}
+
+    def waiting(spec, **annotations):
+        pod = cluster.create(tenant_pod(spec=spec, mps="true", **annotations))
+        unplaced = {"conditions": [{"type": "PodScheduled", "status": "False"}]}
+        return cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": unplaced})
+
+    cluster = on_call.cluster
+    unwired = waiting({}, gpu_fraction="0.5")
+    by_size = waiting(WIRED, gpu_memory="4000")
+    misspelt = waiting(WIRED, gpu_fraction="0.5", **{"mps-agent.io/proceses": "4"})
+    assert examine(on_call, sim, unwired)[1].keys() == {"not-wired"}
+    assert "mps-agent.io/proceses" in examine(on_call, sim, misspelt)[1]["unknown-annotation"]
+
+    node = {"metadata": {"name": "bare"}, "status": {"allocatable": {"nvidia.com/gpu": "4"}}}
+    webhook = one(render("webhook.replicas=1"), "Deployment")
+    cluster.call("POST", "/api/v1/nodes", node)
+    cluster.apply(webhook)
+    try:
+        assert examine(on_call, sim, by_size)[1].keys() == {"no-memory-label"}
+        node_service(cluster, sim)
+        assert "has no pod" in examine(on_call, sim, misspelt)[1]["webhook-down"]
+        found = of_cluster()
+    finally:
+        cluster.call("DELETE", "/api/v1/nodes/bare")
+        cluster.kubectl("delete", "deployment", "-n", "mps-agent", webhook["metadata"]["name"])
+    assert "has no pod" in found["webhook-down"]
+    assert " on bare," in found["no-memory-label"]
+    assert unwired["metadata"]["name"] in found["not-wired"]
+    assert misspelt["metadata"]["name"] in found["unknown-annotation"]
+    assert "webhook-down" not in of_cluster()
 
 
 def test_a_claim_in_a_cluster_without_our_driver_is_named(on_call, sim):

@@ -1,5 +1,7 @@
 """`kubectl mps renew` with the chart's role. The tests play KAI and the disruption controller."""
 
+import re
+from signal import SIGINT
 from uuid import uuid4
 
 import pytest
@@ -23,15 +25,24 @@ def cluster(on_call):
     cluster.call("DELETE", BUDGETS)
 
 
-def join(cluster, reservation):
+def join(cluster, reservation, job=None, status=READY):
     labels = {LABEL: reservation["metadata"]["labels"][LABEL], "app": "model"}
-    pod = cluster.create(tenant_pod(spec={"nodeName": "node1"}, labels=labels, gpu_fraction="0.2"))
-    return cluster.call("PATCH", f"{cluster.path(pod)}/status", READY)
+    pod = tenant_pod(spec={"nodeName": "node1"}, labels=labels, gpu_fraction="0.2")
+    if job:
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job, "uid": job}
+        pod["metadata"]["ownerReferences"] = [owner]
+    return cluster.call("PATCH", f"{cluster.path(cluster.create(pod))}/status", status)
 
 
-def gpu_without_mps(cluster, name, pods):
+def gpu_without_mps(cluster, name, pods, job=None):
+    """It is closed already, since no node service runs here."""
     reservation = cluster.create(reservation_pod(name))
-    return reservation, [join(cluster, reservation) for _ in range(pods)]
+    cluster.patch(reservation, annotations={"gpu-fraction": "0.99"})
+    return reservation, [join(cluster, reservation, job) for _ in range(pods)]
+
+
+def is_asked_to_close(cluster, reservation):
+    return "close.mps-agent.io/renew" in cluster.annotations(reservation)
 
 
 def leaving(cluster, pods):
@@ -54,6 +65,7 @@ def test_it_evicts_one_gpus_pods_together_and_then_the_next(on_call, sim, cluste
     renew = on_call.start(sim, "renew", "node1", "--yes", user="renewer")
     renew.says("KAI has not deleted")
     assert leaving(cluster, ones + twos) == [True, True, False, False]
+    assert is_asked_to_close(cluster, second)
     late = join(cluster, first)
     eventually(lambda: leaving(cluster, [late]) == [True])
     cluster.delete(first)
@@ -72,6 +84,7 @@ def test_a_budget_that_would_let_only_some_go_holds_all(on_call, sim, cluster):
     result = on_call.run(sim, "renew", "a", "--yes", "--timeout=0", user="renewer")
     assert (result.returncode, "lets 1 go, and covers 2 pods" in result.stdout) == (1, True)
     assert leaving(cluster, pods) == [False, False]
+    assert not is_asked_to_close(cluster, reservation)
 
     renew = on_call.start(sim, "renew", "a", "--yes", user="renewer")
     renew.says("waiting: the disruption budget")
@@ -79,6 +92,38 @@ def test_a_budget_that_would_let_only_some_go_holds_all(on_call, sim, cluster):
     eventually(lambda: leaving(cluster, pods) == [True, True], lambda: renew.output)
     cluster.delete(reservation)
     assert renew.wait(30) == 0
+
+
+def test_it_waits_for_the_replacements_before_the_next_gpu(on_call, sim, cluster):
+    (first, ones), (second, twos) = (gpu_without_mps(cluster, name, 1, "train") for name in "ab")
+    renew = on_call.start(sim, "renew", "--all", "--yes", user="renewer")
+    eventually(lambda: leaving(cluster, ones) == [True], lambda: renew.output)
+    new = join(cluster, reservation_pod("new"), "train", {"status": {"phase": "Running"}})
+    cluster.delete(first)
+    renew.says("the new pods of default/train are not ready")
+    assert leaving(cluster, twos) == [False]
+    cluster.call("PATCH", f"{cluster.path(new)}/status", READY)
+    eventually(lambda: leaving(cluster, twos) == [True])
+    renew.stop(SIGINT)
+    assert not is_asked_to_close(cluster, second)
+
+
+def test_the_plan_names_the_jobs_that_an_eviction_would_fail(on_call, sim, cluster):
+    ignored = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    jobs = {
+        "no-retry": {"backoffLimit": 0},
+        "one-retry": {"backoffLimit": 1},
+        "two-retries": {"backoffLimit": 2},
+        "ignoring": {"backoffLimit": 0, "podFailurePolicy": {"rules": [ignored]}},
+    }
+    template = {"spec": tenant_pod()["spec"] | {"restartPolicy": "Never"}}
+    for name, spec in jobs.items():
+        job = {"metadata": {"name": name}, "spec": spec | {"template": template}}
+        cluster.call("POST", "/apis/batch/v1/namespaces/default/jobs", job)
+        for gpu in "ab":
+            gpu_without_mps(cluster, f"{name}-{gpu}", 1, name)
+    shown = on_call.run(sim, "renew", "--all", user="renewer").stdout
+    assert re.findall(r"Job default/(\S+) would fail", shown) == ["no-retry", "one-retry"]
 
 
 def test_nothing_is_evicted_while_no_webhook_is_ready(on_call, sim):

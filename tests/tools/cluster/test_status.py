@@ -11,7 +11,9 @@ import pytest
 from mps_agent import __version__
 from mps_agent.model.events import Event, History
 from mps_agent.model.paths import GroupPaths
+from mps_agent.model.status import GpuStatus, GroupStatus, State
 from mps_agent.rundir.history import write_history
+from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, find_group
 from tests.testbed.on_call import KEY, KUBECTL_MPS, NAMESPACE, chart_pod, node_service
 from tests.testbed.rig import SIMULATED, uuid
 
@@ -178,3 +180,19 @@ def test_bad_usage(on_call, sim, words, said):
     env = {"KUBECONFIG": str(on_call.configs["viewer"])}
     result = sim.cli(*words, program=[KUBECTL_MPS], env=env)
     assert (result.returncode, said in result.stderr) == (2, True), result.stderr
+
+
+def test_the_start_of_a_uuid_names_a_group_and_the_start_of_no_other_name_does():
+    names = "3f2a91c0-0000-4000-8000-000000000001", "3f2a77d1-0000-4000-8000-000000000002", "gpu10"
+    gpus = [GpuStatus(f"GPU-{n}bcdef00-0000-0000-0000-000000000000") for n in "abc"]
+    groups = [
+        GroupStatus(name=name, state=State.READY, node="n", gpu=gpu)
+        for name, gpu in zip(names, gpus, strict=True)
+    ]
+    for typed, meant in (("3f2a9", 0), ("n/3F2A7", 1), ("gpu-cbcd", 2), (f"n/{gpus[1].uuid}", 1)):
+        assert find_group(groups, typed) is groups[meant]
+    with pytest.raises(SeveralGroups):
+        find_group(groups, "3f2a")
+    for typed in ("gpu1", "3", "other/3f2a9"):
+        with pytest.raises(NoSuchGroup):
+            find_group(groups, typed)

@@ -8,16 +8,16 @@ from urllib.parse import quote
 import msgspec
 from prometheus_client import Counter
 
-from mps_agent.k8s.api import Api, pod_path
+from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.nodes import Node
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.model.errors import UsageError
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
 from mps_agent.service.logs import log
-from mps_agent.sources.kai import names
+from mps_agent.sources.kai import closing, names
 from mps_agent.sources.kai.sharing import (
     asked_for_mps,
     gpu_memory,
@@ -34,6 +34,18 @@ REQUIRED_PATH = "/mutate/required"
 PATHS = ("/mutate", REQUIRED_PATH)
 OUTCOMES = ("admitted", "refused", "unavailable", "error")
 MAX_WARNINGS = 16  # the API server shows 4096 characters of them
+KAI_API = "/apis/scheduling.run.ai/v1alpha2"
+CLOSE_FOR = 120.0  # seconds for which a GPU is passed over after it has turned an MPS pod away
+
+
+class _BindRequestSpec(msgspec.Struct):
+    groups: list[str] = msgspec.field(default_factory=list, name="selectedGPUGroups")
+
+
+class _BindRequest(msgspec.Struct):
+    """KAI's scheduler tells its binder of each choice by an object that is named after the pod."""
+
+    spec: _BindRequestSpec = msgspec.field(default_factory=_BindRequestSpec)
 
 
 class Lookup:
@@ -55,6 +67,18 @@ class Lookup:
                 return pod
         fresh = await self._api.list_pods(path, labelSelector=selector)
         return next((pod for pod in fresh.items if not pod.deleted), None)
+
+    async def was_sent_to(self, group: str, claimed: Metadata) -> bool:
+        """Say whether KAI has really picked this group for an MPS pod that has no node yet.
+
+        A review is no proof of that: a pod's owner can write the label, and anyone can post one.
+        """
+        path = namespaced(KAI_API, claimed.namespace, "bindrequests", claimed.name)
+        choice = await self._api.get(path, _BindRequest)
+        if not (choice and group in choice.spec.groups):
+            return False
+        pod = await self._api.get_pod(claimed.namespace, claimed.name)
+        return pod is not None and asked_for_mps(pod) and is_wired(pod) and not pod.spec.node_name
 
     async def gpu_memory(self, group: str) -> int:
         """Return the GPU's MiB. A reservation that is not ours does not say, but its node may."""
@@ -78,6 +102,7 @@ class Lookup:
 
 class Reviewer:
     def __init__(self, settings: WebhookSettings, api: Api) -> None:
+        self._api = api
         self._settings = settings
         self._lookup = Lookup(api, settings)
         self._events = PodEvents(api)
@@ -148,7 +173,14 @@ class Reviewer:
                 group = stamp.only_group(groups)
                 found = await self._lookup.reservation(group)
                 factor = stamp.usable_factor(self._settings.thread_factor, found)
-                stamp.stamp(patch, group, found, factor)
+                try:
+                    stamp.stamp(patch, group, found, factor)
+                except stamp.TurnedAway:
+                    if found and not dry_run:
+                        await self._ask_to_close(found, group, pod)
+                    raise
+                if resized := stamp.resizing(pod, stamp.total_memory(group, found)):
+                    tell("MpsShareResized", resized)
                 if factor < self._settings.thread_factor:
                     why = "its GPU's reservation is from before the factor was raised"
                     tell("MpsOldThreadFactor", f"The pod's thread factor is {factor:g}: {why}.")
@@ -161,6 +193,15 @@ class Reviewer:
         except UsageError as error:
             tell("MpsRefused", f"The pod cannot be bound: {error}")
             raise
+
+    async def _ask_to_close(self, reservation: Pod, group: str, pod: Pod) -> None:
+        """Tell the node service that an MPS pod was turned away, or KAI would send it back."""
+        try:
+            if await self._lookup.was_sent_to(group, pod.metadata):
+                request = {names.CLOSE_FOR_REFUSAL: closing.deadline_in(CLOSE_FOR)}
+                await self._api.annotate(reservation.metadata, request)
+        except ApiError as error:  # the refusal stands, and KAI's next try brings another chance
+            log.warning("cannot ask to close the GPU of %s: %s", reservation, error)
 
     async def _in_pool(self, node: str) -> bool:
         wanted = self._settings.node_selector

@@ -15,6 +15,7 @@ from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import (
     as_asked,
     asked_for_mps,
+    ending,
     gpu_container,
     gpu_memory,
     is_ours,
@@ -29,9 +30,12 @@ from mps_agent.sources.kai.webhook.tenant import (
     PLANNING_STAMPS,
     has_gate,
     mps_request,
-    refuse_tiny_limit,
     variables,
 )
+
+
+class TurnedAway(UsageError):
+    """This GPU can take no MPS pod for as long as it has this reservation."""
 
 
 def only_group(groups: Sequence[str]) -> str:
@@ -53,6 +57,20 @@ def usable_factor(wanted: float, reservation: Pod | None) -> float:
     return min(wanted, granted or wanted)
 
 
+def resizing(pod: Pod, total_mib: int) -> str | None:
+    """Say so if a pod gets less than it has booked, or more than it has asked for."""
+    request = mps_request(as_asked(pod))
+    given = request.on(total_mib, processes=wired_options(pod).processes).memory_mib or 0
+    if (asked := request.request_mib(total_mib)) > given:
+        why = "all that its GPU has for shares. To keep KAI from counting on more, label the node "
+        why += f"{names.NODE_GPU_MEMORY}={total_mib}."
+    elif (asked := request.limit_mib_on(total_mib)) < given:
+        why = "which CUDA's contexts alone can take. Ask for more, or it will run out of memory."
+    else:
+        return None
+    return f"The pod asks for {asked} MiB, and gets {given} MiB, {why}"
+
+
 def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 1) -> None:
     request = mps_request(as_asked(patch.pod))
     container = patch.container(gpu_container(patch.pod).name)
@@ -72,8 +90,7 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
     total = total_memory(group, reservation)
     assert reservation
     rule = thread_rule(reservation, factor)
-    share = request.on(total, rule)
-    refuse_tiny_limit(request, share.memory_mib)
+    share = request.on(total, rule, options.processes)
     limits = share.variables()
     patch.annotate(names.GPU_STAMP, reservation.metadata.annotations.get(names.GPU_UUID))
     patch.annotate(names.GROUP_STAMP, check_group_name(group))
@@ -93,11 +110,17 @@ def stamp(patch: PodPatch, group: str, reservation: Pod | None, factor: float = 
 def total_memory(group: str, reservation: Pod | None) -> int:
     if reservation is None:
         raise UsageError(f"group {group} has no reservation pod", "KAI will try again.")
+    if reservation.finished:
+        raise TurnedAway(
+            f"reservation {reservation} has ended ({ending(reservation)})",
+            "mps-agent removes it, and KAI then makes a new one.",
+        )
     if not is_ours(reservation):
-        raise UsageError(
+        raise TurnedAway(
             f"reservation {reservation} does not run mps-agent: it is from before the install, or "
             "was made without the webhook",
-            f"It goes only when all of its pods go together: run `kubectl mps renew {group}`.",
+            "mps-agent closes that GPU, so that KAI picks another. To give it MPS, run "
+            f"`kubectl mps renew {group}`.",
         )
     total = gpu_memory(reservation)
     if total is None:

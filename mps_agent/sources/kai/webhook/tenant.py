@@ -4,6 +4,7 @@ A pod's spec cannot change later, but its annotations can. So variables and moun
 stamps that `stamp.py` adds once KAI has picked the GPU. Without them no container starts.
 """
 
+import itertools
 from collections.abc import Mapping
 
 from mps_agent.inject.edits import ContainerEdits
@@ -27,7 +28,7 @@ from mps_agent.sources.kai.request import (
     sharing_keys,
     unknown_keys,
 )
-from mps_agent.sources.kai.sharing import flag, gpu_container, groups_of
+from mps_agent.sources.kai.sharing import flag, gpu_container, groups_of, misspelt_annotations
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, value
 from mps_agent.sources.kai.webhook.shm import choose_shm
 from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
@@ -90,14 +91,10 @@ def mps_request(annotations: Mapping[str, str]) -> ShareRequest:
             f"MPS cannot serve one process on {request.devices} GPUs",
             f"Remove {names.DEVICES}, or run without mps, in a namespace that does not require it.",
         )
-    refuse_tiny_limit(request, request.limit_mib)
-    return request
-
-
-def refuse_tiny_limit(request: ShareRequest, mib: int | None) -> None:
     key = request.limit.key
     cure = 'It counts MiB, so 4 GiB is "4096".' if key == names.MEMORY else "Raise it."
-    refuse_tiny_share(mib, plain(key), cure)
+    refuse_tiny_share(request.limit_mib, plain(key), cure)
+    return request
 
 
 def inject(patch: PodPatch, settings: WebhookSettings) -> None:
@@ -107,6 +104,7 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     options.refuse_if_forbidden(settings.thread_limit_opt_out or not settings.thread_limit)
     options.per_process(Limits(request.limit_mib))
     warn_of_unknown_keys(patch)
+    patch.warnings += map(str, itertools.islice(misspelt_annotations(pod), 4))
     if pod.spec.node_name:
         raise UsageError("an MPS pod cannot set nodeName: KAI must place it", "Use a nodeSelector.")
     if groups_of(pod.metadata.labels, settings.group_label):
