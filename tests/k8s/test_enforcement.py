@@ -37,17 +37,14 @@ def test_only_an_unbroken_violation_of_the_pods_own_making_falls_due():
 
 
 @pytest.mark.slow
-def test_the_chart_grants_eviction_only_when_it_is_on():
+def test_the_chart_grants_eviction_unless_it_is_turned_off():
     def may_evict(*values):
         return [
             each["metadata"]["name"] for each in render(*values) if "pods/eviction" in str(each)
         ]
 
-    assert (
-        may_evict() == may_evict("enforcement.onViolation.cut_off=report") == ["mps-agent-renewer"]
-    )
-    for value in ("enforcement.onViolation=evict", "enforcement.onViolation.cut_off=evict"):
-        assert len(may_evict(value)) == 2
+    assert may_evict("enforcement.onViolation=report") == ["mps-agent-renewer"]
+    assert set(may_evict()) == {"mps-agent-renewer", "mps-agent-reservation", "mps-agent-node"}
 
 
 def test_unknown_use_and_pods_without_mps_are_left_alone(rig, cluster, token, pod_cgroups):
@@ -227,7 +224,7 @@ def test_graphics_memory_counts_but_is_not_outside_mps(rig, cluster, token, pod_
 def test_a_running_reservation_follows_the_charts_enforcement(rig, cluster, token, pod_cgroups):
     def upgrade(*settings):
         (draft := rig.dir / "draft").write_text(
-            one(render(*settings), "ConfigMap")["data"]["live.json"]
+            one(render(*settings), "ConfigMap")["data"]["settings.json"]
         )
         draft.replace(live)
 

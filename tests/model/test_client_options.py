@@ -42,10 +42,11 @@ def test_annotations_and_parameters_read_alike():
             ClientOptions.parse({key: bad}, CLAIM_PARAMETERS)
 
 
-def test_only_a_named_kind_is_evicted():
-    assert evicted_kinds("cut-off=evict, over_share=report") == {"cut_off"}
-    assert "not_a_tenant" not in evicted_kinds("evict")
-    assert on_violation("over_share=report") == "report"
+def test_a_named_kind_changes_only_its_own_default():
+    cannot_work = {"cut_off", "no_reservation", "not_a_tenant"}
+    assert evicted_kinds("over-share=evict") == cannot_work | {"over_share"}
+    assert evicted_kinds("cut-off=report, over_share=report") == cannot_work - {"cut_off"}
+    assert on_violation(",".join(f"{kind}=report" for kind in cannot_work)) == "report"
     with pytest.raises(UsageError, match="client_cap"):
         on_violation("client_cap=evict")
 

@@ -93,7 +93,7 @@ def test_a_pod_waits_for_its_group_and_says_why(node, gpu):
     pod = node.place(tenant(node, gpu_fraction="0.25"), node.create(late))
     assert "agent has not started yet" in refusal(node, pod)
     said = node.mps("doctor", f"{RESTRICTED}/{pod['metadata']['name']}").stdout
-    assert "the gate holds it" in said and "agent has not started yet" in said
+    assert "[gate]" in said and "agent has not started yet" in said
     node.kubectl("create", "configmap", "-n", KAI, "hold-csi")
     node.running(pod)
     assert gets(node, pod) == ["0=3840M", "25", "805", "805"]

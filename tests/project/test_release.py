@@ -134,7 +134,7 @@ def test_the_preflight_and_doctor_name_a_missing_kai_and_pod_security(node):
             "would reject mps-agent's own pods"
             in node.helm("kai.enabled=false", "dra.enabled=true", check=False).stderr
         )
-        node.helm("preflight=false", "webhook.replicas=1")
+        assert node.helm("preflight=false", "webhook.replicas=1", check=False).returncode == 0
         eventually(lambda: "violates PodSecurity" in node.mps("doctor").stdout, pause=0.5)
         findings = json.loads(node.mps("doctor", "--json").stdout)["findings"]
         assert {"own-pods-refused", "no-kai"} <= {each["id"] for each in findings}

@@ -28,7 +28,9 @@ def installed(node, request):
 @pytest.fixture(scope="module")
 def pods(installed):
     """Two halves of one GPU, and a half of the other."""
-    return installed.start(), installed.start(), installed.start()
+    started = [installed.start() for _ in range(3)]
+    groups = [installed.group_of(pod)["name"] for pod in started]  # DRA's scheduler takes any GPU
+    return sorted(started, key=lambda pod: -groups.count(groups[started.index(pod)]))
 
 
 def test_two_halves_fit_beside_what_the_driver_reserves(node, installed, pods):

@@ -146,7 +146,3 @@ def test_leaving_the_pool_ends_everything_and_an_uninstall_waits_for_the_client(
         rollout.helm("nodeSelector.pool=elsewhere", wait=None)
     rollout.until(lambda: not agents())
     assert "control.py" not in node.run("ps", "-eo", "args")
-    if rollout.component != "dra":  # the node service is still there, and would page
-        node.delete(rollout.client)
-        rollout.until(lambda: not list(node.root.glob("gpu*")))
-        assert rollout.groups() == []

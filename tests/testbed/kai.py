@@ -5,6 +5,7 @@ failure. They know no queues, priorities or gangs, and no pod with several GPUs.
 """
 
 import contextlib
+import json
 import threading
 import time
 from collections import defaultdict
@@ -12,8 +13,11 @@ from uuid import uuid4
 
 from tests.testbed.cluster import KAI, Refused, define_kind, reservation_pod
 from tests.testbed.node import is_leaving
+from tests.testbed.rig import uuid
 
 LABEL = "runai-gpu-group"
+GPU = "run.ai/reserve_for_gpu_index"
+CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 GPU_MIB = 15300  # KAI rounds the label down to hundreds
 API = "scheduling.run.ai/v1alpha2"
 
@@ -43,6 +47,18 @@ def _asks_mib(pod):
 
 def _is_active(pod):
     return pod["status"]["phase"] in ("Pending", "Running")
+
+
+def play_kais_own_program(node):
+    """Have each running reservation without mps-agent name its GPU, as KAI's program does."""
+    for pod in node.call("GET", f"/api/v1/namespaces/{KAI}/pods")["items"]:
+        is_plain = "command" not in pod["spec"]["containers"][0]
+        is_due = GPU not in pod["metadata"].get("annotations", {})
+        if is_plain and is_due and pod["status"]["phase"] == "Running":
+            given = json.loads(node.run("cat", CHECKPOINT))["Data"]["PodDeviceEntries"]
+            (own,) = (each for each in given if each["PodUID"] == pod["metadata"]["uid"])
+            ((index,),) = own["DeviceIDs"].values()
+            node.patch(pod, annotations={GPU: uuid(int(index))})
 
 
 class Kai:
@@ -114,7 +130,8 @@ class Kai:
         name = f"gpu-reservation-{group[:16]}"
         reservation = reservations.get(group) or node.create(reservation_pod(group, name))
         deadline = time.monotonic() + 40
-        while "run.ai/reserve_for_gpu_index" not in node.annotations(reservation):
+        while GPU not in node.annotations(reservation):
+            play_kais_own_program(node)
             if time.monotonic() > deadline or self._stopping.wait(0.2):
                 node.delete(reservation)
                 return

@@ -34,6 +34,8 @@ class PodNetwork:
             # The request's own URL still names the API server, so the port is in this header only.
             if target := re.search(rb"X-Forwarded-Uri: \S+:(\d+)/proxy/", head):
                 with socket.create_connection(("127.0.0.1", int(target[1]))) as far:
-                    far.sendall(re.sub(rb"http://[^/]+", b"", head, count=1) + b"\r\n")
+                    # The connection's next request may be for another pod.
+                    head = re.sub(rb"http://[^/]+", b"", head, count=1) + b"Connection: close\r\n"
+                    far.sendall(head + b"\r\n")
                     while data := far.recv(65536):
                         near.sendall(data)

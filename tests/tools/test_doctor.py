@@ -49,6 +49,7 @@ def test_every_finding_has_a_test():
     tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
     for other in (
         "bad_days",
+        "csi_end_to_end",
         "gpu_access",
         "reconciling",
         "wedge",

@@ -15,7 +15,9 @@ def kept(objects):
 @pytest.mark.parametrize("settings", [(), ("selinux.enabled=true",)])
 def test_all_that_the_driver_needs_outlasts_an_uninstall(settings):
     rights = {"ServiceAccount", "ResourceQuota", "ClusterRole", "ClusterRoleBinding"}
-    assert kept(render(*settings)) == {"CSIDriver", "DaemonSet", *rights}
+    policy = "ValidatingAdmissionPolicy"
+    to_open_gpus = {"Role", "RoleBinding", policy, f"{policy}Binding"}
+    assert kept(render(*settings)) == {"CSIDriver", "DaemonSet", *rights, *to_open_gpus}
 
 
 @pytest.mark.parametrize("mode", ["dra", "devicePlugin"])

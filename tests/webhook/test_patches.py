@@ -46,7 +46,7 @@ def mounts(container):
         ({"gpu-fraction": ".5"}, (7680, 50)),
         ({"gpu-fraction": "5e-1"}, (7680, 50)),
         ({"gpu-fraction": "0.29"}, (4454, 29)),  # 28 in floating point
-        ({"gpu-fraction": "0.001"}, (15, 1)),
+        ({"gpu-fraction": "0.001"}, (100, 1)),  # the least that holds a context
         ({"gpu-memory": "2000"}, (2000, 13)),
         ({"gpu-memory": "15360"}, (15360, 100)),
     ],
@@ -55,7 +55,7 @@ def test_shares(annotations, expected):
     assert parse_request(annotations).on(15360) == Limits(*expected)
 
 
-@given(st.lists(st.integers(1, 999), min_size=1, max_size=20), st.integers(1000, 300_000))
+@given(st.lists(st.integers(25, 999), min_size=1, max_size=20), st.integers(4000, 300_000))
 def test_shares_that_fit_never_add_up_to_more_than_the_gpu(thousandths, total):
     while sum(thousandths) > 1000:
         thousandths.pop()
@@ -179,17 +179,15 @@ def test_the_thread_stamp_follows_the_pod():
             annotations.pop("mps-agent.io/thread-percentage", None)
 
 
-def test_a_share_below_one_mib_is_refused_since_0m_is_no_limit():
-    with pytest.raises(UsageError, match="less than 1 MiB"):
-        edited(edited(mps_pod(gpu_fraction="1e-9"))[0], stamp.stamp, "g", T4)
+@pytest.mark.parametrize("fraction", ["1e-9", "0.005"])  # `0M` would even be no limit
+def test_a_fraction_that_fits_no_context_gets_the_least_that_does(fraction):
+    pod, _ = edited(edited(mps_pod(gpu_fraction=fraction))[0], stamp.stamp, "g", T4)
+    assert pod["metadata"]["annotations"]["mps-agent.io/pinned-memory"] == "0=100M"
 
 
-def test_a_share_that_fits_no_context_is_refused_as_soon_as_its_size_is_known():
+def test_a_size_that_fits_no_context_is_refused_at_creation():
     with pytest.raises(UsageError, match='counts MiB, so 4 GiB is "4096"'):
         edited(tenant_pod(mps="true", gpu_memory="4"))
-    pod, _ = edited(mps_pod(gpu_fraction="0.005"))
-    with pytest.raises(UsageError, match="gpu-fraction gives 76 MiB"):
-        edited(pod, stamp.stamp, "g", T4)
 
 
 @pytest.mark.parametrize("restated", ["before the label", "after it", "never"])

@@ -43,13 +43,19 @@ class Plugin:
         self._agent.serve(api, watch, tenants, lambda group: self._offer(group, allocator))
 
     def _offer(self, group: Group, allocator: Allocator) -> None:
-        gpu = group.desired.gpu
         if not self._layout.units(group.desired):
-            log.warning("%s is smaller than one chunk, so it offers none", gpu)
-        resource = self._layout.resource_for(gpu)
-        if resource not in self._endpoints:
-            self._endpoints[resource] = Endpoint(resource, allocator, self._kubelet)
-            self._endpoints[resource].start(self._agent.tasks)
+            log.warning("%s is smaller than one chunk, so it offers none", group.desired.gpu)
+        group.tasks.keep("offering the GPU", lambda: self._keep_endpoint(group, allocator))
+
+    async def _keep_endpoint(self, group: Group, allocator: Allocator) -> None:
+        """An adopted GPU has the last agent's name for its model, until NVML has been asked."""
+
+        def resource() -> str:
+            return self._layout.resource_for(group.desired.gpu)
+
+        while await group.until(lambda: resource() not in self._endpoints):
+            self._endpoints[resource()] = Endpoint(resource(), allocator, self._kubelet)
+            self._endpoints[resource()].start(self._agent.tasks)
 
 
 def _api_if_possible(settings: PluginSettings) -> Api | None:

@@ -210,8 +210,8 @@ def test_a_hand_over_to_a_port_that_is_taken_keeps_the_gpus_supervised(rig, stop
         if stopped:
             rig.cli("start", "gpu0", check=True)
         else:
-            assert (result.returncode, "cannot serve metrics" in result.stderr) == (1, True)
-        rig.replaced(rig.signal_daemon(SIGKILL), state="degraded", reason="cannot serve metrics")
+            assert (result.returncode, "cannot listen on port" in result.stderr) == (1, True)
+        rig.replaced(rig.signal_daemon(SIGKILL), state="degraded", reason="cannot listen on port")
         assert (agent.poll(), rig.defaults()[0]) == (None, "900M")
     rig.wait("ready")
     assert "mps_agent_state" in scrape(port)

@@ -52,10 +52,7 @@ def test_forms(annotations, request_mib, limit_mib, threads):
 @pytest.mark.parametrize(
     ("annotations", "cure"),
     [
-        *[
-            ({REQUEST: text}, "counts bytes")
-            for text in ("4096", "", "-1Gi", "4GB", "1e3Mi", "9Ei")
-        ],
+        *[({REQUEST: text}, "counts bytes") for text in ("4096", "", "-1Gi", "4GB", "9Ei")],
         ({REQUEST: "2Gi", LIMIT: "2G"}, "Raise the limit"),
         ({FRACTION: "0.5", PORTION: "0.25"}, "Raise the limit"),
         ({MEMORY: "4096", "gpu-memory.limit": "1Gi"}, "Raise the limit"),

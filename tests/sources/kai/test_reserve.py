@@ -99,7 +99,7 @@ def test_it_takes_a_client_priority_and_serves_its_own_metrics(rig, cluster, pod
     assert values(scrape(port), "state", group="gpu0") == []
 
     second = cluster.create(reservation_pod(str(uuid4())))
-    cluster.reserve(rig, second, *words).says("cannot serve metrics")
+    cluster.reserve(rig, second, *words).says("cannot listen on port")
     assert cluster.annotated(second, "ready")[UUID] == uuid(0)
 
 

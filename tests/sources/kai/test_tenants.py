@@ -44,7 +44,7 @@ def test_no_pod_lifts_the_ceiling_above_what_it_asked_for(rig, cluster, token):
     group.join(15360, 100, mps="false")
     group.join(15360, 100, mps=None, gpu_memory=None)
     group.join(15360, 100, **{"mps-agent.io/group": "another"})
-    for request in (None, "junk", "15361"):
+    for request in (None, "junk", "-1"):
         group.join(15360, 100, gpu_memory=request)
         group.join(mps="true", gpu_memory=request)
     group.wait(lambda status: len(status["tenants"]) == 11)

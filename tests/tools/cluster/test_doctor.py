@@ -138,7 +138,8 @@ def test_a_queue_without_quota_and_a_failed_bind_are_named(on_call, sim):
         cluster.apply(kind | {"metadata": {"name": name}, "spec": spec})
 
     cluster = on_call.cluster
-    chart_pod(cluster, "webhook", "")
+    ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+    cluster.call("PATCH", f"{cluster.path(chart_pod(cluster, 'webhook', ''))}/status", ready)
     define_kind(cluster, "Queue", "scheduling.run.ai", "v2")
     pod = cluster.create(tenant_pod(spec=WIRED, **MPS))
     try:
