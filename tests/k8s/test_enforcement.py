@@ -229,7 +229,7 @@ def test_a_running_reservation_follows_the_charts_enforcement(rig, cluster, toke
         draft.replace(live)
 
     live = rig.dir / "live.json"
-    upgrade()
+    upgrade("enforcement.onViolation=report")
     # It was made while eviction was on.
     group = Shared(rig, cluster, token, *EVICT, f"--live-settings={live}")
     first = group.wait(lambda status: True)
