@@ -1,4 +1,5 @@
-# Runs `mps-agent verify` on one free GPU. Read the report with: kubectl -n mps-agent logs job/mps-agent-verify
+# Runs `mps-agent verify` on one free GPU, on a node that offers nvidia.com/gpu as under KAI.
+# Read the report with: kubectl -n mps-agent logs job/mps-agent-verify
 apiVersion: batch/v1
 kind: Job
 metadata:

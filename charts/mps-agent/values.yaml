@@ -86,8 +86,8 @@ enforcement:
   # keep, or exclusive: shut processes without MPS out while all of a GPU's pods use MPS.
   computeMode: keep
 
-# Replace a server after its last client has left, and test a busy one with a canary. This cures or
-# reports a server that a killed client has wedged. It has not run on a GPU yet.
+# Run canaries: short-lived clients that prove each GPU's limits, and find a server that a killed
+# client has wedged. They have not run on a GPU yet.
 wedgeRecovery: true
 
 # Gives KAI's sharing pods without MPS their limit for HAMi-core. They then need the webhook too.
@@ -120,8 +120,8 @@ devicePlugin:
   cdiDirs: []
   # Only for a node without NVIDIA's runtime, where nothing else lets the agent open the GPUs.
   privileged: false
-  # Lets the GPU Operator (26.7 or later) remove the pod for a driver upgrade, which ends its
-  # clients. Without that operator, the pod then runs nowhere.
+  # Makes the GPU Operator (26.7 or later) wait for the pod, which leaves for a driver upgrade in
+  # any case. Without that operator, the pod then runs nowhere.
   yieldToDriverUpgrades: false
   # Each pod hands its clients over to the next. With OnDelete, you choose when.
   updateStrategy: RollingUpdate

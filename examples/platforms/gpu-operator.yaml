@@ -7,6 +7,6 @@
 devicePlugin: &platform
   deviceListStrategy: runtime-cdi
   runtimeClassName: nvidia
-  # From 26.7, true lets the operator remove the agent for a driver upgrade.
+  # From 26.7, true makes the operator wait for the agent to leave before a driver upgrade.
   yieldToDriverUpgrades: false
 dra: *platform

@@ -83,7 +83,8 @@ def exec(
                 if wait:  # The agent may not have made the group yet, as when both start at boot.
                     raise NotYet(error.cause, error.cure) from None
                 raise
-            return paths, admit(paths, request, os.environ, _tell, part, parts)
+            uid = None if print_docker else os.geteuid()  # a container may run as anyone
+            return paths, admit(paths, request, os.environ, _tell, part, parts, uid)
 
         paths, edits = poll(enter, wait, pause=0.1)
     if print_docker:

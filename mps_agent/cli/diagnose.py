@@ -91,9 +91,9 @@ def verify(
 ) -> None:
     """Show on a real GPU that limits hold.
 
-    It runs CUDA clients in a temporary group. It also reports what this driver does where
-    NVIDIA does not say, the time to recover, and how much a neighbour slows a client. It
-    changes no GPU setting. Exits 1 if a check fails.
+    It runs CUDA clients in a temporary group, and keeps the GPU's own group stopped meanwhile.
+    It also reports what this driver does where NVIDIA does not say, the time to recover, and
+    how much a neighbour slows a client. It changes no GPU setting. Exits 1 if a check fails.
 
     \b
     Example:
@@ -101,7 +101,7 @@ def verify(
     """
     from mps_agent.cli.services import backend
     from mps_agent.tools.verify.report import Check, Question, Result
-    from mps_agent.tools.verify.verification import Verification, free_gpu
+    from mps_agent.tools.verify.verification import Verification, borrowed, suitable_gpu
 
     def say(label: str, text: str) -> None:
         if not json:
@@ -121,10 +121,11 @@ def verify(
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the temporary group is reaped
         signal.signal(number, lambda *_: sys.exit(1))
     driver = backend(AgentSettings())
-    found = free_gpu(driver.gpus, parsing.gpu(gpu), root)
+    found = suitable_gpu(driver.gpus, parsing.gpu(gpu))
     verification = Verification(driver, found, other_libcuda, tell)
-    say("GPU", f"{found.name}, driver {found.driver_version}, {found.uuid}")
-    report = verification.run()
+    with borrowed(driver.gpus, found, root, lambda line: print(plain(line), file=sys.stderr)):
+        say("GPU", f"{found.name}, driver {found.driver_version}, {found.uuid}")
+        report = verification.run()
     if json:
         print_json(report)
     else:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mps_agent.model.errors import AgentError
-from mps_agent.model.status import ClientStatus, GroupStatus, State, TenantStatus
+from mps_agent.model.status import ClientStatus, GroupStatus, Proof, State, TenantStatus, Verdict
 from mps_agent.model.text import duration, plain
 
 if TYPE_CHECKING:
@@ -98,6 +98,13 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield f"limits were last read back {duration(seconds)} ago, and may have changed"
     if group.limits != group.wanted_limits and group.state not in _IDLE:
         yield f"wanted, but not in force: {group.wanted_limits}"
+    if group.proof and group.proof.verdict == Verdict.UNPROVED and group.state is State.READY:
+        yield _proof(group.proof)
+    if group.fixed_limits and group.tenants_known is not None:
+        yield (
+            "this driver's live servers refuse new limits, so the ceiling is the whole GPU, and "
+            "only each pod's own variables limit it"
+        )
     if group.configured_limits is not None:
         yield f"limits were set by hand; configured: {group.configured_limits}"
     if group.draining and group.state is not State.UNSUPERVISED:
@@ -126,6 +133,15 @@ def _notes(group: GroupStatus) -> Iterable[str]:
         yield "tenants are unknown (see the agent's log), so the ceiling does not follow them"
     for violation in group.present_violations:
         yield f"{violation.kind}: {violation} {violation.action or ''}".strip()
+
+
+def _proof(proof: Proof) -> str:
+    when = (
+        f" on driver {proof.driver_version or '?'} at {proof.at:%Y-%m-%d %H:%M} UTC"
+        if proof.at
+        else ""
+    )
+    return f"limits are {proof.verdict}{when}: {proof.detail}"
 
 
 def bar(used: int | None, limit: int | None) -> Text:
@@ -205,6 +221,8 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
         Text(),
         text(f"{group.gpu.uuid or 'GPU unknown'}: {usable}{daemon}{servers}"),
     ]
+    if group.proof and group.proof.verdict == Verdict.PROVED:
+        parts.append(text(_proof(group.proof)))
     if group.tenants:
         parts += [Text(), _tenants(group)]
 

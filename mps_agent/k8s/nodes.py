@@ -4,6 +4,10 @@ from msgspec import Struct, field
 
 from mps_agent.k8s.pod import Condition, Container, Metadata
 
+# The GPU Operator's label, and its values while the node's driver is about to be unloaded.
+DRIVER_UPGRADE = "nvidia.com/gpu-driver-upgrade-state"
+UNLOADING = ("pod-deletion-required", "drain-required", "pod-restart-required")
+
 
 class NodeStatus(Struct, frozen=True):
     conditions: tuple[Condition, ...] = ()
@@ -13,6 +17,12 @@ class NodeStatus(Struct, frozen=True):
 class Node(Struct, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
     status: NodeStatus = field(default_factory=NodeStatus)
+
+    @property
+    def upgrades_its_driver(self) -> bool:
+        labels = self.metadata.labels
+        is_paused = labels.get("nvidia.com/gpu.deploy.client", "").endswith("driver-upgrade")
+        return is_paused or labels.get(DRIVER_UPGRADE) in UNLOADING
 
     @property
     def is_shutting_down(self) -> bool:

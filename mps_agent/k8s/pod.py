@@ -162,6 +162,11 @@ class Pod(Struct, frozen=True):
     def all_containers(self) -> list[Container]:
         return [*self.spec.containers, *self.spec.init_containers]
 
+    def uid_of(self, container: Container) -> int | None:
+        """Return the user that a container runs as, or None if only its image says that."""
+        own = container.security_context.run_as_user
+        return self.spec.security_context.run_as_user if own is None else own
+
     @property
     def workload(self) -> str:
         """The name of what made the pod, which stays the same over rollouts and scheduled runs."""

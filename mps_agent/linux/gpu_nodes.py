@@ -12,6 +12,7 @@ from pathlib import Path
 from mps_agent.linux import syscalls
 
 CAPABILITIES = Path("/proc/driver/nvidia/capabilities")
+MIG_NODES = Path("/dev/nvidia-caps")
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
 _MS_NODEV = 0x4
@@ -76,9 +77,16 @@ def _mount(source: str | None, target: str, flags: int) -> None:
 def mig_nodes(minor: int, gpu_instance: int, compute_instance: int) -> list[str]:
     """Return the two device files that give access to a MIG instance. Raises OSError."""
     instance = CAPABILITIES / f"gpu{minor}/mig/gi{gpu_instance}"
-    texts = (
-        path.read_text()
-        for path in (instance / "access", instance / f"ci{compute_instance}/access")
-    )
-    minors = re.findall(r"^DeviceFileMinor: *([0-9]+)", "\n".join(texts), re.MULTILINE)
-    return [f"/dev/nvidia-caps/nvidia-cap{each}" for each in minors]
+    files = instance / "access", instance / f"ci{compute_instance}/access"
+    return [node for each in files for node in _nodes_named_in(each)]
+
+
+def closed_mig_nodes() -> set[str]:
+    """Return the device files of MIG instances that this process cannot open. Raises OSError."""
+    files = CAPABILITIES.glob("gpu*/mig/gi*/**/access")
+    return {n for each in files for n in _nodes_named_in(each) if not os.access(n, os.R_OK)}
+
+
+def _nodes_named_in(access: Path) -> list[str]:
+    minors = re.findall(r"^DeviceFileMinor: *([0-9]+)", access.read_text(), re.MULTILINE)
+    return [f"{MIG_NODES}/nvidia-cap{each}" for each in minors]

@@ -43,6 +43,7 @@ ROUTINE = (
     EventCode.START_REQUESTED,
     Code.RECONFIGURED,
     Code.DAEMON_MOVED,
+    Code.LIMITS_RENEWED,
     EventCode.RECOVERED,
     Code.RESTART_REQUESTED,
     Code.STOPPED_BY_OPERATOR,
@@ -114,6 +115,7 @@ def _heaviest(events: Sequence[Event], cause: Callable[[Event], object]) -> list
 RESTARTS = (
     Code.RECONFIGURED,
     Code.DAEMON_MOVED,
+    Code.LIMITS_RENEWED,
     Code.DAEMON_DIED,
     Code.DAEMON_HUNG,
     Code.SOCKET_GONE,

@@ -190,6 +190,12 @@ class Usage(Struct, frozen=True):
     sm_percent: dict[int, int] = {}
     graphics: dict[int, int | None] = {}  # those that use only Vulkan or OpenGL
 
+    @property
+    def held_mib(self) -> int | None:
+        """What all processes hold together, or None if NVML does not know that of each."""
+        each = (self.graphics | self.others | self.mps_clients).values()
+        return None if None in each else sum(filter(None, each))
+
     def without(self, pids: Collection[int]) -> "Usage":
         clients = {pid: mib for pid, mib in self.mps_clients.items() if pid not in pids}
         others = {pid: mib for pid, mib in self.others.items() if pid not in pids}

@@ -17,6 +17,7 @@ SHM_MOUNT = "/dev/shm"
 # A container mounts the link of `rundir/daemon_link.py` here, only so that it cannot start without.
 GATE_MOUNT = "/run/mps-agent-gate"
 DAEMON_LINK_PREFIX = "live-daemon-on-"  # the runtime's error names the link, so it says what for
+_PLAIN_FILES = ("control_lock", "nvidia-cuda-mps-control.pid")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -66,6 +67,10 @@ class GroupPaths:
         self.older_log = self.logs / "control.log.1"
         self.spare = self.logs / ".spare"
         self.pipe = self.directory / "pipe"
+        # The daemon's own directory. Its `control_privileged` lets any root process end the daemon,
+        # so clients get `pipe/`, which has only a hard link to `control`.
+        self.private = self.directory / "mps"
+        self.private_socket = self.private / "control"
         self.shm_link = self.directory / "shm.link"
         self.control_socket = self.pipe / "control"
         self.ceiling = self.pipe / CEILING_FILE
@@ -77,13 +82,18 @@ class GroupPaths:
         return self.directory / f"{DAEMON_LINK_PREFIX}{uuid}"
 
     def daemon_plain_files(self) -> list[Path]:
-        """List the regular files that NVIDIA's daemon keeps in `pipe/`."""
-        return [self.pipe / "control_lock", self.pipe / "nvidia-cuda-mps-control.pid"]
+        """List the regular files that NVIDIA's daemon keeps in its directory."""
+        return [self.private / name for name in _PLAIN_FILES]
+
+    @property
+    def daemon_directories(self) -> tuple[Path, Path]:
+        """Where a daemon may work. A running one from version 0.3 has `pipe/` itself."""
+        return self.private, self.pipe
 
     def daemon_files(self) -> list[Path]:
         """List what NVIDIA's daemon makes, and leaves behind when it is killed."""
-        channels = [self.control_socket, self.pipe / "control_privileged", self.pipe / "log"]
-        return channels + self.daemon_plain_files()
+        names = "control", "control_privileged", "log", *_PLAIN_FILES
+        return [directory / name for directory in self.daemon_directories for name in names]
 
 
 def compute_mode_record(root: Path, uuid: str = "") -> Path:
@@ -92,8 +102,16 @@ def compute_mode_record(root: Path, uuid: str = "") -> Path:
 
 
 def reset_record(root: Path, uuid: str) -> Path:
-    """Return where a GPU's need of a reset is kept, for whichever group comes next."""
+    """Return where a card's need of a reset is kept, for whichever group comes next."""
     return root / ".reset-due" / uuid
+
+
+def proof_record(root: Path, uuid: str) -> Path:
+    return root / ".proofs" / uuid
+
+
+def fixed_limits_record(root: Path) -> Path:
+    return root / ".fixed-limits" / "node"
 
 
 def histories(root: Path) -> Path:

@@ -85,6 +85,7 @@ class Code(StrEnum):
     RESTART_REQUESTED = "RestartRequested", "an operator asked for a restart", _REPLACED
     RECONFIGURED = "Reconfigured", "the daemon is not in the configured multi-user mode", _REPLACED
     DAEMON_MOVED = "DaemonMoved", "the idle daemon moves from a replaced pod to this one", _REPLACED
+    LIMITS_RENEWED = "LimitsRenewed", "the idle server refuses its new limits", _REPLACED
     # The agent has adopted the group, and the rest of its start is not done.
     SETTING_UP = "SettingUp", "the agent is reading its configuration and the GPUs", _PASSES
     SETUP_FAILED = (
@@ -116,6 +117,22 @@ class Code(StrEnum):
         "{} reads back {}, after being set to {}",
         "Run `{tool} restart {group} --drain`, and test this driver with `mps-agent verify`.",
     )
+    LIMIT_REFUSED = (
+        "LimitRefused",
+        "the live server refuses new limits, and keeps {} instead of {}",
+        "The agent replaces it once its clients have left. Larger shares wait until then.",
+    )
+    LIMITS_IGNORED = (
+        "LimitsIgnored",
+        "CUDA ignores limits here, so the GPU takes no new work: {}",
+        "Run `mps-agent verify`, and try another driver. `{tool} restart {group}` tests again.",
+        "limits-ignored",
+    )
+    CANARY_OVERDUE = (
+        "CanaryOverdue",
+        "a test client is slow to start on server {}, so new work waits for the verdict",
+        _PASSES,
+    )
     SERVER_STARTING = "ServerStarting", "waiting for the MPS server", _PASSES
     SERVER_STUCK = (
         "ServerStuck",
@@ -125,7 +142,7 @@ class Code(StrEnum):
     )
     SERVER_WEDGED = (
         "ServerWedged",
-        "server {} looks healthy, but new clients hang as they initialise CUDA{}",
+        "server {} looks healthy, but new clients hang as they start CUDA{}",
         "The agent replaces it once those clients have left. `{tool} restart {group} --force` does "
         "so now, and ends their GPU work.",
         "server-wedged",

@@ -136,7 +136,11 @@ class AgentSettings(ServiceSettings):
     )
     multi_user = Setting(True, switch, "", "Serve one uid at a time, even on driver 555+.", "both")
     wedge_recovery = Setting(
-        True, switch, "", "Never replace an idle server, and run no canary.", "both"
+        True,
+        switch,
+        "",
+        "Run no canary, so that limits stay unproved and a wedged server is never replaced.",
+        "both",
     )
     compute_mode = Setting(
         "keep",

@@ -93,6 +93,22 @@ class GpuStatus(Struct, frozen=True):
         return self.memory_mib and self.memory_mib + self.headroom_mib
 
 
+class Verdict(StrEnum):
+    PROVED = "proved"
+    UNPROVED = "unproved"
+    IGNORED = "ignored"
+
+
+class Proof(Struct, frozen=True):
+    """This says whether CUDA has been seen to hold a client of this GPU to its share."""
+
+    verdict: str = Verdict.UNPROVED
+    detail: str = ""  # what the canary saw, or why there is no proof
+    driver_version: str | None = None
+    agent_version: str | None = None
+    at: Timestamp | None = None
+
+
 class ServerStatus(Struct, frozen=True):
     """This is one MPS server, with the limits that its next client gets."""
 
@@ -229,6 +245,8 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     event_counts: dict[str, Whole] = {}  # by code, over all of the group's agents
     limits: Limits = Limits()  # in force: read back from the daemon
     limits_verified_at: Timestamp | None = None  # when they last were
+    proof: Proof | None = None  # that they hold; None from an agent that does not try
+    fixed_limits: bool = False  # this driver's live servers refuse new limits
     wanted_limits: Limits = Limits()
     configured_limits: Limits | None = None  # only while `mps-agent limits` overrides them
     client_priority: str | None = None

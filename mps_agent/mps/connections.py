@@ -12,12 +12,12 @@ from msgspec import Struct
 
 from mps_agent.linux import procfs
 from mps_agent.linux.procfs import Identity
-from mps_agent.mps.log import EXIT_REFUSED, PREFIX
+from mps_agent.mps.log import PREFIX
 from mps_agent.mps.protocol import Server
 
 _CHANGE = re.compile(
     rf"^{PREFIX}(?:NEW CLIENT ([0-9]{{1,9}}) from user [0-9]+: Server (already exists|is not ready)"
-    rf"|Server ([0-9]{{1,9}}) exited|({EXIT_REFUSED}))",
+    rf"|Server ([0-9]{{1,9}}) exited)",
     re.MULTILINE,
 )
 
@@ -47,14 +47,16 @@ class Connections:
         self._current: Identity | None = None  # the present daemon's ready server
         self._takes_clients = False
         self._ending: int | None = None  # the server that the agent ends by a signal
-        # Clients of another uid, and a server that has been asked to exit, as its own client.
-        self._waiting: set[Connection] = set()
+        self._waiting: set[Connection] = set()  # the clients of another uid
 
     @property
     def cut_off(self) -> set[int]:
         """The processes that still run, though their server does not."""
         self._lost = {each for each in self._lost if each.client.is_running()}
         return {each.client.pid for each in self._lost}
+
+    def clients_of(self, servers: Collection[Identity]) -> set[Identity]:
+        return {client for server in servers for client in self._clients.get(server, ())}
 
     def record(self) -> list[Connection]:
         live = [Connection(c, server) for server, own in self._clients.items() for c in own]
@@ -88,11 +90,6 @@ class Connections:
                 self._current = identity
                 self._takes_clients = True
 
-    def expect_exit(self, server: int, is_asked: bool = True) -> None:
-        """Note that a server is asked to exit. If a client has just come, it may do so later."""
-        own = {Connection(each, each, waits=True) for each in self._clients if each.pid == server}
-        self._waiting = self._waiting | own if is_asked else self._waiting - own
-
     def expect_end(self, server: int, unharmed: Collection[int]) -> None:
         """Note that the agent ends a server, which is news only if a client loses by that."""
         self._ending = server
@@ -102,13 +99,11 @@ class Connections:
 
     def note_log(self, text: str, canaries: Collection[int] = ()) -> None:
         """Add the clients that have come since the last probe."""
-        for client, outcome, exited, refused in _CHANGE.findall(text):
+        for client, outcome, exited in _CHANGE.findall(text):
             server = self._current
             if server is None or not self._takes_clients:
                 return
-            if refused:
-                self.expect_exit(server.pid, is_asked=False)
-            elif exited:
+            if exited:
                 self._takes_clients = int(exited) != server.pid
             elif int(client) not in canaries:
                 with contextlib.suppress(OSError):

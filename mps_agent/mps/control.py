@@ -123,6 +123,6 @@ def _is_on(pid: int, pipe: Path) -> bool | None:
     """Return None for another user's process, which only CAP_SYS_PTRACE lets us read."""
     try:
         theirs = procfs.variable_of(pid, PIPE_VARIABLE) or PIPE_MOUNTS[1]
-        return os.path.samefile(f"/proc/{pid}/root/{theirs}", pipe)
+        return os.path.samefile(f"/proc/{pid}/root/{theirs}/control", pipe / "control")
     except PermissionError:
         return None

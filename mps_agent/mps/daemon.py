@@ -6,15 +6,17 @@ import math
 import os
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
+from pathlib import Path
 
 from mps_agent.linux import procfs
 from mps_agent.linux.clock import clock
 from mps_agent.linux.files import socket_inode
+from mps_agent.linux.process import Process
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import ContainerMounts, GroupPaths
-from mps_agent.mps import launch
+from mps_agent.mps import canary, launch
 from mps_agent.mps.connections import Loss
 from mps_agent.mps.control import ControlPipe, find_front_ends
 from mps_agent.mps.log import ClientRefused, DaemonLog, Note
@@ -25,6 +27,7 @@ from mps_agent.mps.text_protocol import TextProtocol
 from mps_agent.service.deadlines import SingleFlight, within
 
 QUIT_WAIT = 0.15
+CANARY_START = 60.0  # loading CUDA can be slow, and says nothing about the server
 CANARY_KNOWN_FOR = 5.0  # after its end, since the log and NVML's last sample still name it
 
 
@@ -43,6 +46,8 @@ class Daemon:
         self._processes = DaemonProcesses(paths)
         self._log = DaemonLog(paths, self._note_log)
         self._canaries: dict[int, float] = {}  # each pid, with when it can be forgotten
+        self._unseen_canaries: set[int] = set()  # by the daemon, so far
+        self._directory = paths.private  # the present daemon's own
         self._control: TextProtocol | None = None
         self._socket: int | None = None
         self._inherited_at: float | None = None
@@ -60,8 +65,9 @@ class Daemon:
 
     @property
     def has_socket(self) -> bool:
-        """Whether clients can reach it. A probe cannot tell, since root uses a second socket."""
-        return self._socket is not None and socket_inode(self._paths.control_socket) == self._socket
+        """Whether clients and servers can reach it. A probe cannot tell, as it uses a third way."""
+        sockets = self._paths.control_socket, self._directory / "control"
+        return self._socket is not None and set(map(socket_inode, sockets)) == {self._socket}
 
     @property
     def servers(self) -> tuple[Server, ...]:
@@ -132,25 +138,14 @@ class Daemon:
         paths = self._paths
         if self._retiring:  # a shortage got in the way
             await self.retire()
-        has_limit = limits.memory_mib is not None
-        if self.pid:
-            uuid, self.multi_user, has_limit = launch.launch_settings(self.pid)
-            if uuid != self._gpu.uuid:
-                await self.retire()
-        pipe = ControlPipe(self._find_programs, paths.pipe, self._answerers)
-        self._control = TextProtocol(pipe, self._gpu.whole_mib, has_limit)
-        if self.pid:
-            if self._processes.multi_user_setting is None:
-                self._processes.multi_user_setting = self.multi_user or multi_user
-            launch.raise_open_files(self.pid)
-            self._log.follow(self.pid)
-            self._socket = socket_inode(paths.control_socket)
+        if self.pid and await self._adopt(self.pid, multi_user):
             return True
 
         programs = self._find_programs()
+        self._connect(paths.private, limits.memory_mib is not None)
         # Orphans may hold their dead daemon's socket open.
         if socket_inode(paths.control_socket) not in (None, self._socket) and not self.orphans:
-            await launch.refuse_a_stranger(pipe, paths)
+            await launch.refuse_a_stranger(ControlPipe(self._find_programs, paths.pipe), paths)
         try:
             flag = await launch.mode_flag(programs, multi_user)
         except launch.Inconclusive:  # `is_in_mode` asks again
@@ -168,8 +163,32 @@ class Daemon:
         self._processes.connections.forget_daemon()
         self._processes.set_daemon(process)
         await launch.await_socket(process, paths)
+        launch.link_socket(paths)
         self._socket = socket_inode(paths.control_socket)
         return False
+
+    async def _adopt(self, pid: int, multi_user: bool) -> bool:
+        """Take over the inherited daemon, or end it if it serves another GPU."""
+        paths = self._paths
+        launched = launch.launch_settings(pid)
+        if launched.gpu_uuid != self._gpu.uuid:
+            await self.retire()
+            return False
+        self.multi_user = launched.multi_user
+        if self._processes.multi_user_setting is None:
+            self._processes.multi_user_setting = self.multi_user or multi_user
+        directory = paths.pipe if launched.directory == paths.pipe else paths.private
+        self._connect(directory, launched.has_memory_limit)
+        launch.raise_open_files(pid)
+        self._log.follow(pid)
+        launch.link_socket(paths)  # the last agent may have died just before that
+        self._socket = socket_inode(paths.control_socket)
+        return True
+
+    def _connect(self, directory: Path, has_memory_limit: bool) -> None:
+        self._directory = directory
+        pipe = ControlPipe(self._find_programs, directory, self._answerers)
+        self._control = TextProtocol(pipe, self._gpu.whole_mib, has_memory_limit)
 
     def on_death(self, callback: Callable[[str, str], None]) -> None:
         """Call back with how the present daemon ended and its last log line, unless we end it."""
@@ -190,9 +209,10 @@ class Daemon:
             self._processes.multi_user_setting = multi_user
         return True
 
-    async def probe(self, wanted: Limits, priority: str) -> Reading:
+    async def probe(self, wanted: Limits, priority: str, sets_servers: bool) -> Reading:
         began = clock()
-        reading = await self._connected().probe(wanted, priority)
+        reading = await self._connected().probe(wanted, priority, sets_servers)
+        self._unseen_canaries -= {pid for server in reading.servers for pid in server.clients}
         reading = self.reading = reading.without_clients(self.canaries)
         self.verified_at = datetime.now(UTC)
         self.probe_seconds = round(clock() - began, 4)
@@ -205,37 +225,44 @@ class Daemon:
     async def start_server(self) -> None:
         await self._connected().start_server(os.geteuid())
 
-    async def shut_down_server(self, pid: int) -> None:
-        """Ask a server to exit, which it does only if it has no client."""
-        if self._may_end_servers:
-            self._processes.connections.expect_exit(pid)
-            try:
-                await self._connected().shut_down_server(pid)
-            except (AgentError, OSError):  # or a crash, hours later, would pass for its exit
-                self._processes.connections.expect_exit(pid, is_asked=False)
-                raise
-
     async def end_server(self, pid: int, unharmed: Collection[int]) -> None:
         """End one of the present daemon's servers by a signal. `unharmed` clients have no work."""
         self._processes.connections.expect_end(pid, unharmed)
         await self._processes.end_server(pid)
 
-    async def canary_hangs(self, server: int, deadline: float) -> bool | None:
-        """Say whether a new client of this server hangs. Return None if it gets an error.
+    async def run_canary(
+        self, server: int, share: Limits, deadline: float, overdue: Callable[[], None]
+    ) -> canary.Outcome:
+        """Run a canary as a client of this server, and call `overdue` at half of its deadline.
 
-        The deadline counts only time in which the canary, the daemon and its server could run.
+        The deadline begins when the daemon has seen the canary, and counts only time in which
+        the canary, the daemon and its server could run.
         """
         if (uid := self.uid_of(server)) is None:
-            return None
-        programs = self._find_programs()
-        with launch.canary(programs, self._paths, self._gpu.uuid, uid, self._mounts) as canary:
-            self._canaries[canary.pid] = math.inf
-            canary.ended.add_done_callback(
-                lambda _: self._canaries.update({canary.pid: clock() + CANARY_KNOWN_FOR})
+            return canary.Outcome(error="the server has ended")
+        place = self._find_programs(), self._paths, self._gpu.uuid
+        with canary.running(*place, uid, share, self._mounts) as running:
+            pid, ended = running.process.pid, running.process.ended
+            self._canaries[pid] = math.inf
+            ended.add_done_callback(
+                lambda _: self._canaries.update({pid: clock() + CANARY_KNOWN_FOR})
             )
-            if not await within(deadline, [canary.ended], [canary.pid, *self._answerers()]):
+            if not await self._until_seen(running.process):
+                return canary.Outcome(error="the canary did not reach the daemon")
+            if not await within(deadline / 2, [ended], [pid, *self._answerers()]):
+                overdue()
+                if not await within(deadline / 2, [ended], [pid, *self._answerers()]):
+                    return canary.Outcome(hung=True)
+            return running.outcome
+
+    async def _until_seen(self, process: Process) -> bool:
+        """Wait until the daemon has seen a canary, or that has ended. Say if either happened."""
+        self._unseen_canaries = {process.pid}
+        for _ in range(round(CANARY_START / 0.1)):
+            self._log.read()
+            if not self._unseen_canaries or await within(0.1, [process.ended]):
                 return True
-        return False if canary.ended.result() == "exited with status 0" else None
+        return False
 
     async def send(self, command: str) -> str:
         return await self._connected().send(command)
@@ -303,6 +330,7 @@ class Daemon:
 
     def _note_log(self, text: str) -> None:
         self._processes.connections.note_log(text, self.canaries)
+        self._unseen_canaries = {p for p in self._unseen_canaries if f"CLIENT {p} " not in text}
 
     def _forget_daemon(self) -> None:
         self._log.read()

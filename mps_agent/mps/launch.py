@@ -1,13 +1,13 @@
-"""This module starts a control daemon or a canary, and recognises an earlier agent's daemon."""
+"""This module starts a control daemon, and recognises an earlier agent's daemon."""
 
 import asyncio
 import contextlib
 import os
 import resource
-import signal
-from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from mps_agent.linux import files
 from mps_agent.linux.clock import RunnableTime
@@ -69,10 +69,11 @@ async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:
     except ControlError as error:
         if error.code is Code.OUT_OF_RESOURCES:
             raise
+    its_own = paths.private if is_linked(paths) else paths.pipe
     raise AgentError.of(
         Code.FOREIGN_DAEMON,
         paths.pipe,
-        cure=f"Run `echo quit | {PIPE_VARIABLE}={paths.pipe} {CONTROL}`.",
+        cure=f"Run `echo quit | {PIPE_VARIABLE}={its_own} {CONTROL}`.",
     )
 
 
@@ -101,7 +102,7 @@ def spawn_daemon(
     argv = [*programs.control, "-f", *filter(None, [flag])]
     if mounts:  # Python's posix_spawn cannot change directory
         argv = ["/usr/bin/env", "-C", str(paths.directory), *mounts.launcher, *argv]
-    env = programs.environment(paths.pipe) | {
+    env = programs.environment(paths.private) | {
         "CUDA_VISIBLE_DEVICES": uuid,
         "CUDA_MPS_LOG_DIRECTORY": str(paths.logs),
     }
@@ -136,37 +137,43 @@ async def await_socket(daemon: Process, paths: GroupPaths) -> None:
     """Return once the socket is there, the daemon is dead, or it has had five seconds."""
     runnable = RunnableTime(daemon.pid)
     waited = 0.0
-    while waited < 5 and not files.socket_inode(paths.control_socket):
+    while waited < 5 and not files.socket_inode(paths.private_socket):
         pause = 0.001 if waited < 0.05 else 0.025  # it usually takes a few milliseconds
         if await within(pause, [daemon.ended]):
             return
         waited += pause if waited < 0.05 else runnable.count(pause)
 
 
-def launch_settings(pid: int) -> tuple[str | None, bool, bool]:
-    """Return a running daemon's GPU, and whether it is multi-user and began with a memory limit."""
+def is_linked(paths: GroupPaths) -> bool:
+    """Say whether the clients' socket is that of the daemon's own directory."""
+    inode = files.socket_inode(paths.private_socket)
+    return inode is not None and inode == files.socket_inode(paths.control_socket)
+
+
+def link_socket(paths: GroupPaths) -> None:
+    """Let clients reach the daemon. Without a socket to link, the next probe tells."""
+    with contextlib.suppress(FileNotFoundError, FileExistsError):
+        os.link(paths.private_socket, paths.control_socket, follow_symlinks=False)
+
+
+class Launched(Struct, frozen=True):
+    """This is how a running daemon was started, as far as can be read."""
+
+    gpu_uuid: str | None = None
+    multi_user: bool = False
+    has_memory_limit: bool = False
+    directory: Path | None = None
+
+
+def launch_settings(pid: int) -> Launched:
     try:
         process = psutil.Process(pid)
-        multi_user = any(word in MULTI_USER_FLAGS for word in process.cmdline())
         env = process.environ()
-        return env.get("CUDA_VISIBLE_DEVICES"), multi_user, MEMORY_VARIABLE in env
+        return Launched(
+            env.get("CUDA_VISIBLE_DEVICES"),
+            any(word in MULTI_USER_FLAGS for word in process.cmdline()),
+            MEMORY_VARIABLE in env,
+            Path(env.get(PIPE_VARIABLE, "")),
+        )
     except psutil.Error:
-        return None, False, False
-
-
-@contextlib.contextmanager
-def canary(
-    programs: Programs, paths: GroupPaths, uuid: str, uid: int, mounts: ContainerMounts | None
-) -> Iterator[Process]:
-    """Run a canary through a group's pipe, and end it if it is still there afterwards."""
-    env = programs.environment(paths.pipe) | {"CUDA_VISIBLE_DEVICES": uuid}
-    argv = programs.canary_command(uid)
-    if mounts:  # it needs its server's /dev/shm, as any client does
-        argv = ("/usr/bin/env", *mounts.launcher, *argv)
-    stdin, lifeline = os.pipe()
-    with open(stdin), open(lifeline, "w"), open(os.devnull, "w") as output:
-        process = Process.spawn(argv, env, stdin, output.fileno())
-        try:
-            yield process
-        finally:
-            process.send(signal.SIGKILL)
+        return Launched()

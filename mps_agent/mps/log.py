@@ -28,7 +28,6 @@ _DAEMONS_ATTEMPTS = 6  # at a server, before it gives a waiting client an error
 _IN_EVERY_PROBE = b"get_server_list"
 
 PREFIX = r"\[[-0-9]+ [:.0-9]+ \w+(?: [A-Za-z]+)? +[0-9]+\] "  # the tag can be two words
-EXIT_REFUSED = r"Server (?:was unable to shutdown|.* Server will not shutdown)"
 _NOISE = re.compile(
     rf"^{PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
@@ -63,10 +62,6 @@ class ClientArrived(Struct, frozen=True):
     pid: int
 
 
-class ExitRefused(Struct, frozen=True):
-    """The log says that the server was asked to exit, and stays because it has clients."""
-
-
 class GpuFault(Struct, frozen=True):
     """The log says that a client caused a fatal GPU error."""
 
@@ -84,9 +79,7 @@ class ClientRefused(Struct, frozen=True):
     text: str
 
 
-Note = (
-    ServerFailed | ClientQueued | ClientArrived | ExitRefused | GpuFault | ClientHit | ClientRefused
-)
+Note = ServerFailed | ClientQueued | ClientArrived | GpuFault | ClientHit | ClientRefused
 # A client is `41`, `{41, 1}` or `{PID: 41, Context ID: 1}`, depending on the driver.
 _CLIENT = r"(?:process |\{(?:PID: )?)?([0-9]{1,9})\b(?:[^}]*\})?"
 
@@ -135,8 +128,6 @@ class NoteReader:
                 cure = "Check that nvidia-cuda-mps-server can load libcuda.so.1."
                 return failure or ServerFailed(f"it {match[1]}", cure)
             return failure or (_ENDS_EARLY if self._exits >= _DAEMONS_ATTEMPTS else None)
-        elif re.match(EXIT_REFUSED, line):
-            return ExitRefused()
         return None
 
     def _of_client(self, line: str) -> Note | None:

@@ -98,7 +98,8 @@ def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
             else:
                 ours = procfs.wrote_in(pid, Path(path).parent)
             writes = os.lstat(output).st_mode & 0o200 and os.stat(output).st_uid == os.geteuid()
-            if ours and writes and procfs.variable_of(pid, PIPE_VARIABLE) == str(paths.pipe):
+            directories = [str(each) for each in paths.daemon_directories]
+            if ours and writes and procfs.variable_of(pid, PIPE_VARIABLE) in directories:
                 found.append(identity)
         except OSError as error:
             raise_if_shortage(error)
@@ -107,10 +108,10 @@ def _writers_of_log(paths: GroupPaths, held_since: float) -> list[Identity]:
 
 def _end_front_ends(paths: GroupPaths, held_since: float) -> None:
     """End a dead agent's front ends: one that waits for an answer can hold the pipe for ever."""
-    ours = f"/memfd:{reply_name(paths.pipe)} (deleted)"
-    for pid in (pid for pid, target in procfs.outputs(held_since).items() if target == ours):
+    ours = [f"/memfd:{reply_name(each)} (deleted)" for each in paths.daemon_directories]
+    for pid in (pid for pid, target in procfs.outputs(held_since).items() if target in ours):
         identity = procfs.identify(pid)
-        is_ours = procfs.uid_of(pid, real=True) == os.getuid() and procfs.output_of(pid) == ours
+        is_ours = procfs.uid_of(pid, real=True) == os.getuid() and procfs.output_of(pid) in ours
         if identity and is_ours and (process := Process.attach(identity)):
             process.send(signal.SIGKILL)
 
@@ -135,6 +136,8 @@ class DaemonProcesses:
 
     @property
     def stranded(self) -> set[int]:
+        # A client that came after the last probe may hold no memory yet, so only the log has it.
+        self._stranded |= self.connections.clients_of(self._orphans)
         self._stranded = {c for c in self._stranded if self.orphans and c.is_running()}
         return {client.pid for client in self._stranded}
 

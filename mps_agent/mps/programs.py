@@ -22,10 +22,12 @@ _USUAL_PLACES = ("/usr/bin", "/usr/sbin", "/usr/local/nvidia/bin")  # Debian's s
 class Programs(Struct, frozen=True):
     control: tuple[str, ...]
     server_directory: str
-    canary: Path = Path(__file__).with_name("canary.py")
+    cuda_script: Path = Path(__file__).with_name("cuda.py")
 
-    def canary_command(self, uid: int) -> tuple[str, ...]:
-        return sys.executable, "-I", "-S", str(self.canary), str(uid)
+    @property
+    def cuda(self) -> tuple[str, ...]:
+        """The command that starts a CUDA process of our own."""
+        return sys.executable, "-I", "-S", str(self.cuda_script)
 
     def environment(self, pipe: os.PathLike[str] | str) -> dict[str, str]:
         """Return a program's variables. Few of ours get in: other users' servers inherit them."""

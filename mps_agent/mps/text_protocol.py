@@ -79,29 +79,29 @@ class TextProtocol:
     async def start_server(self, uid: int) -> None:
         await self.send(f"start_server -uid {uid}")
 
-    async def shut_down_server(self, pid: int) -> None:
-        await self.send(f"shutdown_server {pid}")
-
     async def send(self, command: str) -> str:
         return (await self._pipe.ask(command))[0]
 
     async def quit(self, deadline: float) -> None:
         await self._pipe.quit(deadline)
 
-    async def probe(self, wanted: Limits, priority: str) -> Reading:
-        """Set the limits and the priority, read them back, and list servers and clients."""
+    async def probe(self, wanted: Limits, priority: str, sets_servers: bool = True) -> Reading:
+        """Set the limits and the priority, read them back, and list servers and clients.
+
+        Without `sets_servers`, only the defaults are set, and live servers are only read.
+        """
         repaired: tuple[str, ...] = ()
         for _ in range(_ROUNDS):
             pids = self._pids
             was_limited = self._limited
-            reading = self._last = await self._round(wanted, priority)
+            reading = self._last = await self._round(wanted, priority, sets_servers)
             repaired += reading.repaired
             lifts = wanted.memory_mib is None and self._limited and not was_limited
             if self._pids == pids and not lifts:
                 break
         return replace(reading, repaired=repaired)
 
-    async def _round(self, wanted: Limits, priority: str) -> Reading:
+    async def _round(self, wanted: Limits, priority: str, sets_servers: bool) -> Reading:
         # A limit is lifted by raising it to the whole GPU: what `0M` does to a server is unknown.
         memory = wanted.memory_mib or (self._total if self._limited else None)
         batch = {
@@ -114,6 +114,8 @@ class TextProtocol:
             "servers": "get_server_list",
         }
         for pid in self._pids:
+            if not sets_servers:
+                batch[pid] = {key: each for key, each in batch[pid].items() if each[:3] == "get"}
             batch[pid] |= {"state": f"get_server_status {pid}", "clients": f"get_client_list {pid}"}
         commands = [command for scope in batch.values() for command in scope.values()]
         answers = iter(await self._pipe.ask(*commands, deadline=PROBE_DEADLINE))

@@ -43,6 +43,8 @@ METRICS = {
     "agent_outdated": "1 while the agent has another version than the service that reports this.",
     "memory_limit_bytes": "The memory limit in force for each client. Absent for none.",
     "thread_limit_ratio": "The thread limit in force for each client. Absent for none.",
+    "limits_proof": "1 for whether limits are proved, unproved or ignored, and on which driver.",
+    "limits_proof_timestamp_seconds": "When the canary showed that limits hold, or are ignored.",
     "clients": "MPS clients.",
     "usage_known": "0 while NVML does not answer, and so use and violations are unknown.",
     "violations": "Present violations, by kind.",
@@ -105,6 +107,12 @@ def _of_group(group: GroupStatus) -> Iterator[Point]:
     yield Point("probe_duration_seconds", {}, group.probe_seconds)
     yield Point("memory_limit_bytes", {}, _bytes(group.limits.memory_mib))
     yield Point("thread_limit_ratio", {}, _ratio(group.limits.thread_percentage))
+    if proof := group.proof:
+        labels = {"verdict": plain(proof.verdict), "driver": plain(group.gpu.driver_version or "")}
+        yield Point("limits_proof", labels, 1)
+        yield Point(
+            "limits_proof_timestamp_seconds", {}, proof.at.timestamp() if proof.at else None
+        )
     yield Point("clients", {}, len(group.clients))
     yield Point("usage_known", {}, group.usage_known)
     yield Point("agent_outdated", {}, group.agent_version != __version__)

@@ -40,8 +40,11 @@ class Gpus(Protocol):
     def xids(self, uuid: str) -> list[int]:
         """Return the Xid errors that the driver has reported for a GPU since the last call."""
 
+    def asks_for_recovery(self, uuid: str) -> bool:
+        """Say whether the driver names an action that the card needs, such as a reset."""
+
     def shows_damage(self, uuid: str) -> bool:
-        """Say whether NVML shows something that a reset clears."""
+        """Say whether the card counts uncorrected memory errors, which a reset clears."""
 
     def compute_mode(self, uuid: str) -> int: ...
 

@@ -1,6 +1,6 @@
 """This module gives a group its GPU, and never waits for the driver beyond a deadline.
 
-The exclusive compute mode and the need of a reset outlive a process, so both are kept on disk.
+The exclusive compute mode outlives a process, so the one from before is kept on disk.
 """
 
 import contextlib
@@ -9,8 +9,7 @@ from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.linux import files, procfs
@@ -18,7 +17,7 @@ from mps_agent.linux.clock import clock
 from mps_agent.linux.processinfo import ProcessInfo, process_info
 from mps_agent.model.errors import AgentError, raise_if_shortage
 from mps_agent.model.gpu import Usage
-from mps_agent.model.paths import compute_mode_record, reset_record
+from mps_agent.model.paths import compute_mode_record
 from mps_agent.nvml.api import EXCLUSIVE_PROCESS, GpuLost, Gpus, NoSuchGpu
 from mps_agent.service.deadlines import SingleFlight
 from mps_agent.service.logs import FailureLog, Log, log
@@ -109,26 +108,9 @@ class Sample(Struct, frozen=True):
     taken_at: float = 0.0
     failure: str | None = None  # why `usage` is unknown
     lost: str | None = None  # why NVML has no GPU to ask
-    damaged: bool | None = None  # NVML is asked only while a reset is due
-
-
-class ResetDue(Struct, frozen=True, kw_only=True):
-    """This records an Xid after which the GPU needs a reset."""
-
-    version: int = 1
-    xid: int
-    damage_shown: bool = False  # by NVML, which will therefore show the reset too
-    boot: str = field(default_factory=procfs.boot_id)
-
-
-def read_reset_due(path: Path) -> ResetDue | None:
-    try:
-        due = files.read_if_there(path, ResetDue, 4096)
-    except files.BadFile as error:
-        log.warning("taking the GPU for healthy, since %s", error)
-        files.set_aside(path)
-        return None
-    return due if due and due.boot == procfs.boot_id() else None
+    # NVML is asked these only after an Xid.
+    damaged: bool | None = None
+    asks_for_recovery: bool | None = None
 
 
 class Device:
@@ -142,9 +124,6 @@ class Device:
         self._lost_since: float | None = None
         self._xid_reads = SingleFlight()
         self._xids: deque[int] = deque()  # a call that misses its deadline still adds to these
-        procfs.boot_id()  # read now, so that recording an Xid needs no descriptor
-        self._reset_record = reset_record(root, uuid)
-        self.reset_due = self._saved_reset_due = read_reset_due(self._reset_record)
 
     async def xids(self) -> list[int]:
         """Return the Xids that have come since the last call, whatever a sample is waiting for."""
@@ -154,23 +133,11 @@ class Device:
             )
         return [self._xids.popleft() for _ in range(len(self._xids))]
 
-    def keep_reset_due(self, due: ResetDue | None) -> None:
-        """Keep this for the next agent. If that fails, the next call tries again."""
-        self.reset_due = due
-        if due != self._saved_reset_due:
-            with contextlib.suppress(OSError):
-                if due:
-                    self._reset_record.parent.mkdir(exist_ok=True)
-                    files.replace(self._reset_record, msgspec.json.encode(due))
-                else:
-                    self._reset_record.unlink(missing_ok=True)
-                self._saved_reset_due = due
-
-    async def sample(self, also: Collection[int], last: Sample) -> Sample:
+    async def sample(self, also: Collection[int], last: Sample, after_xid: bool) -> Sample:
         """List the GPU's processes. Those in `also` are identified even if NVML omits them."""
         failure: AgentError | str | None
         try:
-            sample, failure = await self._samples.run(DEADLINE, self._take, also, last)
+            sample, failure = await self._samples.run(DEADLINE, self._take, also, last, after_xid)
         except OSError as error:  # a time-out is one too, without words
             sample = Sample(processes=last.processes)
             failure = error.strerror or "NVML does not answer"
@@ -201,21 +168,27 @@ class Device:
         except TimeoutError:
             raise AgentError("NVML hangs, so the agent still has the GPU open.") from None
 
-    def _take(self, also: Collection[int], last: Sample) -> tuple[Sample, AgentError | None]:
+    def _take(
+        self, also: Collection[int], last: Sample, after_xid: bool
+    ) -> tuple[Sample, AgentError | None]:
         now = clock()
-        usage = failure = damaged = None
+        usage = failure = damaged = asks = None
         with contextlib.suppress(AgentError):  # the next call tells what matters
             self._start_nvml_anew_if_due(now)
         try:
             usage = self._gpus.usage(self._uuid)
-            damaged = self._gpus.shows_damage(self._uuid) if self.reset_due else None
+            if after_xid:
+                asks = self._gpus.asks_for_recovery(self._uuid)
+                damaged = asks or self._gpus.shows_damage(self._uuid)
         except AgentError as error:
             failure = error
         lost = failure.cause if isinstance(failure, _GONE) else None
         self._lost_since = (self._lost_since or now) if lost else None
         pids = {*also, *usage.mps_clients, *usage.others, *usage.graphics} if usage else also
         found = {pid: info for pid in pids if (info := process_info(pid, last.processes.get(pid)))}
-        return Sample(usage, found, now, lost=lost, damaged=damaged), failure
+        return Sample(
+            usage, found, now, lost=lost, damaged=damaged, asks_for_recovery=asks
+        ), failure
 
     def _start_nvml_anew_if_due(self, now: float) -> None:
         """NVML goes on calling a GPU lost until the library is started again."""

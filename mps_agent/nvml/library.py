@@ -119,10 +119,13 @@ class Nvml:
             self._listen(uuid)
             return self._unread.pop(uuid, []) + _drain(self._event_sets.get(uuid))
 
+    def asks_for_recovery(self, uuid: str) -> bool:
+        with self._device(uuid) as device:
+            return bool(_if_supported(_recovery_action, _card(device, uuid)))
+
     def shows_damage(self, uuid: str) -> bool:
         with self._device(uuid) as device:
-            card = _card(device, uuid)
-            return bool(_if_supported(_recovery_action, card) or _if_supported(_ecc_errors, card))
+            return bool(_if_supported(_ecc_errors, _card(device, uuid)))
 
     def usage(self, uuid: str) -> Usage:
         with self._device(uuid) as device:

@@ -32,9 +32,9 @@ class Ceiling(Struct, frozen=True):
     limits: Limits = Limits()  # in force
     has_memory_limits: bool = True
     gpu_uuid: str | None = None
+    busy_uid: int | None = None  # the only one that is served just now
     # For `doctor` in a client's container:
     driver_version: str | None = None
-    busy_uid: int | None = None  # the only one that is served just now
     shm: str | None = None  # the servers' /dev/shm, by `inode_of`
 
     @classmethod
@@ -79,11 +79,16 @@ def read_ceiling(pipe: Path) -> Ceiling:
 
 
 def gate_blocker(
-    pipe: Path, share: Limits, for_tenant: bool = True, gpu_uuid: str | None = None
+    pipe: Path,
+    share: Limits,
+    for_tenant: bool = True,
+    gpu_uuid: str | None = None,
+    uid: int | None = None,
 ) -> str | None:
     """Say why a client that started now would not get exactly its share, or return None.
 
-    `gpu_uuid` is the GPU that the client was given, where the group's could be another.
+    `gpu_uuid` is the GPU that the client was given, where the group's could be another. `uid` is
+    the client's user, where that is known.
     """
     ceiling = read_ceiling(pipe)
     if not ceiling.open:
@@ -100,4 +105,9 @@ def gate_blocker(
         return "the agent has not set the ceiling for this pod yet"
     if not ceiling.limits.covers(lowest([share, Limits(ceiling.gpu_memory_mib)])):
         return f"the ceiling ({ceiling.limits}) does not cover this share ({share})"
+    if uid is not None and ceiling.busy_uid not in (None, uid):
+        return (
+            f"uid {uid} waits for the clients of uid {ceiling.busy_uid} to leave, since this "
+            "daemon serves one user at a time. Driver 555 and later serve several."
+        )
     return None

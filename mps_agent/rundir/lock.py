@@ -99,6 +99,7 @@ class GroupLock:
             if lock_only:
                 return
             self._make(paths.pipe)
+            self._make(paths.private)
             self._make(paths.logs)
             if self._mounts:
                 self._prepare(self._mounts)
@@ -143,7 +144,7 @@ class GroupLock:
             files.point(self.paths.shm_link, str(mounts.shm_volume))
         elif mounts.shm:
             shm.provide(mounts.shm)
-        _label(mounts.selinux_label, self.paths.pipe, *filter(None, [mounts.shm]))
+        _label(mounts.selinux_label, *self.paths.daemon_directories, *filter(None, [mounts.shm]))
 
     def _take_lock(self) -> None:
         paths = self.paths

@@ -15,6 +15,9 @@ from collections.abc import Callable
 
 SERVER_OVERRIDE = "CUDA_SIMULATED_MPS_SERVER"  # lets a test supply a server that misbehaves
 UNKNOWN_WORD = "CUDA_SIMULATED_UNKNOWN_WORD"  # `silent` or `stop`, as a newer daemon might
+FIXED_LIMITS = (
+    "CUDA_SIMULATED_FIXED_LIMITS"  # a live server refuses new limits, as reported of r615
+)
 
 
 def log(text: str) -> None:
@@ -63,9 +66,8 @@ class Server:
         self.exiting = False
 
     def exit(self) -> None:
-        if not self.wedged:
-            self.exiting = True
-            os.kill(self.pid, signal.SIGTERM)
+        self.exiting = True
+        os.kill(self.pid, signal.SIGTERM)
 
 
 class Daemon:
@@ -167,8 +169,8 @@ class Daemon:
         if server.state == "INITIALIZING" or server.exiting:
             return
         for peer, (pid, uid) in list(self.pending.items()):
-            if uid == server.uid and server.wedged:
-                del self.pending[peer]
+            if uid == server.uid and server.wedged:  # it is listed, but never gets its context
+                server.clients[peer] = self.pending.pop(peer)[0]
                 server.hung.append(peer)
             elif uid == server.uid:
                 del self.pending[peer]
@@ -202,16 +204,6 @@ class Daemon:
 
         self.watch(pidfd, ended)
 
-    def shut_down(self, pid: str) -> str:
-        server = self.server
-        if not server or pid != str(server.pid):
-            return f"Server {pid} not found"
-        if workers := len(server.clients):
-            log(f"Server {pid} has {workers} active worker threads. Server will not shutdown.")
-        else:
-            server.exit()
-        return ""
-
     def command(self, name: str, *words: str) -> str:
         server = self.server
         limit = re.fullmatch(
@@ -226,6 +218,9 @@ class Daemon:
                 return server.state
             if server.state == "INITIALIZING":
                 return ""
+            if limit and limit[1] == "set" and FIXED_LIMITS in os.environ:
+                log(f"Server {server.pid} rejects a new limit")
+                return ""
             if limit:
                 return server.settings.command(limit[1], limit[3], list(words[1:]))
             if name == "terminate_client":
@@ -237,8 +232,6 @@ class Daemon:
                 return str(server.pid) if server else ""
             case "start_server", ("-uid", uid) if not server and uid.isdigit():
                 self.start_server(int(uid))
-            case "shutdown_server", _:
-                return self.shut_down(" ".join(words[:1]))
             case "set_default_client_priority", (("0" | "1") as priority,):
                 self.priority = priority
             case "get_default_client_priority", _:

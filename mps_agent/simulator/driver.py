@@ -16,7 +16,7 @@ from mps_agent.nvml.api import NoSuchGpu, Unsupported
 
 HERE = Path(__file__).parent
 PROGRAMS = Programs(
-    (sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE), HERE / "canary.py"
+    (sys.executable, "-I", "-S", str(HERE / "control.py")), str(HERE), HERE / "cuda.py"
 )
 
 
@@ -74,6 +74,9 @@ class SimulatedGpus:
 
     def xids(self, uuid: str) -> list[int]:
         return []
+
+    def asks_for_recovery(self, uuid: str) -> bool:
+        return False
 
     def shows_damage(self, uuid: str) -> bool:
         return False

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from datetime import datetime
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -15,13 +15,17 @@ from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import Gate, GroupStatus
+from mps_agent.mps.canary import Outcome
 from mps_agent.mps.connections import Loss
 from mps_agent.mps.log import Note
 from mps_agent.mps.protocol import FrontEnd, Reading, Server
-from mps_agent.nvml.device import ResetDue, Sample
+from mps_agent.nvml.device import Sample
 from mps_agent.rundir.admin import Progress, Request
+from mps_agent.rundir.marks import FixedLimits, KeptProof, ResetDue
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.plan import Existing
+
+T = TypeVar("T")
 
 
 class Daemon(Protocol):
@@ -55,11 +59,12 @@ class Daemon(Protocol):
     async def start(self, limits: Limits, multi_user: bool) -> bool: ...
     def on_death(self, callback: Callable[[str, str], None]) -> None: ...
     async def is_in_mode(self, multi_user: bool) -> bool: ...
-    async def probe(self, wanted: Limits, priority: str) -> Reading: ...
+    async def probe(self, wanted: Limits, priority: str, sets_servers: bool) -> Reading: ...
     async def start_server(self) -> None: ...
-    async def shut_down_server(self, pid: int) -> None: ...
     async def end_server(self, pid: int, unharmed: Collection[int]) -> None: ...
-    async def canary_hangs(self, server: int, deadline: float) -> bool | None: ...
+    async def run_canary(
+        self, server: int, share: Limits, deadline: float, overdue: Callable[[], None]
+    ) -> Outcome: ...
     async def send(self, command: str) -> str: ...
     async def other_front_ends(self) -> list[FrontEnd]: ...
     def notes(self) -> list[Note]: ...
@@ -78,11 +83,8 @@ class Daemon(Protocol):
 class Device(Protocol):
     """This is one group's GPU. `nvml/device.py` explains each member."""
 
-    reset_due: ResetDue | None
-
     async def xids(self) -> list[int]: ...
-    def keep_reset_due(self, due: ResetDue | None) -> None: ...
-    async def sample(self, also: Collection[int], last: Sample) -> Sample: ...
+    async def sample(self, also: Collection[int], last: Sample, after_xid: bool) -> Sample: ...
     def exited(self, sample: Sample) -> set[int]: ...
     async def set_exclusive(self, exclusive: bool, deadline: float) -> None: ...
     async def release(self) -> None: ...
@@ -116,12 +118,24 @@ class GroupDirectory(Protocol):
     def release(self) -> None: ...
 
 
+class Mark(Protocol[T]):
+    """This is one thing that is known until a reboot. `rundir/marks.py` explains each member."""
+
+    value: T | None
+
+    def keep(self, value: T | None) -> None: ...
+    def refresh(self) -> T | None: ...
+
+
 class Parts(Struct, frozen=True):
     """These are the adapters of one group."""
 
     daemon: Daemon
     device: Device
     directory: GroupDirectory
+    reset_due: Mark[ResetDue]
+    proof: Mark[KeptProof]
+    fixed_limits: Mark[FixedLimits]
 
 
 class Root(Protocol):

@@ -68,9 +68,8 @@ class UsageTracker:
         if usage is None:
             return frozenset(clients)
         # A client in another PID namespace is pid 0, and cannot be found in NVML's lists.
-        held = {
-            pid for pid in clients if pid in usage.mps_clients or pid in usage.others or not pid
-        }
+        memory = usage.others | usage.mps_clients
+        held = {pid for pid in clients if memory.get(pid, 0) != 0 or not pid}
         unlisted = usage.mps_clients.keys() - clients
         if unlisted and not self._daemon.orphans:  # or they may be an orphan's
             held |= unlisted - self._device.exited(self.last) - self._daemon.cut_off
@@ -90,7 +89,8 @@ class UsageTracker:
 
     async def sample(self) -> None:
         daemon = self._daemon
-        sample = await self._device.sample(daemon.clients | daemon.cut_off | self._hung, self.last)
+        also = daemon.clients | daemon.cut_off | self._hung
+        sample = await self._device.sample(also, self.last, self._hardware.state.had_an_xid)
         if sample.usage and (canaries := daemon.canaries):
             sample = replace(sample, usage=sample.usage.without(canaries))
         self.last = sample

@@ -21,11 +21,13 @@ from mps_agent.model.status import (
     driver_has_memory_limits,
 )
 from mps_agent.rundir.admin import Progress, Request
+from mps_agent.rundir.marks import FixedLimits
 from mps_agent.service.deadlines import Changes, within
 from mps_agent.service.logs import FailureLog, group_log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor import incidents, machine
 from mps_agent.supervisor.adapters import Parts
+from mps_agent.supervisor.canaries import Canaries
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.gpu import GpuControl, UsageTracker
 from mps_agent.supervisor.hardware_watch import HardwareWatch
@@ -74,11 +76,14 @@ class Group:
         interrupted = last if crashed else None
         carries_on = renamed_from.status if renamed_from else interrupted
         hardware = renamed_from.hardware.state if renamed_from else None
-        self.hardware: HardwareWatch = HardwareWatch(device, self.events, hardware)
+        self.hardware: HardwareWatch = HardwareWatch(device, parts.reset_due, self.events, hardware)
         self._usage = UsageTracker(daemon, device, log, self.events, self.hardware, last)
-        holders = self._usage.holders
+        self._fixed_limits = parts.fixed_limits
+        self._canaries = canaries = Canaries(
+            daemon, desired.gpu, self._usage, parts.proof, carries_on, self.tasks, log, self._probe
+        )
         self._runner = DaemonRunner(
-            daemon, directory, log, self.tasks, self.events, self._reconcile, holders, carries_on
+            daemon, directory, log, self.tasks, self.events, self._reconcile, canaries, carries_on
         )
         if renamed_from:
             directory.overrides = renamed_from._directory.overrides  # a full disk may lack them
@@ -226,6 +231,9 @@ class Group:
         self.tasks.cancel()
         return restored
 
+    def _probe(self) -> None:
+        self._runner.handle(machine.ProbeRequested())
+
     def _take_setup(self) -> None:
         """Record what the configuration has changed, and keep it for the next agent."""
         directory = self._directory
@@ -255,7 +263,7 @@ class Group:
         self.events.add(map(incidents.of_loss, self._daemon.take_losses()))
         observed = self._observe()
         self._decision = decision = decide(desired, overrides, observed, clock())
-        spec = DaemonSpec(decision.limits, desired.settings, desired.blocker)
+        spec = DaemonSpec(decision.limits, desired.settings, desired.blocker, observed.fixed_limits)
         self._runner.apply(spec if decision.run_daemon else None)
         self.status = report(
             desired, overrides, observed, decision, self._daemon, self._usage, self.remarks
@@ -270,9 +278,12 @@ class Group:
         health = self._runner.health
         reading = self._daemon.reading
         is_up = self._runner.machine.phase is Phase.RUNNING and self._daemon.has_socket
-        faulted, hung = health.faulted_clients, self._runner.wedges.hung
+        faulted, hung = health.faulted_clients, self._canaries.hung
         lacks_daemon = self._decision.lacks_daemon and not self._runner.machine.answered
         self._usage.update(self.desired, is_up, faulted, hung, lacks_daemon)
+        fixed = FixedLimits(driver_version=self.desired.gpu.driver_version)
+        if health.refuses_limits:
+            self._fixed_limits.keep(fixed)
         no_access = None
         if (access := self.remarks.access) and access.problem:
             no_access = Code.NO_GPU_ACCESS.reason(access.problem, cure=access.cure)
@@ -285,14 +296,17 @@ class Group:
             orphans=self._usage.orphans,
             faulted_pods=[f"{t.namespace}/{t.name}" for t in self._usage.tenants if t.must_restart],
             gpu_problem=self.hardware.state.problem,
-            wedge=self._runner.wedges.problem,
+            verdict=self._canaries.verdict,
+            suspicion=self._canaries.suspicion,
+            proof=self._canaries.proof,
+            fixed_limits=self._fixed_limits.value == fixed,
             no_access=no_access,
             has_memory_limits=driver_has_memory_limits(self.desired.gpu.driver_version)
             and (reading is None or reading.has_memory_limits),
             exclusive=self._gpu.exclusive,
             mode_problem=self._gpu.mode_problem,
             setup=self.remarks.setup,
-            draining=self._operations.drains > 0,
+            draining=self._operations.drains > 0 or self.remarks.evicts_all,
             shutdown=self._shutdown,
             last=self._decision,
         )
@@ -330,8 +344,11 @@ class Group:
                     failures.failed(error)
             else:
                 if await self._gpu.tend(exclusive):
-                    self._runner.handle(machine.ProbeRequested())  # a new server can start now
+                    self._probe()  # a new server can start now
                 await self._change_user_mode()
+                self._fixed_limits.refresh()
+                if self._runner.health.refuses_limits:
+                    await self._replace_if_idle(machine.Cause.NEW_LIMITS)
             self._reconcile()
             pause = _until_next_heartbeat()
             await self.until(functools.partial(self._gpu_needs_a_look, wanted), pause)

@@ -7,16 +7,18 @@ from msgspec.structs import replace
 
 from mps_agent.model.events import Event, EventCode
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.nvml.device import ResetDue, Sample
+from mps_agent.nvml.device import Sample
+from mps_agent.rundir.marks import ResetDue
 
-# These sets follow the immediate action in NVIDIA's Xid catalogue of October 2025.
-NEED_A_RESET = {46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158}
+# These sets follow the immediate action in NVIDIA's Xid catalogue of October 2025. The exception is
+# 109, which NVIDIA's own device plugin ignores too, since one stuck application can cause it.
+NEED_A_RESET = {46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158}
 END_AN_APPLICATION = {
     *(8, 11, 13, 25, 31, 32, 39, 40, 41, 45, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80),
     *(82, 83, 84, 85, 86, 88, 89, 94, *range(96, 106), *range(126, 136), 139),
 }
 NEED_NO_ACTION = {
-    *(14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108),
+    *(14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 109),
     *(121, 137, 141, 152, 153, 157, 160, 161),
 }
 QUIET_FOR = 15.0  # nothing says that any other Xid is over, so the GPU must go this long without
@@ -30,8 +32,14 @@ class Hardware(Struct, frozen=True):
 
     trouble: str | None = None  # this passes once NVML answers, but not before `until`
     until: float = 0.0
+    last_xid: int | None = None  # while the driver may yet ask for a recovery because of it
+    last_xid_at: float = 0.0
     reset_due: ResetDue | None = None
     failing_since: float | None = None  # NVML has not answered since then
+
+    @property
+    def had_an_xid(self) -> bool:
+        return self.reset_due is not None or self.last_xid is not None
 
     @property
     def problem(self) -> Reason | None:
@@ -47,6 +55,8 @@ def needs_reset(due: ResetDue) -> Reason:
 
 def observe_xids(h: Hardware, xids: Sequence[int], now: float) -> Hardware:
     for xid in xids:
+        if xid not in END_AN_APPLICATION:
+            h = replace(h, last_xid=xid, last_xid_at=now)
         if xid in NEED_A_RESET:
             h = replace(h, reset_due=h.reset_due or ResetDue(xid=xid))
         elif xid not in END_AN_APPLICATION and xid not in NEED_NO_ACTION:
@@ -56,6 +66,10 @@ def observe_xids(h: Hardware, xids: Sequence[int], now: float) -> Hardware:
 
 def observe(h: Hardware, sample: Sample, now: float) -> Hardware:
     """Fold in one sample. Only one that NVML has answered can end the trouble."""
+    if h.last_xid is not None and sample.asks_for_recovery:
+        h = replace(h, reset_due=h.reset_due or ResetDue(xid=h.last_xid))
+    elif sample.asks_for_recovery is False and now >= h.last_xid_at + QUIET_FOR:
+        h = replace(h, last_xid=None)
     if due := h.reset_due:
         # A reset is seen when damage that NVML has shown is gone.
         if sample.lost or sample.damaged:

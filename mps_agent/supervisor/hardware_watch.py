@@ -1,4 +1,4 @@
-"""This module follows a GPU's Xids and NVML's errors, and keeps a due reset for the next agent."""
+"""This module follows a GPU's Xids and NVML's errors, and marks a card that needs a reset."""
 
 import asyncio
 
@@ -6,29 +6,35 @@ from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
 from mps_agent.nvml.device import Sample
+from mps_agent.rundir.marks import ResetDue
 from mps_agent.supervisor import hardware
-from mps_agent.supervisor.adapters import Device
+from mps_agent.supervisor.adapters import Device, Mark
 from mps_agent.supervisor.hardware import Hardware
 from mps_agent.supervisor.recorder import EventRecorder
 
 
 class HardwareWatch:
-    def __init__(self, device: Device, events: EventRecorder, before: Hardware | None) -> None:
+    def __init__(
+        self, device: Device, mark: Mark[ResetDue], events: EventRecorder, before: Hardware | None
+    ) -> None:
+        self._mark = mark
         self._device = device
         self._events = events
-        self.state = before or Hardware(reset_due=device.reset_due)
+        self.state = before or Hardware(reset_due=mark.value)
+        mark.keep(self.state.reset_due)  # a full disk may lack it
         self.turn = asyncio.Lock()  # reading Xids opens the GPU, so it must not overlap a release
 
     async def read_xids(self) -> bool:
-        """Fold in the Xids that have come, and say whether there were any."""
+        """Fold in new Xids, and those that the card's other groups have seen. Say if any came."""
         async with self.turn:
             xids = await self._device.xids()
         self._events.add(hardware.xid_events(xids))
-        self._become(hardware.observe_xids(self.state, xids, clock()))
-        return bool(xids)
+        before = self.state
+        self._become(hardware.observe_xids(self._with_mark(), xids, clock()))
+        return bool(xids) or self.state != before
 
     def note_sample(self, sample: Sample) -> None:
-        self._become(hardware.observe(self.state, sample, clock()))
+        self._become(hardware.observe(self._with_mark(), sample, clock()))
         failure = hardware.nvml_failure(self.state, sample, clock())
         self._events.follow("nvml", {failure.code: failure} if failure else {})
 
@@ -38,8 +44,12 @@ class HardwareWatch:
 
     def note_reset(self) -> None:
         """Take an operator's word that the GPU has been reset."""
+        self._mark.refresh()
         self._become(Hardware())
+
+    def _with_mark(self) -> Hardware:
+        return replace(self.state, reset_due=self._mark.refresh())
 
     def _become(self, state: Hardware) -> None:
         self.state = state
-        self._device.keep_reset_due(state.reset_due)
+        self._mark.keep(state.reset_due)

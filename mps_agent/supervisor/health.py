@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import listing
@@ -19,6 +20,7 @@ STUCK_AFTER = 10.0
 WAITING_AFTER = 3.0
 MAX_SERVER_BACKOFF = 30.0
 MAX_QUEUED = 100
+REFUSED_AFTER = 2  # probes in a row
 
 
 class Queued(Struct, frozen=True):
@@ -32,6 +34,8 @@ class Health(Struct, frozen=True):
 
     servers: tuple[Server, ...] = ()
     mismatch: Reason | None = None
+    accepted: tuple[int, Limits] | None = None  # a server's pid, and the last limits that it took
+    refusals: int = 0  # the probes since then in which it did not take new ones
     has_served: bool = False
     unready: tuple[int, float] | None = None  # a server's pid, and since when
     failure: ServerFailed | None = None  # until a server has started, also under a later daemon
@@ -41,6 +45,10 @@ class Health(Struct, frozen=True):
     fault: str | None = None
     faulted_clients: frozenset[int] = frozenset()
     queued: tuple[Queued, ...] = ()
+
+    @property
+    def refuses_limits(self) -> bool:
+        return self.refusals >= REFUSED_AFTER
 
 
 def as_left(last: GroupStatus | None) -> Health:
@@ -67,7 +75,21 @@ def observe(
                 h = replace(h, faulted_clients=h.faulted_clients | {pid})
             case ClientQueued(pid, uid):
                 h = replace(h, queued=(*h.queued, Queued(pid, uid, now))[-MAX_QUEUED:])
-    return _follow_queue(_follow_fault(_follow_servers(h, now)), uids)
+    return _follow_queue(_follow_fault(_follow_servers(_follow_limits(h, reading), now)), uids)
+
+
+def _follow_limits(h: Health, reading: Reading) -> Health:
+    """Notice a server that has had the right limits, and does not follow a change of them."""
+    server = reading.servers[0] if reading.servers else None
+    if server and server.limits == reading.wanted:
+        return replace(h, accepted=(server.pid, reading.wanted), refusals=0)
+    if not (server and h.accepted and h.accepted[0] == server.pid):
+        return replace(h, accepted=None, refusals=0)
+    if server.limits is not None and h.accepted[1] != reading.wanted == reading.defaults:
+        h = replace(h, refusals=h.refusals + 1)
+    if h.refuses_limits and h.accepted:
+        return replace(h, mismatch=Code.LIMIT_REFUSED.reason(h.accepted[1], reading.wanted))
+    return h
 
 
 def _is_unready(server: Server) -> bool:

@@ -42,12 +42,14 @@ class Cause(StrEnum):
     REQUESTED = "requested"
     RECONFIGURED = "reconfigured"
     MOVED = "moved"
+    NEW_LIMITS = "new_limits"
 
 
 _PLANNED = {
     Cause.REQUESTED: Code.RESTART_REQUESTED,
     Cause.RECONFIGURED: Code.RECONFIGURED,
     Cause.MOVED: Code.DAEMON_MOVED,
+    Cause.NEW_LIMITS: Code.LIMITS_RENEWED,
 }
 
 

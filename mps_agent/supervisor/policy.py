@@ -11,7 +11,7 @@ from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import Gate, GroupStatus, State
+from mps_agent.model.status import Gate, GroupStatus, Proof, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps.protocol import FrontEnd
 from mps_agent.supervisor import health
@@ -87,13 +87,16 @@ class Observed(Struct, frozen=True):
     orphans: Orphans | None = None
     faulted_pods: Collection[str] = ()
     gpu_problem: Reason | None = None
-    wedge: Reason | None = None
+    verdict: Reason | None = None  # of the canaries: the server is wedged, or ignores limits
+    suspicion: Reason | None = None  # a canary is overdue
+    proof: Proof = Proof()
+    fixed_limits: bool = False  # this driver's live servers refuse new limits
     no_access: Reason | None = None  # why a container would not get the GPU
     has_memory_limits: bool = True
     exclusive: bool | None = None  # the compute mode that was last tried
     mode_problem: Reason | None = None
     setup: Reason | None = None  # why the agent has not finished starting
-    draining: bool = False  # an operator's request is waiting for the clients
+    draining: bool = False  # an operator's request, or the agent's end, is waiting for the clients
     shutdown: Shutdown | None = None
     last: Decision = Decision()
 
@@ -103,6 +106,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
 
     The control pipe has no command for one client, so with tenants the limit is a ceiling: the
     largest share. It is never above the configured limit, or an operator's override of that.
+    Where a live server keeps its first limits, the ceiling cannot follow the tenants at all.
     """
     shutdown = observed.shutdown
     run_daemon = not overrides.stopped and (shutdown is None or shutdown.serving)
@@ -110,7 +114,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     needs = _needs(desired.tenancy, observed, now) if desired.tenancy else Needs()
     ceiling = highest([needs.present, *(limits for limits, _ in needs.earlier)])
     configured = overrides.limits(desired.limits)
-    limits = lowest([configured, ceiling])
+    limits = configured if observed.fixed_limits else lowest([configured, ceiling])
 
     exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
     state, reason = _state(desired, observed, run_daemon, limits, exclusive, now)
@@ -118,7 +122,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     if not (run_daemon and _can_serve(desired, observed, now)):
         gate = Gate.CLOSED
         closed_since = now if observed.last.closed_since is None else observed.last.closed_since
-        will_last = overrides.stopped or observed.gpu_problem or observed.wedge
+        will_last = overrides.stopped or observed.gpu_problem or observed.verdict
         may_pass = state is State.STARTING or now - closed_since < WITHDRAW_AFTER
         takes_work = observed.last.takes_work and may_pass and not will_last
     elif desired.tenancy and (
@@ -155,7 +159,7 @@ def _can_serve(desired: Desired, observed: Observed, now: float) -> bool:
 def _refusal(observed: Observed, now: float) -> Reason | None:
     """Say why a workload would fail or hang, though the GPU works and its daemon answers."""
     of_server = health.refusal(observed.health, now, observed.faulted_pods)
-    return of_server or observed.wedge or observed.no_access
+    return of_server or observed.verdict or observed.suspicion or observed.no_access
 
 
 def first_needs(desired: Desired, last: GroupStatus | None) -> Needs:

@@ -36,6 +36,7 @@ class Remarks(Struct, frozen=True):
     replaced_pod: str | None = None  # as in the status
     awaits_successor: bool = False
     staying: Reason | None = None
+    evicts_all: bool = False  # the agent is about to leave the node
     skipped_gpus: tuple[str, ...] = ()
     actions: Mapping[str, str] = {}  # what enforcement did about each pod, by its UID
     driver_limits: Mapping[tuple[str, str | None], int] = {}  # by a tenant's UID and container
@@ -78,6 +79,8 @@ def report(
         restart_causes={cause.value: number for cause, number in machine.restarts},
         limits=reading.in_force if reading else Limits(),
         limits_verified_at=daemon.verified_at if reading else None,
+        proof=observed.proof,
+        fixed_limits=observed.fixed_limits,
         wanted_limits=decision.limits,
         configured_limits=desired.limits if overridden else None,
         client_priority=reading.priority if reading else None,
@@ -135,7 +138,7 @@ class StatusPublisher:
         trouble = incidents.trouble_code(status, health)
         recorded = self._events.ongoing.get("trouble", set())
         if trouble and trouble not in recorded:
-            concerns_all = trouble in (Code.GPU_UNHEALTHY, Code.SERVER_WEDGED)
+            concerns_all = trouble in (Code.GPU_UNHEALTHY, Code.SERVER_WEDGED, Code.LIMITS_IGNORED)
             concerned = tenants if concerns_all else ()
             self._events.follow(
                 "trouble", {trouble: Event.of(trouble, line, (), map(str, concerned))}

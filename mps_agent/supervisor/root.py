@@ -14,7 +14,7 @@ from mps_agent.linux.files import is_listening
 from mps_agent.linux.keeper import LAST_END
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Binding, Setup
-from mps_agent.model.paths import GroupPaths
+from mps_agent.model.paths import GroupPaths, fixed_limits_record, proof_record
 from mps_agent.model.reasons import Code
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.processes import find_leftovers
@@ -24,6 +24,7 @@ from mps_agent.nvml.device import Device, abandoned_modes
 from mps_agent.rundir.directory import GroupDirectory, is_stopped, last_status
 from mps_agent.rundir.history import move_history
 from mps_agent.rundir.lock import GroupLock, is_locked
+from mps_agent.rundir.marks import FixedLimits, KeptProof, Mark, reset_mark
 from mps_agent.rundir.status import groups_under, read_binding, read_status, setup_from_status
 from mps_agent.service.deadlines import in_thread
 from mps_agent.service.logs import group_log
@@ -117,6 +118,9 @@ class Root:
             Daemon(paths, gpu, self._backend.find_programs, desired.mounts),
             Device(self._backend.gpus, gpu.uuid, paths.root, group_log(paths.name)),
             GroupDirectory(paths, binding, desired.mounts),
+            reset_mark(paths.root, gpu),
+            Mark(proof_record(paths.root, gpu.uuid), KeptProof),
+            Mark(fixed_limits_record(paths.root), FixedLimits),
         )
 
     def _examine(

@@ -14,25 +14,18 @@ from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import GroupSettings
 from mps_agent.model.limits import Limits
 from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import GroupStatus
-from mps_agent.mps.log import (
-    MAX_NOTES,
-    ClientArrived,
-    ClientQueued,
-    ExitRefused,
-    Note,
-    ServerFailed,
-)
+from mps_agent.model.status import GroupStatus, Verdict
+from mps_agent.mps.log import MAX_NOTES, ClientArrived, ClientQueued, Note, ServerFailed
 from mps_agent.mps.protocol import ControlError, FrontEnd, TurnedAway
 from mps_agent.rundir.lock import GroupBusy
 from mps_agent.service.logs import FailureLog, Log
 from mps_agent.service.tasks import Tasks
 from mps_agent.supervisor import health, incidents, machine
 from mps_agent.supervisor.adapters import Daemon, GroupDirectory
+from mps_agent.supervisor.canaries import Canaries
 from mps_agent.supervisor.machine import Action, Event, Phase
 from mps_agent.supervisor.policy import TOLERATED_BLOCKS
 from mps_agent.supervisor.recorder import EventRecorder
-from mps_agent.supervisor.wedge_watch import Holders, WedgeWatch
 
 LOCK_POLLS = 80  # four seconds: a deleted pod's agent is killed after two
 
@@ -41,6 +34,7 @@ class DaemonSpec(Struct, frozen=True):
     limits: Limits
     settings: GroupSettings
     blocker: Reason | None
+    fixed_limits: bool  # a live server would only log that it refuses them
 
 
 class DaemonRunner:
@@ -54,14 +48,14 @@ class DaemonRunner:
         tasks: Tasks,
         events: EventRecorder,
         changed: Callable[[], None],
-        holders: Holders,
+        canaries: Canaries,
         last: GroupStatus | None,
     ) -> None:
         restarts = last.restart_causes if last else {}
         so_far = tuple((cause, restarts[cause]) for cause in machine.Cause if cause in restarts)
         self.machine = machine.Machine(restarts=so_far)
         self.health = health.as_left(last)
-        self.wedges = WedgeWatch(daemon, holders, last, tasks, log, self._probe_now)
+        self._canaries = canaries
         self._unfolded: deque[Note] = deque(maxlen=MAX_NOTES)  # read while probes failed
         self.probes = 0
         self.pipe_holders: list[FrontEnd] = []
@@ -113,9 +107,6 @@ class DaemonRunner:
         if self._action is not Action.PROBE:  # the start of a probe changes no status
             self._changed()
 
-    def _probe_now(self) -> None:
-        self.handle(machine.ProbeRequested())
-
     def _step(self, event: Event) -> None:
         before = self.machine
         self.machine, action = machine.step(before, event, clock())
@@ -159,7 +150,7 @@ class DaemonRunner:
         with contextlib.suppress(OSError, MemoryError):  # nothing may stand before the kill
             self._read_log_without_probe()
         self.health = health.Health(failure=self.health.failure)
-        self.wedges.forget()
+        self._canaries.forget()
         self._unfolded.clear()
         if action is Action.RETIRE:
             await self._daemon.retire()
@@ -187,7 +178,7 @@ class DaemonRunner:
                 return machine.LaunchFailed(spec.blocker)
             if await self._daemon.start(spec.limits, spec.settings.multi_user):
                 self._log.info("adopted daemon %d from an earlier agent", self._daemon.pid)
-                self.wedges.note_adoption()
+                self._canaries.note_adoption()
         except AgentError as error:
             return machine.LaunchFailed(error.reason(Code.LAUNCH_FAILED))
         except OSError as error:
@@ -214,7 +205,8 @@ class DaemonRunner:
         if not daemon.has_socket:
             return machine.Unreachable()
         try:
-            reading = await daemon.probe(spec.limits, spec.settings.client_priority)
+            priority = spec.settings.client_priority
+            reading = await daemon.probe(spec.limits, priority, not spec.fixed_limits)
         except ControlError as error:
             self._read_log_without_probe()
             held = error.code is Code.CONTROL_PIPE_HELD and self.machine.blocks >= TOLERATED_BLOCKS
@@ -238,9 +230,9 @@ class DaemonRunner:
 
         replacing = False
         if spec.settings.wedge_recovery:
-            replacing = await self.wedges.after_probe(self.health, notes)
+            replacing = await self._canaries.after_probe(self.health, notes)
         else:
-            self.wedges.forget()
+            self._canaries.turn_off()
         expects_server = spec.settings.start_server
         asked = await self._start_server(expects_server, now)
         waiting = (expects_server and not self.health.has_served) or self.health.unready
@@ -253,7 +245,7 @@ class DaemonRunner:
         for note in notes:
             if isinstance(note, ServerFailed):
                 self.health = replace(self.health, failure=note)
-            elif isinstance(note, ClientArrived | ClientQueued | ExitRefused):
+            elif isinstance(note, ClientArrived | ClientQueued):
                 self._unfolded.append(note)
 
     def _record(self, notes: Sequence[Note], before: health.Health) -> None:
@@ -265,7 +257,8 @@ class DaemonRunner:
         An orphaned server may hold the GPU exclusively, so none is expected beside it. But after a
         failure no client is let in to try, so only the agent can find out that servers work again.
         """
-        is_needed = self.health.failure or (expected and not self._daemon.orphans)
+        has_failed = self.health.failure or self._canaries.proof.verdict == Verdict.IGNORED
+        is_needed = has_failed or (expected and not self._daemon.orphans)
         if not (is_needed and health.wants_server(self.health, now)):
             return False
         with contextlib.suppress(ControlError):  # the next probe tells

@@ -73,16 +73,23 @@ class MachineGroups:
             if name not in there and not could_be_a_gpu(name):
                 raise NoSuchGpu.called(name)
         unsuitable = _blockers(gpus, selection.settings)
-        if unsuitable and names:
-            raise unsuitable[0]
         if unsuitable and len(unsuitable) == len(gpus) and not failures:
-            raise AgentError(" ".join(sorted(map(str, unsuitable))))
+            raise unsuitable[0] if names else AgentError(" ".join(sorted(map(str, unsuitable))))
         wanted = self._work_out(selection)
+        self._refuse_a_mistake(selection, wanted)
         self._backend.find_programs()
         for desired in wanted.groups:
             check_location(desired.paths)
         self._warn_of_absences(selection, wanted, names)
         return wanted
+
+    def _refuse_a_mistake(self, selection: Selection, wanted: Wanted) -> None:
+        """Raise where a GPU that does not fit the settings shows that those are wrong."""
+        in_force = {each.gpu.uuid for each in self.wanted.groups}
+        for gpu, error in self._misfits(selection, self._chosen(selection.settings)).items():
+            own_names = {gpu.uuid} if gpu.instance else {gpu.uuid, gpu.index}
+            if not wanted.groups or gpu.uuid in in_force or own_names & set(selection.mentioned):
+                raise error
 
     async def apply(self, load: Callable[[], Awaitable[Selection]]) -> None:
         """Put a configuration in force, or raise and keep the one that is."""
@@ -154,6 +161,24 @@ class MachineGroups:
     def _numbers(self) -> dict[str, int]:
         return recorded_numbers(self._flags.root, self._flags.simulate) | self._inventory.numbers
 
+    def _chosen(self, settings: MachineSettings) -> list[Gpu]:
+        """Return the selected GPUs that MPS can work on."""
+        gpus = self._inventory.numbered(self._numbers())
+        if settings.uses_mig:
+            gpus = [each for gpu in gpus for each in gpu.numbered_instances() or [gpu]]
+        return [g for g in gpus if not g.blocker and settings.selects(g.uuid, g.index, g.card_uuid)]
+
+    @staticmethod
+    def _misfits(selection: Selection, gpus: Sequence[Gpu]) -> dict[Gpu, UsageError]:
+        """Find the GPUs that the settings do not fit, such as one that is smaller than a limit."""
+        misfits = {}
+        for gpu in gpus:
+            try:
+                selection.describe([gpu])
+            except UsageError as error:
+                misfits[gpu] = error
+        return misfits
+
     def _work_out(self, selection: Selection) -> Wanted:
         settings = selection.settings
         gpus = self._inventory.numbered(self._numbers())
@@ -165,10 +190,8 @@ class MachineGroups:
                 )
         unsuitable = {gpu.uuid for gpu in gpus if gpu.blocker}
         cards = {gpu.index for gpu in gpus}
-        if settings.uses_mig:
-            gpus = [each for gpu in gpus for each in gpu.numbered_instances() or [gpu]]
-        usable = (gpu for gpu in gpus if not gpu.blocker)
-        chosen = {g.uuid: g for g in usable if settings.selects(g.uuid, g.index, g.card_uuid)}
+        chosen = {gpu.uuid: gpu for gpu in self._chosen(settings)}
+        misfits = self._misfits(selection, list(chosen.values()))
 
         def drops(uuid: str, number: int | None) -> bool:
             if uuid in chosen:
@@ -177,7 +200,7 @@ class MachineGroups:
                 return True  # unlike a GPU that is missing, it has been removed on purpose
             return uuid in unsuitable or not settings.selects(uuid, number)
 
-        return Wanted(selection.describe(list(chosen.values())), drops)
+        return Wanted(selection.describe([g for g in chosen.values() if g not in misfits]), drops)
 
     def _warn_of_absences(
         self, selection: Selection, wanted: Wanted, names: Sequence[int | str]
@@ -187,6 +210,7 @@ class MachineGroups:
         blockers = _blockers(gpus, selection.settings)
         if selection.settings.uses_mig:
             blockers += [_no_instances(gpu) for gpu in gpus if gpu.mig and not gpu.instances]
+        blockers += self._misfits(selection, self._chosen(selection.settings)).values()
         self._skipped = tuple(sorted(map(str, blockers)))
         for problem in (*sorted(map(str, failures)), *self._skipped):
             self._warn_once(f"skipping a GPU until it is usable: {problem}")

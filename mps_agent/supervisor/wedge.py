@@ -1,8 +1,8 @@
-"""This module decides when to replace a server, and when to test it. It does no I/O.
+"""This module decides when to test a server, and when to replace it. It does no I/O.
 
 A client that is killed with work in flight can wedge its server. The server still looks healthy,
-but every later client hangs as it initialises CUDA. So a server that a client has left is
-replaced once it is idle. While it has other clients, a canary connects to it as a client would.
+but every later client hangs as it makes its context. So when a client has left, a canary asks,
+and only a server that hangs it is replaced.
 """
 
 import math
@@ -14,19 +14,16 @@ from msgspec.structs import replace
 
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, ViolationKind
+from mps_agent.mps.canary import Outcome
 
-IDLE_FOR = 1.0  # before a server is asked to exit
-EXIT_WITHIN = 1.0  # after that, it is ended by a signal
-MAX_REPLACEMENTS = 3  # in one period, so that many short jobs do not keep the GPU restarting
-PERIOD = 60.0
 CONNECT_WITHIN = 5.0  # a client that holds no memory after this seems stuck
 CANARY_DEADLINE = 10.0
-CANARY_INTERVAL = 10.0  # at least, from one canary's start to the next one's
+CANARY_INTERVAL = 10.0  # at least, from one canary's start to the next one's, on a busy server
+IDLE_FOR = 1.0  # a server without clients is tested after this, however recent the last canary
 END_STUCK_AFTER = 60.0
 
 
 class Step(Enum):
-    ASK_TO_EXIT = auto()  # the server refuses if a client has just come
     END = auto()
     RUN_CANARY = auto()
 
@@ -35,13 +32,17 @@ class ProbeResult(Struct, frozen=True):
     server: int | None
     listed: frozenset[int] = frozenset()  # its live clients, by the daemon's list
     arrived: frozenset[int] = frozenset()  # since the last look, by the log
-    queued: frozenset[int] = frozenset()  # those of them that found no server ready
     alive: frozenset[int] = frozenset()  # of those that have arrived at any time
     holders: frozenset[int] = frozenset()  # the clients that hold GPU memory, or may
+    measured: frozenset[int] = frozenset()  # those of them for which NVML shows memory
     other_users: frozenset[int] = frozenset()  # these wait for a server of their own uid
-    refused_to_exit: bool = False
     is_active: bool = True
     unready_for: float = 0.0
+
+    @property
+    def takes_a_canary(self) -> bool:
+        """While another user waits for the server to exit, a canary would only be in the way."""
+        return self.server is not None and self.is_active and not self.other_users
 
 
 class Watch(Struct, frozen=True):
@@ -52,13 +53,23 @@ class Watch(Struct, frozen=True):
     unlisted: frozenset[int] = frozenset()  # those of them that only the log has named
     served: frozenset[int] = frozenset()  # those that do not hang, even if they hold no memory now
     connecting: Mapping[int, float] = {}  # those that hold no memory yet, and since when
-    left_at: float | None = None  # when a client last left
-    asked_at: float | None = None  # when it was asked to exit
-    refused_to_exit: bool = False
-    in_doubt: bool = False  # a canary is due
-    wedged: bool = False
+    newcomers: frozenset[int] = frozenset()  # those that came after the last one left
+    left_at: float = -math.inf  # when a client last left
+    in_doubt: bool = False
+    is_asked: bool = False  # a canary has begun since the last cause for doubt
+    hangs: int = 0  # the verdicts in a row that it is wedged
     next_canary: float = -math.inf
-    replacements: tuple[float, ...] = ()  # when the last few began
+    canary_works: bool = False  # one has been seen to make a context on this GPU
+
+    @property
+    def stuck(self) -> frozenset[int]:
+        """The clients that were never served. A newcomer is given a moment first."""
+        return self.clients - self.served - frozenset(self.connecting)
+
+    @property
+    def would_convict(self) -> bool:
+        """Whether a canary's hang would show a wedge, and not that canaries cannot work here."""
+        return self.in_doubt and self.is_asked and (self.canary_works or bool(self.stuck))
 
 
 def as_left(last: GroupStatus | None) -> Watch:
@@ -69,71 +80,65 @@ def as_left(last: GroupStatus | None) -> Watch:
     lost = (each for each in last.violations if wedged and each.kind == ViolationKind.CUT_OFF)
     hung = frozenset(pid for violation in lost for pid in violation.pids)
     clients = hung.union(client.pid for client in last.clients)
-    return Watch(last.servers[0].pid, clients, hung, clients - hung, wedged=wedged)
+    watch = Watch(last.servers[0].pid, clients, hung, clients - hung)
+    return replace(watch, in_doubt=True, hangs=1, canary_works=True) if wedged else watch
+
+
+def doubted(w: Watch) -> Watch:
+    return replace(w, in_doubt=True, is_asked=False)
 
 
 def observe(w: Watch, look: ProbeResult, now: float) -> Watch:
     if w.server not in (None, look.server):
-        w = Watch(next_canary=w.next_canary, replacements=w.replacements)
-    if w.asked_at is not None:  # whoever is queued now waits for the next server
-        look = replace(look, arrived=look.arrived - look.queued)
+        w = Watch(next_canary=w.next_canary, canary_works=w.canary_works)
     unlisted = (w.unlisted | look.arrived) & look.alive - look.listed
     clients = (look.listed | unlisted) - look.other_users
+    newcomers = w.newcomers | look.arrived
     if (w.clients | look.arrived) - clients - look.other_users and look.server:
-        w = replace(w, left_at=now, in_doubt=True, asked_at=None, refused_to_exit=False)
-    if clients and w.asked_at is not None:  # it came as the server was asked to exit
-        w = replace(w, asked_at=None, in_doubt=True)
+        w, newcomers = replace(doubted(w), left_at=now), frozenset()
 
     since = dict.fromkeys(look.arrived, now) | dict(w.connecting)
     connecting = {pid: at for pid, at in since.items() if pid in clients - look.holders}
-    stuck = {pid for pid, at in connecting.items() if now - at >= CONNECT_WITHIN}
+    overdue = {pid for pid, at in connecting.items() if now - at >= CONNECT_WITHIN}
+    if overdue and not w.would_convict:
+        w = doubted(w)
+    elif newcomers & look.measured - w.served:  # that is all that a canary could show
+        w = replace(w, in_doubt=False, hangs=0)
     return replace(
         w,
         server=look.server,
         clients=clients,
         unlisted=unlisted,
         served=(w.served | look.holders) & clients,
-        connecting={pid: at for pid, at in connecting.items() if pid not in stuck},
-        refused_to_exit=w.refused_to_exit or look.refused_to_exit,
-        in_doubt=w.in_doubt or bool(stuck),
+        connecting={pid: at for pid, at in connecting.items() if pid not in overdue},
+        newcomers=newcomers & clients,
     )
 
 
 def next_step(w: Watch, look: ProbeResult, now: float) -> Step | None:
     if w.server is None:
         return None
+    is_wedged = w.hangs >= (2 if w.clients else 1)
     is_stuck = look.unready_for >= END_STUCK_AFTER and not look.listed
-    if (w.wedged or is_stuck) and not look.holders:
+    if (is_wedged or is_stuck) and not look.holders:
         return Step.END
-    if not look.is_active:
-        return None
-    if is_to_be_replaced(w, now) and not look.holders:
-        if w.asked_at is not None:
-            return Step.END if now - w.asked_at >= EXIT_WITHIN else None
-        return Step.ASK_TO_EXIT if now - (w.left_at or 0) >= IDLE_FOR else None
-    # While another user waits for the server to exit, a canary would only wait behind that one.
-    return Step.RUN_CANARY if w.in_doubt and now >= w.next_canary and not look.other_users else None
+    is_idle = not w.clients and now >= w.left_at + IDLE_FOR
+    is_due = now >= w.next_canary or (is_idle and not w.hangs)
+    return Step.RUN_CANARY if w.in_doubt and is_due and look.takes_a_canary else None
 
 
-def is_to_be_replaced(w: Watch, now: float) -> bool:
-    """Say whether the server is idle after a client, and it is its turn to be replaced."""
-    recent = [at for at in w.replacements if now - at < PERIOD]
-    has_turn = w.asked_at is not None or len(recent) < MAX_REPLACEMENTS
-    return w.left_at is not None and not w.clients and not w.refused_to_exit and has_turn
+def asking(w: Watch, now: float) -> Watch:
+    return replace(w, is_asked=True, next_canary=now + CANARY_INTERVAL)
 
 
-def began(w: Watch, step: Step, now: float) -> Watch:
-    if step is Step.ASK_TO_EXIT:
-        return replace(w, asked_at=now, replacements=(*w.replacements, now)[-MAX_REPLACEMENTS:])
-    if step is Step.RUN_CANARY:
-        return replace(w, in_doubt=False, next_canary=now + CANARY_INTERVAL)
-    return w
-
-
-def judged(w: Watch, hung: bool | None, now: float) -> Watch:
-    """Fold in a canary's outcome. None is an error, which proves nothing either way."""
-    wedged = w.wedged if hung is None else hung
-    if wedged:  # it is tested again, in case the verdict was wrong
-        return replace(w, wedged=True, in_doubt=True, next_canary=now + 2 * CANARY_INTERVAL)
-    # A server that lets a canary in has let its other clients in too.
-    return replace(w, wedged=False, served=w.clients if hung is False else w.served)
+def judged(w: Watch, outcome: Outcome, now: float) -> Watch:
+    """Fold in a canary's outcome. An error proves nothing either way."""
+    still_in_doubt = w.in_doubt and not w.is_asked
+    if not (outcome.hung or outcome.error):
+        # A server that lets a canary in has let its other clients in too.
+        return replace(w, in_doubt=still_in_doubt, hangs=0, served=w.clients, canary_works=True)
+    hangs = w.hangs + (outcome.hung and w.would_convict)
+    if hangs:  # it is tested again, in case the verdict was wrong
+        pause = 0 if (w.hangs, hangs) == (0, 1) else 2 * CANARY_INTERVAL
+        return replace(w, hangs=hangs, next_canary=now + pause)
+    return replace(w, in_doubt=still_in_doubt)

@@ -3,6 +3,9 @@
 The next pod can be minutes away, so not having seen it proves nothing. Clients are ended only on
 what a request has just read: no DaemonSet wants the node, or the node shuts down. A refusal is no
 such evidence, since `helm uninstall` looks the same as a passing fault of the API server.
+
+A node that no DaemonSet wants has its tenants evicted first, within their disruption budgets. That
+is how they leave for a driver upgrade, since the GPU Operator does not know them for GPU pods.
 """
 
 import asyncio
@@ -14,9 +17,9 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, ApiError, namespaced, pause_after, pod_path
+from mps_agent.k8s.api import Api, ApiError, ignoring, namespaced, pause_after, pod_path
 from mps_agent.k8s.nodes import DaemonSet, Node, Template
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.reasons import Reason
@@ -50,7 +53,7 @@ class Prospect(Enum):
         "If that lasts, read the new pod's log and Events, and run `helm rollback`.",
     )
     UNWANTED = (
-        "no DaemonSet selects the node any more, so its clients are about to be ended",
+        "no DaemonSet selects the node any more, so its tenants are evicted and its clients ended",
         "To keep them, restore the node's labels or the DaemonSet at once.",
     )
     SHUTDOWN = "the node is shutting down", ""
@@ -117,7 +120,9 @@ class Departure:
         self._daemon_set = daemon_set
         self._own_uid = own_uid
         self._replaced_pod: str | None = None
+        self._upgrades_driver = False
         self._failure_log = FailureLog(log, "making way for the next pod")
+        self._eviction_log = FailureLog(log, "leaving the node")
 
     async def wait(self, groups: Collection[Group]) -> Step:
         """Return once the agent should end without a successor. `groups` is a live view."""
@@ -135,13 +140,35 @@ class Departure:
             if why != said:
                 log.info("after SIGTERM: %s", why.message)
                 said = why
-            pod = self._replaced_pod
-            for group in groups:
-                group.remark(staying=why, replaced_pod=pod, awaits_successor=bool(pod))
             wait, step = decide(wait, prospect, use_of(groups), clock())
+            pod = self._replaced_pod
+            evicts = step is Step.END_CLIENTS and prospect is Prospect.UNWANTED
+            for group in groups:
+                group.remark(
+                    staying=why, replaced_pod=pod, awaits_successor=bool(pod), evicts_all=evicts
+                )
+            if evicts and self.cluster and await self._evict_tenants(self.cluster[0], groups):
+                step = Step.SERVE
             if step is Step.END_CLIENTS or (step is Step.LEAVE and await _are_idle(groups)):
                 return step
             await asyncio.sleep(pause)
+
+    async def _evict_tenants(self, api: Api, groups: Iterable[Group]) -> bool:
+        """Evict the pods that will lose their GPU, and say whether there are any to wait for."""
+        tenants = (tenant for group in groups for tenant in group.desired.tenants)
+        doomed = [each for each in tenants if each.uid and (each.mps or self._upgrades_driver)]
+        failures = []
+        for tenant in (each for each in doomed if not each.leaving):
+            try:
+                with ignoring(404, 409):  # it has gone by itself
+                    await api.evict(Metadata(tenant.name, tenant.namespace, tenant.uid))
+                    log.info("evicted %s, since the agent leaves the node", tenant)
+            except ApiError as error:
+                if error.status == 403:  # the install gives no right to evict
+                    return False
+                failures.append(f"cannot evict {tenant}: {error}")
+        self._eviction_log.about(failures)
+        return bool(doomed)
 
     async def _look(self, api: Api, watch: PodWatch) -> Prospect:
         """Ask the API server. The watch only names our pod, or gives a reason to stay."""
@@ -155,6 +182,7 @@ class Departure:
             for pod in found.items:
                 await self._step_out(api, pod)
         node = await api.call("GET", f"/api/v1/nodes/{quote(seen.spec.node_name)}", Node)
+        self._upgrades_driver = node.upgrades_its_driver
         if node.is_shutting_down:
             return Prospect.SHUTDOWN
         if not is_deleted:

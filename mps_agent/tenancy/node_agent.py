@@ -33,6 +33,7 @@ from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.manager import SetupStep
 from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import MachineGroups, Selection, as_configured
+from mps_agent.tenancy import mig_access
 from mps_agent.tenancy.departure import Step
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
@@ -172,6 +173,9 @@ class NodeAgent:
             self._succession.connect(api, watch)
             if uid:
                 RequestServer(api, watch, uid, for_groups(self.groups.values)).start(self.tasks)
+            if self._settings.uses_mig and self._settings.daemon_set:
+                look = mig_access.MigAccess(api, own_pod).look
+                self.tasks.every("looking for new MIG instances", mig_access.LOOK_INTERVAL, look)
         self.manager.for_each_group(add)
 
     def edits(self, group: Desired, share: Limits, options: ClientOptions) -> ContainerEdits:
@@ -201,13 +205,13 @@ class NodeAgent:
         """Say whether this group reports the pods whose share is on a GPU that the node lacks."""
         return self.has_found_gpus and group.gpu.uuid == min(self.groups, default=None)
 
-    async def gate(self, desired: Desired, share: Limits, patience: float) -> None:
+    async def gate(self, desired: Desired, share: Limits, uid: int | None, patience: float) -> None:
         """Wait until a container would get its GPU and this share, or refuse with the reason."""
         if (access := self._devices.status(desired.gpu)).problem:
             raise AgentError(access.problem, access.cure)
-        pipe = desired.paths.pipe
-        await self.groups[desired.gpu.uuid].until(lambda: not gate_blocker(pipe, share), patience)
-        if why := gate_blocker(pipe, share):
+        blocker = functools.partial(gate_blocker, desired.paths.pipe, share, uid=uid)
+        await self.groups[desired.gpu.uuid].until(lambda: not blocker(), patience)
+        if why := blocker():
             raise AgentError(f"waiting for {desired.name}: {why}")
 
     async def whole_gpu_gate(self, groups: Sequence[Desired], patience: float) -> None:

@@ -75,7 +75,6 @@ class TenantCache:
 def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_pod: bool) -> Tenant:
     meta = pod.metadata
     statuses = pod.status.container_statuses + pod.status.init_container_statuses
-    uid = container.security_context.run_as_user
     return Tenant(
         meta.namespace,
         meta.name,
@@ -84,7 +83,7 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         share,
         container=None if whole_pod else container.name,
         containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
-        run_as_user=pod.spec.security_context.run_as_user if uid is None else uid,
+        run_as_user=pod.uid_of(container),
         leaving=pod.deleted,
         workload=pod.workload,
         pending=bool(meta.uid) and pod.status.phase == "Pending",

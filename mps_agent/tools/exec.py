@@ -52,11 +52,13 @@ def admit(
     warn: Callable[[str], None],
     part: Fraction | None = None,
     processes: int = 1,
+    uid: int | None = None,
 ) -> ContainerEdits:
     """Return the edits for a client with this share, or refuse with the reason.
 
     `env` is the caller's environment. The client gets no more than a share that is in it.
-    A `part` of the GPU gives the limits that the request leaves out.
+    A `part` of the GPU gives the limits that the request leaves out. `uid` is the client's user,
+    where that is known.
     """
     status = read_status(paths)
     total = status.gpu.memory_mib
@@ -72,7 +74,9 @@ def admit(
             "Ask for no more, or start from a shell that has no CUDA_MPS_ variables.",
         )
     share = asked.filled_from(lowest([held, status.limits, status.wanted_limits]))
-    why = gate_blocker(paths.pipe, share, for_tenant=False) if status.gpu.uuid else status.reason
+    why: str | None = status.reason
+    if status.gpu.uuid:
+        why = gate_blocker(paths.pipe, share, for_tenant=False, uid=uid)
     if not why and (request.memory or part) and not total:
         why = "the size of its GPU is unknown"
     if why:

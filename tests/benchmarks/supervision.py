@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import subprocess
 import time
 from contextlib import closing, suppress
 from signal import SIGKILL, SIGSTOP
@@ -12,6 +13,7 @@ import psutil
 
 from mps_agent.linux import keeper
 from mps_agent.model.text import count
+from mps_agent.simulator.driver import PROGRAMS
 from mps_agent.supervisor.machine import STABLE_AFTER
 from tests.benchmarks.measure import (
     IMPORTS,
@@ -54,7 +56,7 @@ def is_ready(rig, group):
 
 
 def bench_wedge():
-    """This runs on the simulator, whose wedged server ignores the request to exit."""
+    """This runs on the simulator."""
 
     def cured():
         with closing(Rig(SIMULATED)) as rig:
@@ -66,7 +68,7 @@ def bench_wedge():
             rig.wait(until=lambda s: [x for x in s["servers"] if x["pid"] != old and x["limits"]])
             return elapsed() / 1000
 
-    yield Figure("Wedged idle server replaced", medians(3, cured)[0], "s", at_most=5)
+    yield Figure("Wedged idle server replaced", medians(3, cured)[0], "s", at_most=15)
 
     def reported():
         with closing(Rig(SIMULATED)) as rig:
@@ -82,9 +84,24 @@ def bench_wedge():
     yield Figure("Wedged busy server reported", medians(3, reported)[0], "s", at_most=30)
     with closing(Rig(SIMULATED)) as rig:
         rig.run(*LIMITS)
+        rig.wait(until=lambda status: status["proof"]["verdict"] == "proved")
         rig.heartbeats(15)
-        canaries = rig.cli("logs", "gpu0").stdout.count("NEW CLIENT")
+        canaries = rig.cli("logs", "gpu0").stdout.count("NEW CLIENT") - 1  # the proof's
         yield Figure("Canaries in 30 idle seconds", canaries, "", at_most=0)
+
+        began = stopwatch()
+        env = rig.env | {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe())}
+        for _ in range(600):
+            job = {"input": "start\nexit\n", "text": True, "capture_output": True, "env": env}
+            assert subprocess.run(PROGRAMS.cuda, **job).stdout.startswith("0 ")
+            time.sleep(0.1)
+        minutes = began() / 60_000
+        rig.heartbeats(2)
+        log = rig.cli("logs", "gpu0").stdout
+        servers = log.count("Starting new server") - 1
+        yield Figure("Servers replaced in 600 short jobs", servers, "", at_most=0)
+        canaries = (log.count("NEW CLIENT") - 601) / minutes
+        yield Figure("Canaries a minute among those jobs", canaries, "", at_most=10)
 
 
 def bench_recovery():

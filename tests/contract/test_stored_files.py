@@ -15,13 +15,13 @@ from mps_agent.model.overrides import Overrides
 from mps_agent.model.status import GroupStatus, Unattended
 from mps_agent.mps.processes import ProcessRecord
 from mps_agent.node.replies import NodeEvents, NodeStatus
-from mps_agent.nvml.device import ResetDue
 from mps_agent.rundir.admin import Reply, Request
 from mps_agent.rundir.gate import Ceiling
+from mps_agent.rundir.marks import ResetDue
 from mps_agent.sources.dra.specs import ClaimFiles
 from mps_agent.sources.kai.csi import Volume
 from tests.testbed.cluster import reservation_pod
-from tests.testbed.rig import uuid
+from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 
 STORED = Path(__file__).with_name("stored")
 FIRST, LAST = STORED / "4caba4b", STORED / "b85be78"
@@ -108,6 +108,17 @@ def test_a_stored_need_of_a_reset_holds(rig):
     (rig.root / ".reset-due" / uuid(0)).write_text(json.dumps(this_boot))
     rig.start("run", "--no-start-server")
     assert "needs a reset" in rig.wait("degraded", reason="Xid 48")["reason"]
+
+
+def test_a_stored_need_of_a_reset_of_one_mig_instance_holds_its_card(rig):
+    rig.gpus(A100_IN_MIG_MODE)
+    write_mig_layout(rig.nvml, 0, {1: 3, 2: 3})
+    this_boot = json.loads((LAST / "reset-due.json").read_text()) | {"boot": boot_id()}
+    (rig.root / ".reset-due").mkdir(parents=True)
+    (rig.root / ".reset-due" / mig_uuid(0, 2)).write_text(json.dumps(this_boot))
+    rig.start("run", "--no-start-server", "--mig")
+    for group in ("gpu0-mig1", "gpu0-mig2"):
+        assert rig.wait("degraded", group, reason="Xid 48")["takes_work"] is False
 
 
 def test_stored_config_files_give_the_same_plans(rig):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mps_agent.mps import launch
-from mps_agent.mps.log import PREFIX, ClientHit, ClientRefused, ExitRefused, GpuFault, NoteReader
+from mps_agent.mps.log import PREFIX, ClientHit, ClientRefused, GpuFault, NoteReader
 from mps_agent.mps.programs import Programs
 from tests.testbed import parts
 from tests.testbed.rig import MPS_AGENT
@@ -24,7 +24,6 @@ def test_driver_595s_victims_refusals_and_failures_are_understood():
         (ClientHit, 41),
         (ClientHit, 42),
         *[(ClientRefused, None)] * 3,
-        (ExitRefused, None),
     ]
     assert ("differ in version" in version.cause, "shared memory" in memory.cause) == (True, True)
 

@@ -68,6 +68,13 @@ CASES = [
         NODE,
     ),
     (
+        state("degraded", "LimitsIgnored", takes_work=0),
+        "MpsCannotServe",
+        "critical",
+        {"state": "degraded"},
+        NODE,
+    ),
+    (
         state("degraded", "GpuUnhealthy", takes_work=0),
         "MpsCannotServe",
         "critical",

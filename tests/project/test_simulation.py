@@ -12,7 +12,7 @@ import pytest
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.rundir import admin
-from mps_agent.supervisor import gpu, group, hardware, health, machine, plan, policy, wedge
+from mps_agent.supervisor import gpu, group, hardware, health, machine, plan, policy, proof, wedge
 from tests.simulation.clock import SimulatedLoop
 from tests.simulation.faults import FAULTS
 from tests.simulation.host import Host
@@ -127,7 +127,7 @@ def test_a_seed_replays_exactly():
             "if False:",
             "(a dropped GPU is let go|status shows what waits)",
         ),
-        (policy, "_refusal", "or observed.wedge ", "", "no work is admitted after a hung canary"),
+        (policy, "_refusal", "or observed.verdict ", "", "no work is admitted after a hung canary"),
         (health, "refusal", "if h.fault:", "if False:", "no work is admitted after a GPU fault"),
         (
             health,
@@ -151,10 +151,26 @@ def test_a_seed_replays_exactly():
             "no work is admitted after an Xid that needs a reset",
         ),
         (wedge, "next_step", "is_stuck) and not look.holders", "is_stuck)", "no client is cut off"),
+        (wedge, "next_step", "(2 if w.clients else 1)", "1", "no client is cut off"),
+        (
+            wedge,
+            "observe",
+            "newcomers & look.measured - w.served",
+            "newcomers",
+            "(an idle wedged server is replaced|the group is degraded)",
+        ),
+        (
+            proof,
+            "judge",
+            "if outcome.exceeded_its_share:",
+            "if False:",
+            "limits are proved, or found to be ignored",
+        ),
     ],
     ids=[
         *("orphan", "one miss", "early gate", "exclusive", "clients", "mount", "name", "drop"),
         *("wedge", "fault", "lost server", "fork", "Xid", "holder"),
+        *("slow canary", "a listed client is served", "ignored limits"),
     ],
 )
 def test_a_planted_bug_is_found(monkeypatch, owner, name, right, wrong, invariant):

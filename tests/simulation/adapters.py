@@ -23,13 +23,15 @@ from mps_agent.model.paths import GroupPaths
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import Gate, GroupStatus
 from mps_agent.mps import control
+from mps_agent.mps.canary import Outcome
 from mps_agent.mps.connections import Loss
 from mps_agent.mps.control import ControlPipe
-from mps_agent.mps.log import ExitRefused, Note, ServerFailed
+from mps_agent.mps.log import Note, ServerFailed
 from mps_agent.mps.protocol import FrontEnd, NoAnswer, NoDaemon, Reading, Server, TurnedAway
 from mps_agent.mps.text_protocol import TextProtocol
-from mps_agent.nvml.device import DEADLINE, ResetDue, Sample
+from mps_agent.nvml.device import DEADLINE, Sample
 from mps_agent.rundir.admin import Progress, Request
+from mps_agent.rundir.marks import ResetDue
 from mps_agent.supervisor import adapters as supervisor
 from mps_agent.supervisor.adapters import Parts
 from mps_agent.supervisor.desired import Desired
@@ -85,12 +87,6 @@ class Pipe:
             return f"Server {words[0]} not found"
         ready = clock() >= server.ready_at
         world = self._world
-        if name == "shutdown_server":
-            if world.working(server):
-                daemon.log.append(ExitRefused())
-            elif not server.wedged:
-                world.end_server(server)
-            return ""
         if name == "get_server_status" and ready and world.is_in_fault(server):
             return "FAULT"
         if name == "get_server_status":
@@ -98,7 +94,7 @@ class Pipe:
         if not ready:
             return ""
         if name == "get_client_list":
-            return "\n".join(str(client.pid) for client in world.working(server))
+            return "\n".join(str(client.pid) for client in world.clients_of(server))
         server.limits, reply = _limit_command(name, words, server.limits)
         return reply
 
@@ -131,6 +127,9 @@ class Daemon:
         self.verified_at: datetime | None = None
         self.has_inherited = False
         world.evidence = {}  # each adapter tells a new agent afresh
+        world.canary_has_worked = bool(world.marks["proof"])
+        for server in world.servers:
+            server.hangs = 0
 
     @property
     def canaries(self) -> set[int]:
@@ -163,7 +162,8 @@ class Daemon:
 
     @property
     def stranded(self) -> set[int]:
-        return self._alive(self._stranded) if self.orphans else set()
+        logged = (c.pid for c in self._world.clients if c.server and c.server.pid in self.orphans)
+        return self._alive([*self._stranded, *logged]) if self.orphans else set()
 
     def _alive(self, pids):
         return set(pids) & {client.pid for client in self._world.clients}
@@ -216,8 +216,8 @@ class Daemon:
     async def is_in_mode(self, multi_user: bool) -> bool:
         return True
 
-    async def probe(self, wanted: Limits, priority: str) -> Reading:
-        reading: Reading = await self._protocol.probe(wanted, priority)
+    async def probe(self, wanted: Limits, priority: str, sets_servers: bool) -> Reading:
+        reading: Reading = await self._protocol.probe(wanted, priority, sets_servers)
         self.reading = reading
         self.verified_at = datetime.fromtimestamp(clock(), UTC)
         world, daemon, server = self._world, self._daemon, self._daemon.server
@@ -235,28 +235,42 @@ class Daemon:
     async def start_server(self) -> None:
         await self._protocol.start_server(0)
 
-    async def shut_down_server(self, pid: int) -> None:
-        await self._protocol.shut_down_server(pid)
-
     async def end_server(self, pid: int, unharmed: Collection[int]) -> None:
         for server in [server for server in self._world.servers if server.pid == pid]:
             self._world.end_server(server)
         await _takes_a_moment(self._world)
 
-    async def canary_hangs(self, server: int, deadline: float) -> bool | None:
+    async def run_canary(
+        self, server: int, share: Limits, deadline: float, overdue: Callable[[], None]
+    ) -> Outcome:
         world, daemon, tested = self._world, self._daemon, self._daemon.server
         world.take_descriptor()
-        if not (tested and tested.wedged):
+        if not tested or world.is_in_fault(tested):
+            return Outcome(error="error 807")
+        is_slow = world.next_canary_is_slow and not share.memory_mib
+        if not (tested.wedged or is_slow):
             await _takes_a_moment(world)
-            return False
-        await asyncio.sleep(deadline)
+            return self._pass(tested, share)
+        world.next_canary_is_slow &= not is_slow
+        await asyncio.sleep(deadline / 2)
+        overdue()
+        await asyncio.sleep(deadline / 2)
         if daemon.server is not tested:
-            return None
-        if not world.is_in_fault(tested):
+            return Outcome(error="error 806")
+        if tested.wedged and world.canary_has_worked and not world.is_in_fault(tested):
+            tested.hangs += 1
+        if tested.hangs > 1:  # the first canary may have begun before there was any doubt
             world.evidence["a hung canary"] = lambda: (
                 world.daemon is daemon and daemon.server is tested
             )
-        return True
+        return Outcome(hung=True)
+
+    def _pass(self, tested, share):
+        world = self._world
+        world.canary_has_worked = True
+        if not share.memory_mib:
+            return Outcome()
+        return Outcome(sms=10, free_mib=1, exceeded_its_share=world.ignores_limits)
 
     async def other_front_ends(self) -> list[FrontEnd]:
         return []
@@ -319,9 +333,6 @@ class Device:
 
     def __init__(self, world: Any) -> None:
         self._world = world
-        self.reset_due: ResetDue | None = world.reset_due
-        if self.reset_due:
-            world.evidence[_FATAL_XID] = lambda: True
 
     async def xids(self) -> list[int]:
         world = self._world
@@ -334,21 +345,13 @@ class Device:
             world.evidence[_FATAL_XID] = lambda: True
         return xids
 
-    def keep_reset_due(self, due: ResetDue | None) -> None:
-        world = self._world
-        self.reset_due = due
-        if world.starts and not due:
-            world.evidence.pop(_FATAL_XID, None)
-        if not (due and (world.has("disk full") or world.has("shortage"))):
-            world.reset_due = due
-
-    async def sample(self, also: Collection[int], last: Sample) -> Sample:
+    async def sample(self, also: Collection[int], last: Sample, after_xid: bool) -> Sample:
         world = self._world
         if world.has("NVML hangs") or world.has("shortage"):
             await asyncio.sleep(DEADLINE)
             return Sample(processes=last.processes)
         usage = Usage(
-            {client.pid: 100 for client in world.clients if client.server and not client.hung},
+            {client.pid: 100 for client in world.clients if client.has_memory},
             {client.pid: 100 for client in world.clients if not client.server},
         )
         processes = {
@@ -372,6 +375,29 @@ class Device:
 
     async def release(self) -> None:
         await _takes_a_moment(self._world)
+
+
+class Mark:
+    """This is `rundir.marks.Mark` on the model."""
+
+    def __init__(self, world: Any, name: str) -> None:
+        self._world, self._name = world, name
+        self.value: Any = world.marks[name]
+        if isinstance(self.value, ResetDue):
+            world.evidence[_FATAL_XID] = lambda: True
+
+    def keep(self, value: Any) -> None:
+        world = self._world
+        self.value = value
+        if self._name == "reset" and world.starts and not value:
+            world.evidence.pop(_FATAL_XID, None)
+        if not (value and (world.has("disk full") or world.has("shortage"))):
+            world.marks[self._name] = value
+
+    def refresh(self) -> Any:
+        if self.value:
+            self.keep(self.value)
+        return self.value
 
 
 class Directory:
@@ -482,7 +508,9 @@ class Root:
         world.require(self._at(desired.name) in (None, node), "pipe/ keeps its GPU")
         world.require(world.name in (None, desired.name), "a GPU keeps its directory")
         world.directory = directory = Directory(node, desired.paths)
-        return Parts(Daemon(world), Device(world), directory)
+        daemon = Daemon(world)
+        reset, proof, fixed = (Mark(world, name) for name in ("reset", "proof", "fixed limits"))
+        return Parts(daemon, Device(world), directory, reset, proof, fixed)
 
     def _at(self, name: str) -> Any:
         return next((node for node in self._nodes if node.world.name == name), None)

@@ -14,10 +14,12 @@ from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError
 from mps_agent.k8s.pod import Pod
 from mps_agent.linux.clock import clock
+from mps_agent.model.limits import Limits
 from mps_agent.supervisor.desired import Tenancy
 from mps_agent.tenancy.departure import IDLE_FOR, Departure, Step
 from tests.simulation.clock import SimulatedLoop
 from tests.simulation.world import Breach
+from tests.testbed.values import tenant
 
 CALM = 200
 SOON = 60  # after that, for whatever must happen
@@ -48,6 +50,9 @@ class ControlPlane(Api):
         self.tainted_until = random.choice([0, 0, 100, math.inf])
         self.full_until = random.choice([0, 0, 30, math.inf])
         self.answered_at = -math.inf
+        self.gpus = []
+        self.budget_holds_until = random.choice([0, 0, 100])
+        self.has_evicted = self.has_denied_eviction = False
         self.own = {"name": "old", "namespace": "ns", "uid": "old", "labels": dict(OURS)}
         self.own["annotations"] = {}
         self.next_pod = 0  # it is then made, bound, admitted, and with its image it asks
@@ -122,8 +127,15 @@ class ControlPlane(Api):
         if not self.is_up("API server"):
             status = self.random.choice([None, None, 401, 403, 404, 429, 500])
             await asyncio.sleep(0 if status else 5)
+            self.has_denied_eviction |= path.endswith("/eviction") and status in (403, 404)
             raise ApiError("a passing fault", status, retry_after=10 if status == 429 else 0)
         self.answered_at = self.now
+        if path.endswith("/eviction"):
+            if self.now < self.budget_holds_until:
+                raise ApiError("its budget holds it", 429)
+            self.has_evicted = True
+            (gpu,) = (each for each in self.gpus if each.tenant.name == body["metadata"]["name"])
+            return gpu.end_tenant()
         if method == "PATCH":
             for part in ("labels", "annotations"):
                 self.own[part] = self.own[part] | body["metadata"].get(part, {})
@@ -144,6 +156,8 @@ class Gpu:
         self.tenant_until = random.choice([0, 50, CALM, math.inf])
         self.clients_until = min(self.tenant_until, random.choice([0, 50, CALM, math.inf]))
         self.has_client = self.clients_until > 0
+        self.tenant = tenant(Limits(), name=f"pod{len(plane.gpus)}")
+        plane.gpus.append(self)
         self.status, self.desired = SimpleNamespace(), SimpleNamespace()
         self.tick()
 
@@ -155,11 +169,16 @@ class Gpu:
         plane = self._plane
         self.status.clients = [1] * self.has_client  # so the status is a moment behind
         listed = self.has_tenant and bool(plane.watch.pods)
-        self.desired.tenancy = Tenancy(plane.watch.known, ("tenant",) * listed)
+        self.desired.tenants = (self.tenant,) * listed
+        self.desired.tenancy = Tenancy(plane.watch.known, self.desired.tenants)
         if plane.now >= min(CALM, self.clients_until):
             self.has_client = plane.now < self.clients_until
         elif plane.random.random() < 0.2:
             self.has_client = not self.has_client
+
+    def end_tenant(self):
+        self.tenant_until = self.clients_until = self._plane.now
+        self.has_client = False
 
     def remark(self, **remarks):
         pass
@@ -197,6 +216,7 @@ async def _live(seed):
         plane.tick()
         for gpu in gpus:
             gpu.tick()
+        require(plane.cause in EVIDENCE or not plane.has_evicted, "clients end only on evidence")
         if plane.next_pod == 4:
             return plane.cause, "handed over"
         if plane.now < CALM and random.random() < 0.01:  # the keeper starts another agent
@@ -214,6 +234,9 @@ async def _live(seed):
     if (step := agent.result()) is Step.END_CLIENTS:
         has_just_read = plane.now - plane.answered_at < 1
         require(plane.cause in EVIDENCE and has_just_read, "clients end only on evidence")
+        could_evict = plane.cause != "shutdown" and not plane.has_denied_eviction
+        is_left = any(gpu.has_tenant and gpu.desired.tenants for gpu in gpus)
+        require(not (could_evict and is_left), "tenants are evicted first")
     else:
         require(not any(gpu.has_client for gpu in gpus), "clients end only on evidence")
         has_tenants = any(gpu.has_tenant for gpu in gpus)

@@ -79,6 +79,28 @@ async def kill_a_client_with_work_in_flight(node, random):
     client = _client_of_the_server(node, random)
     node.world.clients.remove(client)
     client.server.wedged = True
+    for other in node.world.clients_of(client.server):
+        other.hung = not other.has_memory
+
+
+@fault(3, needs_group=True)
+async def slow_down_a_canary_and_a_client(node, random):
+    """On a healthy server, one canary misses its deadline while a client holds no memory yet."""
+    world = node.world
+    is_too_soon = clock() < world.slow_until + 60  # two slow canaries in a row are a wedge
+    if is_too_soon or world.directory.overrides.stopped or not (client := world.add_client()):
+        raise NothingToStrike
+    world.next_canary_is_slow = True
+    world.slow_until = client.memory_from = clock() + random.choice([8, 20, 30])
+
+
+@fault(1)
+async def change_to_a_driver_that_ignores_limits_or_back(node, random):
+    node.host.kill_agent()
+    node.world.ignores_limits = not node.world.ignores_limits and random.random() < 0.5
+    node.world.marks["proof"] = None
+    await node.host.start_agent()
+    node.tell_tenants()
 
 
 @fault(3)
@@ -273,7 +295,7 @@ async def stop(node, random):
 
 @fault(12, needs_group=True)
 async def start(node, random):
-    is_called_for = node.world.directory.overrides.stopped or node.world.reset_due
+    is_called_for = node.world.directory.overrides.stopped or node.world.marks["reset"]
     if not is_called_for and random.random() < 0.9:
         raise NothingToStrike
     node.ask(admin.Start())

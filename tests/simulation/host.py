@@ -75,6 +75,7 @@ class Host:
         for node in self.nodes:
             node.calm_down()
         hangs = [node.world.daemon.hung_until for node in self.nodes if node.world.daemon]
+        hangs += [node.world.slow_until for node in self.nodes]
         ends = [*self.world.until.values(), clock(), *(at for at in hangs if at < float("inf"))]
         await asyncio.sleep(max(ends) - clock() + SETTLES_WITHIN)
         wedged = any(server.wedged for node in self.nodes for server in node.world.servers)

@@ -136,6 +136,7 @@ class Node:
     def check(self):
         world = self.world
         world.interruptions.clear()
+        world.next_canary_is_slow = False
         if not self.group or world.breaches:
             return
         world.tell(f"settled: {world.status.state} {world.status.reason}")
@@ -168,9 +169,19 @@ class Node:
         needed = any(world.clients_of(server) for server in orphans)
         world.require(needed or not orphans, "an orphan without clients is ended")
         server = daemon.server
-        wedged = server and server.wedged
+        # A canary that has never worked convicts no server, unless a client hangs too.
+        is_known = server and (
+            world.canary_has_worked or any(c.hung for c in world.clients_of(server))
+        )
+        wedged = server and server.wedged and is_known
         world.require(not wedged or world.working(server), "an idle wedged server is replaced")
-        unable = bool(world.reset_due or wedged or (server and world.is_in_fault(server)))
+        in_fault = server and world.is_in_fault(server)
+        verdict = world.status.proof.verdict
+        world.require(world.ignores_limits or verdict != "ignored", "a sound driver is trusted")
+        if server and not (server.wedged or in_fault or server.hit):
+            right = "ignored" if world.ignores_limits else "proved"
+            world.require(verdict == right, "limits are proved, or found to be ignored")
+        unable = bool(world.marks["reset"] or wedged or in_fault or verdict == "ignored")
         expected = State.DEGRADED if orphans or unable else State.READY
         world.require(world.status.state is expected, f"the group is {expected}")
         gate = Gate.AWAITING_TENANTS if self.has_tenants and not shares else Gate.OPEN

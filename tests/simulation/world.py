@@ -30,6 +30,7 @@ class Server:
     limits: Limits
     ready_at: float
     wedged: bool = False
+    hangs: int = 0  # the canaries that it has hung, under this agent
     hit: list = field(default_factory=list)  # the clients of a fatal GPU error
 
 
@@ -53,7 +54,12 @@ class Client:
     server: Server | None  # None if it found no daemon, and so runs without limits
     must_be_reported: bool = False
     doomed: bool = False
-    hung: bool = False  # on a wedged server, which does not list it
+    hung: bool = False  # in making its context on a wedged server, which lists it all the same
+    memory_from: float = 0  # a slow one makes its context only then
+
+    @property
+    def has_memory(self):
+        return bool(self.server) and not self.hung and clock() >= self.memory_from
 
 
 @dataclass(eq=False)
@@ -84,7 +90,11 @@ class World:
         self.mounted = False
         self.event_counts = Counter()
         self.xids = []  # which no agent has read yet
-        self.reset_due = None  # as it is on disk
+        self.marks = dict.fromkeys(["reset", "proof", "fixed limits"])  # as they are on disk
+        self.ignores_limits = False
+        self.next_canary_is_slow = False
+        self.slow_until = 0  # of the last client that is slow to take memory
+        self.canary_has_worked = False  # as far as the present agent can know
         self.starts = 0  # the `start` requests that are running
         # Why the GPU cannot serve, as far as the agent has been told. Each says if it still holds.
         self.evidence = {}

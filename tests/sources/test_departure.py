@@ -35,6 +35,10 @@ async def always(*_):
     return True
 
 
+async def never(*_):
+    return False
+
+
 NO_EVIDENCE = "clients end only on evidence"
 BUGS = {
     "no pod was seen, so none comes": (
@@ -59,6 +63,7 @@ BUGS = {
         (DaemonSet, "may_want", lambda *_: True),
         "the agent acts on evidence",
     ),
+    "nobody is evicted": ((departure.Departure, "_evict_tenants", never), "evicted first"),
     "it never steps out": ((departure.Departure, "_step_out", always), "the next pod comes"),
 }
 

@@ -66,3 +66,36 @@ def test_the_reason_names_the_pod_that_holds_the_control_pipe(
     where = f"in pod default/{pod['metadata']['name']}"
     eventually(lambda: where in rig.status(group.name)["reason"])
     assert f"pid {holder.pid} " in cluster.annotated(group.pod, "degraded")["mps-agent.io/reason"]
+
+
+def test_a_driver_whose_live_servers_refuse_limits_gets_the_whole_gpu_as_its_ceiling(
+    sim, cluster, token
+):
+    sim.env["CUDA_SIMULATED_FIXED_LIMITS"] = "1"
+    group = Shared(sim, cluster, token)
+    log = sim.root / group.name / "log/control.log"
+    group.wait(lambda status: status["servers"] and status["state"] == "ready")
+    client = sim.client(group=group.name)
+    group.join(1000, 10)
+    status = group.wait(lambda status: status["fixed_limits"])
+    assert "the ceiling is the whole GPU" in sim.cli("status").stdout
+    refusals = log.read_text().count("rejects")
+    assert sim.heartbeats(3, group.name)["daemon_pid"] == status["daemon_pid"]
+    assert log.read_text().count("rejects") <= refusals + 2  # a probe may have been under way
+    group.join(9000, 60)
+    eventually(lambda: sim.gate(9000, 60, group.name) == "")
+    assert client.poll() is None
+
+    later = Shared(sim, cluster, token)
+    assert later.wait(lambda status: True)["fixed_limits"]
+
+
+def test_a_server_that_refuses_a_limit_is_replaced_once_it_is_idle(sim):
+    sim.run("--memory-limit=900M", env={"CUDA_SIMULATED_FIXED_LIMITS": "1"})
+    client = sim.client()
+    sim.start("limits", "gpu0", "--memory-limit=4G")
+    before = sim.wait("degraded", reason="refuses new limits, and keeps 900 MiB")
+    assert sim.heartbeats(2)["daemon_pid"] == before["daemon_pid"]
+    client.stop()
+    assert sim.replaced(before)["limits"]["memory_mib"] == 4096
+    assert sim.heartbeats(2)["restart_causes"] == {"new_limits": 1}

@@ -9,7 +9,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
+from mps_agent.simulator.driver import PROGRAMS
 from tests.testbed import parts
+from tests.testbed.rig import AS_NOBODY
 from tests.testbed.waiting import alive, eventually
 
 LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
@@ -182,3 +184,31 @@ def test_a_daemon_that_does_not_echo_unknown_words_is_supervised_all_the_same(si
     status = sim.heartbeats(3)
     assert (status["state"], status["restarts"]) == ("ready", 0)
     assert status["servers"][0]["limits"]["memory_mib"] == 1024
+
+
+def test_an_orphan_is_kept_for_a_client_that_has_no_memory_yet(sim):
+    agent = sim.run("--no-wedge-recovery")
+    (server,) = sim.heartbeats(1)["servers"]
+    os.kill(agent.pid, SIGSTOP)  # so that no probe lists the client
+    env = {"CUDA_MPS_PIPE_DIRECTORY": str(sim.pipe())}
+    client = sim.spawn(*PROGRAMS.cuda, env=env, stdin=subprocess.PIPE, bufsize=0)
+    client.stdin.write(b"start\n")
+    client.says("0 40")
+    sim.signal_daemon(SIGKILL)
+    os.kill(agent.pid, SIGCONT)
+    sim.wait("degraded", reason=f"kept for 1 client (pid {client.pid})")
+    assert alive(server["pid"])
+
+
+def test_exec_holds_a_second_user_and_says_for_whom(sim):
+    parts.need_root()
+    sim.run("--no-multi-user")
+    client = sim.client()
+    sim.wait(until=lambda status: status["clients"])
+    assert sim.cli("exec", "gpu0", "--", "true").returncode == 0
+    refused = sim.cli("exec", "gpu0", "--", "true", prefix=AS_NOBODY)
+    assert refused.returncode == 1
+    assert "uid 65534 waits for the clients of uid 0" in refused.stderr
+    waiting = sim.start("exec", "gpu0", "--wait=60", "--", "true", prefix=AS_NOBODY)
+    client.stop()
+    assert waiting.wait(60) == 0

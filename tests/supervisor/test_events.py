@@ -1,12 +1,10 @@
 """What a group records, and who is told that a server is gone."""
 
-import asyncio
 import json
 import os
 from datetime import UTC, datetime, timedelta
 from signal import SIGCONT, SIGKILL, SIGSTOP
 from types import SimpleNamespace
-from unittest.mock import Mock
 from uuid import uuid4
 
 import msgspec
@@ -16,15 +14,14 @@ from mps_agent.model.events import MAX_BYTES, MAX_EVENTS, Event, History
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths
 from mps_agent.mps import connections
-from mps_agent.mps.daemon import Daemon
-from mps_agent.mps.protocol import NoDaemon, Server
+from mps_agent.mps.protocol import Server
 from mps_agent.rundir.history import MAX_REMOVED_GROUPS, groups_with_history, write_history
 from mps_agent.service.logs import log
 from mps_agent.supervisor.desired import Tenant
 from mps_agent.supervisor.recorder import EventRecorder
 from tests.testbed.cluster import free_port
 from tests.testbed.metrics import scrape, values
-from tests.testbed.values import SHORT_FAULT, T4
+from tests.testbed.values import SHORT_FAULT
 from tests.testbed.waiting import eventually
 
 
@@ -213,28 +210,6 @@ def test_a_uid_that_has_given_up_waiting_excuses_no_later_crash(rig, connected):
     connected.server.stop()
     assert len(connected.take_losses()) == 1
     assert connected.cut_off == {connected.client.pid}
-
-
-@pytest.mark.parametrize("refuses", [False, True])
-def test_a_server_that_was_asked_to_exit_may_do_so_after_a_late_client(connected, refuses):
-    connected.expect_exit(connected.server.pid)
-    if refuses:
-        line = "Server was unable to shutdown due to 1 active clients"
-        connected.note_log(f"[2026-01-02 03:00:00.700 Server  5] {line}")
-    connected.note_probe(connected.listed)
-    connected.server.stop()
-    connected.take_losses()
-    assert connected.cut_off == ({connected.client.pid} if refuses else set())
-
-
-def test_a_request_to_exit_that_failed_excuses_no_later_crash(rig, connected):
-    daemon = Daemon(GroupPaths(rig.root, "gpu0"), T4, Mock())  # it has none to send the request to
-    daemon._processes.connections = connected
-    daemon.reading = Mock(servers=connected.listed, cannot_fork=False)
-    with pytest.raises(NoDaemon):
-        asyncio.run(daemon.shut_down_server(connected.server.pid))
-    connected.server.stop()
-    assert [loss.clients for loss in connected.take_losses()] == [[connected.client.pid]]
 
 
 def test_the_end_of_a_wedged_server_cuts_off_no_process_without_gpu_work(connected):

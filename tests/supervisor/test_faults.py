@@ -36,7 +36,7 @@ def test_a_hung_daemon_is_replaced_and_delays_no_other(real):
     assert (real.defaults(), psutil.pid_exists(hung["daemon_pid"])) == (["2G", "30.0"], False)
 
 
-@pytest.mark.parametrize("victim", ["gpu0/pipe/control", "gpu0/pipe", "gpu0", ""])
+@pytest.mark.parametrize("victim", ["gpu0/pipe/control", "gpu0/pipe", "gpu0/mps", "gpu0", ""])
 def test_a_deleted_socket_or_directory_comes_back(real, victim):
     real.run(*LIMITS)
     old, path = real.status(), real.root / victim
@@ -82,8 +82,8 @@ def test_a_pause_of_everything_is_no_reason_to_restart(real):
 
 
 def test_a_locked_control_lock_does_not_keep_the_daemon_out(real):
-    real.pipe().mkdir(parents=True)
-    with (real.pipe() / "control_lock").open("w") as lock:
+    (private := real.root / "gpu0/mps").mkdir(parents=True)
+    with (private / "control_lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         real.run(*LIMITS)
     assert real.defaults() == ["2G", "30.0"]
@@ -144,7 +144,7 @@ def test_a_full_disk_and_a_stuck_log_reader_do_not_stall_supervision(rig):
     agent = rig.start("run", "--no-start-server", *LIMITS, prefix=prefix, stderr=writer)
     rig.root = rig.dir.joinpath(f"/proc/{agent.pid}/root{rig.root}")
     old = rig.wait("ready")
-    (rig.root / "gpu0/pipe/nvidia-cuda-mps-control.pid").unlink()  # so its end frees no space
+    (rig.root / "gpu0/mps/nvidia-cuda-mps-control.pid").unlink()  # so its end frees no space
     subprocess.run(["cp", "/dev/zero", rig.root / "filler"], capture_output=True)
     os.kill(old["daemon_pid"], SIGKILL)
     eventually(
@@ -268,7 +268,7 @@ def test_a_bystander_that_has_the_daemons_pid_is_left_alone(real):
     record = json.loads(path.read_text())
     record["daemon"]["pid"] = bystander.pid
     path.write_text(json.dumps(record | {"servers": [record["daemon"]]}))
-    (real.pipe() / "nvidia-cuda-mps-control.pid").write_text(str(bystander.pid))
+    (real.root / "gpu0/mps/nvidia-cuda-mps-control.pid").write_text(str(bystander.pid))
     assert real.run().stop() == 0
     assert bystander.poll() is None
 
@@ -284,16 +284,45 @@ def test_someone_elses_daemon_is_left_alone(real):
     assert (stranger.poll(), real.defaults()) == (None, ["100.0"])
 
 
-def test_symlinks_in_the_pipe_directory_are_not_followed(real):
-    real.pipe().mkdir(parents=True)
+def test_symlinks_in_the_daemons_directories_are_not_followed(real):
     victim = real.dir / "victim"
     victim.write_text("precious")
     for name in (
-        "control_lock",
-        "nvidia-cuda-mps-control.pid",
-        "ceiling.json",
-        ".ceiling.json.new",
+        "mps/control_lock",
+        "mps/nvidia-cuda-mps-control.pid",
+        "pipe/control",
+        "pipe/ceiling.json",
+        "pipe/.ceiling.json.new",
     ):
-        (real.pipe() / name).symlink_to(victim)
+        (link := real.root / "gpu0" / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(victim)
     real.run().stop()
     assert victim.read_text() == "precious"
+
+
+@pytest.mark.parametrize("driver", ["535", "550", "555"])
+def test_a_root_tenant_cannot_end_the_daemon(make_rig, driver):
+    parts.need_root()
+    rig = make_rig(driver)
+    rig.run(*LIMITS)
+    before = rig.status()
+    for command in ("quit", "quit -t 1"):
+        log = rig.root / "gpu0/log/control.log"
+        heard = log.read_text().count("quit")
+        eventually(
+            lambda command=command, log=log, heard=heard: (
+                rig.front_end(f"{command}\n", as_tenant=True)
+                and log.read_text().count("quit") > heard
+            )
+        )
+    assert rig.heartbeats(2)["daemon_pid"] == before["daemon_pid"]
+    assert sorted(path.name for path in rig.pipe().iterdir()) == ["ceiling.json", "control"]
+    assert rig.cuinit() == 805
+
+
+def test_an_agent_that_died_before_it_linked_the_socket_is_made_good(real):
+    real.run(*LIMITS).stop(SIGKILL)
+    daemon = real.status()["daemon_pid"]
+    (real.pipe() / "control").unlink()
+    real.run(*LIMITS)
+    assert (real.heartbeats(1)["daemon_pid"], real.gate(100, 10)) == (daemon, "")

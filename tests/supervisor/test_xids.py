@@ -10,6 +10,7 @@ from mps_agent.nvml.device import Sample
 from mps_agent.rundir import admin
 from mps_agent.supervisor import hardware
 from mps_agent.supervisor.hardware import QUIET_FOR, Hardware, observe, observe_xids
+from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually
 
 ANSWER, SILENCE = Sample(Usage()), Sample(failure="NVML does not answer")
@@ -53,6 +54,30 @@ def test_an_unclassed_xid_is_over_once_nvml_answers_after_a_quiet_time():
     assert observe(sick, SILENCE, QUIET_FOR + 1).problem
     assert "Xid 74" in observe(sick, Sample(lost="GPU is lost"), QUIET_FOR + 1).trouble
     assert observe(sick, ANSWER, QUIET_FOR + 1).problem is None
+
+
+@pytest.mark.parametrize("number", [154, 63, 109])
+def test_the_drivers_recovery_action_decides_after_an_xid_outside_the_list(rig, number):
+    (rig.nvml / "recovery").write_text("0")
+    listening(rig)
+    report(rig, number)
+    rig.event("Xid")
+    assert "needs a reset" not in rig.heartbeats(1)["reason"]
+    (rig.nvml / "recovery").write_text("1")
+    rig.wait("degraded", reason=f"Xid {number} and needs a reset")
+    assert (rig.root / ".reset-due" / uuid(0)).exists()
+
+
+def test_neither_109_nor_an_applications_xid_holds_a_gpu():
+    assert observe_xids(Hardware(), [109], 0).problem is None
+    after_31 = observe_xids(Hardware(), [31], 0)
+    assert observe(after_31, Sample(Usage(), asks_for_recovery=True), 1).problem is None
+
+
+def test_the_recovery_action_is_awaited_until_nvml_has_answered_after_a_quiet_time():
+    h = observe(observe_xids(Hardware(), [63], 0), SILENCE, 2 * QUIET_FOR)
+    assert h.had_an_xid
+    assert not observe(h, Sample(Usage(), asks_for_recovery=False), 2 * QUIET_FOR).had_an_xid
 
 
 def test_only_damage_that_was_shown_and_is_gone_counts_as_a_reset():

@@ -9,6 +9,10 @@
  *   blurs     NVML shows idle clients as busy        crowded       thread limits keep no neighbour off
  *   wrong     a kernel computes a wrong value        wedges        a client that ran a kernel wedges its server
  *   tiles     cuBLAS skips a tile on under half the SMs
+ *   slow-load it takes 11 s to reach the daemon      hangs         it never makes a context
+ *   no-context  making a context fails               crashes       it aborts there
+ *   outside   it never looks for the daemon          fills         a neighbour takes the GPU's memory just then
+ *   privileged  it needs the daemon's other socket beside `control`
  * Under the name of cuBLAS it also plays one matrix product.
  * It runs no PTX. By its clock a kernel takes 1 ms on all SMs, and twice that beside a busy neighbour.
  */
@@ -71,16 +75,24 @@ __attribute__((destructor)) static void leave(void) { if (used) publish(0); }
 
 int cuInit(unsigned flags) {
   struct sockaddr_un address = {AF_UNIX};
-  const char *own = getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT");
-  const char *own_threads = getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
-  char reply[64] = "";
-  int server, granted, asked;
+  if (quirk("slow-load")) sleep(11);
+  if (quirk("outside")) return OK;
   snprintf(address.sun_path, sizeof address.sun_path, "%s/control", getenv("CUDA_MPS_PIPE_DIRECTORY"));
   daemon_fd = socket(AF_UNIX, SOCK_STREAM, 0);
   if (!(joined = !connect(daemon_fd, (void *)&address, sizeof address))) return OK;
   if (quirk("shm") && access(getenv("CUDA_STAND_IN_SHM"), F_OK)) return NO_CONNECTION;
+  if (quirk("privileged") && access(strcat(address.sun_path, "_privileged"), F_OK)) return NO_CONNECTION;
   if (quirk("one-user") && getuid()) return NO_CONNECTION;
   dprintf(daemon_fd, "client %d %d\n", getpid(), getuid());
+  return OK;
+}
+
+/* On a wedged server this is where a client hangs, after cuInit has passed. */
+static int await_server(void) {
+  const char *own = getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT");
+  const char *own_threads = getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
+  char reply[64] = "";
+  int server, granted, asked;
   if (read(daemon_fd, reply, sizeof reply - 1) < 1 || sscanf(reply, "0 %d %d %d", &server, &granted, &threads) != 3)
     return NO_CONNECTION;
   if (quirk("no-raise") || quirk("no-lower")) ignore_changes(server, &granted);
@@ -95,7 +107,16 @@ int cuInit(unsigned flags) {
 }
 
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }
-int cuDevicePrimaryCtxRetain(void **context, int device) { return publish(used = CONTEXT), OK; }
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+  int result = joined ? await_server() : OK;
+  if (quirk("crashes")) abort();
+  while (quirk("hangs")) pause();
+  if (result || quirk("no-context")) return result ? result : OUT_OF_MEMORY;
+  return publish(used = CONTEXT), OK;
+}
+
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *free = (size_t)(limit - used) << 20, *total = 15360UL << 20, OK; }
 int cuCtxSetCurrent(void *context) { return OK; }
 int cuDeviceGetAttribute(int *value, int which, int device) { return *value = SMS * threads / 100, which != 16; }
 int cuMemsetD8_v2(unsigned long long pointer, unsigned char value, size_t size) { return OK; }
@@ -107,6 +128,7 @@ int cuCtxSynchronize(void) {
 }
 
 int cuMemAlloc_v2(unsigned long long *pointer, size_t size) {
+  if (quirk("fills")) return system("echo 0 compute 1 15000 0 >>processes"), OUT_OF_MEMORY;
   if (used + (size >> 20) > limit) return OUT_OF_MEMORY;
   used += size >> 20;
   return publish(used * (quirk("miscounts") ? 3 : 1)), OK;

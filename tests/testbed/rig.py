@@ -192,6 +192,16 @@ class Rig:
     def stand_in_server(self):
         self.program("nvidia-cuda-mps-server", STAND_IN_SERVER)
 
+    def stand_in_cuda(self):
+        """Play the daemon and libcuda as well as NVML, so that the real canary gets a context."""
+        from mps_agent.simulator.driver import PROGRAMS
+
+        self.program("nvidia-cuda-mps-control", f'exec {shlex.join(PROGRAMS.control)} "$@"')
+        cuda = parts.compiled("cuda.c", "cuda/libcuda.so.1", "-shared", "-fPIC")
+        (self.bin / "libcublas.so.12").symlink_to(cuda)
+        (self.nvml / "live-only").touch()
+        self.env["LD_LIBRARY_PATH"] = f"{cuda.parent}:{parts.nvml_stand_in().parent}:{self.bin}"
+
     def stuck_server(self):
         """A server that lives, but never reports to its daemon."""
         path = self.program("nvidia-cuda-mps-server", "exec sleep 600")
@@ -244,8 +254,14 @@ class Rig:
             return PROGRAMS.control
         return (self.nvidia / "bin/nvidia-cuda-mps-control",)
 
-    def front_end(self, text, group="gpu0", timeout=30):
-        env = self.env | {"CUDA_MPS_PIPE_DIRECTORY": str(self.pipe(group))}
+    def private(self, group="gpu0"):
+        """The daemon's own directory, which is pipe/ itself unless this version has started it."""
+        own = self.root / group / "mps"
+        return own if (own / "control").exists() else self.pipe(group)
+
+    def front_end(self, text, group="gpu0", timeout=30, as_tenant=False):
+        directory = self.pipe(group) if as_tenant else self.private(group)
+        env = self.env | {"CUDA_MPS_PIPE_DIRECTORY": str(directory)}
         options = {"capture_output": True, "text": True, "timeout": timeout}
         return subprocess.run(self.control_program, input=text, env=env, **options)
 

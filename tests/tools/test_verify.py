@@ -47,11 +47,8 @@ def gpu(rig):
     parts.need_root()
     (rig.dir / "relayed").touch()
     (rig.dir / "relayed").chmod(0o666)
+    rig.stand_in_cuda()
     rig.program("nvidia-cuda-mps-control", CONTROL.format(shlex.join(PROGRAMS.control)))
-    cuda = parts.compiled("cuda.c", "cuda/libcuda.so.1", "-shared", "-fPIC")
-    (rig.bin / "libcublas.so.12").symlink_to(cuda)
-    (rig.nvml / "live-only").touch()
-    rig.env["LD_LIBRARY_PATH"] = f"{cuda.parent}:{parts.nvml_stand_in().parent}:{rig.bin}"
     return rig
 
 
@@ -104,13 +101,13 @@ def test_a_driver_that_honours_limits_passes_and_no_setting_changes(gpu):
         "two_servers": "yes",
         "other_libcuda": "yes",
         "wedge_alone": "no",
-        "cure_alone": "yes",
+        "cure_alone": "not needed",
         "wedge_beside_neighbour": "no",
-        "arrival_at_replacement": "yes",
+        "tenant_session": "yes",
     }
     assert min(found.pop("recovery_time"), found.pop("canary_time")) > 0
     slowdowns = {"slowdown_unlimited": 2, "slowdown_limited": 1, "slowdown_low_priority": 2}
-    assert found == answers | slowdowns | {"canary_memory": 0, "excess_at_limit": 0}
+    assert found == answers | slowdowns | {"canary_memory": 80, "excess_at_limit": 0}
     assert "the working client went on" in report["measurements"][0]["detail"]
 
     manual = (parts.REPO / "docs/install/verify.md").read_text().splitlines()
@@ -236,7 +233,24 @@ def test_a_gpu_in_use_is_refused(rig):
     rig.gpu_processes("0 compute 1 100 0")
     assert "is in use by pid 1" in rig.cli("verify").stderr
     rig.run()
-    assert "mps-agent stop gpu0" in rig.cli("verify").stderr
+    assert "is in use by pid 1" in rig.cli("verify").stderr
+    rig.wait("ready")
+
+
+def test_an_idle_group_is_stopped_meanwhile_and_started_again(gpu):
+    gpu.start("run")
+    gpu.wait("ready", until=lambda status: status["proof"]["verdict"] == "proved")
+    gpu.wait(until=lambda status: not status["clients"])
+    result = gpu.cli("verify", program=(sys.executable, "-c", ONLY.format([])), timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert gpu.status()["state"] == "ready"
+    assert [each["code"] for each in gpu.events()] == ["StoppedByOperator", "StartRequested"]
+
+
+def test_a_driver_that_needs_more_than_the_tenants_directory_is_named(gpu):
+    failed, found, report = verify(gpu, "privileged", ["tenant_session"])
+    assert "memory_cap" in failed
+    assert (found, "tenant_session: no" in report["table_row"]) == ({"tenant_session": "no"}, True)
 
 
 def test_without_a_gpu_it_says_so(rig):

@@ -135,7 +135,7 @@ groups:
       - alert: MpsDaemonRestarting
         expr: >-
           (sum without (cause, namespace, pod) (
-          increase(mps_agent_restarts_total{cause!~"requested|reconfigured|moved"}[15m])) >= 3)
+          increase(mps_agent_restarts_total{cause!~"requested|reconfigured|new_limits|moved"}[15m])) >= 3)
           * on (instance, group) group_left (gpu_uuid) mps_agent_group_info
         labels: {severity: warning}
         annotations:

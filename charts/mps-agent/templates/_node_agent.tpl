@@ -21,6 +21,9 @@ The DaemonSet of an agent that supervises all of a node's GPUs. Takes a dict:
 {{- $poolLabel := .pool | empty | ternary (dict) (dict "mps-agent.io/pool" .pool) -}}
 {{- $_ = include "mps-agent.beside" (list (printf "podLabels (%s)" .component) $own.podLabels (dict "mps-agent.io/pool" "")) -}}
 {{- $own = merge (dict "podLabels" (merge (dict) $poolLabel ($own.podLabels | default dict))) (omit $own "podLabels") -}}
+{{- /* The agent holds its GPUs open, so it leaves while the GPU Operator unloads the driver. */ -}}
+{{- $unloading := dict "key" "nvidia.com/gpu-driver-upgrade-state" "operator" "NotIn" "values" (list "pod-deletion-required" "drain-required" "pod-restart-required") -}}
+{{- $_ = set $own "affinity" (include "mps-agent.requiring" (list $own.affinity (list (list $unloading))) | fromJson) -}}
 {{- $metadata := include "mps-agent.metadata" (list $ .component) | fromYaml -}}
 {{- with .pool }}{{ $_ = set $metadata "name" (printf "%s-%s" $metadata.name .) }}{{ end -}}
 {{- /* With CAP_SYS_ADMIN, this opens every MIG instance. */ -}}

@@ -105,13 +105,12 @@ class Allocator:
         )
         self._tenants.expect(ids)
         await self._tenants.refresh()
-        all_ids, containers = self._tenants.holder_of(ids)
-        grant(
-            all_ids, self._desired()
-        )  # the kubelet asks about each of the container's resources alone
-        if problem := next(filter(None, map(own_pipe, containers)), None):
+        holder = self._tenants.holder_of(ids)
+        # The kubelet asks about each of the container's resources alone.
+        grant(holder.all_ids, self._desired())
+        if problem := next(filter(None, map(own_pipe, holder.containers)), None):
             raise problem
-        await self._agent.gate(desired, share, GATE_WAIT)
+        await self._agent.gate(desired, share, holder.uid, GATE_WAIT)
 
     def _desired(self) -> list[Desired]:
         return [group.desired for group in self._groups.values()]

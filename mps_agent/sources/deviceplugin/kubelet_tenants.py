@@ -42,6 +42,14 @@ class ContainerUnits(Struct, frozen=True, order=True):
     homes: frozenset[str]  # the groups and GPUs that the ids name
 
 
+class Holder(Struct, frozen=True):
+    """This is the container that has some units, as far as it is known."""
+
+    all_ids: Collection[str]
+    containers: list[Container] = []  # with the init containers that use the same units
+    uid: int | None = None
+
+
 class KubeletTenants:
     """This `TenantSource` polls the kubelet's pod resources API."""
 
@@ -82,12 +90,12 @@ class KubeletTenants:
         findings = (found for each in in_order for found in self._examine(group, *each))
         return tenancy_of(findings, self.known, expected)
 
-    def holder_of(self, ids: Collection[str]) -> tuple[Collection[str], list[Container]]:
-        """Return all units of the container that has these, and the containers that use them."""
+    def holder_of(self, ids: Collection[str]) -> Holder:
         listed = (holder for holder in self._holders if holder.ids.issuperset(ids))
         for holder, pod, container in self._with_pods(listed):
-            return holder.ids, _with_its_init_containers(container, pod)
-        return ids, []
+            users = _with_its_init_containers(container, pod)
+            return Holder(holder.ids, users, pod.uid_of(container))
+        return Holder(ids)
 
     async def sizes_after_init(self, resource: str, size: int) -> list[int]:
         """If an init container asks for this many units, return what its pod's others ask for.

@@ -62,12 +62,13 @@ class Preparer:
         pods = await self._fit_pods(claim)
         shares = self._specs.used_shares(claim, pods)
         self._tenants.expect(claim)
-        for each in shares.values():
+        uids = self._specs.uids(pods)
+        for name, each in shares.items():
             patience = max(0, deadline - clock())
             if each.whole_gpus:
                 await self._agent.whole_gpu_gate(each.whole_gpus, patience)
             else:
-                await self._agent.gate(each.group, each.share, patience)
+                await self._agent.gate(each.group, each.share, uids.get(name), patience)
         edits = self._specs.prepare(claim, pods)
         return [
             dra.Device(

@@ -175,6 +175,14 @@ class SpecKeeper:
             if name in used or not pods
         }
 
+    def uids(self, pods: Sequence[Pod]) -> dict[str, int | None]:
+        """Return, by the name of a share, the user of a container that has it."""
+        return {
+            name: pod.uid_of(container)
+            for pod in pods
+            for container, name, _ in holders(pod, self._tenants.claims_of(pod))
+        }
+
     def prepare(self, claim: Claim, pods: Sequence[Pod]) -> dict[str, ContainerEdits]:
         """Write the spec of a claim that the kubelet prepares, and return its edits."""
         uid = claim.metadata.uid
@@ -240,9 +248,11 @@ class SpecKeeper:
             raise
         if not self._files.has_spec(uid, edits):
             self._files.remove_spec(uid)
-            used = self.used_shares(claim, pods).values()
-            if any(gate_blocker(g.group.paths.pipe, g.share) for g in used if not g.whole_gpus):
-                return
+            uids = self.uids(pods) if not runs else {}
+            for name, each in self.used_shares(claim, pods).items():
+                pipe = each.group.paths.pipe
+                if not each.whole_gpus and gate_blocker(pipe, each.share, uid=uids.get(name)):
+                    return
             self._files.write_spec(uid, edits)
         self._current[uid] = self._inputs(claim)
 

@@ -32,7 +32,7 @@ from mps_agent.rundir.gate import gate_blocker
 from mps_agent.rundir.status import read_status
 from mps_agent.service.logs import log
 from mps_agent.sources.kai import names
-from mps_agent.sources.kai.sharing import groups_of
+from mps_agent.sources.kai.sharing import gpu_container, groups_of
 
 _TARGET = re.compile(r"([0-9a-f-]{1,64})/volumes/kubernetes\.io~csi/([-a-z0-9]{1,63})/mount")
 _SHM = re.compile(rf"{names.SHM_ALWAYS}|{names.SHM_IF_NEEDED}(?P<own>[-a-z0-9]{{1,63}})")
@@ -151,7 +151,8 @@ class CsiDriver:
         deadline = clock() + (patience if self._waiting[group] < MAX_WAITING else 0)
         self._waiting[group] += 1
         try:
-            while why := gate_blocker(paths.pipe, share, gpu_uuid=given):
+            uid = pod.uid_of(gpu_container(pod))
+            while why := gate_blocker(paths.pipe, share, gpu_uuid=given, uid=uid):
                 if clock() >= deadline:
                     raise AgentError(f"pod {pod} waits for group {group}: {why}")
                 await asyncio.sleep(POLL_INTERVAL)

@@ -8,8 +8,8 @@ from pathlib import Path
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import is_group_name, reset_record
 from mps_agent.model.status import NODE_SERVICE, GpuStatus, GroupStatus, State
-from mps_agent.nvml.device import read_reset_due
 from mps_agent.rundir import admin
+from mps_agent.rundir.marks import ResetDue, read_mark
 from mps_agent.rundir.status import read_all
 from mps_agent.supervisor.hardware import needs_reset
 
@@ -17,10 +17,11 @@ from mps_agent.supervisor.hardware import needs_reset
 def groups_and_resets(root: Path) -> list[GroupStatus]:
     """List the node's groups, and then each such GPU as a group that is named by its UUID."""
     groups = read_all(root)
-    supervised = {group.gpu.uuid for group in groups if group.state is not State.UNSUPERVISED}
+    gpus = (group.gpu for group in groups if group.state is not State.UNSUPERVISED)
+    supervised = {gpu.card_uuid or gpu.uuid for gpu in gpus}
     for path in sorted(reset_record(root, "").glob("*")):
         is_unshown = is_group_name(path.name) and path.name not in supervised
-        if is_unshown and (due := read_reset_due(path)):
+        if is_unshown and (due := read_mark(path, ResetDue)):
             reason = needs_reset(due)
             groups.append(
                 GroupStatus(

@@ -44,7 +44,7 @@ def check(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
     processes = [each for each in _control_processes() if each in first]
     statuses = [read_status(paths) for paths in groups]
     for paths, status in zip(groups, statuses, strict=True):
-        here = [each for each in processes if each.pipe == str(paths.pipe)]
+        here = [each for each in processes if Path(each.pipe) in paths.daemon_directories]
         jammed = 0 < queued[paths.name] <= _log_backlog(paths)
         for finding in (*check_status(status), *_pipe(paths, status, here, jammed)):
             yield replace(finding, group=paths.name)
@@ -93,8 +93,8 @@ def _control_processes() -> list[ControlProcess]:
 def _log_backlog(paths: GroupPaths) -> int:
     """Count the bytes that wait in the daemon's FIFO, without reading any."""
     size = array.array("i", [0])
-    with contextlib.suppress(OSError):
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
-        with open(os.open(paths.pipe / "log", flags), "rb") as fifo:
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+    for directory in paths.daemon_directories:
+        with contextlib.suppress(OSError), open(os.open(directory / "log", flags), "rb") as fifo:
             fcntl.ioctl(fifo, termios.FIONREAD, size)
     return size[0]

@@ -212,8 +212,7 @@ def _of_tenant(evidence: Evidence) -> Iterator[Finding]:
 
 def _uid(pod: Pod) -> int | None:
     with contextlib.suppress(UsageError):
-        if (own := gpu_container(pod).security_context.run_as_user) is not None:
-            return own
+        return pod.uid_of(gpu_container(pod))
     return pod.spec.security_context.run_as_user
 
 

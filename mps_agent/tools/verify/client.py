@@ -4,14 +4,11 @@ import contextlib
 import re
 import select
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from mps_agent.model.errors import AgentError
 
 DEADLINE = 30.0
-_SCRIPT = sys.executable, "-I", "-S", str(Path(__file__).with_name("cuda.py"))
 
 
 class CudaError(AgentError):
@@ -23,15 +20,15 @@ class CudaError(AgentError):
 
 
 class Client:
-    """A client is one running `cuda.py`, and each method is one of its commands."""
+    """A client is one running `mps/cuda.py`, and each method is one of its commands."""
 
     def __init__(
-        self, env: Mapping[str, str], prefix: Sequence[str] = (), deadline: float = DEADLINE
+        self, argv: Sequence[str], env: Mapping[str, str], deadline: float = DEADLINE
     ) -> None:
         self._deadline = deadline
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
-            [*prefix, *_SCRIPT], 0, env=env, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+            argv, 0, env=env, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
         )
         self.pid = self._process.pid
         self.sms = 0
@@ -40,14 +37,6 @@ class Client:
         if uid is not None:
             self._ask(f"become {uid}")
         self.sms = self._ask("start")
-
-    def load_library(self) -> None:
-        """Wait until the process could call CUDA at once."""
-        self._ask("ping")
-
-    def initialise(self) -> None:
-        """Initialise CUDA as the canary does, without a context."""
-        self._ask("initialise")
 
     def multiply(self) -> int:
         """Multiply two BF16 matrices with cuBLAS, and return how many results are wrong."""

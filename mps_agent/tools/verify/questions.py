@@ -8,21 +8,23 @@ import contextlib
 import os
 import shlex
 import time
+from pathlib import Path
 
 from mps_agent.linux import procfs
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Usage, least_threads
-from mps_agent.model.limits import MEMORY_VARIABLE, Limits
+from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, Limits
 from mps_agent.model.reasons import Code
+from mps_agent.model.status import Verdict
 from mps_agent.model.text import listing
 from mps_agent.mps import launch
+from mps_agent.mps.canary import OUT_OF_MEMORY
 from mps_agent.mps.text_protocol import parse_pids
 from mps_agent.rundir.status import read_status
 from mps_agent.supervisor.wedge import CANARY_DEADLINE
 from mps_agent.tools.verify.checks import LARGE, SMALL, is_capped, memory_outcome
 from mps_agent.tools.verify.client import Client, CudaError
-from mps_agent.tools.verify.cuda import OUT_OF_MEMORY
 from mps_agent.tools.verify.measurements import BLOCKS_PER_SM
 from mps_agent.tools.verify.scratch import (
     CEILING,
@@ -38,7 +40,26 @@ _THREAD_LIMITS = (100, 50, 42, 25, 10)  # 42% of an H200 is the 56 SMs of a repo
 _BUSY_PERCENT = 30  # a working client is near 100, and making a context stays far below
 _SAMPLE_SECONDS = 10.0  # NVML samples at least once a second
 _WORKS, _HANGS = "works", "hangs"
-_ARRIVALS = 5
+
+
+def tenant_session(scratch: ScratchGroup) -> Answer:
+    """Does a whole CUDA session work through the tenant's directory, which has only `control`?"""
+
+    def session(directory: Path) -> str:
+        try:
+            with scratch.client({PIPE_VARIABLE: str(directory)}) as client:
+                client.load_kernel()
+                capped, text = memory_outcome(client.fill(PLENTY_MIB))
+        except CudaError as error:
+            return f"fails ({error})"
+        return _WORKS if capped else f"is not limited ({text})"
+
+    scratch.start_agent()
+    if (as_tenant := session(scratch.paths.pipe)) == _WORKS:
+        return "yes", "a client ran a kernel, read its result, and was held to its limit"
+    if (in_private := session(scratch.paths.private)) != _WORKS:
+        raise AgentError(f"even in the daemon's own directory, a client {in_private}")
+    return "no", f"a client {as_tenant}, but works in the daemon's own directory"
 
 
 def mib_precision(scratch: ScratchGroup) -> Answer:
@@ -225,10 +246,14 @@ def wedge_alone(scratch: ScratchGroup) -> Answer:
 
 
 def cure_alone(scratch: ScratchGroup) -> Answer:
-    """After such a kill, does the agent replace the idle server with one that works?"""
-    old = scratch.start_agent(wedge_recovery=True).servers[0].pid
+    """After such a kill, does the agent replace a wedged server with one that works?"""
+    old = _start_with_canaries(scratch)
     _kill_at_work(scratch)
     began = clock()
+    with _new_client(scratch) as client:
+        if _fate(client) == _WORKS:
+            return "not needed", "the next client works"
+        client.kill()
     try:
         scratch.ready(lambda status: status.servers[0].pid != old and status.servers[0].limits)
     except AgentError as error:
@@ -246,7 +271,7 @@ def wedge_beside_neighbour(scratch: ScratchGroup) -> Answer:
     def is_reported() -> bool:
         return read_status(scratch.paths).reason_code in (Code.SERVER_WEDGED, Code.GPU_FAULT)
 
-    scratch.start_agent(wedge_recovery=True)
+    _start_with_canaries(scratch)
     with scratch.client() as neighbour:
         neighbour.load_kernel()
         neighbour.work(scratch.sms)
@@ -266,24 +291,10 @@ def wedge_beside_neighbour(scratch: ScratchGroup) -> Answer:
     return answer, f"the neighbour {harm}, and the next client {fate}"
 
 
-def arrival_at_replacement(scratch: ScratchGroup) -> Answer:
-    """Is a client served, and limited, that comes just as an idle server is asked to exit?"""
-    fates = []
-    with bare_daemon(scratch, CEILING) as daemon:
-        scratch.fill()
-        for _ in range(_ARRIVALS):
-            with _new_client(scratch) as client:
-                client.load_library()
-                for server in parse_pids(daemon.control("get_server_list")):
-                    daemon.control(f"shutdown_server {server}")
-                fates.append(_fate(client))
-    if failed := [fate for fate in fates if fate != _WORKS]:
-        return "no", f"{len(failed)} of {_ARRIVALS} did not work; the first {failed[0]}"
-    return "yes", f"all {_ARRIVALS} worked"
-
-
 OF_THE_DAEMON = unknown_word, multi_user_flag  # these need no server, and may explain its absence
+ALWAYS = tenant_session, *OF_THE_DAEMON  # these are asked even after a check has failed
 ALL = (
+    tenant_session,
     mib_precision,
     managed_memory,
     unseen_gpu,
@@ -302,7 +313,6 @@ ALL = (
     wedge_alone,
     cure_alone,
     wedge_beside_neighbour,
-    arrival_at_replacement,
 )
 
 
@@ -350,6 +360,13 @@ def _yes(holds: bool) -> str:
     return "yes" if holds else "no"
 
 
+def _start_with_canaries(scratch: ScratchGroup) -> int:
+    """Start an agent, wait until its first canary has worked, and return its server's pid."""
+    scratch.start_agent(wedge_recovery=True)
+    status = scratch.ready(lambda status: status.proof and status.proof.verdict == Verdict.PROVED)
+    return status.servers[0].pid
+
+
 def _kill_at_work(scratch: ScratchGroup) -> None:
     with scratch.client() as victim:
         victim.load_kernel()
@@ -358,7 +375,7 @@ def _kill_at_work(scratch: ScratchGroup) -> None:
 
 
 def _new_client(scratch: ScratchGroup) -> contextlib.closing[Client]:
-    return contextlib.closing(Client(scratch.env, deadline=CANARY_DEADLINE))
+    return contextlib.closing(Client(scratch.programs.cuda, scratch.env, deadline=CANARY_DEADLINE))
 
 
 def _fate(client: Client) -> str:

@@ -47,11 +47,11 @@ class Report(Struct, kw_only=True):
 
 # These answers show that a part of the agent does not work as the manual says.
 _WORRYING = {
+    "tenant_session": "no",
     "read_only_mount": "no",
     "daemon_death": "no",
     "cure_alone": "no",
     "wedge_beside_neighbour": "yes, unreported",
-    "arrival_at_replacement": "no",
     "bf16_product": "no",
 }
 

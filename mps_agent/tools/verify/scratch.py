@@ -69,7 +69,9 @@ class ScratchGroup:
     def client(
         self, env: Mapping[str, str] = {}, uid: int | None = None, prefix: Sequence[str] = ()
     ) -> Iterator[Client]:
-        with contextlib.closing(Client({**self.env, **env}, prefix)) as client:
+        with contextlib.closing(
+            Client([*prefix, *self.programs.cuda], {**self.env, **env})
+        ) as client:
             client.start(uid)
             yield client
 
@@ -87,7 +89,7 @@ class ScratchGroup:
             return client.fill(PLENTY_MIB)
 
     def start_agent(self, limits: Limits = CEILING, wedge_recovery: bool = False) -> GroupStatus:
-        """Start a new agent. Most steps follow one server, which it then must not replace."""
+        """Start a new agent. Most steps follow one server, which no canary may disturb."""
         self.stop_agent()
         options = {
             "config": os.devnull,

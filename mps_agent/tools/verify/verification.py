@@ -1,10 +1,11 @@
-"""This module refuses a GPU that is not free, then runs the whole verification."""
+"""This module borrows an idle GPU, and runs the whole verification on it."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,10 +14,13 @@ import psutil
 from mps_agent.linux.procfs import describe
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.model.status import State
 from mps_agent.model.text import listing
 from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.inventory import Inventory, ask
+from mps_agent.rundir import admin
 from mps_agent.rundir.status import read_all
 from mps_agent.supervisor.root import Backend
 from mps_agent.tools.verify import measurements, questions
@@ -28,8 +32,8 @@ _FAILURES = (AgentError, OSError, psutil.Error, subprocess.TimeoutExpired)
 T = TypeVar("T")
 
 
-def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
-    async def look() -> tuple[Gpu, list[int]]:
+def suitable_gpu(gpus: Gpus, which: int | str) -> Gpu:
+    async def look() -> Gpu:
         try:
             inventory = Inventory(gpus)
             await inventory.look([which])
@@ -39,11 +43,9 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
             # The error's own cure may name the simulator, which proves nothing.
             cure = "Check the driver with `nvidia-smi -L`."
             raise AgentError(f"there is no GPU to verify: {error.cause}", cure) from None
-        gpu = await inventory.lookups[which]
-        usage = await ask(gpus.usage, gpu.uuid)
-        return gpu, sorted({*usage.mps_clients, *usage.others})
+        return await inventory.lookups[which]
 
-    gpu, users = asyncio.run(look())
+    gpu = asyncio.run(look())
     if gpu.instances:
         uuids = listing(each.uuid for each in gpu.instances)
         raise UsageError(f"{gpu} is in MIG mode", f"Give --gpu one of its instances: {uuids}.")
@@ -51,17 +53,39 @@ def free_gpu(gpus: Gpus, which: int | str, root: Path) -> Gpu:
         raise gpu.blocker
     if gpu.memory_mib < PLENTY_MIB + 512:
         raise AgentError(f"{gpu} is too small to exceed a limit on", "Use one with 4 GiB.")
-    for group in read_all(root):
-        if group.gpu.uuid == gpu.uuid and group.state not in (State.STOPPED, State.UNSUPERVISED):
-            raise AgentError(
-                f"{gpu} is in use as group {group.name}",
-                f"First run `mps-agent stop {group.name}`.",
-            )
-    if users:
-        raise AgentError(
-            f"{gpu} is in use by {listing(map(describe, users))}", "Choose an idle one with --gpu."
-        )
     return gpu
+
+
+@contextlib.contextmanager
+def borrowed(gpus: Gpus, gpu: Gpu, root: Path, tell: Callable[[str], None]) -> Iterator[None]:
+    """Refuse a GPU that is in use. If it has an idle group, keep that stopped meanwhile."""
+    cure = "Choose an idle one with --gpu."
+    with contextlib.ExitStack() as afterwards:
+        for group in read_all(root):
+            if group.gpu.uuid != gpu.uuid or group.state in (State.STOPPED, State.UNSUPERVISED):
+                continue
+            if pods := [f"{each.namespace}/{each.name}" for each in group.tenants]:
+                raise AgentError(f"{gpu} is in use by {listing(pods)}", cure)
+            if group.clients:
+                pids = (each.pid for each in group.clients)
+                raise AgentError(f"{gpu} is in use by {listing(map(describe, pids))}", cure)
+            if group.reason_code == Code.GPU_UNHEALTHY:  # `start` would count as its reset
+                raise AgentError(f"{gpu} is unhealthy: {group.reason}", group.advice)
+            paths = GroupPaths(root, group.name)
+            tell(f"{group.name} is stopped meanwhile. If this is killed, run `start` on it.")
+            admin.ask(paths, admin.Stop(), tell)
+            afterwards.callback(_start_again, paths, tell)
+        usage = asyncio.run(ask(gpus.usage, gpu.uuid))
+        if users := sorted({*usage.mps_clients, *usage.others}):
+            raise AgentError(f"{gpu} is in use by {listing(map(describe, users))}", cure)
+        yield
+
+
+def _start_again(paths: GroupPaths, tell: Callable[[str], None]) -> None:
+    try:
+        admin.ask(paths, admin.Start(), tell)
+    except AgentError as error:  # this must not cost the report
+        tell(str(error))
 
 
 class Verification:
@@ -98,7 +122,7 @@ class Verification:
             ) from None
         why_not = self._run_checks(Checks(scratch))
         for step in questions.ALL:
-            skipped = None if step in questions.OF_THE_DAEMON else why_not
+            skipped = None if step in questions.ALWAYS else why_not
             answer, detail = _attempt(step, scratch, skipped)
             question = Question(step.__name__, step.__doc__ or "", answer, detail)
             self._report.questions.append(question)

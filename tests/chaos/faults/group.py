@@ -126,8 +126,10 @@ def change_limits(lane, random):
 
 @fault(2)
 def plant_a_bystanders_pid_and_lock_out_the_next_daemon(lane, random):
-    (lane.paths.pipe / "nvidia-cuda-mps-control.pid").write_text(f"{lane.bystanders.witness.pid}\n")
-    with (lane.paths.pipe / "control_lock").open("a") as lock:
+    (lane.paths.private / "nvidia-cuda-mps-control.pid").write_text(
+        f"{lane.bystanders.witness.pid}\n"
+    )
+    with (lane.paths.private / "control_lock").open("a") as lock:
         os.kill(lane.daemon, SIGKILL)
         until_replaced(lane)
         with contextlib.suppress(BlockingIOError):
@@ -145,7 +147,7 @@ def restart_or_stop_and_start(lane, random):
 
 @fault(1)
 def nest_a_deep_tree_in_the_next_daemons_way(lane, random):
-    (top := lane.paths.pipe / "nvidia-cuda-mps-control.pid").unlink(missing_ok=True)
+    (top := lane.paths.private / "nvidia-cuda-mps-control.pid").unlink(missing_ok=True)
     with deep_tree(top):
         kill_daemon(lane, random)
         lane.limits_back()

@@ -38,7 +38,7 @@ def wedge_an_idle_server(lane, random):
 
 
 @fault(2, Trait.CLIENTS)
-def let_clients_come_as_an_idle_server_is_replaced(lane, random):
+def let_clients_come_as_an_idle_server_is_tested(lane, random):
     lane.clients.running()
     lane.clients.dismiss(resident=True)
     lane.clients.arrive(after=random.uniform(0.5, 3))

@@ -1,15 +1,19 @@
 """MIG instances as groups, on NVIDIA's daemon and the NVML stand-in."""
 
+import asyncio
 import json
 import signal
+from unittest.mock import AsyncMock, call
 
 import psutil
 import pytest
 
+from mps_agent.k8s.pod import Metadata
 from mps_agent.linux import gpu_nodes
 from mps_agent.model.gpu import Gpu, MigInstance
 from mps_agent.model.settings import NodeAgentSettings
 from mps_agent.tenancy.gpu_access import DeviceList
+from mps_agent.tenancy.mig_access import MigAccess
 from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 from tests.testbed.waiting import alive, eventually
 
@@ -111,3 +115,65 @@ def test_without_nvidias_runtime_a_container_gets_the_instances_two_nodes(tmp_pa
     devices = DeviceList(NodeAgentSettings(device_list_strategy="device-nodes"), False)
     caps = ["/dev/nvidia-caps/nvidia-cap453", "/dev/nvidia-caps/nvidia-cap454"]
     assert devices.access(gpu).nodes[:3] == ["/dev/nvidia3", *caps]
+
+
+def test_an_instance_that_is_too_small_is_skipped_and_costs_no_other_anything(mixed):
+    rig, words = mixed, ("--mig", "--memory-limit=8G")
+    write_mig_layout(rig.nvml, 1, {1: 3})
+    agent = rig.run(*words)
+    rig.wait("ready", "gpu1-mig1")
+    write_mig_layout(rig.nvml, 1, {1: 3, 5: 1, 2: 2})
+    for _ in ("while it runs", "at the next start"):
+        assert rig.wait("ready", "gpu1-mig2")["limits"]["memory_mib"] == 8192
+        (why,) = rig.wait(until=lambda status: status["skipped_gpus"])["skipped_gpus"]
+        assert "MIG instance 5 of GPU 1" in why
+        assert set(groups(rig)) == {"gpu0", "gpu1-mig1", "gpu1-mig2"}
+        assert agent.stop() == 0
+        agent = rig.run(*words)
+
+
+def test_a_named_gpu_that_has_gone_into_mig_mode_costs_the_other_nothing(mixed):
+    mixed.run("--gpu=0", "--gpu=1")
+    assert "MIG mode" in mixed.wait(until=lambda s: s["skipped_gpus"])["skipped_gpus"][0]
+
+
+def test_the_need_of_a_reset_belongs_to_the_card(mixed):
+    rig = mixed
+    rig.run("--mig")
+    rig.wait("ready", "gpu1-mig5")
+    rig.heartbeats(2, "gpu1-mig5")
+    (rig.nvml / "xids-1").write_text("48:5\n")
+    rig.wait("degraded", "gpu1-mig1", reason="Xid 48")
+    write_mig_layout(rig.nvml, 1, {1: 3, 2: 2})
+    assert rig.wait("degraded", "gpu1-mig2", reason="Xid 48")["takes_work"] is False
+    assert rig.status()["takes_work"]
+    assert rig.cli("start", "gpu1-mig1").returncode == 0
+    assert rig.wait("ready", "gpu1-mig2")["takes_work"]
+
+
+def test_a_pod_makes_way_once_for_an_instance_that_it_cannot_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_nodes, "CAPABILITIES", tmp_path)
+    monkeypatch.setattr(gpu_nodes, "MIG_NODES", tmp_path)
+    api, pod = AsyncMock(), Metadata("agent", "mps-agent", "uid")
+
+    def create(gi, opens):
+        for minor, part in ((10 * gi, "."), (10 * gi + 1, "ci0")):
+            (directory := tmp_path / f"gpu0/mig/gi{gi}" / part).mkdir(parents=True)
+            (directory / "access").write_text(f"DeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
+            if opens:
+                (tmp_path / f"nvidia-cap{minor}").touch()
+
+    def evictions(access, looks):
+        for _ in range(looks):
+            asyncio.run(access.look())
+        return api.evict.await_args_list
+
+    first = MigAccess(api, lambda: pod)
+    create(1, opens=False)
+    assert evictions(first, 3) == []
+    create(2, opens=True)
+    assert evictions(first, 3) == []
+    create(3, opens=False)
+    assert evictions(first, 1) == []  # the layout may be half made
+    assert evictions(first, 1) == [call(pod)]
+    assert evictions(MigAccess(api, lambda: pod), 3) == [call(pod)]  # so there is no loop

@@ -1,6 +1,7 @@
 """This script is a CUDA process that needs no toolkit, only the standard library.
 
-Each input line is a command and its numbers. Each answer is CUDA's result, then a number.
+It is the agent's canary, and each of `verify`'s clients. Each input line is a command and its
+numbers. Each answer is CUDA's result, then a number.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import ctypes
 import os
 import select
 import sys
+import threading
 import time
 from ctypes import (
     POINTER,
@@ -38,6 +40,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cuDevicePrimaryCtxRetain": [POINTER(_HANDLE), c_int],
     "cuCtxSetCurrent": [_HANDLE],
     "cuCtxSynchronize": [],
+    "cuMemGetInfo_v2": [POINTER(c_size_t), POINTER(c_size_t)],
     "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
     "cuMemAllocManaged": [POINTER(c_uint64), c_size_t, c_uint],
     "cuMemsetD8_v2": [c_uint64, c_ubyte, c_size_t],
@@ -111,12 +114,13 @@ class Cuda:
         os.setuid(uid)
         return uid
 
-    def ping(self) -> int:
+    def tether(self) -> int:
+        """End with whoever gives the commands, even while a call hangs."""
+        threading.Thread(target=_exit_at_hang_up, daemon=True).start()
         return 0
 
-    def initialise(self) -> int:
-        self._call("cuInit", 0)
-        return 0
+    def exit(self) -> int:
+        sys.exit()
 
     def start(self) -> int:
         """Make a context, and return the number of SMs that this process sees."""
@@ -129,6 +133,17 @@ class Cuda:
         self._call("cuCtxSetCurrent", context)
         self._call("cuDeviceGetAttribute", byref(sms), MULTIPROCESSOR_COUNT, device)
         return sms.value
+
+    def free(self) -> int:
+        """Return the MiB that CUDA says are free, which under MPS is what a limit leaves."""
+        free, total = c_size_t(), c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value // MIB
+
+    def allocate(self, mib: int) -> int:
+        """Allocate without writing, so that no work is in flight if this process is killed."""
+        self._call("cuMemAlloc_v2", byref(c_uint64()), mib * MIB)
+        return mib
 
     def fill(self, most: int) -> int:
         """Allocate, and return the MiB held at out-of-memory or at `most`."""
@@ -242,6 +257,13 @@ class Cuda:
         function.argtypes = SIGNATURES[name]
         if result := function(*arguments):
             raise Failure(result)
+
+
+def _exit_at_hang_up() -> None:
+    watch = select.poll()
+    watch.register(sys.stdin, select.POLLHUP)
+    watch.poll()
+    os._exit(1)
 
 
 def _load_cublas() -> ctypes.CDLL:
