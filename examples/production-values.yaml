@@ -7,10 +7,6 @@
 # device plugin then do without CAP_SYS_ADMIN and their privileged init container:
 # tenants: {sharedShm: false}
 
-# To also evict pods that take more than their share, once `mps-agent verify` has shown that
-# excess_at_limit is not above 0 on your driver:
-# enforcement: {onViolation: {over_share: evict}}
-
 # With the Prometheus Operator and Grafana's sidecar:
 # monitoring: {serviceMonitor: true, rules: true, dashboard: true}
 

@@ -77,11 +77,12 @@ reservation:
 enforcement:
   # What to do with a pod whose violation lasts for graceSeconds: report, evict, or a map that changes
   # single kinds. By default, cut_off, no_reservation and not_a_tenant are evicted, since such pods
-  # cannot work anyway, and outside_mps and over_share are reported.
+  # cannot work anyway, and outside_mps is reported. over_share is evict-if-harmful: a pod is evicted
+  # only while it takes memory that another has booked.
   onViolation:
   graceSeconds: 60
   # These two give the agent CAP_SYS_ADMIN.
-  # Have the driver (615 or later, cgroup v2) cap each tenant container's total.
+  # Have the driver (615 or later, cgroup v2) cap each MPS pod's total.
   driverTotals: false
   # keep, or exclusive: shut processes without MPS out while all of a GPU's pods use MPS.
   computeMode: keep

@@ -14,9 +14,10 @@ from mps_agent.cli import tables
 from mps_agent.model.fleet import Capacity, ModelCapacity
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, State, booked_mib, total
-from mps_agent.model.text import listing, plain
+from mps_agent.model.text import count, listing, plain
+from mps_agent.node.client import Problem
+from mps_agent.node.replies import Offers
 from mps_agent.tools.cluster.namespace import NamespaceView
-from mps_agent.tools.cluster.nodes import Problem
 
 HEADINGS = ("NODE", "GROUP", "STATE", "GPU", "MPS", "PODS", "SHARES", "USED", "SM", "VERSION")
 
@@ -102,6 +103,12 @@ def of_namespace(view: NamespaceView) -> RenderableType:
     if rows:
         grid = tables.table(("POD", "STATUS", "NODE", "ASKED", "MEMORY", "THREADS", "SM"), rows)
     return tables.with_notes(grid, lines)
+
+
+def of_offers(found: Offers) -> RenderableType:
+    rows = ((each.model, tables.size(each.memory_mib), each.ask_by) for each in found.offers)
+    notes = [f"{count(found.silent_nodes, 'node')} did not answer."] if found.silent_nodes else []
+    return tables.with_notes(tables.table(("MODEL", "LARGEST SHARE", "ASK BY"), rows), notes)
 
 
 def of_capacity(found: Capacity, problems: Sequence[Problem]) -> RenderableType:

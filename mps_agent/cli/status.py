@@ -126,22 +126,32 @@ def status(
             print(plain(line), file=sys.stderr)
     if problems:
         raise Exit(0 if look.totals and not look.groups else 1)
-    raise Exit(0 if look.groups and all(each.state is State.READY for each in look.groups) else 1)
+    is_ready = all(each.state is State.READY for each in look.groups)
+    raise Exit(0 if is_ready and (look.groups or look.totals) else 1)
 
 
 @with_settings
-def capacity(settings: ClusterSettings, json: Json = False) -> None:
+def capacity(
+    settings: ClusterSettings,
+    models: Annotated[
+        bool, Option("--models", help="Only list what a pod can ask for. This needs no role.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """Show how much of a cluster's GPU memory is booked and used.
 
     It adds up by model and by namespace, and says how many GPUs the booked shares would fit on.
     Under KAI, it sees only the GPUs that are shared now. Exits 1 if it had to leave a GPU out.
 
     \b
-    Example:
+    Examples:
       kubectl mps capacity
+      kubectl mps capacity --models
     """
     from mps_agent.cli import cluster_table, tables
 
+    if models:
+        _show_offers(settings, json)
     look = _cluster_reader(settings, None, None)()
     found = fleet.capacity(look.groups)
     if json:
@@ -149,6 +159,20 @@ def capacity(settings: ClusterSettings, json: Json = False) -> None:
     else:
         tables.show(cluster_table.of_capacity(found, look.problems or ()))
     raise Exit(1 if found.unknown or not found.models else 0)
+
+
+def _show_offers(settings: ClusterSettings, json: bool) -> NoReturn:
+    import asyncio
+
+    from mps_agent.cli import cluster_table, tables
+    from mps_agent.tools.cluster.view import Cluster
+
+    found = asyncio.run(Cluster(settings).offers())
+    if json:
+        print_json(found)
+    else:
+        tables.show(cluster_table.of_offers(found))
+    raise Exit(0 if found.offers and not found.silent_nodes else 1)
 
 
 def _show_namespace(
@@ -172,7 +196,8 @@ def _show_namespace(
         print_json(view)
     else:
         tables.show(cluster_table.of_namespace(view))
-    raise Exit(1 if any(each.violations for each in view.pods) else 0)
+    present = (v for each in view.pods for v in each.violations if not v.reported_at)
+    raise Exit(1 if any(present) else 0)
 
 
 def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], Look]:
@@ -226,7 +251,10 @@ def _cluster_reader(
         if node and not view.groups:
             raise UsageError(f"there is no group on node {node}", "`kubectl mps status` lists all.")
         if name is None:
-            return Look(VERSION, view.groups, problems=view.problems)
+            # Under KAI, a node has no group until one of its GPUs is shared.
+            is_idle = view.nodes and not (view.groups or view.problems)
+            totals = Totals(len(view.nodes), {}, 0, 0, 0) if is_idle else None
+            return Look(VERSION, view.groups, problems=view.problems, totals=totals)
         (group,) = view.groups
         # A node that has just failed to answer is not waited for a second time.
         answered = group.node and not any(problem.nodes for problem in view.problems)

@@ -1,11 +1,18 @@
 """This module declares the few fields of a pod that the agent reads, under the API's names."""
 
 import re
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 
 T = TypeVar("T")
+_CANNOT_START = (
+    "CreateContainerError",
+    "CreateContainerConfigError",
+    "RunContainerError",
+    "StartError",
+)
 MAX_DEPTH = 100
 
 
@@ -115,10 +122,12 @@ class PodSpec(Struct, frozen=True, rename="camel"):
     resource_claims: tuple[ClaimReference, ...] = ()
 
 
-class ContainerStatus(Struct, frozen=True):
+class ContainerStatus(Struct, frozen=True, rename="camel"):
     name: str = ""
+    restart_count: int = 0
     id: str = field(default="", name="containerID")
     state: dict[str, object] = {}
+    last_state: dict[str, object] = {}
 
 
 class Condition(Struct, frozen=True):
@@ -176,6 +185,17 @@ class Pod(Struct, frozen=True):
         if owner.kind == "Job":  # a CronJob adds the minute since 1970
             return re.sub(r"-[0-9]{8}$", "", owner.name)
         return owner.name.removesuffix(f"-{self.metadata.labels.get('pod-template-hash')}")
+
+    @property
+    def cannot_start_again(self) -> Iterator[tuple[str, str, str]]:
+        """The containers of a running pod that the runtime refuses: name, reason and message."""
+        for container in self.status.container_statuses if self.status.phase == "Running" else ():
+            waiting = container.state.get("waiting")
+            last = container.last_state.get("terminated")
+            for state in (waiting, last) if waiting else ():  # it may be in its back-off
+                if isinstance(state, dict) and state.get("reason") in _CANNOT_START:
+                    yield container.name, state["reason"], state.get("message", "")
+                    break
 
     @property
     def deleted(self) -> bool:

@@ -48,21 +48,17 @@ def parse_owner(text: str) -> Owner:
     return Owner(services[-1] if services else None)
 
 
-def container_cgroups(root: Path, pod_uid: str) -> dict[str, Path]:
-    """Find the cgroup v2 directory of each of a pod's containers, by container id."""
+def pod_cgroup(root: Path, pod_uid: str) -> Path:
+    """Find a pod's cgroup v2 directory. Raises OSError."""
     root = root / "unified" if (root / "unified").is_dir() else root
     if not (root / "cgroup.controllers").exists():
         raise FileNotFoundError(errno.ENOENT, f"{root} is not a cgroup v2 mount")
-    found = {}
     for directory, children, _ in os.walk(root):
-        at = parse_placement(directory)
-        if at and at.pod_uid == pod_uid and at.container_id and "conmon" not in directory:
-            leaf = Path(directory, "container")  # where crun puts the processes
-            found[at.container_id] = leaf if leaf.is_dir() else Path(directory)
+        if at := parse_placement(directory):
+            if at.pod_uid == pod_uid:
+                return Path(directory)
             children.clear()
-        elif at and at.pod_uid != pod_uid:
-            children.clear()
-    return found
+    raise FileNotFoundError(errno.ENOENT, f"{root} has no cgroup for the pod {pod_uid}")
 
 
 def cgroups_of(pid: int) -> str:

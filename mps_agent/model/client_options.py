@@ -13,8 +13,10 @@ from mps_agent.model.text import count
 PRIORITY_VARIABLE = "CUDA_MPS_CLIENT_PRIORITY"
 SHARE_MIB_VARIABLE = "GPU_SHARE_MIB"
 SHARE_FRACTION_VARIABLE = "GPU_SHARE_FRACTION"
-# An engine's own budget leaves out its CUDA context and the libraries in it, but MPS counts them.
-CONTEXT_ALLOWANCE_MIB = 512
+# An engine's own budget leaves out its CUDA context and its graphs, but MPS counts them. On an H100
+# those took about 520 and 600 MiB for vLLM, and they grow with the model.
+ALLOWANCE_MIB = 1536
+ALLOWANCE_PERCENT = 8
 
 # These have each option's name in the two places where a pod can give it.
 ANNOTATIONS = {
@@ -86,6 +88,6 @@ class ClientOptions(Struct, frozen=True):
 
 def planning_variables(mib: int, whole_mib: int) -> dict[str, str]:
     """Tell an engine what it may plan with, since CUDA reports the whole GPU as the total."""
-    usable = max(mib - CONTEXT_ALLOWANCE_MIB, mib // 2)
+    usable = max(mib - max(ALLOWANCE_MIB, mib * ALLOWANCE_PERCENT // 100), mib // 2)
     fraction = 10_000 * usable // whole_mib / 10_000
     return {SHARE_MIB_VARIABLE: str(mib), SHARE_FRACTION_VARIABLE: f"{fraction:.4f}"}

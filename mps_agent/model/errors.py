@@ -21,7 +21,7 @@ class AgentError(Exception):
     @classmethod
     def of(cls, code: Code, *details: object, cure: str = "") -> Self:
         """Return the error whose words are in the table of reasons."""
-        return cls(code.reason(*details).message, cure or code.cure, code)
+        return cls(code.reason(*details).message, cure or code.cure_for(), code)
 
     def within(self, place: object) -> Self:
         """Return this error, with the place where it was found in front."""
@@ -30,7 +30,7 @@ class AgentError(Exception):
     def reason(self, default: Code = Code.UNKNOWN) -> Reason:
         """Return this error as a group's reason, with `default` if it has no code of its own."""
         code = self.code or default
-        return Reason(code, self.cause, "" if self.cure == code.cure else self.cure)
+        return Reason(code, self.cause, "" if self.cure == code.cure_for() else self.cure)
 
 
 class UsageError(AgentError):

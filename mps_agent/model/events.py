@@ -30,6 +30,7 @@ class EventCode(StrEnum):
     SETTINGS_CHANGED = "SettingsChanged"
     RENAMED = "Renamed"
     START_REQUESTED = "StartRequested"
+    TAKES_BOOKED_MEMORY = "TakesBookedMemory"
     EVICTED = "Evicted"
     EVICTION_REFUSED = "EvictionRefused"
     RECOVERED = "Recovered"

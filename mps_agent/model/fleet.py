@@ -46,6 +46,7 @@ class Totals(Struct, frozen=True):
     def __str__(self) -> str:
         groups = count(sum(self.states.values()), "group")
         states = ", ".join(f"{number} {state}" for state, number in self.states.items())
+        states = states or "no GPU is shared now"
         outdated = f", {self.outdated} outdated" if self.outdated else ""
         return (
             f"{groups} on {count(self.nodes, 'node')}: {states}. "

@@ -191,4 +191,8 @@ class LimitRequest(Struct, frozen=True):
         )
 
     def on(self, total_mib: int) -> Limits:
-        return Limits(self.memory.mib(total_mib) if self.memory else None, self.thread_percentage)
+        if self.memory is None:
+            return Limits(None, self.thread_percentage)
+        mib = self.memory.mib(total_mib)
+        refuse_tiny_share(mib, f"the memory limit {self.memory.text}", "Ask for more.")
+        return Limits(mib, self.thread_percentage)

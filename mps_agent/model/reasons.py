@@ -48,6 +48,12 @@ class Code(StrEnum):
         """Return the row of a code. A newer agent's code may be unknown here."""
         return next((row for row in cls if row == code), cls.UNKNOWN)
 
+    def cure_for(self, group: str = "GROUP", tool: str = "mps-agent", agent_pod: str = "") -> str:
+        """Return the cure, with its commands filled in. `agent_pod` is NAMESPACE/NAME."""
+        namespace, _, pod = agent_pod.partition("/")
+        text = (agent_pod and self.remote_cure) or self.cure
+        return text.format(tool=tool, group=group, pod=f"-n {namespace} {pod}")
+
     def reason(self, *details: object, cure: str = "") -> Reason:
         """Return this reason, with the details in its message."""
         return Reason(self, self.message.format(*details), cure)
@@ -182,6 +188,17 @@ class Code(StrEnum):
         "driver {} has no MPS memory limits, so a share of memory would not hold",
         "Use driver 495 or later.",
     )
+    MEMORY_TAKEN = (
+        "MemoryTaken",
+        "{} MiB of what its pods have booked is held by {}, so it takes no new work",
+        "A pod that stays over its share is evicted, unless enforcement.onViolation or its "
+        "disruption budget forbids that. `{tool} status {group}` shows who holds what.",
+    )
+    MEMORY_BORROWED = (
+        "MemoryBorrowed",
+        "{} MiB of what its pods have booked is lent to {}, so it takes no new work",
+        "Nothing is needed. A pod that bursts is evicted only once a neighbour needs that memory.",
+    )
     UID_WAITING = (
         "UidWaiting",
         "uid {} is waiting until another uid's clients have left",
@@ -213,6 +230,13 @@ class Code(StrEnum):
         "no-agent",
         "Read `kubectl describe pod {pod}`, and its log. If the GPU is gone for good, run `{tool} "
         "reap {group}`.",
+    )
+    AGENT_FAILS = (
+        "AgentFails",
+        "the agent in pod {} keeps failing as it starts",
+        "Read that pod's log, and check `nvidia-smi` on the node.",
+        "",
+        _READ_POD_LOG,
     )
     AGENT_HUNG = (
         "AgentHung",

@@ -256,15 +256,11 @@ class TenantSettings(AgentSettings):
     violation_grace = Setting(
         60.0, seconds(), "SECONDS", "Evict a pod only once its violation has lasted this long."
     )
-    driver_totals = flag("Have the driver (615+) cap each container's total.")
+    driver_totals = flag("Have the driver (615+) cap each pod's total.")
     cgroup_root = Setting(
         Path("/sys/fs/cgroup"), Path, "DIR", "The node's cgroups, for --driver-totals."
     )
     selinux_label = text(None, "LABEL", "Give this SELinux context to what containers mount.")
-
-    @property
-    def evicted_kinds(self) -> frozenset[str]:
-        return enforcement.evicted_kinds(self.on_violation)
 
 
 class ReserveSettings(TenantSettings):

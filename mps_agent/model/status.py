@@ -4,7 +4,7 @@ Fields are only ever added, each with a default, so that old and new versions re
 other's files.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from enum import Enum, StrEnum, auto
 from typing import Annotated, Protocol
@@ -28,6 +28,7 @@ Whole = Annotated[int, Meta(ge=0, le=1 << 53)]  # so that no reader's arithmetic
 
 class ViolationKind(StrEnum):
     OVER_SHARE = "over_share"
+    BORROWED = "borrowed"
     OUTSIDE_MPS = "outside_mps"
     SHORT_SHARE = "short_share"
     OVERSUBSCRIBED = "oversubscribed"
@@ -207,6 +208,7 @@ class Violation(Struct, frozen=True):
     action: str | None = None  # what enforcement did about it
     cure: str = ""
     spared: bool = False  # its pod is seen to work, so it is never evicted for this
+    harm_rank: Whole | None = None  # if it takes what other pods have booked: 0 gives way first
 
     def __str__(self) -> str:
         return sentences(self.message, self.cure)
@@ -255,6 +257,7 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     replaced_pod: str | None = None  # a deleted pod that stays, since the daemon or agent is in it
     awaits_successor: bool = False  # that pod's agent serves on, until the next pod's takes over
     staying: Reason | None = None  # what a DaemonSet's agent that has had SIGTERM is waiting for
+    units: str | None = None  # under the device plugin: what the GPU is offered as
     skipped_gpus: list[str] = []  # why the agent leaves other GPUs out; its first group says this
     servers: list[ServerStatus] = []
     clients: list[ClientStatus] = []
@@ -310,19 +313,29 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
             if max(abs(limits.memory_mib or 0), abs(limits.thread_percentage or 0)) > 1 << 53:
                 raise ValueError("a limit is out of range")
 
+    def as_seen_by(self, pod_uids: Collection[str]) -> "GroupStatus":
+        """Return what the owners of these pods may know. A message can name other teams' pods."""
+        return GroupStatus(
+            name=self.name,
+            state=self.state,
+            reason=self.reason_code,
+            reason_code=self.reason_code,
+            cure="If that lasts, tell an operator." if self.reason_code else "",
+            takes_work=self.takes_work,
+            gpu=self.gpu,
+            tenants=[each for each in self.tenants if each.uid in pod_uids],
+            tenants_known=self.tenants_known,
+            violations=[each for each in self.violations if each.pod_uid in pod_uids],
+        )
+
     @property
     def advice(self) -> str:
         """The cure for `reason`, in commands that work where this status is being read."""
         code = Code.of(self.reason_code)
-        cure = code.remote_cure if self.agent_pod else ""
-        if not cure and (self.cure or not self.reason_code):
+        if not (self.agent_pod and code.remote_cure) and (self.cure or not self.reason_code):
             return self.cure
-        namespace, _, pod = (self.agent_pod or "").partition("/")
-        return (cure or code.cure).format(
-            tool="kubectl mps" if self.node else "mps-agent",
-            group=self.full_name,
-            pod=f"-n {namespace} {pod}",
-        )
+        tool = "kubectl mps" if self.node else "mps-agent"
+        return code.cure_for(self.full_name, tool, self.agent_pod or "")
 
     @property
     def explanation(self) -> str:

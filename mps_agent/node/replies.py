@@ -9,6 +9,11 @@ STATUS_ROUTE = "/v1/status"
 EVENTS_ROUTE = "/v1/events"
 LOG_ROUTE = "/v1/log"
 KEY_PARAMETER = "key"
+# These two need no key. Every user may reach them through this Service of the chart's.
+OWNERS_SERVICE = "mps-agent-shares"
+OWN_ROUTE = "/v1/own"
+OFFERS_ROUTE = "/v1/offers"
+MAX_OWN_PODS = 50  # in one request
 
 
 class NodeStatus(Struct, frozen=True):
@@ -30,3 +35,25 @@ class NodeLog(Struct, frozen=True):
 
     lines: list[str]
     position: str
+
+
+class OwnGroups(Struct, frozen=True):
+    """This is the reply at `OWN_ROUTE`: the groups of some pods, without anybody else's."""
+
+    groups: list[GroupStatus]
+    silent_nodes: list[str] = []
+
+
+class Offer(Struct, frozen=True, order=True):
+    """An offer is one kind of GPU, and how to ask for a share of it."""
+
+    model: str
+    memory_mib: int  # the most that one share can have
+    ask_by: str
+
+
+class Offers(Struct, frozen=True):
+    """This is the reply at `OFFERS_ROUTE`."""
+
+    offers: list[Offer]
+    silent_nodes: int = 0

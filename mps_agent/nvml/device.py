@@ -16,7 +16,7 @@ from mps_agent.linux import files, procfs
 from mps_agent.linux.clock import clock
 from mps_agent.linux.processinfo import ProcessInfo, process_info
 from mps_agent.model.errors import AgentError, raise_if_shortage
-from mps_agent.model.gpu import Usage
+from mps_agent.model.gpu import Usage, is_mig_uuid
 from mps_agent.model.paths import compute_mode_record
 from mps_agent.nvml.api import EXCLUSIVE_PROCESS, GpuLost, Gpus, NoSuchGpu
 from mps_agent.service.deadlines import SingleFlight
@@ -108,6 +108,7 @@ class Sample(Struct, frozen=True):
     taken_at: float = 0.0
     failure: str | None = None  # why `usage` is unknown
     lost: str | None = None  # why NVML has no GPU to ask
+    is_removed: bool = False  # it is a MIG instance that is gone, which says nothing of its card
     # NVML is asked these only after an Xid.
     damaged: bool | None = None
     asks_for_recovery: bool | None = None
@@ -186,9 +187,9 @@ class Device:
         self._lost_since = (self._lost_since or now) if lost else None
         pids = {*also, *usage.mps_clients, *usage.others, *usage.graphics} if usage else also
         found = {pid: info for pid in pids if (info := process_info(pid, last.processes.get(pid)))}
-        return Sample(
-            usage, found, now, lost=lost, damaged=damaged, asks_for_recovery=asks
-        ), failure
+        is_removed = isinstance(failure, NoSuchGpu) and is_mig_uuid(self._uuid)
+        sample = Sample(usage, found, now, lost=lost, is_removed=is_removed)
+        return replace(sample, damaged=damaged, asks_for_recovery=asks), failure
 
     def _start_nvml_anew_if_due(self, now: float) -> None:
         """NVML goes on calling a GPU lost until the library is started again."""

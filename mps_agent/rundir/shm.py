@@ -14,8 +14,8 @@ from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import SHM_MOUNT
 
 _SERVERS_PREFIX = "cuda.shm."  # as libcuda names what it shares
-# Tenants can talk to the daemon, so it does not inherit the rights that the agent has for mounts.
-WITHOUT_MOUNT_RIGHTS = ("setpriv", "--bounding-set=-sys_admin,-setpcap")
+# Tenants can talk to the daemon, so it does not inherit the agent's rights over other containers.
+WITHOUT_MOUNT_RIGHTS = ("setpriv", "--bounding-set=-sys_admin,-sys_ptrace,-setpcap")
 
 
 def mounting(shm: Path) -> tuple[str, ...]:

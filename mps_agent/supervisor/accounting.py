@@ -89,7 +89,7 @@ def account(
     )
 
 
-_WITHOUT_MPS = (ViolationKind.NO_DAEMON, ViolationKind.WRONG_GPU)
+_WITHOUT_MPS = (ViolationKind.NO_DAEMON, ViolationKind.WRONG_GPU, ViolationKind.OUTSIDE_MPS)
 
 
 def tenant_status(

@@ -20,6 +20,7 @@ class Tenant(Struct, frozen=True):
     share: Limits
     container: str | None = None  # where the share is one container's, not the pod's
     containers: dict[str, str] = {}  # the running ones: id to name
+    gpu_container: str = ""  # the name of the one that gets the GPU
     run_as_user: int | None = None
     shares_shm: bool = False
     hides_shm: bool = False  # its own /dev/shm is in the place of the shared one

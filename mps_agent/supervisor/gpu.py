@@ -14,7 +14,7 @@ from mps_agent.nvml.device import DEADLINE, Sample
 from mps_agent.service.deadlines import within
 from mps_agent.service.logs import Log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.supervisor import incidents
+from mps_agent.supervisor import bookings, incidents
 from mps_agent.supervisor.accounting import Account, account, tenant_status
 from mps_agent.supervisor.adapters import Daemon, Device
 from mps_agent.supervisor.desired import Desired
@@ -53,6 +53,7 @@ class UsageTracker:
         self.account = Account()
         self.tenants: list[TenantStatus] = []
         self.violations: list[Violation] = []
+        self.shortage: bookings.Shortage | None = None
 
     def clients(self) -> set[int]:
         """Return everyone who may be a client, by any account: a doubt must not cut anyone off."""
@@ -146,7 +147,9 @@ class UsageTracker:
         self._inputs = inputs_with_history
         self.account = account(sample, clients, servers, desired.tenants, cut_off)
         known = self.account.known
+        excesses, self.shortage = bookings.judge(self.account, desired)
         self.violations = found = [
+            *excesses,
             *violations(self.account, sample, self._at_connect, desired, faulted, hung),
             *(without_daemon(desired.tenants) if lacks_daemon else ()),
         ]
@@ -175,7 +178,8 @@ class UsageTracker:
 
 
 def _key(violation: Violation) -> Hashable:
-    return violation.kind, violation.pod_uid or tuple(violation.pids)
+    is_harmful = violation.harm_rank is not None
+    return violation.kind, violation.pod_uid or tuple(violation.pids), is_harmful
 
 
 RESTORE_DEADLINE = 7.0  # with the reaping, within the systemd unit's 10 s

@@ -301,6 +301,7 @@ class Group:
             proof=self._canaries.proof,
             fixed_limits=self._fixed_limits.value == fixed,
             no_access=no_access,
+            shortage=self._usage.shortage,
             has_memory_limits=driver_has_memory_limits(self.desired.gpu.driver_version)
             and (reading is None or reading.has_memory_limits),
             exclusive=self._gpu.exclusive,

@@ -72,7 +72,7 @@ def observe(h: Hardware, sample: Sample, now: float) -> Hardware:
         h = replace(h, last_xid=None)
     if due := h.reset_due:
         # A reset is seen when damage that NVML has shown is gone.
-        if sample.lost or sample.damaged:
+        if (sample.lost and not sample.is_removed) or sample.damaged:
             h = replace(h, reset_due=replace(due, damage_shown=True))
         elif sample.damaged is False and due.damage_shown:
             h = replace(h, reset_due=None)

@@ -13,12 +13,13 @@ from mps_agent.mps.connections import Loss
 from mps_agent.mps.log import ClientHit, ClientRefused, GpuFault, Note, ServerFailed
 from mps_agent.supervisor.health import Health
 
-# These reasons are a step of a daemon's replacement, or a fault. Each is an event already.
+# These reasons get no event of their own. Most are a step of a daemon's replacement, which has one.
 _RECORDED_AT_THE_SOURCE = (
     *RESTARTS,
     Code.DAEMON_NOT_ANSWERING,
     Code.DAEMON_NOT_LISTENING,
     Code.GPU_FAULT,
+    Code.MEMORY_BORROWED,  # that is what burst is for
 )
 
 
@@ -80,7 +81,9 @@ def of_change(before: Setup, after: Setup) -> Iterator[Event]:
 
 def of_violation(violation: Violation) -> Event:
     pods = [f"{violation.namespace}/{violation.pod}"] if violation.pod else []
-    return Event.of(violation_code(violation.kind), str(violation), violation.pids, pods)
+    is_harmful = violation.harm_rank is not None
+    code = EventCode.TAKES_BOOKED_MEMORY if is_harmful else violation_code(violation.kind)
+    return Event.of(code, str(violation), violation.pids, pods)
 
 
 def trouble_code(status: GroupStatus, health: Health) -> str | None:

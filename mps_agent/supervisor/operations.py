@@ -19,6 +19,7 @@ from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps import control
+from mps_agent.mps.protocol import ControlError
 from mps_agent.rundir import admin
 from mps_agent.rundir.admin import Progress
 from mps_agent.service.logs import group_log
@@ -169,7 +170,11 @@ class Operations:
                 raise self._not_ready()
             if not line.startswith(("get_", "ps")):
                 self._log.info("sending the daemon: %s", line)
-            reply = await self._daemon.send(line)
+            try:
+                reply = await self._daemon.send(line)
+            except ControlError as error:
+                cure = error.code.cure_for(self._name) if error.code else error.cure
+                raise AgentError(error.cause, cure) from None
         if reply.startswith("Unknown command"):
             raise UsageError(f"{reply}", "`man nvidia-cuda-mps-control` lists the commands.")
         if line.startswith("set_"):

@@ -15,6 +15,7 @@ from mps_agent.model.status import Gate, GroupStatus, Proof, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps.protocol import FrontEnd
 from mps_agent.supervisor import health
+from mps_agent.supervisor.bookings import Shortage
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
@@ -69,8 +70,8 @@ class Decision(Struct, frozen=True):
     state: State = State.STARTING
     reason: Reason = Reason()
     needs: Needs = Needs()
-    # Whether the GPU may be given new work. Without that the gate is closed too. A short fault
-    # closes only the gate, so that new work waits for a moment and the offer does not flap.
+    # Whether the GPU may be given new work. A short fault closes only the gate, so that new work
+    # waits for a moment and the offer does not flap.
     takes_work: bool = True
     closed_since: float | None = None
     lacks_daemon: bool = False  # for longer than it takes to replace one
@@ -92,6 +93,7 @@ class Observed(Struct, frozen=True):
     proof: Proof = Proof()
     fixed_limits: bool = False  # this driver's live servers refuse new limits
     no_access: Reason | None = None  # why a container would not get the GPU
+    shortage: Shortage | None = None
     has_memory_limits: bool = True
     exclusive: bool | None = None  # the compute mode that was last tried
     mode_problem: Reason | None = None
@@ -118,13 +120,15 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
 
     exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
     state, reason = _state(desired, observed, run_daemon, limits, exclusive, now)
+    can_serve = run_daemon and _can_serve(desired, observed, now)
     gate, closed_since, takes_work = Gate.OPEN, None, True
-    if not (run_daemon and _can_serve(desired, observed, now)):
-        gate = Gate.CLOSED
+    if observed.shortage or not can_serve:
         closed_since = now if observed.last.closed_since is None else observed.last.closed_since
         will_last = overrides.stopped or observed.gpu_problem or observed.verdict
         may_pass = state is State.STARTING or now - closed_since < WITHDRAW_AFTER
-        takes_work = observed.last.takes_work and may_pass and not will_last
+        takes_work = observed.last.takes_work and may_pass and not (will_last or _taken(observed))
+    if not can_serve:
+        gate = Gate.CLOSED
     elif desired.tenancy and (
         needs.present == Limits()  # whoever waits is not seen yet, and would get the whole GPU
         or observed.probed == configured != limits  # the daemon has not been told yet
@@ -159,7 +163,13 @@ def _can_serve(desired: Desired, observed: Observed, now: float) -> bool:
 def _refusal(observed: Observed, now: float) -> Reason | None:
     """Say why a workload would fail or hang, though the GPU works and its daemon answers."""
     of_server = health.refusal(observed.health, now, observed.faulted_pods)
-    return of_server or observed.verdict or observed.suspicion or observed.no_access
+    of_canary = observed.verdict or observed.suspicion
+    return of_server or of_canary or observed.no_access or _taken(observed)
+
+
+def _taken(observed: Observed) -> Reason | None:
+    shortage = observed.shortage
+    return shortage.reason if shortage and shortage.a_pod_can_give_way else None
 
 
 def first_needs(desired: Desired, last: GroupStatus | None) -> Needs:
@@ -231,6 +241,8 @@ def _state(
         return State.DEGRADED, problem
     if observed.orphans:
         return State.DEGRADED, observed.orphans.reason
+    if observed.shortage:
+        return State.DEGRADED, observed.shortage.reason
     if observed.setup:
         failed = observed.setup.code == Code.SETUP_FAILED
         return State.DEGRADED if failed else State.STARTING, observed.setup

@@ -39,7 +39,8 @@ class Remarks(Struct, frozen=True):
     evicts_all: bool = False  # the agent is about to leave the node
     skipped_gpus: tuple[str, ...] = ()
     actions: Mapping[str, str] = {}  # what enforcement did about each pod, by its UID
-    driver_limits: Mapping[tuple[str, str | None], int] = {}  # by a tenant's UID and container
+    driver_limits: Mapping[str, int] = {}  # by a pod's UID
+    units: str | None = None
 
 
 def report(
@@ -89,6 +90,7 @@ def report(
         replaced_pod=remarks.replaced_pod,
         awaits_successor=remarks.awaits_successor,
         staying=remarks.staying,
+        units=remarks.units,
         skipped_gpus=list(remarks.skipped_gpus),
         servers=[
             ServerStatus(pid, state, daemon.uid_of(pid), memory.get(pid), limits)
@@ -103,8 +105,7 @@ def report(
         ],
         waiting_clients=[queued.pid for queued in health.waiting(observed.health, clock())],
         tenants=[
-            replace(t, driver_limit_mib=remarks.driver_limits.get((t.uid, t.container)))
-            for t in usage.tenants
+            replace(t, driver_limit_mib=remarks.driver_limits.get(t.uid)) for t in usage.tenants
         ],
         shortfall_mib=max(0, booked - (desired.gpu.usable_mib or booked)),
         tenants_known=desired.tenancy.known if desired.tenancy else None,

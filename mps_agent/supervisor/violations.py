@@ -1,6 +1,5 @@
 """This module finds what breaks a shared GPU's rules. The unknown is no violation."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -13,7 +12,6 @@ from mps_agent.model.status import (
     Violation,
     ViolationKind,
     booked_mib,
-    total,
 )
 from mps_agent.model.text import count, listing
 from mps_agent.nvml.device import Sample
@@ -23,7 +21,6 @@ from mps_agent.supervisor.desired import Desired, Tenant
 SERVER_NAME = "nvidia-cuda-mps"  # as the kernel shortens it
 SLOW_START = 3.0  # from missing the daemon to showing on the GPU
 _CURES = {
-    ViolationKind.OVER_SHARE: "MPS limits each process alone. Set `processes`, or ask for more.",
     ViolationKind.OUTSIDE_MPS: "Leave CUDA_MPS_PIPE_DIRECTORY as it is, and restart the process.",
     ViolationKind.SHORT_SHARE: "Restart the process to get all of it.",
     ViolationKind.OVERSUBSCRIBED: "They were booked before a setting changed. Replace one of them.",
@@ -99,12 +96,8 @@ def violations(
     hung: Collection[int] = (),
 ) -> Iterator[Violation]:
     servers = {pid for pid, info in sample.processes.items() if info.name.startswith(SERVER_NAME)}
-    by_claim = defaultdict(list)
-    for use in account.tenants:
-        by_claim[use.tenant.claim].append(use)
     for use in account.tenants:
         if use.tenant.mps:
-            yield from _over_share(use, by_claim[use.tenant.claim] if use.tenant.claim else [use])
             yield from _of_tenant(use, at_connect)
     for process in account.others:
         if process.pid in servers:
@@ -163,22 +156,6 @@ def _cut_off(
         if not process.pod:
             message = f"process {process.pid} {cause([process])}, so its CUDA calls fail"
             yield _violation(ViolationKind.CUT_OFF, message, None, [process])
-
-
-def _over_share(use: TenantUsage, sharers: Sequence[TenantUsage]) -> Iterator[Violation]:
-    """Judge a tenant together with all that have the same share, which under DRA can be several."""
-    tenant = use.tenant
-    own = use.clients + use.others
-    processes = [process for each in sharers for process in each.clients + each.others]
-    used = total(process.memory_mib for process in processes)
-    allowed = tenant.share.memory_mib
-    if own and used and allowed and used > allowed:
-        others = f" with {count(len(sharers) - 1, 'other pod')} of its claim" if sharers[1:] else ""
-        message = (
-            f"{tenant}{others} uses {used} MiB in {len(processes)} of the GPU's processes, over "
-            f"its share of {allowed} MiB"
-        )
-        yield _violation(ViolationKind.OVER_SHARE, message, tenant, own)
 
 
 def _of_tenant(use: TenantUsage, at_connect: LimitsAtConnect) -> Iterator[Violation]:

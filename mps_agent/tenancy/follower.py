@@ -1,5 +1,8 @@
 """This module takes tenants' shares down to their group, and its findings out to them."""
 
+import asyncio
+import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,13 +21,15 @@ from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir import shm
-from mps_agent.service.deadlines import in_thread
+from mps_agent.service.deadlines import SingleFlight, in_thread
 from mps_agent.supervisor.desired import Desired, Tenancy
 from mps_agent.supervisor.group import Group
+from mps_agent.tenancy import containers
 from mps_agent.tenancy.enforcement import DriverTotals, Evictor
 from mps_agent.tenancy.notifier import Notifier
 from mps_agent.tenancy.source import TenantSource
 
+READ_DEADLINE = 5.0
 CLEAR_INTERVAL = 2.0  # a pod that was deleted by force can still write for a moment
 
 
@@ -75,12 +80,14 @@ class TenantFollower:
         self._notifier = (
             Notifier(group, events, own_pod, source.shared_shm_cure) if events else None
         )
+        self.wiring: dict[str, containers.Wiring | None] = {}  # by the id of a running container
         self._evictor = Evictor(group, source, settings)
         self._totals = DriverTotals(group, gpus, settings.cgroup_root)
 
     def start(self, api: Api | None) -> None:
         tasks = self._group.tasks
         tasks.keep("following the tenants", self._follow, self._forget)
+        tasks.keep("looking at new containers", self._look_at_containers)
         if self._notifier:
             tasks.keep("posting Events", self._notifier.run)
         if (mounts := self._group.desired.mounts) and (directory := mounts.shm):
@@ -95,10 +102,36 @@ class TenantFollower:
         while True:
             desired = self._group.desired
             tenancy = source.tenancy(desired)
-            found = (*tenancy.violations, *on_other_gpus(self._group, self._siblings()))
+            explained = {each.pod_uid for each in tenancy.violations}
+            others = [tenant for tenant in tenancy.tenants if tenant.uid not in explained]
+            found = (
+                *tenancy.violations,
+                *on_other_gpus(self._group, self._siblings()),
+                *containers.unwired(others, self.wiring),
+            )
             tenancy = replace(tenancy, hold_down=self._settings.hold_down, violations=found)
             self._group.update(replace(desired, tenancy=tenancy))
             await source.changes.next(timeout=1)
+
+    async def _look_at_containers(self) -> None:
+        """Read each container once, since its mounts and its first variables stay as they are."""
+        group, reading = self._group, SingleFlight()
+        while True:
+            tenants = group.desired.tenants
+            running = set(filter(None, map(containers.container_id, tenants)))
+            self.wiring = {id: seen for id, seen in self.wiring.items() if id in running}
+            if new := running - self.wiring.keys():
+                with contextlib.suppress(OSError):  # it is tried again
+                    name = group.desired.name
+                    self.wiring |= await reading.run(
+                        READ_DEADLINE, containers.read_wiring, new, name
+                    )
+                await asyncio.sleep(1)  # pods that start together share the next look
+            else:
+                await group.until(functools.partial(self._has_other_tenants, tenants))
+
+    def _has_other_tenants(self, before: object) -> bool:
+        return self._group.desired.tenants is not before
 
     def _forget(self) -> None:
         unknown = Tenancy(hold_down=self._settings.hold_down)

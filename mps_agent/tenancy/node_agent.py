@@ -34,6 +34,7 @@ from mps_agent.supervisor.manager import SetupStep
 from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import MachineGroups, Selection, as_configured
 from mps_agent.tenancy import mig_access
+from mps_agent.tenancy.containers import NO_CDI_CURE
 from mps_agent.tenancy.departure import Step
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
@@ -76,6 +77,7 @@ class NodeAgent:
         self._backend = backend
         self._machine = MachineGroups(source, settings, backend, adjust=self._with_tenants)
         self._devices = DeviceList(settings, runtime_reads_cdi)
+        self._followers: dict[str, TenantFollower] = {}  # by the GPU's UUID
         self._found_gpus = asyncio.Event()
         self._succession = Succession(source, settings)
         self.manager = self._machine.manager
@@ -161,9 +163,11 @@ class NodeAgent:
         def add(group: Group) -> None:
             gpus = self._backend.gpus
             siblings = self.groups.values
-            TenantFollower(group, tenants, self._settings, gpus, events, own_pod, siblings).start(
-                api
+            follower = TenantFollower(
+                group, tenants, self._settings, gpus, events, own_pod, siblings
             )
+            self._followers[group.desired.gpu.uuid] = follower
+            follower.start(api)
             self._publish_access(group)
             group.tasks.keep("moving the daemon", lambda: self._succession.move_when_idle(group))
             offer(group)
@@ -264,10 +268,20 @@ class NodeAgent:
         for group in self.groups.values():
             self._publish_access(group)
 
+    def _runtime_drops_our_mounts(self) -> bool:
+        """Say whether containers run, and none has its pipe. One alone may have left its root."""
+        followers = (each for uuid, each in self._followers.items() if uuid in self.groups)
+        seen = [wiring for each in followers for wiring in each.wiring.values() if wiring]
+        return self._source == "dra" and bool(seen) and not any(each.pipe_mounts for each in seen)
+
     def _publish_access(self, group: Group) -> None:
         """Tell the group its strategy. A problem with that keeps new work off the GPU."""
         gpu = group.desired.gpu
-        if (access := self._devices.status(gpu)) != group.remarks.access:
+        access = self._devices.status(gpu)
+        if not access.problem and self._runtime_drops_our_mounts():
+            problem = "the runtime has started a container without the mounts of its share"
+            access = replace(access, problem=problem, cure=NO_CDI_CURE)
+        if access != group.remarks.access:
             log.info("containers get %s by the strategy %s", gpu, access.strategy)
             if trouble := access.problem or access.warning:
                 log.warning("%s", sentences(trouble, access.cure))

@@ -16,6 +16,7 @@ from mps_agent.model.status import GroupStatus, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.supervisor.desired import Desired, Tenant
 from mps_agent.supervisor.group import Group
+from mps_agent.supervisor.incidents import of_violation
 
 POST_WITHIN = 150.0  # long enough for two bursts to pass
 MAX_DUE = 1000
@@ -131,9 +132,8 @@ class Notifier:
         # Events expire, and a pod's owner may have no other way to see a violation that lasts.
         for each in status.violations:
             if (seen := self._pods.get(f"{each.namespace}/{each.pod}")) and not self._due:
-                self._events.post(
-                    seen[0], event_reason(violation_code(each.kind)), str(each), once=True
-                )
+                reason = event_reason(of_violation(each).code)
+                self._events.post(seen[0], reason, str(each), once=True)
 
     def _post_events(self) -> None:
         """Post the group's events on the pods that they concern, or else on the agent's own."""

@@ -83,6 +83,7 @@ def as_tenant(pod: Pod, mps: bool, share: Limits, container: Container, whole_po
         share,
         container=None if whole_pod else container.name,
         containers={s.id.rpartition("/")[2]: s.name for s in statuses if "running" in s.state},
+        gpu_container=container.name,
         run_as_user=pod.uid_of(container),
         leaving=pod.deleted,
         workload=pod.workload,

@@ -66,7 +66,6 @@ def admit(
     if part and total:
         rule = ThreadRule(least=least_threads(status.gpu.sms))
         asked = asked.filled_from(limits_of(part.numerator, part.denominator, total, rule))
-    refuse_tiny_share(asked.memory_mib, "the share", "Ask for more.")
     held = _held_share(paths, env)
     if not held.covers(asked.filled_from(held)):
         raise AgentError(
@@ -74,6 +73,7 @@ def admit(
             "Ask for no more, or start from a shell that has no CUDA_MPS_ variables.",
         )
     share = asked.filled_from(lowest([held, status.limits, status.wanted_limits]))
+    refuse_tiny_share(share.memory_mib, "the share", "Ask for more, or have the limit raised.")
     why: str | None = status.reason
     if status.gpu.uuid:
         why = gate_blocker(paths.pipe, share, for_tenant=False, uid=uid)

@@ -90,6 +90,18 @@ def bench_tenants():
             "A violation shows", statistics.median(visible() for _ in range(3)), "s", at_most=5
         )
 
+        def closed():
+            rig.gpu_processes(*lines[0])
+            first.wait(lambda status: status["takes_work"] and not status["violations"])
+            rig.gpu_processes(lines[0][0].replace(" 100 ", " 9000 "))
+            elapsed = stopwatch()
+            first.wait(lambda status: not status["takes_work"])
+            return elapsed() / 1000
+
+        seconds = statistics.median(closed() for _ in range(3))
+        yield Figure("A harmful excess closes the GPU", seconds, "s", at_most=5)
+        rig.gpu_processes(*lines[0])
+
         def churn(pods):
             for _ in range(pods):
                 cluster.delete(first.join(100, 1))

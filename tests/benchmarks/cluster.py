@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from mps_agent.tools.cluster.nodes import DEADLINE
+from mps_agent.node.client import DEADLINE
 from tests.benchmarks.measure import Figure, medians, stopwatch, timed
 from tests.testbed.cluster import Cluster, reservation_pod
 from tests.testbed.on_call import KEY, KUBECTL_MPS, OnCall, chart_pod, node_service

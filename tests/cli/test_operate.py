@@ -311,3 +311,21 @@ def test_a_restart_that_is_interrupted_too_late_says_so(rig):
     rig.event("RestartRequested")
     assert sender.stop() == 130
     assert "had already been carried out" in sender.output
+
+
+def test_ctl_on_a_hung_daemon_gives_a_cure_that_can_be_typed(rig):
+    rig.run()
+    rig.program(
+        "nvidia-cuda-mps-control",
+        f"""[ $# = 0 ] || exec {rig.control_program[0]} "$@"
+input=$(cat); case $input in *get_device_client_list*) exec sleep 60;; esac
+echo "$input" | {rig.control_program[0]}""",
+    )
+    assert "`mps-agent restart gpu0`" in rig.cli("ctl", "gpu0", "get_device_client_list").stderr
+
+
+def test_no_way_of_setting_a_limit_takes_one_that_fits_no_context(rig):
+    rig.run()
+    for words in (["limits", "gpu0"], ["exec", "gpu0", "--print-env"]):
+        result = rig.cli(*words, "--memory-limit=2M")
+        assert (result.returncode, "a CUDA context alone" in result.stderr) == (2, True)

@@ -1,5 +1,6 @@
 """Violations of pods and what follows, with a real API server and real cgroups."""
 
+import copy
 import os
 from signal import SIGKILL
 from uuid import uuid4
@@ -8,10 +9,10 @@ import pytest
 
 from mps_agent.model.status import Violation
 from mps_agent.tenancy.enforcement import ViolationTimer
-from tests.testbed.cluster import free_port, reservation_pod, tenant_pod
-from tests.testbed.shared_gpu import LABEL, Shared
+from tests.testbed.cluster import KAI, Refused, free_port, reservation_pod, tenant_pod
+from tests.testbed.shared_gpu import ACCOUNT, LABEL, Shared
 from tests.testbed.waiting import eventually
-from tests.testbed.webhook import one, render
+from tests.testbed.webhook import grant, one, render
 
 EVICT = "--on-violation=evict", "--violation-grace=1"
 
@@ -28,10 +29,10 @@ def protect(cluster, pod):
     cluster.call("PATCH", f"{path}/{name}/status", {"status": {"observedGeneration": 1}})
 
 
-def test_only_an_unbroken_violation_of_the_pods_own_making_falls_due():
+def test_only_an_unbroken_violation_falls_due():
     over, short = (Violation(kind, "", "n", "p", "uid") for kind in ("over_share", "short_share"))
     timer = ViolationTimer(grace=60)
-    history = [(0, [over]), (59, [over]), (61, []), (62, [over, short]), (121, [over, short])]
+    history = [(0, [over]), (59, [over]), (61, []), (62, [over]), (121, [over, short])]
     assert [timer.due(found, at) for at, found in history] == [[]] * 5
     assert timer.due([over, short], 122) == [over]
 
@@ -40,11 +41,97 @@ def test_only_an_unbroken_violation_of_the_pods_own_making_falls_due():
 def test_the_chart_grants_eviction_unless_it_is_turned_off():
     def may_evict(*values):
         return [
-            each["metadata"]["name"] for each in render(*values) if "pods/eviction" in str(each)
+            each["metadata"]["name"]
+            for each in render(*values)
+            if "'pods/eviction'" in str(each.get("rules"))
         ]
 
     assert may_evict("enforcement.onViolation=report") == ["mps-agent-renewer"]
     assert set(may_evict()) == {"mps-agent-renewer", "mps-agent-reservation", "mps-agent-node"}
+
+
+def hold(rig, pod_cgroups, pod, *sizes):
+    """Return NVML's lines for processes of these sizes in a pod."""
+    return [
+        f"0 mps {rig.spawn(*pod_cgroups.enter(pod), 'sleep', 600).pid} {mib} 0" for mib in sizes
+    ]
+
+
+def test_by_default_an_excess_is_ended_only_once_it_takes_a_neighbours_memory(
+    rig, cluster, token, pod_cgroups
+):
+    group = Shared(rig, cluster, token, "--violation-grace=3")
+    greedy = group.join(3500, 20)
+    rig.gpu_processes(*hold(rig, pod_cgroups, greedy, *[3400] * 4))
+    assert "Set `processes` to 4, which gives each 875 MiB" in group.violation("over_share")["cure"]
+    assert (rig.heartbeats(4, group.name)["takes_work"], evicted(cluster, greedy)) == (True, False)
+
+    protect(cluster, greedy)
+    neighbour = group.join(10240, 60)
+    status = group.wait(lambda status: status["reason_code"] == "MemoryTaken")
+    assert status["takes_work"] is False
+    assert "8480 MiB of what its pods have booked" in rig.gate(10240, 60, group.name)
+    warning = eventually(lambda: cluster.events(greedy, "MpsTakesBookedMemory"))[0]
+    assert "13600 MiB in 4 of the GPU's processes" in warning and "`processes` to 4" in warning
+    eventually(lambda: cluster.events(greedy, "MpsEvictionRefused"))
+
+    cluster.kubectl("delete", "pdb", greedy["metadata"]["name"])
+    eventually(lambda: evicted(cluster, greedy))
+    rig.gpu_processes()
+    eventually(lambda: not rig.gate(10240, 60, group.name))
+    assert not evicted(cluster, neighbour)
+
+
+def test_a_burst_is_ended_only_when_its_neighbour_runs_short(rig, cluster, token, pod_cgroups):
+    group = Shared(rig, cluster, token, "--violation-grace=1")
+    key = "nvidia.com/container.main.gpu-memory"
+    bursting = group.join(mps="true", **{f"{key}.request": "2Gi", f"{key}.limit": "14Gi"})
+    neighbour = group.join(10240, 60)
+    borrowed = hold(rig, pod_cgroups, bursting, 9000)
+    rig.gpu_processes(*borrowed)
+    group.wait(lambda status: status["reason_code"] == "MemoryBorrowed")
+    status = rig.heartbeats(3, group.name)
+    assert (status["takes_work"], status["violations"]) == (False, [])
+    rig.gpu_processes(*borrowed, *hold(rig, pod_cgroups, neighbour, 6200))
+    eventually(lambda: evicted(cluster, bursting))
+    assert not evicted(cluster, neighbour)
+
+
+def test_memory_that_no_mps_pod_holds_closes_the_gpu_but_holds_no_pod(rig, cluster, token):
+    group = Shared(rig, cluster, token)
+    group.join(10240, 60)
+    rig.gpu_processes("0 compute 1 9000 0")
+    status = group.wait(lambda status: status["takes_work"] is False)
+    assert (status["reason_code"], rig.gate(10240, 60, group.name)) == ("MemoryTaken", "")
+
+
+def test_an_agent_may_evict_only_the_gpu_pods_of_its_own_node(cluster, token):
+    grant(cluster, [each for each in render() if each["metadata"]["name"].endswith("-evictions")])
+    own = cluster.create(reservation_pod("evictor"))["metadata"]
+    bound = {"kind": "Pod", "apiVersion": "v1", "name": own["name"], "uid": own["uid"]}
+    path = f"/api/v1/namespaces/{KAI}/serviceaccounts/{ACCOUNT}/token"
+    token = cluster.call("POST", path, {"spec": {"boundObjectRef": bound}})["status"]["token"]
+    agent = copy.copy(cluster)
+    agent.headers = {"Authorization": f"Bearer {token}"}
+
+    def refusal(node, labels):
+        pod = cluster.create(tenant_pod(spec={"nodeName": node}, labels=labels))
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
+        try:
+            body = eviction | {"metadata": {"name": pod["metadata"]["name"]}}
+            agent.call("POST", f"{cluster.path(pod)}/eviction", body)
+        except Refused as error:
+            return str(error)
+        return ""
+
+    try:
+        eventually(lambda: "on its own node" in refusal("node2", {LABEL: "evictor"}))
+        eventually(lambda: "that have a GPU" in refusal("node1", {}))
+        assert refusal("node1", {LABEL: "evictor"}) == ""
+    finally:
+        kinds = "validatingadmissionpolicy,validatingadmissionpolicybinding"
+        cluster.kubectl("delete", kinds, "mps-agent-evictions")
+        cluster.delete({"metadata": own})
 
 
 def test_unknown_use_and_pods_without_mps_are_left_alone(rig, cluster, token, pod_cgroups):
@@ -123,7 +210,7 @@ def test_driver_totals(rig, cluster, token, pod_cgroups):
     pod, plain = group.join(1000, 10), group.join(gpu_memory="1000")
     cgroup, _ = pod_cgroups.of(pod), pod_cgroups.of(plain)
     group.wait(lambda status: 1000 in [tenant["driver_limit_mib"] for tenant in status["tenants"]])
-    assert (rig.nvml / "limits").read_text() == f"{cgroup} 0 {1000 << 20}\n"
+    assert (rig.nvml / "limits").read_text() == f"{cgroup.parent} 0 {1000 << 20}\n"
 
     (rig.nvml / "fail-limits").write_text("13")  # function not found
     pod_cgroups.of(group.join(2000, 10))

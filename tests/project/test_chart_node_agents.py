@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from mps_agent.k8s.pod import Pod
+from mps_agent.model.enforcement import DEFAULT_ACTIONS
 from mps_agent.tools.cluster.install import POOL, REVISION, ControllerRevision, Install
 from tests.testbed.parts import REPO
 from tests.testbed.webhook import one, pod_template, render
@@ -248,9 +249,9 @@ def test_pools_with_the_same_labels_grow_linearly_and_others_are_refused(tmp_pat
 def test_eviction_can_be_chosen_for_each_kind():
     objects = render(*BOTH[1:], "enforcement.onViolation.over_share=evict")
     for component in ("device-plugin", "dra", "webhook"):
-        kinds = "cut_off=evict,not_a_tenant=evict,outside_mps=report,over_share=evict"
+        kinds = "no_reservation=evict,not_a_tenant=evict,outside_mps=report,over_share=evict"
         assert kinds in str(pod_template(objects, component))
     assert "pods/eviction" in str(one(objects, "ClusterRole", "-dra"))
-    none = (f"enforcement.onViolation.{kind}=report" for kind in ("cut_off", "not_a_tenant"))
+    none = (f"enforcement.onViolation.{kind}=report" for kind in DEFAULT_ACTIONS)
     assert "pods/eviction" not in str(one(render(*BOTH, *none), "ClusterRole", "-dra"))
     assert "one of 'over_share'" in render("enforcement.onViolation.client_cap=evict", check=False)

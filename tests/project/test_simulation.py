@@ -127,7 +127,13 @@ def test_a_seed_replays_exactly():
             "if False:",
             "(a dropped GPU is let go|status shows what waits)",
         ),
-        (policy, "_refusal", "or observed.verdict ", "", "no work is admitted after a hung canary"),
+        (
+            policy,
+            "_refusal",
+            "or of_canary ",
+            "",
+            "(no work is admitted after a hung canary|the gate is right again)",
+        ),
         (health, "refusal", "if h.fault:", "if False:", "no work is admitted after a GPU fault"),
         (
             health,

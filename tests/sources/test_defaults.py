@@ -4,11 +4,13 @@ The rig adds only what stands for the GPU: the driver's directory, and no MPS se
 The tenants are in a `restricted` namespace. `cuinit` prints 805 when it has reached a daemon.
 """
 
+import json
+
 import pytest
 
 from tests.testbed.metrics import values
 from tests.testbed.modes import MODES, Mode
-from tests.testbed.node import SHARE
+from tests.testbed.node import RESTRICTED, SHARE, is_leaving
 from tests.testbed.waiting import eventually
 
 NODE = "second-node"
@@ -17,6 +19,7 @@ NODE = "second-node"
 @pytest.fixture(scope="module", params=MODES)
 def installed(node, request):
     (node.driver / "nvml/reserved").write_text("450")  # as on a T4
+    node.kubectl("label", "--overwrite", "node", "node1", "nvidia.com/gpu.memory=15360")
     mode = Mode(node, request.param)
     mode.helm()
     yield mode
@@ -95,3 +98,53 @@ def test_from_580_every_pod_keeps_its_own_shm(node, installed, pods):
     for pod in (writer, neighbour):
         assert node.events(pod, "MpsShmReplaced") + node.events(pod, "MpsNeedsSharedShm") == []
         installed.end(pod)
+
+
+@pytest.fixture(scope="module")
+def engineer(node):
+    """`kubectl mps`, for someone who may only read the tenants' namespace."""
+    in_namespace = "-n", RESTRICTED
+    node.add_restricted_namespace()
+    node.kubectl("create", "serviceaccount", "engineer", *in_namespace)
+    rights = "--verb=get,list", "--resource=pods,events,resourceclaims"
+    node.kubectl("create", "role", "engineer", *rights, *in_namespace)
+    who = f"--serviceaccount={RESTRICTED}:engineer"
+    node.kubectl("create", "rolebinding", "engineer", "--role=engineer", who, *in_namespace)
+    config = json.loads(node.kubectl("config", "view", "--raw", "-o", "json"))
+    config["users"][0]["user"] = {"token": node.token("engineer", RESTRICTED)}
+    (path := node.box.work / "engineer").write_text(json.dumps(config))
+    return lambda *words: node.mps(*words, f"--kubeconfig={path}")
+
+
+def test_four_workers_give_way_to_a_neighbour_and_their_owner_sees_why(node, installed, engineer):
+    installed.replace_agents("enforcement.graceSeconds=4")
+    greedy = installed.start()
+    name, group = greedy["metadata"]["name"], installed.group_of(greedy)
+    node.sh(greedy, "for n in 1 2 3; do sleep 900 >/dev/null 2>&1 & done")
+    lines = (f"{group['gpu']['minor']} mps {pid} 3400 0\n" for pid in node.pids(greedy))
+    (node.driver / "nvml/live-only").touch()
+    (node.driver / "nvml/processes").write_text("".join(lines))
+    try:
+        installed.until(lambda: "13600/7423M" in engineer("status", "-n", RESTRICTED).stdout)
+        seen = engineer("status", "-n", RESTRICTED)
+        assert (seen.returncode, "Set `processes` to 4" in seen.stdout) == (1, True)
+        assert "[over-share]" in engineer("doctor", "-n", RESTRICTED, name).stdout
+        assert "forbidden" in engineer("status").stderr
+        offers = engineer("capacity", "--models").stdout
+        assert ("15360M" if installed.name == "kai" else "14846M") in offers, offers
+        sampled_at = installed.group_of(greedy)["sampled_monotonic"]
+        installed.until(lambda: installed.group_of(greedy)["sampled_monotonic"] > sampled_at + 6)
+        assert not is_leaving(node.get(greedy))  # it harms nobody
+
+        neighbours = [installed.start(namespace="default")]
+        while installed.group_of(neighbours[-1])["name"] != group["name"]:  # DRA takes any GPU
+            neighbours.append(installed.start(namespace="default"))
+        assert (
+            "can be evicted for that"
+            in installed.until(lambda: node.events(greedy, "MpsEvicted"))[0]
+        )
+        installed.until(lambda: installed.group_of(neighbours[-1])["state"] == "ready")
+        assert installed.group_of(neighbours[-1])["clients"] == []
+        assert node.sh(neighbours[-1], f"{SHARE}; cuinit").split() == ["0=7423M", "50", "805"]
+    finally:
+        (node.driver / "nvml/processes").unlink()

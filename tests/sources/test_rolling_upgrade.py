@@ -8,6 +8,7 @@ import json
 import pytest
 
 from mps_agent.k8s.names import SAFE_TO_EVICT
+from mps_agent.k8s.nodes import DRIVER_UPGRADE
 from tests.testbed.node import is_leaving
 from tests.testbed.rollout import SECTIONS, Rollout
 
@@ -128,7 +129,9 @@ def test_the_end_of_an_old_pod_costs_only_its_own_clients(node, rollout):
     rollout.client = client
 
 
-def test_leaving_the_pool_ends_everything_and_an_uninstall_waits_for_the_client(node, rollout):
+def test_a_driver_upgrade_evicts_and_ends_everything_and_an_uninstall_waits_for_the_client(
+    node, rollout
+):
     """Each mode tries one of the two, with a replaced pod that still has a client."""
 
     def agents():
@@ -143,6 +146,16 @@ def test_leaving_the_pool_ends_everything_and_an_uninstall_waits_for_the_client(
         assert rollout.restarts(rollout.client) == restarts
         node.delete(rollout.client)
     else:
-        rollout.helm("nodeSelector.pool=elsewhere", wait=None)
+        node.kubectl("create", "pdb", "client", "--selector=!app", "--min-available=1")
+        node.kubectl("label", "node", "node1", f"{DRIVER_UPGRADE}=pod-deletion-required")
+        rollout.until(lambda: node.group("gpu0")["takes_work"] is False)
+        assert rollout.restarts(rollout.client) == restarts  # its budget holds it
+        node.kubectl("delete", "pdb", "client")
+        rollout.until(lambda: "client-" not in node.kubectl("get", "pods"))
     rollout.until(lambda: not agents())
     assert "control.py" not in node.run("ps", "-eo", "args")
+    if rollout.component != "dra":  # the node service is still there, and would page
+        rollout.until(lambda: not list(node.root.glob("gpu*")))
+        assert rollout.groups() == []
+        node.kubectl("label", "node", "node1", f"{DRIVER_UPGRADE}-")
+        rollout.until(lambda: len(rollout.groups()) == 2)

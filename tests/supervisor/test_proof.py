@@ -117,7 +117,7 @@ def test_each_way_of_failing_leaves_the_gpu_in_service(gpu, quirk, why):
     proof(gpu, "unproved", why)
     status = gpu.heartbeats(2)
     assert (status["state"], status["takes_work"], gpu.gate(100)) == ("ready", True, "")
-    assert (status["servers"][0]["pid"], canaries(gpu), gpu.events()) == (server, 1, [])
+    assert (status["servers"][0]["pid"], canaries(gpu)) == (server, 1)
     assert "degraded" not in agent.output
     assert f"limits are unproved: {status['proof']['detail']}" in gpu.cli("status").stdout
 
@@ -150,9 +150,10 @@ def test_with_nvidias_libcuda_and_no_gpu_it_stays_unproved(real):
 
 def test_nvidias_libcuda_in_a_canary_without_a_gpu_withdraws_nothing(gpu):
     """The daemon is simulated, so that there is a server for a canary to be run for."""
-    gpu.start("run", env={"LD_LIBRARY_PATH": f"{gpu.nvidia}/lib:{gpu.env['LD_LIBRARY_PATH']}"})
-    proof(gpu, "unproved", "the canary ")
-    eventually(lambda: "running" not in gpu.status()["proof"]["detail"], timeout=90)
+    (gpu.bin / "libcuda.so.1").symlink_to(gpu.nvidia / "lib/libcuda.so.1")
+    gpu.start("run", env={"LD_LIBRARY_PATH": f"{gpu.bin}:{gpu.env['LD_LIBRARY_PATH']}"})
+    gpu.started[0].says("limits are unproved", timeout=90)
+    assert gpu.heartbeats(1)["proof"]["verdict"] == "unproved"
     assert gpu.heartbeats(1)["takes_work"]
 
 

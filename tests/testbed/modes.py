@@ -91,7 +91,7 @@ class Mode:
         meta = pod["metadata"]
         self.node.kubectl("delete", "pod", "-n", meta["namespace"], meta["name"])
 
-    def replace_agents(self):
+    def replace_agents(self, *settings):
         """End the agents of a node without tenants, as for a new driver."""
         node = self.node
         node.call("DELETE", f"/api/v1/namespaces/{KAI}/pods?gracePeriodSeconds=0")
@@ -99,7 +99,8 @@ class Mode:
         if self.name != "kai":
             node.kubectl("delete", "daemonset", "-n", "mps-agent", f"mps-agent-{self.name}")
             self.until(lambda: not node.pods_of(self.name) + node.pods_of("replaced-agent"))
-            self.helm()
+        if settings or self.name != "kai":
+            self.helm(*settings)
 
     def group_of(self, pod):
         def groups():

@@ -94,8 +94,8 @@ class Started(subprocess.Popen):
                         return child.pid
         return self.pid
 
-    def says(self, text):
-        eventually(lambda: text in self.output, lambda: f"{text!r} in:\n{self.output}")
+    def says(self, text, **options):
+        eventually(lambda: text in self.output, lambda: f"{text!r} in:\n{self.output}", **options)
 
     def stop(self, number=signal.SIGTERM):
         self.send_signal(number)

@@ -53,6 +53,7 @@ def test_every_finding_has_a_test():
         "gpu_access",
         "reconciling",
         "wedge",
+        "proof",
         "newer_drivers",
         "rolling_upgrade",
         "release",

@@ -41,7 +41,7 @@ def test_a_simulated_client_is_limited_and_nothing_else_is_printed(sim):
     ("number", "status"), [(signal.SIGTERM, 3), (signal.SIGUSR1, 138), (signal.SIGKILL, -9)]
 )
 def test_signals_reach_the_command_and_no_daemon_is_left(rig, number, status):
-    script = "trap 'ls $CUDA_MPS_PIPE_DIRECTORY; exit 3' TERM; echo ROOT=$MPS_AGENT_ROOT; "
+    script = "trap 'ls $CUDA_MPS_PIPE_DIRECTORY/../mps; exit 3' TERM; echo ROOT=$MPS_AGENT_ROOT; "
     script += "while [ -e $MPS_AGENT_ROOT ]; do sleep 0.05; done"
     job = rig.start(*RUN, "--", "sh", "-c", script)
     job.says("ROOT=")

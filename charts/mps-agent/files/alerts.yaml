@@ -68,7 +68,7 @@ groups:
         expr: >-
           max without (namespace, pod) (mps_agent_state{state="degraded"} == 1 and on (instance, group)
           (mps_agent_takes_work == 0 or mps_agent_reason{code="NoMemoryLimits"})
-          unless on (instance, group) mps_agent_reason{code="ServerWedged"})
+          unless on (instance, group) mps_agent_reason{code=~"ServerWedged|MemoryBorrowed"})
           * on (instance, group) group_left (gpu_uuid) mps_agent_group_info
         for: 2m
         labels: {severity: critical}

@@ -105,7 +105,7 @@ true
 {{- define "mps-agent.onViolation" -}}
 {{- $given := .Values.enforcement.onViolation | default dict -}}
 {{- if kindIs "map" $given -}}
-{{- $defaults := dict "cut_off" "evict" "no_reservation" "evict" "not_a_tenant" "evict" "outside_mps" "report" "over_share" "report" -}}
+{{- $defaults := dict "cut_off" "evict" "no_reservation" "evict" "not_a_tenant" "evict" "outside_mps" "report" "over_share" "evict-if-harmful" -}}
 {{- $pairs := list -}}
 {{- range $kind, $action := merge (dict) $given $defaults }}{{ $pairs = append $pairs (printf "%s=%s" $kind $action) }}{{ end -}}
 {{- $given = contains "evict" (join "," $pairs) | ternary (join "," $pairs) "report" -}}

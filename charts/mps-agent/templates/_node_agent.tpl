@@ -116,9 +116,10 @@ spec:
 {{ include "mps-agent.variables" (list $env (include "mps-agent.supervisorEnv" (list (first .) $own.env) | fromJson)) }}
 {{- end }}
 
-{{/* Takes those variables. SYS_ADMIN gives each daemon its GPU's /dev/shm, and SETPCAP takes SYS_ADMIN from it. */}}
+{{/* Takes those variables. SYS_ADMIN gives each daemon its GPU's /dev/shm, and SETPCAP takes SYS_ADMIN from it.
+Beside those, SYS_PTRACE adds little, and lets the agent read a tenant's variables. */}}
 {{- define "mps-agent.nodeAgentCapabilities" -}}
-{{- $forShm := eq (lower .MPS_AGENT_SHARED_SHM) "false" | ternary (list) (list "SYS_ADMIN" "SETPCAP") -}}
+{{- $forShm := eq (lower .MPS_AGENT_SHARED_SHM) "false" | ternary (list) (list "SYS_ADMIN" "SETPCAP" "SYS_PTRACE") -}}
 {{ concat (include "mps-agent.capabilities" . | fromYamlArray) $forShm | uniq | toJson }}
 {{- end }}
 

@@ -9,6 +9,8 @@ metadata: {{- include "mps-agent.metadata" (list . "node") | nindent 2 }}
 {{- $rules := dict "pods" (list "get" "list" "watch") "events" (list "create") }}
 {{- /* `doctor --cluster` in this pod checks KAI's mode. */}}
 {{- if .Values.kai.enabled }}{{ $_ := set $rules "kai.scheduler:configs" (list "list") }}{{ end }}
+{{- /* `capacity --models` reads the size of GPUs that KAI has not shared yet. */}}
+{{- if $csi }}{{ $_ := set $rules "nodes" (list "list") }}{{ end }}
 {{- $onViolation := get (.Values.node.env | default dict) "MPS_AGENT_ON_VIOLATION" | default (include "mps-agent.onViolation" .) | lower }}
 {{- if and $csi (ne $onViolation "report") (not (contains "no_reservation=report" $onViolation)) }}{{ $_ := set $rules "pods/eviction" (list "create") }}{{ end }}
 {{ include "mps-agent.clusterRole" (list . "node" .Release.Namespace (include "mps-agent.name" (list . "node")) $rules) }}

@@ -1,10 +1,12 @@
 """`mps-agent device-plugin` runs a group for each GPU, and offers it in units."""
 
 import asyncio
+import functools
 
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.kubelet import Kubelet
 from mps_agent.model.errors import UsageError
+from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import PluginSettings
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import log
@@ -48,14 +50,18 @@ class Plugin:
         group.tasks.keep("offering the GPU", lambda: self._keep_endpoint(group, allocator))
 
     async def _keep_endpoint(self, group: Group, allocator: Allocator) -> None:
-        """An adopted GPU has the last agent's name for its model, until NVML has been asked."""
+        """An adopted GPU has the last agent's model and size, until NVML has been asked."""
+        while True:
+            gpu = group.desired.gpu
+            group.remark(units=self._layout.describe(gpu))
+            if (resource := self._layout.resource_for(gpu)) not in self._endpoints:
+                self._endpoints[resource] = Endpoint(resource, allocator, self._kubelet)
+                self._endpoints[resource].start(self._agent.tasks)
+            await group.until(functools.partial(_has_changed, group, gpu))
 
-        def resource() -> str:
-            return self._layout.resource_for(group.desired.gpu)
 
-        while await group.until(lambda: resource() not in self._endpoints):
-            self._endpoints[resource()] = Endpoint(resource(), allocator, self._kubelet)
-            self._endpoints[resource()].start(self._agent.tasks)
+def _has_changed(group: Group, gpu: Gpu) -> bool:
+    return group.desired.gpu != gpu
 
 
 def _api_if_possible(settings: PluginSettings) -> Api | None:
@@ -64,7 +70,7 @@ def _api_if_possible(settings: PluginSettings) -> Api | None:
         node_name()
         return Api()
     except UsageError as error:
-        asked_to_evict = "on_violation" in vars(settings) and settings.evicted_kinds
+        asked_to_evict = "on_violation" in vars(settings) and settings.on_violation != "report"
         if asked_to_evict or settings.driver_totals:
             raise
         log.warning("no use by pod, violations or Events: %s", error)

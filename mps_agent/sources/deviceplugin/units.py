@@ -53,6 +53,11 @@ class ResourceLayout(Struct, frozen=True):
         stem = model if self.by_model and model else "vgpu"
         return self.resource or f"{DOMAIN}/{stem}{'-memory' if self.chunk_mib else ''}"
 
+    def describe(self, gpu: Gpu) -> str:
+        size = self.chunk_mib or gpu.memory_mib // self.slices
+        number = gpu.memory_mib // size if self.chunk_mib else self.slices
+        return f"{self.resource_for(gpu)}: 1 to {number}, of {size} MiB each"
+
     def units(self, group: Desired) -> list[str]:
         chunk = self.chunk_mib
         number = group.gpu.memory_mib // chunk if chunk else self.slices

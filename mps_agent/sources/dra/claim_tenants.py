@@ -6,12 +6,12 @@ They follow from the API server alone, so a driver that restarts has nothing of 
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, namespaced, persist
-from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
@@ -166,7 +166,7 @@ class ClaimTenants:
             self._incomplete[uid] = pod
         if found:
             self._cache.forget(uid)
-            for _, _, result in holders(pod, claims):
+            for result in (each for claim in claims.values() for each in claim.results.values()):
                 self._users[result.device].add(uid)
         return claims
 
@@ -226,4 +226,22 @@ class ClaimTenants:
                 tenants[own.container] = replace(tenant, replaced=tuple(sorted(replaced)))
         except AgentError as error:
             return [pod_violation(ViolationKind.NOT_A_TENANT, pod, error)]
-        return tenants.values()
+        return [*tenants.values(), *_unused(pod, claims, group)]
+
+
+def _unused(pod: Pod, claims: Mapping[str, Claim], group: Desired) -> Iterator[Tenant | Violation]:
+    """Yield what the scheduler has booked of this GPU for the pod, and no container gets."""
+    used = {name for _, name, _ in holders(pod, claims)}
+    for own_name, claim in claims.items():
+        for name, result in claim.results.items():
+            if name not in used and result.device == device_name(group.gpu):
+                booked = Limits(result.memory_mib or None)
+                yield replace(as_tenant(pod, False, booked, Container(), False), claim=name)
+                if not used:
+                    error = AgentError(
+                        f"no container names the claim {own_name}, so it is booked for nothing",
+                        "Name it under the container's resources.claims.",
+                    )
+                    yield replace(
+                        pod_violation(ViolationKind.NOT_A_TENANT, pod, error), spared=True
+                    )

@@ -127,6 +127,7 @@ class _Capacity(Struct, frozen=True):
 class _Device(Struct, frozen=True, rename="camel"):
     allow_multiple_allocations: bool = False
     capacity: dict[str, _Capacity] = {}
+    attributes: dict[str, dict[str, object]] = {}
 
 
 class _SliceSpec(Struct, frozen=True):

@@ -6,23 +6,27 @@ It reads files and pods only, so it needs neither hostPID nor a GPU.
 import asyncio
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
 from mps_agent.k8s.api import Api, ApiError, pause_after, persist
-from mps_agent.k8s.names import PORT_KEY, REPLACED_AGENT
+from mps_agent.k8s.names import COMPONENT, PORT_KEY, REPLACED_AGENT
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
+from mps_agent.model.reasons import Code
 from mps_agent.model.settings import NodeSettings, ReserveSettings
-from mps_agent.model.status import State
+from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import listing
+from mps_agent.node.owners import OwnShares
+from mps_agent.node.replies import OFFERS_ROUTE, OWN_ROUTE
 from mps_agent.node.routes import cluster_routes, serve_group_metrics
 from mps_agent.rundir.admin import Progress, Reap, Restart, Start, Stop
 from mps_agent.rundir.lock import GroupBusy, GroupLock, reason_to_keep_vacant
@@ -53,8 +57,20 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     async def ready(_: web.Request) -> web.Response:
         return web.json_response({}, status=200 if key_is_known.is_set() else 503)
 
-    groups = resets.groups_and_resets
+    watch: PodWatch | None = None
+    for_owners: OwnShares | None = None
+
+    def groups(root: Path) -> list[GroupStatus]:
+        found = resets.groups_and_resets(root)
+        return [*found, *_failing_agents(list(watch.pods.values()) if watch else [], found)]
+
+    async def own(request: web.Request) -> web.StreamResponse:
+        if for_owners is None:
+            raise web.HTTPServiceUnavailable(text="this node service has no API server")
+        return await for_owners.answer(request)
+
     routes = cluster_routes(settings, groups) | {"/healthz": live, "/readyz": ready}
+    routes |= dict.fromkeys((OWN_ROUTE, OFFERS_ROUTE), own)
     serve_group_metrics(settings, settings.port, tasks, groups, routes)
     log.info("serving metrics for %s on port %d", settings.root, settings.port)
     node = os.getenv("NODE_NAME")
@@ -77,6 +93,8 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
             dead_groups = UnattendedGroups(watch, events, warden, settings)
             tasks.every("reporting the pods of dead groups", LOOK_INTERVAL, dead_groups.report)
         if node and (uid := os.getenv("POD_UID")):
+            assert watch
+            for_owners = OwnShares(api, watch, uid, lists_nodes=settings.csi)
             RequestServer(api, watch, uid, sweeper.answer).start(tasks)
             publish = partial(_publish_key, api, watch, uid, settings.port_key, key_is_known)
             tasks.keep("publishing the port's key", publish)
@@ -92,6 +110,17 @@ async def serve_node(settings: NodeSettings, signals: Signals) -> None:
     await signals.until_stopped()
     tasks.cancel()
     await registration.close()
+
+
+def _failing_agents(pods: Iterable[Pod], groups: Sequence[GroupStatus]) -> Iterator[GroupStatus]:
+    """Yield a group for an agent that has made none, as without NVML, so that it pages."""
+    for pod in pods:
+        source = pod.metadata.labels.get(COMPONENT, "")
+        has_failed = any(each.restart_count for each in pod.status.container_statuses)
+        is_unshown = all(group.source != source for group in groups)
+        if is_agent_pod(pod, NODE_AGENTS) and has_failed and is_unshown and not pod.is_ready:
+            status = GroupStatus(name=source, state=State.DOWN, source=source, takes_work=False)
+            yield status.because(State.DOWN, Code.AGENT_FAILS.reason(pod))
 
 
 async def _publish_key(api: Api, watch: PodWatch, uid: str, key: str, done: asyncio.Event) -> None:

@@ -18,7 +18,7 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
-from mps_agent.model.enforcement import evicted_kinds
+from mps_agent.model.enforcement import actions
 from mps_agent.model.events import EventCode, event_reason
 from mps_agent.model.settings import NodeSettings
 from mps_agent.model.status import ViolationKind
@@ -78,7 +78,7 @@ class Warden:
         self._watch = watch
         self._events = events
         self._settings = settings
-        self._may_evict = ViolationKind.NO_RESERVATION in evicted_kinds(settings.on_violation)
+        self._may_evict = actions(settings.on_violation)[ViolationKind.NO_RESERVATION] == "evict"
         self._not_before: dict[str, float] = {}  # by group, for clearing it
         self.refusals: dict[str, str] = {}  # by the UID of a pod that could not be evicted
 

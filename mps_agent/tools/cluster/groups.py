@@ -14,9 +14,9 @@ from mps_agent.model.paths import abbreviates, check_group_name
 from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import listing
+from mps_agent.node.client import NodeReply
 from mps_agent.node.replies import NodeStatus
 from mps_agent.tools.cluster.install import Install, component_of
-from mps_agent.tools.cluster.nodes import NodeReply
 
 Replies = Mapping[str, NodeReply[NodeStatus]]
 _NOT_A_TENANT = ViolationKind.NOT_A_TENANT

@@ -12,10 +12,10 @@ from mps_agent.model.paths import abbreviates
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
+from mps_agent.node.client import Problem, ask_nodes, problems_of
 from mps_agent.node.replies import EVENTS_ROUTE, LOG_ROUTE, NodeEvents, NodeLog
 from mps_agent.tools.cluster.groups import GroupsUnknown, NoSuchGroup, SeveralGroups
 from mps_agent.tools.cluster.install import Install
-from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of
 from mps_agent.tools.cluster.view import Cluster, nodes_of
 
 OVERLAP = 60.0  # a node's agents do not write their events in the order of their times

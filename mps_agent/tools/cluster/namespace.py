@@ -1,11 +1,10 @@
 """This module shows one namespace's shares, to a user who may have no rights beyond it.
 
-Pods, claims and Events are that user's own. Live use comes from the node services, which know
-every team's pods, and so takes the chart's viewer role.
+Pods, claims and Events are that user's own. Present use comes from `node/owners.py`. Without
+that, the Events say what has been.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -15,16 +14,18 @@ from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
 from mps_agent.model.errors import UsageError
-from mps_agent.model.events import event_reason, violation_code
+from mps_agent.model.events import EventCode, event_reason, violation_code
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import VERSION, GroupStatus, State, ViolationKind, total
+from mps_agent.model.status import VERSION, State, ViolationKind, total
 from mps_agent.model.text import listing
+from mps_agent.node.replies import OwnGroups
 from mps_agent.sources.dra.claims import API, Claim, claim_names, holders
 from mps_agent.sources.kai.request import sharing_keys
 from mps_agent.sources.kai.sharing import asked_for_mps, stamped_share
-from mps_agent.tools.cluster.view import Cluster, Forbidden
+from mps_agent.tools.cluster.view import Cluster
 
 _KINDS = {event_reason(violation_code(kind)): kind.value for kind in ViolationKind}
+_KINDS[event_reason(EventCode.TAKES_BOOKED_MEMORY)] = ViolationKind.OVER_SHARE.value
 _AT_LIMIT = event_reason("AtLimit")
 
 
@@ -66,10 +67,13 @@ async def look_at_namespace(cluster: Cluster, namespace: str, name: str | None) 
     if name and not pods:
         raise UsageError(f"namespace {namespace} has no pod {name}", "Check the spelling, and -n.")
     notes: list[str] = []
-    claims, events, groups = await asyncio.gather(
-        _claims(api, namespace, pods, notes), _events(api, namespace, notes), _live(cluster, notes)
+    pods = [pod for pod in pods if name or not pod.finished]
+    claims, events, live = await asyncio.gather(
+        _claims(api, namespace, pods, notes),
+        _events(api, namespace, notes),
+        _live(cluster, pods, notes),
     )
-    shares = (_describe(pod, claims, events, groups) for pod in pods if name or not pod.finished)
+    shares = (_describe(pod, claims, events, live) for pod in pods)
     return NamespaceView(VERSION, namespace, [each for each in shares if each], sorted(notes))
 
 
@@ -93,26 +97,33 @@ async def _events(api: Api, namespace: str, notes: list[str]) -> list[PodEvent]:
         return []
 
 
-async def _live(cluster: Cluster, notes: list[str]) -> list[GroupStatus]:
-    with contextlib.suppress(Forbidden):
-        try:
-            groups = (await cluster.look()).groups
-        except ApiError as error:
-            notes.append(f"Could not ask the nodes for live use: {error}")
-            return []
-        return [group for group in groups if group.live and group.state is not State.UNSUPERVISED]
-    notes.append("Live use takes the chart's viewer role. Violations are from recent Events.")
-    return []
+async def _live(cluster: Cluster, pods: Sequence[Pod], notes: list[str]) -> OwnGroups:
+    bound = [pod for pod in pods if pod.spec.node_name and _may_share(pod)]
+    try:
+        live = await cluster.own_groups(bound)
+    except ApiError as error:
+        notes.append(f"Present use is unknown, so violations are from past Events: {error}")
+        return OwnGroups([], [pod.spec.node_name for pod in bound])
+    if live.silent_nodes:
+        notes.append(f"Present use is unknown on {listing(live.silent_nodes)}.")
+    return live
+
+
+def _may_share(pod: Pod) -> bool:
+    """The device plugin's resource can have any name, so only its node can rule one out."""
+    return any(_requests(pod)) or any(
+        "/" in r for c in pod.all_containers for r in c.resources.limits
+    )
 
 
 def _describe(
-    pod: Pod, claims: Mapping[str, Claim], events: Sequence[PodEvent], groups: Sequence[GroupStatus]
+    pod: Pod, claims: Mapping[str, Claim], events: Sequence[PodEvent], live: OwnGroups
 ) -> PodShare | None:
     """Return a pod's row, or None if the pod has nothing to do with a shared GPU."""
     own_claims = {own: claims[name] for own, name in claim_names(pod).items() if name in claims}
     who = pod.metadata.namespace, pod.metadata.name
-    here = [group for group in groups if group.node == pod.spec.node_name]
-    tenants = [t for group in here for t in group.tenants if (t.namespace, t.name) == who]
+    supervised = (group for group in live.groups if group.state is not State.UNSUPERVISED)
+    tenants = [t for group in supervised for t in group.tenants if (t.namespace, t.name) == who]
     asked = listing(_requests(pod))
     if not (asked or tenants):
         return None
@@ -121,17 +132,21 @@ def _describe(
         reason: Report(_KINDS.get(reason, "at_limit"), e.message, e.last_timestamp)
         for reason, e in latest.items()
     }
-    violations = [report for reason, report in told.items() if reason in _KINDS]
-    if tenants:
-        present = (v for group in here for v in group.violations if (v.namespace, v.pod) == who)
-        violations = [Report(each.kind, str(each)) for each in present]
+    present = (v for g in live.groups for v in g.present_violations if (v.namespace, v.pod) == who)
+    violations = [Report(each.kind, str(each)) for each in present]
+    if pod.spec.node_name in live.silent_nodes:
+        violations = [report for reason, report in told.items() if reason in _KINDS]
+    stuck = [*pod.cannot_start_again]
+    violations += [
+        Report("container_waits", f"container {n} cannot start: {m}") for n, _, m in stuck
+    ]
     # Containers that use the same claim have one share together.
     shares = {t.claim or n: t.share for n, t in enumerate(tenants)}.values() or _claimed(
         pod, own_claims
     )
     return PodShare(
         pod.metadata.name,
-        pod.status.phase,
+        stuck[0][1] if stuck else pod.status.phase,
         pod.spec.node_name or None,
         _sum(list(shares)) if shares else stamped_share(pod),
         asked,

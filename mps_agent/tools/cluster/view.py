@@ -2,18 +2,29 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from urllib.parse import urlencode
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.k8s.api import Api, ApiError, pod_path
+from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.errors import AgentError
 from mps_agent.model.parsing import could_be_a_gpu
 from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
-from mps_agent.node.replies import STATUS_ROUTE, NodeStatus
+from mps_agent.node.client import Problem, ask_nodes, problems_of
+from mps_agent.node.replies import (
+    MAX_OWN_PODS,
+    OFFERS_ROUTE,
+    OWN_ROUTE,
+    OWNERS_SERVICE,
+    STATUS_ROUTE,
+    NodeStatus,
+    Offers,
+    OwnGroups,
+)
 from mps_agent.sources.kai import reservations
 from mps_agent.sources.kai.sharing import is_ours
 from mps_agent.tools.cluster.groups import (
@@ -26,8 +37,7 @@ from mps_agent.tools.cluster.groups import (
     knows_tenants,
     split_name,
 )
-from mps_agent.tools.cluster.install import Install, find_install, read_revisions
-from mps_agent.tools.cluster.nodes import Problem, ask_nodes, problems_of
+from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install, find_install, read_revisions
 
 FEW_NODES = 8  # up to this many, a list for each is cheaper than one of the whole cluster
 
@@ -79,6 +89,25 @@ class Cluster:
             groups = [_find(groups, name, replies, install)]
             problems = [p for p in problems if not p.nodes or groups[0].node in p.nodes]
         return View(groups, problems, install)
+
+    async def own_groups(self, pods: Sequence[Pod]) -> OwnGroups:
+        """Ask about these pods with no more than their owner's rights. Raises ApiError."""
+        named = [f"{pod.spec.node_name}/{pod.metadata.uid}" for pod in pods]
+        groups, silent = [], set()
+        for start in range(0, len(named), MAX_OWN_PODS):
+            query = urlencode({"pod": named[start : start + MAX_OWN_PODS]}, doseq=True)
+            reply = await self.api.call("GET", f"{self._for_owners}{OWN_ROUTE}?{query}", OwnGroups)
+            groups += reply.groups
+            silent.update(reply.silent_nodes)
+        return OwnGroups(groups, sorted(silent))
+
+    async def offers(self) -> Offers:
+        return await self.api.call("GET", self._for_owners + OFFERS_ROUTE, Offers)
+
+    @property
+    def _for_owners(self) -> str:
+        namespace = self._settings.agent_namespace or USUAL_NAMESPACE
+        return namespaced("/api/v1", namespace, "services", OWNERS_SERVICE) + "/proxy"
 
     async def install(self) -> Install:
         return await find_install(self.api, self._settings.agent_namespace)

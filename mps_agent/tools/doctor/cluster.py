@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -16,11 +17,11 @@ from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
+from mps_agent.node.client import Problem
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import is_wired
 from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, split_name
 from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
-from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import Cluster, Forbidden, View
 from mps_agent.tools.doctor.findings import Finding, Report, check_status, error, tally, warning
 from mps_agent.tools.doctor.kai import (
@@ -58,10 +59,7 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
     findings = list(_check(view, whole=name is None))
     if name is None and (blocked := await _check_own_pods(cluster.api, view.install)):
         findings = [*blocked, *(each for each in findings if each.id != "not-installed")]
-    # Each of its GPUs reports a pod that spans several.
-    findings = list(
-        {(f.id, f.message, f.id == "not-a-tenant" or f.group): f for f in findings}.values()
-    )
+    findings = _each_once(findings)
     if name is None and await _serves_kai(cluster.api, view.install):
         findings += _check_webhook(view.install)
         if not any(group.reservation for group in view.groups):
@@ -71,6 +69,14 @@ async def _examine(cluster: Cluster, name: str | None) -> Report:
     nodes = {group.node for group in view.groups}
     checked = f"{count(len(view.groups), 'group')} on {count(len(nodes), 'node')}"
     return tally("cluster", checked, findings)
+
+
+def _each_once(findings: Iterable[Finding]) -> list[Finding]:
+    """Say the same thing of many groups once, with those groups."""
+    groups: dict[Finding, list[str]] = defaultdict(list)
+    for each in findings:
+        groups[replace(each, group=None)] += filter(None, [each.group])
+    return [replace(each, group=listing(own, 3) or None) for each, own in groups.items()]
 
 
 async def _serves_kai(api: Api, install: Install) -> bool:
@@ -116,7 +122,8 @@ def _check(view: View, whole: bool) -> Iterator[Finding]:
         if (group.reason_code, group.node) not in explained:
             yield from _of_group(group)
         for why in group.skipped_gpus:
-            yield warning("unsuitable-gpu", f"{group.node} skips a GPU: {why}", "Do as that says.")
+            skipped = warning("unsuitable-gpu", f"its agent skips a GPU: {why}", "Do as that says.")
+            yield replace(skipped, group=group.node)
     for what in ("version", "settings"):
         if old := [group.full_name for group in view.groups if group.outdated == what]:
             cure = "See what `kubectl mps renew --all` would do."
@@ -131,7 +138,7 @@ def _of_problem(problem: Problem) -> Finding:
     # Without a node's word, nobody can say that its groups are well.
     make = error if problem.nodes else warning
     code = Code.of(problem.code)
-    return make(code.finding or "unknown", problem.cause, code.cure)
+    return make(code.finding or "unknown", problem.cause, code.cure_for())
 
 
 def _of_group(group: GroupStatus) -> Iterator[Finding]:
@@ -159,7 +166,12 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
     except NoSuchGroup:
         has_no_group = True
     except Forbidden:
-        unread.append("you may not see its group, which takes the chart's viewer role")
+        try:
+            own = await cluster.own_groups([pod])
+            group = max(own.groups, key=lambda each: _trouble(pod, each), default=None)
+            unread += [f"{node} does not answer" for node in own.silent_nodes]
+        except ApiError as failure:
+            unread.append(f"its node cannot be asked ({failure})")
     except AgentError as failure:
         unread.append(str(failure))
     # The pod's own violations are explained apart, and its neighbours' are not its concern.

@@ -38,9 +38,13 @@ _LASTING_EVENTS = (
     "MpsAtLimit",
     "MpsShareResized",
 )
-_BESIDE_THE_SHARE = {"over-share", "oversubscribed", "client-cap"}  # errors that leave it in force
+_BESIDE_THE_SHARE = {
+    "over-share",
+    "borrowed",
+    "oversubscribed",
+    "client-cap",
+}  # errors that leave it in force
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
-_CANNOT_START = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
 _NOT_YET = ("PodInitializing", "ContainerCreating")
 
 
@@ -100,6 +104,8 @@ def explain(evidence: Evidence) -> Report:
         outcome = f"cannot count on its share{where} until the errors above are fixed"
     elif any(tenant.mps_observed for tenant in evidence.tenants) and not evidence.unread:
         outcome = f"gets {share}"
+    elif evidence.unread:
+        outcome = f"is set up for {share}. Whether it uses MPS could not be checked"
     else:
         outcome = f"is set up for {share}, but no process of it has been seen to use MPS"
     return Report(
@@ -184,12 +190,9 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
 
 def _why_it_restarts(pod: Pod) -> Iterator[Finding]:
     """Yield the containers of a running pod that the runtime does not start again."""
-    for container in pod.status.container_statuses if pod.status.phase == "Running" else ():
-        waiting = container.state.get("waiting")
-        if isinstance(waiting, dict) and waiting.get("reason") in _CANNOT_START:
-            message = f"container {container.name} cannot start again: {waiting.get('message')}"
-            cure = "If its GPU has no MPS daemon, it starts by itself once that is back."
-            yield error("container-waits", message, cure)
+    for name, _, why in pod.cannot_start_again:
+        cure = "If its GPU has no MPS daemon, it starts by itself once that is back."
+        yield error("container-waits", f"container {name} cannot start again: {why}", cure)
 
 
 def _is_our_refusal(event: PodEvent) -> bool:

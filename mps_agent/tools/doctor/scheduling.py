@@ -4,6 +4,7 @@ The scheduler says the same of a request that can never be met and of one that m
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
@@ -19,6 +20,9 @@ from mps_agent.sources.dra.claims import API, MEMORY, THREADS, ResourceSlice
 from mps_agent.tools.doctor.findings import Finding, error
 
 Amounts = Mapping[str, str | int]  # Kubernetes quantities, by capacity or by resource
+_EQUALITY = re.compile(
+    r"""device\.attributes\[["']mps-agent\.io["']\]\.(\w+)\s*==\s*(["'])([^"'\\]*)\2"""
+)
 _FULL = error(
     "cluster-full",
     "it has no node: its request would fit an empty GPU, but no GPU that it may use has room now",
@@ -30,9 +34,14 @@ class _Capacity(Struct, frozen=True):
     requests: dict[str, str | int] = {}
 
 
+class _Selector(Struct, frozen=True):
+    cel: dict[str, str] = {}
+
+
 class _Choice(Struct, frozen=True, rename="camel"):
     device_class_name: str = ""
     capacity: _Capacity = field(default_factory=_Capacity)
+    selectors: list[_Selector] = []
 
 
 class _Request(Struct, frozen=True, rename="camel"):
@@ -61,7 +70,7 @@ async def why_unscheduled(api: Api, pod: Pod) -> Finding | None:
 
 
 async def _of_claims(api: Api, pod: Pod) -> Finding | None:
-    requests: list[list[Amounts]] = []  # the choices of each request that only we can serve
+    asked: list[list[_Choice]] = []  # the choices of each request that only we can serve
     for entry in pod.spec.resource_claims:
         template = entry.resource_claim_template_name
         kind = "ResourceClaimTemplate" if template else "ResourceClaim"
@@ -70,9 +79,10 @@ async def _of_claims(api: Api, pod: Pod) -> Finding | None:
         if (claim := await api.get(path, _Claim)) is None:
             message = f"it has no node: its namespace has no {kind} {name}"
             return error("no-claim", message, "Create that, or correct the name in the pod.")
-        requests += _our_requests(claim.spec.spec or claim.spec)
-    if not requests:
+        asked += _our_requests(claim.spec.spec or claim.spec)
+    if not asked:
         return None
+    requests = [[each.capacity.requests for each in choices] for choices in asked]
     for choices in requests:
         unknown = [sorted(each.keys() - {MEMORY, THREADS}) for each in choices]
         if all(unknown):
@@ -81,19 +91,47 @@ async def _of_claims(api: Api, pod: Pod) -> Finding | None:
             return error("unknown-capacity", message, cure)
     selector = f"spec.driver={names.DRIVER}"
     slices = await api.list_all(f"{API}/resourceslices", ResourceSlice, fieldSelector=selector)
-    devices = (device for each in slices.items for device in each.spec.devices)
+    devices = [device for each in slices.items for device in each.spec.devices]
     gpus = [{key: size.value for key, size in each.capacity.items()} for each in devices]
     if not gpus:
         message = "it has no node: the DRA driver offers no GPU"
         return error("no-gpus", message, "Ask an operator to run `kubectl mps doctor`.")
-    return _too_large(requests, gpus, "GPU") or _if_full(pod, "cannot allocate all claims")
+    attributes = [
+        {key: str(value) for key, typed in each.attributes.items() for value in typed.values()}
+        for each in devices
+    ]
+    full = _if_full(pod, "cannot allocate all claims")
+    return _too_large(requests, gpus, "GPU") or (full and _of_selectors(asked, attributes)) or full
 
 
-def _our_requests(spec: _ClaimSpec) -> Iterator[list[Amounts]]:
+def _of_selectors(
+    asked: Sequence[Sequence[_Choice]], gpus: Sequence[Mapping[str, str]]
+) -> Finding | None:
+    """The scheduler says the same of a selector that matches nothing as of a full cluster."""
+    cure = f"The GPUs' models are {listing(sorted({each.get('model', '?') for each in gpus}), 20)}."
+    is_unsure = False
+    for choices in asked:
+        wanted = [_equalities(each) for each in choices]
+        is_unsure |= None in wanted
+        if all(own and not any(own <= gpu.items() for gpu in gpus) for own in wanted):
+            terms = " and ".join(f'{key} == "{text}"' for key, text in sorted(wanted[-1] or ()))
+            return error("no-match", f"it has no node: no GPU has {plain(terms, 200)}", cure)
+    message = "it has no node: either no GPU matches its selectors, or those that do are full"
+    return error("unscheduled", message, cure) if is_unsure else None
+
+
+def _equalities(choice: _Choice) -> set[tuple[str, str]] | None:
+    """Return the attributes that a choice demands, or None if it takes CEL to tell."""
+    terms = (t for each in choice.selectors for t in each.cel.get("expression", "").split("&&"))
+    matches = [_EQUALITY.fullmatch(term.strip()) for term in terms]
+    return None if None in matches else {(each[1], each[3]) for each in matches if each}
+
+
+def _our_requests(spec: _ClaimSpec) -> Iterator[list[_Choice]]:
     for request in spec.devices.requests:
         choices = [request.exactly] if request.exactly else request.first_available
         if choices and all(each.device_class_name == names.DRIVER for each in choices):
-            yield [each.capacity.requests for each in choices]
+            yield choices
 
 
 async def _of_units(api: Api, pod: Pod) -> Finding | None:

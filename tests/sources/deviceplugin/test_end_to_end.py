@@ -140,7 +140,15 @@ def test_an_init_container_goes_where_its_pod_fits_and_an_own_pipe_is_held(node,
     held = node.create({"metadata": metadata, "spec": own_pipe})
     node.until(held, lambda pod: "sets CUDA_MPS_PIPE_DIRECTORY" in str(pod["status"]))
     eventually(lambda: node.events(held, "MpsOverridden"))
-    for pod in (fits, held):
+    variable = "--from-literal=CUDA_MPS_PIPE_DIRECTORY=/mps"
+    node.kubectl("create", "configmap", "-n", RESTRICTED, "own-pipe", variable)
+    unseen = restricted_spec(node, 2)
+    unseen["containers"][0]["envFrom"] = [{"configMapRef": {"name": "own-pipe"}}]
+    node.running(astray := node.create({"metadata": metadata, "spec": unseen}))
+    said = eventually(lambda: node.events(astray, "MpsOutsideMps"))[0]
+    assert "looks for its daemon in /mps" in said
+    assert node.events(fits, "MpsOutsideMps") == []
+    for pod in (fits, held, astray):
         node.delete(pod, grace=1)
     eventually(lambda: len(pods(node)) == 2, timeout=120, pause=0.2)
 
@@ -243,3 +251,19 @@ def test_two_whole_gpus_beside_a_share_and_no_fraction_of_several(node, plugin):
     for units, resource, cause in ((1, f"{VGPU}s", "unknown-capacity"), (50, VGPU, "too-large")):
         pod = node.create({"metadata": metadata, "spec": restricted_spec(node, units, resource)})
         assert f"[{cause}]" in node.mps("doctor", "-n", RESTRICTED, pod["metadata"]["name"]).stdout
+
+
+def test_an_agent_that_never_starts_is_down_in_the_metrics(node, plugin):
+    clear(node)
+    node.kubectl("delete", "daemonset", "-n", "mps-agent", "mps-agent-device-plugin")
+    eventually(
+        lambda: not node.pods_of("device-plugin") + node.pods_of("replaced-agent"), timeout=120
+    )
+    node.run("sh", "-c", "rm -rf /run/mps-agent/gpu*")  # as after a reboot
+    (broken := node.driver / "nvml/fail-init").write_text("9")
+    try:
+        install(node, [T4])
+        eventually(lambda: 'group="device-plugin",state="down"} 1' in node.scrape(), timeout=120)
+        assert "keeps failing as it starts" in " ".join(node.mps("status").stdout.split())
+    finally:
+        broken.unlink()

@@ -49,6 +49,74 @@ def driver(node):
     node.set_gpus(1)
 
 
+def test_a_claim_that_nothing_uses_or_matches_is_named(node):
+    def findings(pod):
+        name = f"{RESTRICTED}/{pod['metadata']['name']}"
+        return {
+            each["id"]: each
+            for each in json.loads(node.mps("doctor", name, "--json").stdout)["findings"]
+        }
+
+    def with_selector(name, expression):
+        wish = {
+            "deviceClassName": "mps-agent.io",
+            "selectors": [{"cel": {"expression": expression}}],
+        }
+        spec = {"devices": {"requests": [{"name": "gpu", "exactly": wish}]}}
+        node.call(
+            "POST",
+            f"{API}/namespaces/{RESTRICTED}/resourceclaims",
+            {"metadata": {"name": name}, "spec": spec},
+        )
+        pod = node.restricted(node.workload(namespace=RESTRICTED))
+        node.until(
+            pod := node.create(with_claim(pod, resourceClaimName=name)),
+            lambda pod: "cannot allocate" in str(pod["status"]),
+        )
+        return pod
+
+    name = make_claim(node, RESTRICTED, {"memory": "4Gi"})["metadata"]["name"]
+    unused = with_claim(
+        node.restricted(node.workload(namespace=RESTRICTED)), resourceClaimName=name
+    )
+    del unused["spec"]["containers"][0]["resources"]
+    node.running(node.create(unused))
+    eventually(
+        lambda: "resources.claims" in findings(unused).get("not-a-tenant", {}).get("cure", "")
+    )
+    assert "4096/" in node.mps("status").stdout
+
+    model = 'device.attributes["mps-agent.io"].model'
+    assert "Tesla T4" in findings(with_selector("short", f'{model} == "T4"'))["no-match"]["cure"]
+    unsure = findings(with_selector("other", f'{model}.startsWith("A")'))
+    assert "either no GPU matches" in unsure["unscheduled"]["message"]
+    clear(node)
+
+
+def test_a_runtime_that_ignores_cdi_is_reported_and_gets_no_more_pods(node):
+    config = node.box.work / "containerd.toml"
+    before = config.read_text()
+
+    def restart_containerd(text):
+        config.write_text(text)
+        node.box.inside(TESTBED / "containerd.sh")
+
+    restart_containerd(before.replace("enable_cdi = true", "enable_cdi = false"))
+    try:
+        node.running(pod := start(node, {"memory": "4000Mi"}))
+        assert node.sh(pod, SHARE) == ""
+        assert (
+            "without its MPS pipe"
+            in eventually(lambda: node.events(pod, "MpsOutsideMps"), timeout=60)[0]
+        )
+        assert node.mps("doctor", f"{RESTRICTED}/{pod['metadata']['name']}").returncode == 1
+        eventually(lambda: not node.call("GET", f"{API}/resourceslices")["items"], timeout=60)
+    finally:
+        restart_containerd(before)
+        clear(node)
+    eventually(lambda: len(node.call("GET", f"{API}/resourceslices")["items"]) == 2, timeout=60)
+
+
 def test_the_scheduler_counts_by_gpu(node):
     first, second = (start(node, {"memory": "9000Mi"}) for _ in range(2))
     node.running(first, second)

@@ -31,9 +31,10 @@ def refused(rig, *words, status=2, env=None):
         (["--gpu", "0,1", "--group", "one"], "Choose one with --gpu"),
         (["--memory-limit", "2048"], "has no unit"),
         (
-            ["--gpu", "0,1", "--memory-limit", "20G"],
+            ["--gpu", "1", "--memory-limit", "20G"],
             "GPU 1 (Tesla T4): the memory limit 20G is more",
         ),
+        (["--gpu", "1", "--memory-limit", "2M"], "a CUDA context alone can take"),
         (["--thread-percentage", "0"], "from 1 to 100"),
         (["--thread-percentage", "101"], "from 1 to 100"),
         (["--gpu", "0", "--root", "/proc/mps-agent"], "cannot write to /proc/mps-agent"),

@@ -101,7 +101,7 @@ def test_a_dropped_gpu_is_ended_by_the_next_agent(sim, replace_agent):
     waits(sim, "gpu1", "it is dropped once its clients have left")
     replace_agent(sim, agent, "gpu1")
     waits(sim, "gpu1", "it is dropped")
-    status = sim.heartbeats(1, "gpu1")
+    status = sim.wait(group="gpu1", until=lambda status: status["limits_verified_at"])
     assert (status["daemon_pid"], status["limits"]["memory_mib"]) == (daemon, 1024)
     assert client.poll() is None
     client.stop()

@@ -7,10 +7,10 @@ import pytest
 
 from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
+from mps_agent.node.client import Problem
 from mps_agent.tools.cluster.install import Install
-from mps_agent.tools.cluster.nodes import Problem
 from mps_agent.tools.cluster.view import View
-from mps_agent.tools.doctor.cluster import _check
+from mps_agent.tools.doctor.cluster import _check, _each_once
 from mps_agent.tools.doctor.findings import Finding
 from tests.testbed import parts
 from tests.testbed.cluster import Refused, define_kind, tenant_pod
@@ -273,3 +273,16 @@ def test_a_nodes_problem_is_one_finding_however_many_groups_it_hides(code, id, s
     hidden = [GroupStatus(name=n, state=State.UNKNOWN, reason_code=code, node="n1") for n in "ab"]
     view = View(hidden, [Problem(code, "why", ["n1"])], Install())
     assert list(_check(view, whole=False)) == [Finding(id, severity, "n1: why", code.cure)]
+
+
+def test_one_warning_about_many_groups_is_said_once():
+    same = [Finding("simulated", "warning", "m", "c", f"node{n}/gpu0") for n in range(573)]
+    (once,) = _each_once(same)
+    assert "node0/gpu0" in once.group and "570 more" in once.group
+
+
+def test_an_idle_cluster_under_kai_has_no_problems(on_call, sim):
+    assert on_call.run(sim, "status", "--problems").returncode == 1  # nothing is installed
+    node_service(on_call.cluster, sim)
+    result = on_call.run(sim, "status", "--problems")
+    assert (result.returncode, "no GPU is shared now" in result.stdout) == (0, True)

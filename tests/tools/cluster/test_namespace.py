@@ -6,7 +6,7 @@ from tests.testbed.on_call import KUBECTL_MPS, node_service
 from tests.testbed.waiting import eventually
 
 
-def test_a_tenant_sees_shares_and_violations_and_a_viewer_live_use(
+def test_where_no_node_service_answers_for_owners_past_events_are_shown_as_such(
     rig, on_call, reserve, pod_cgroups
 ):
     group = reserve(rig)
@@ -18,14 +18,19 @@ def test_a_tenant_sees_shares_and_violations_and_a_viewer_live_use(
     eventually(lambda: on_call.cluster.events(greedy, "MpsOverShare"))
 
     result = on_call.run(rig, "-n", "default", "status", user="tenant")
-    assert result.returncode == 1, result.stderr
-    for words in ("? of 1000M", "? of 2000M", f"{name}: over_share (reported at", "viewer role"):
+    assert result.returncode == 0, result.stderr
+    for words in (
+        "? of 1000M",
+        "? of 2000M",
+        f"{name}: over_share (reported at",
+        "Present use is unknown",
+    ):
         assert words in result.stdout
-    (live,) = on_call.json(rig, "status", f"pod/{name}")["pods"]
-    assert (live["memory_mib"], live["violations"][0]["reported_at"]) == (1500, None)
     one = on_call.run(rig, "status", "-n", "default", quiet["metadata"]["name"], user="tenant")
     assert (one.returncode, name in one.stdout) == (0, False)
-    assert "[over-share]" in on_call.run(rig, "doctor", "-n", "default", name, user="tenant").stdout
+    report = on_call.json(rig, "doctor", "-n", "default", name, user="tenant")
+    assert "over-share" in [each["id"] for each in report["findings"]]
+    assert "could not be checked" in report["summary"]
 
     assert "forbidden" in on_call.run(rig, "status", "-n", "kube-system", user="tenant").stderr
     assert "status -n NAMESPACE" in on_call.run(rig, "status", user="tenant").stderr

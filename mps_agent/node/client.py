@@ -42,7 +42,7 @@ class Problem(Struct, frozen=True):
         return f"{listing(self.nodes)}: {self.message}" if self.nodes else self.message
 
     def __str__(self) -> str:
-        return sentences(self.cause, Code.of(self.code).cure)
+        return sentences(self.cause, Code.of(self.code).cure_for())
 
 
 def problems_of(replies: Mapping[str, NodeReply[T]]) -> list[Problem]:
@@ -60,6 +60,7 @@ async def ask_nodes(
     route: str,
     shape: type[T],
     queries: Mapping[str, Mapping[str, str]],
+    deadline: float = DEADLINE,
 ) -> dict[str, NodeReply[T]]:
     """Send each node in `queries` its query. No node's failure is raised."""
     turn = asyncio.Semaphore(MAX_CALLS - 2)  # so that a deadline starts only with its request
@@ -69,10 +70,10 @@ async def ask_nodes(
             return NodeReply(problem=_MISSING)
         query = {**queries[node], KEY_PARAMETER: pod.metadata.annotations.get(PORT_KEY, "")}
         try:
-            async with turn, asyncio.timeout(DEADLINE):
+            async with turn, asyncio.timeout(deadline):
                 body = await api.call("GET", _proxy_path(pod) + route, bytes, query)
         except TimeoutError:
-            return _silent(f"no answer in {DEADLINE:g} s")
+            return _silent(f"no answer in {deadline:g} s")
         except ApiError as error:
             return NodeReply(problem=_FORBIDDEN) if error.status == 403 else _silent(str(error))
         try:
