@@ -12,10 +12,11 @@ services:
       CUDA_MPS_ACTIVE_THREAD_PERCENTAGE:
       GPU_SHARE_MIB:
       GPU_SHARE_FRACTION:
+      MPS_AGENT_BOOKING:
     volumes:
       - "${CUDA_MPS_PIPE_DIRECTORY:?start this through mps-agent exec}:/tmp/nvidia-mps:ro"
     deploy:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, capabilities: [gpu], device_ids: ["${CUDA_VISIBLE_DEVICES}"]}
+            - {driver: nvidia, capabilities: [gpu], device_ids: ["${NVIDIA_VISIBLE_DEVICES}"]}

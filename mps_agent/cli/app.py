@@ -32,6 +32,7 @@ SECTIONS = {
         "verify": "diagnose",
         "template": "host",
         "hand-over": "host",
+        "slurm-prolog": "clients",
     },
     "Entrypoints, which the chart runs": dict.fromkeys(
         ("reserve", "device-plugin", "dra", "webhook", "node"), "services"

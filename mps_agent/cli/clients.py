@@ -1,35 +1,42 @@
 """These commands start a client of a group."""
 
 import contextlib
+import itertools
 import os
 import shlex
-import signal
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
-from mps_agent.cli.options import Group, Memory, Root, Threads, existing_group
-from mps_agent.inject.edits import ContainerEdits
+from mps_agent.cli.options import Group, Memory, Root, Threads, complete_group, existing_group
 from mps_agent.inject.render import docker_options, process_env
 from mps_agent.linux.gpu_nodes import minor_of
 from mps_agent.model import parsing
-from mps_agent.model.client_options import parse_processes
-from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.client_options import ClientOptions, parse_processes
+from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import LimitRequest, parse_memory
-from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
-from mps_agent.model.text import plain
-from mps_agent.tools.exec import admit, cannot_run, client_environment, group_on, opens_only_its_gpu
-from mps_agent.tools.polling import NotYet, poll
+from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
+from mps_agent.model.status import GroupStatus
+from mps_agent.rundir.status import read_status
+from mps_agent.tools.booking import Booker
+from mps_agent.tools.exec import Ask, become, die_of_interrupts, group_on, opens_only_its_gpu, tell
 
 # `docker run $(...) IMAGE` ignores our exit status, but stops at an option that it does not know.
 REFUSED_OPTION = "--mps-agent-refused-this-container"
 
 
 def exec(
-    group: Group,
+    group: Annotated[
+        str,
+        Argument(
+            metavar="[GROUP]",
+            help="A group, or a GPU's device file. Default: the GPU that has the most room.",
+            autocompletion=complete_group,
+            show_default=False,
+        ),
+    ] = "",
     command: Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.")] = None,
     memory_limit: Memory = None,
     thread_percentage: Threads = None,
@@ -41,11 +48,14 @@ def exec(
         str, Option(metavar="N", help="Divide the share among this many processes.")
     ] = "1",
     wait: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="Wait this long for the group to be ready.")
-    ] = 0,
-    print_env: Annotated[
-        bool, Option("--print-env", help="Print `export` lines instead, for a Slurm prolog.")
-    ] = False,
+        str,
+        Option(
+            metavar="[SECONDS]",
+            help="Queue until a GPU is ready and has room, or for at most this long.",
+            show_default=False,
+        ),
+    ] = "0",
+    print_env: Annotated[bool, Option("--print-env", help="Print `export` lines instead.")] = False,
     print_docker: Annotated[
         bool, Option("--print-docker", help="Print options for `docker run` instead.")
     ] = False,
@@ -56,13 +66,14 @@ def exec(
 ) -> None:
     """Run a command as a client, with a share of its own.
 
-    Any user may. Where the command would not get exactly that share, it is not run. A limit
-    that is not given is the group's, or the caller's own if that is lower. GROUP may also be a
-    GPU's device file, such as /dev/nvidia1.
+    Any user may. The memory that it asks for is booked for as long as the command runs. Where the
+    command would not get exactly its share, it is not run. A limit that is not given is the
+    group's, or the caller's own if that is lower.
 
     \b
     Examples:
-      mps-agent exec gpu0 --memory-limit 2G -- python train.py
+      mps-agent exec --memory-limit 6G --wait -- python train.py
+      mps-agent exec gpu0 --share 1/4 -- python serve.py
       options=$(mps-agent exec gpu0 --memory-limit 2G --print-docker) &&
         docker run $options IMAGE
     """
@@ -71,38 +82,46 @@ def exec(
             raise UsageError("give one of: a command after `--`, --print-env, --print-docker.")
         if hide_other_gpus and print_env:
             raise UsageError("variables cannot hide a GPU", "Give --hide-other-gpus a command.")
-        minor = minor_of(group)
-        request = LimitRequest.parse(memory_limit, thread_percentage)
-        part = None if share is None else parsing.part(share)
-        parts = parse_processes(processes)
+        die_of_interrupts()
+        ask = Ask(
+            LimitRequest.parse(memory_limit, thread_percentage),
+            None if share is None else parsing.part(share),
+            ClientOptions(parse_processes(processes)),
+            None if print_docker else os.geteuid(),  # a container may run as anyone
+        )
+        if (minor := minor_of(group)) is None and group:
+            check_group_name(group)
 
-        def enter() -> tuple[GroupPaths, ContainerEdits]:
-            try:
-                paths = existing_group(root, group if minor is None else group_on(root, minor))
-            except AgentError as error:
-                if wait:  # The agent may not have made the group yet, as when both start at boot.
-                    raise NotYet(error.cause, error.cure) from None
-                raise
-            uid = None if print_docker else os.geteuid()  # a container may run as anyone
-            return paths, admit(paths, request, os.environ, _tell, part, parts, uid)
+        def named(groups: Sequence[GroupStatus]) -> GroupStatus:
+            if minor is None:
+                return read_status(existing_group(root, group))
+            return group_on(root, groups, minor)
 
-        paths, edits = poll(enter, wait, pause=0.1)
-    if print_docker:
-        print(shlex.join(docker_options(edits)))
-        return
-    env = process_env(edits, opens_only_its_gpu(paths, hide_other_gpus))
+        booker = Booker(root, ask, os.environ, named if group else None)
+        grant = booker.book(parsing.seconds()(wait))
+        if print_docker:
+            print(shlex.join(docker_options(grant.edits)))
+            return
+    env = process_env(grant.edits, opens_only_its_gpu(grant, hide_other_gpus))
     if command:
-        _become(command, env)
-    else:
-        for name, value in env.items():
-            print(f"export {name}={shlex.quote(value)}")
+        become(command, env | booker.hand_down())
+    for name, value in env.items():
+        print(f"export {name}={shlex.quote(value)}")
 
 
 class ExecParser(TyperCommand):
-    """This parser explains a forgotten `--`, which gives the command's options to `exec`."""
+    """This parser lets the group and the time of --wait be left out.
+
+    It also explains a forgotten `--`, which gives the command's options to `exec`.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ours = args[: args.index("--")] if "--" in args else list(args)
+        rest = args[len(ours) :]
+        ours = [
+            "--wait=inf" if word == "--wait" and following.startswith("--") else word
+            for word, following in itertools.pairwise([*ours, "--"])
+        ]
         takes_value = {
             spelling: not getattr(option, "is_flag", False)
             for option in self.get_params(ctx)
@@ -110,12 +129,12 @@ class ExecParser(TyperCommand):
             if spelling.startswith("-")
         }
         with _stopping_docker("--print-docker" in ours):
-            _check_separator(ours, takes_value)
-            return super().parse_args(ctx, args)
+            no_group = [] if _positional(ours, takes_value) or not rest else [""]
+            return super().parse_args(ctx, no_group + ours + rest)
 
 
-def _check_separator(words: list[str], takes_value: Mapping[str, bool]) -> None:
-    """Refuse an option that follows the command's name, unless it can be one of ours."""
+def _positional(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
+    """Return the words that are no options. Refuse one after the command that is not ours."""
     positional: list[str] = []
     seen = set()
     remaining = iter(words)
@@ -125,16 +144,16 @@ def _check_separator(words: list[str], takes_value: Mapping[str, bool]) -> None:
             continue
         option, equals, _ = word.partition("=")
         if len(positional) > 1:
-            group, program = positional[:2]
-            hint = f"Put `--` before the command: mps-agent exec {group} [OPTIONS] -- {program} ..."
+            hint = "Put `--` before the command: mps-agent exec [GROUP] [OPTIONS] -- COMMAND"
             if option not in takes_value or option in seen:
-                raise UsageError(f"{option} seems to be meant for {program}", hint)
-            _tell(f"{option} does not go to {program}. {hint}")
+                raise UsageError(f"{option} seems to be meant for the command", hint)
+            tell(f"{option} does not go to the command. {hint}")
         elif option not in takes_value:
-            return  # it is misspelt, and the parser suggests the right one
+            break  # it is misspelt, and the parser suggests the right one
         seen.add(option)
         if takes_value[option] and not equals:
             next(remaining, None)
+    return positional
 
 
 @contextlib.contextmanager
@@ -147,17 +166,18 @@ def _stopping_docker(for_docker: bool) -> Iterator[None]:
         raise
 
 
-def _tell(message: str) -> None:
-    print(plain(f"mps-agent: {message}"), file=sys.stderr)
+def slurm_prolog(root: Root = DEFAULT_ROOT) -> None:
+    """Be Slurm's TaskProlog, which turns a task's shards into limits.
 
+    examples/slurm-task-prolog calls this. It prints lines for Slurm to act on, and exits 1 if a
+    task with shards cannot get its share.
+    """
+    from mps_agent.tools.slurm import prolog
 
-def _become(command: list[str], env: Mapping[str, str]) -> None:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0] or "''", command, client_environment(env))
-    except OSError as error:
-        raise cannot_run(command[0], error) from None
+    lines, may_start = prolog(root, os.environ)
+    for line in lines:
+        print(line)
+    raise Exit(0 if may_start else 1)
 
 
 def simulate_client(

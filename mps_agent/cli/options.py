@@ -96,7 +96,7 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
     return parse_and_run
 
 
-def _complete_group(context: Context, incomplete: str) -> list[str]:
+def complete_group(context: Context, incomplete: str) -> list[str]:
     from mps_agent.rundir.status import groups_under
 
     root = context.params.get("root") or os.environ.get("MPS_AGENT_ROOT") or DEFAULT_ROOT
@@ -108,16 +108,14 @@ def _complete_group(context: Context, incomplete: str) -> list[str]:
 
 Group = Annotated[
     str,
-    Argument(
-        metavar="GROUP", help="A group, as `status` names it.", autocompletion=_complete_group
-    ),
+    Argument(metavar="GROUP", help="A group, as `status` names it.", autocompletion=complete_group),
 ]
 AnyGroup = Annotated[
     str | None,
     Argument(
         metavar="[GROUP]",
         help="Only this group. With --cluster also NODE/GROUP, a GPU's UUID or NAMESPACE/POD.",
-        autocompletion=_complete_group,
+        autocompletion=complete_group,
     ),
 ]
 Namespace = Annotated[

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from mps_agent.cli.options import with_settings
+from mps_agent.cli.options import remark, with_settings
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.settings import (
@@ -30,7 +30,7 @@ def run(
     flags: RunSettings,
     command: Annotated[
         list[str] | None,
-        Argument(metavar="[-- COMMAND...]", help="Supervise one GPU only while this runs."),
+        Argument(metavar="[-- COMMAND...]", help="Run this as a client, with a daemon."),
     ] = None,
     check: Annotated[
         bool, Option("--check", help="Print what would be supervised, and start nothing.")
@@ -40,8 +40,8 @@ def run(
 
     SIGHUP reads the config file again. Flags and variables beat it.
 
-    With a command, it starts a private daemon on the one visible GPU, runs the command as its
-    client, and exits with the command's status. That needs no root.
+    With a command, it becomes that command, as a client on the one visible GPU. Unless the host's
+    agent serves that GPU, the user's jobs there share a daemon of their own. That needs no root.
 
     \b
     Examples:
@@ -53,6 +53,7 @@ def run(
     """
     import asyncio
 
+    from mps_agent.rundir.bookings import is_user
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.host.run import Host
 
@@ -63,7 +64,9 @@ def run(
             raise UsageError(
                 f"`run` takes {command[0]!r} for a command", "Put `--` before one, without --check."
             )
-        raise Exit(run_job(flags, command, lambda own: backend(own, own.simulated_gpus)))
+        run_job(flags, command, lambda own: backend(own, own.simulated_gpus))
+    if "--" in sys.argv:
+        raise UsageError("there is no command after `--`", "Give one, or leave `--` out.")
     if flags.simulate and flags.root == DEFAULT_ROOT and os.geteuid() != 0:
         flags.root = Path(f"/tmp/mps-agent-simulated-{os.geteuid()}")
         print(f"For the other commands: export MPS_AGENT_ROOT={flags.root}", file=sys.stderr)
@@ -71,7 +74,13 @@ def run(
     if not check:
         serve(host.run, flags.log_format)
         return
-    for each in asyncio.run(host.check()):
+    groups = asyncio.run(host.check())
+    for name in {
+        name for each in groups if each.booking_rules for name in each.booking_rules.by_user
+    }:
+        if not (name.isdigit() or is_user(name)):
+            remark(f"mps-agent: warning: [user.{name}] names no user of this host")
+    for each in groups:
         priority = each.settings.client_priority
         print(plain(f"{each.name}: {each.gpu}, {each.limits}, {priority} priority"))
 

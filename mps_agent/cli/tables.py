@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -10,8 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from mps_agent.model.errors import AgentError
-from mps_agent.model.status import ClientStatus, GroupStatus, Proof, State, TenantStatus, Verdict
-from mps_agent.model.text import duration, plain
+from mps_agent.model.status import (
+    ClientStatus,
+    GroupStatus,
+    Proof,
+    State,
+    TenantStatus,
+    Verdict,
+    total,
+)
+from mps_agent.model.text import count, duration, plain
 
 if TYPE_CHECKING:
     from mps_agent.tools.doctor.findings import Report
@@ -26,6 +35,8 @@ _FOLDING = (
     "POD",
     "ASKED",
     "OWNER",
+    "USER",
+    "NOTE",
     "COMMAND",
 )  # give way on a narrow screen
 
@@ -71,6 +82,34 @@ def _state(group: GroupStatus) -> Text:
 
 
 def overview(groups: Sequence[GroupStatus]) -> RenderableType:
+    """Show the groups, and on a host who uses what."""
+    users = [row for group in groups if group.tenants_known is None for row in _users(group)]
+    if not users:
+        return _groups(groups)
+    return Group(_groups(groups), Text(), table(("GROUP", "USER", "BOOKED", "USED", "NOTE"), users))
+
+
+def _users(group: GroupStatus) -> Iterable[Sequence[object]]:
+    """Yield a row for each user that has booked this GPU, waits for it or uses it."""
+    if group.state is State.UNSUPERVISED:
+        return
+    booker = {each.id: each.user for each in group.bookings}
+    processes = defaultdict(list)
+    for process in (*group.clients, *group.other_processes):
+        processes[booker.get(process.booking or "") or _owner(process) or "?"].append(process)
+    for user in dict.fromkeys([*booker.values(), *processes]):
+        own = [each for each in group.bookings if each.user == user]
+        booked = sum(each.memory_mib for each in own if not each.waits)
+        outside = [each for each in processes[user] if each in group.other_processes]
+        outside_mib = size(total(each.memory_mib for each in outside)) or "some"
+        waiting = sum(each.waits for each in own)
+        remarks = [f"{outside_mib} outside MPS"] if outside else []
+        remarks += [f"{count(waiting, 'job')} waiting"] if waiting else []
+        used = total(each.memory_mib for each in processes[user]) if group.usage_known else None
+        yield group.name, user, size(booked or None), size(used) or "?", ", ".join(remarks)
+
+
+def _groups(groups: Sequence[GroupStatus]) -> RenderableType:
     headings = ["GROUP", "STATE", "GPU", "MEMORY", "THREADS", "CLIENTS", "RESTARTS"]
     rows: list[list[object]] = [
         [g.full_name, _state(g), g.gpu.name, *_limits(g), len(g.clients), g.restarts]
@@ -80,6 +119,12 @@ def overview(groups: Sequence[GroupStatus]) -> RenderableType:
         headings.insert(-2, "PODS")
         for row, group in zip(rows, groups, strict=True):
             row.insert(-2, len(group.tenants))
+    elif any(group.bookings or group.used_mib for group in groups):
+        headings += ["BOOKED", "USED"]
+        for row, group in zip(rows, groups, strict=True):
+            booked = sum(each.memory_mib for each in group.bookings if not each.waits)
+            is_known = group.state is not State.UNSUPERVISED
+            row += [size(booked), bar(group.used_mib, group.gpu.memory_mib)] if is_known else "??"
     return with_notes(table(headings, rows), notes(groups))
 
 

@@ -8,8 +8,16 @@ from mps_agent.model import settings
 from mps_agent.model.errors import UsageError
 
 PREFIX = "MPS_AGENT_"
-# The keeper, the webhook and the chart set these, and no option reads them.
-_INTERNAL = "ASKED_BY_FRACTION", "DAEMON_LINK", "LAST_END", "RESERVED_GPU", "SETTINGS_CHECKSUM"
+# The keeper, `exec`, the webhook and the chart set these, and no option reads them.
+_INTERNAL = (
+    "ASKED_BY_FRACTION",
+    "BOOKING",
+    "SLURM_SHARE",
+    "DAEMON_LINK",
+    "LAST_END",
+    "RESERVED_GPU",
+    "SETTINGS_CHECKSUM",
+)
 _TRUE, _FALSE = ("true", "1", "yes", "on", "t", "y"), ("false", "0", "no", "off", "f", "n")
 
 

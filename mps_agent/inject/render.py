@@ -42,7 +42,8 @@ def _gpu(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
 
 def process_env(edits: ContainerEdits, only_gpu: bool) -> dict[str, str]:
     """Return the variables of a process that has no mounts, and so uses the pipe in place."""
-    return _gpu(edits, only_gpu) | edits.env | {PIPE_VARIABLE: str(edits.pipe)}
+    for_containers = {"NVIDIA_VISIBLE_DEVICES": str(edits.gpu_uuid)}  # their runtime sees all GPUs
+    return _gpu(edits, only_gpu) | for_containers | edits.env | {PIPE_VARIABLE: str(edits.pipe)}
 
 
 def docker_options(edits: ContainerEdits) -> list[str]:

@@ -41,7 +41,7 @@ class Owner(Struct, frozen=True):
 def parse_owner(text: str) -> Owner:
     if match := re.search(r"/(?:docker[-/]|libpod-)([0-9a-f]{12})[0-9a-f]{52}", text):
         return Owner(container=match[1])
-    if match := re.search(r"/slurm.*/job_([0-9]+)", text):
+    if match := re.search(r"[/_]slurm.*/job_([0-9]+)", text):  # some builds put the node first
         return Owner(f"Slurm job {match[1]}")
     # The last is the innermost, such as a user's service within that user's manager.
     services = re.findall(r"/((?!user@)[^/\n]+\.service)(?=/|$)", text, re.MULTILINE)

@@ -18,13 +18,13 @@ import msgspec
 
 from mps_agent.model.errors import AgentError, raise_if_shortage
 
-_FLOCK = struct.Struct("hhqqi4x")
+FLOCK = struct.Struct("hhqqi4x")
 
 
 def try_lock(fd: int) -> bool:
     """Take a write lock that lasts until the descriptor closes, at the latest by death."""
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -32,8 +32,14 @@ def try_lock(fd: int) -> bool:
 
 def is_locked(fd: int) -> bool:
     """Test the lock without taking it, so that a reader never gets in a writer's way."""
-    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+    return bool(FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def bequeath(fd: int) -> None:
+    """Pass a descriptor, and so its locks, to the command that this process will become."""
+    # Scripts redirect the low numbers at will. Unlike `os.dup`, this copy is inherited.
+    fcntl.fcntl(fd, fcntl.F_DUPFD, 100)
 
 
 def is_at(fd: int, path: Path) -> bool:

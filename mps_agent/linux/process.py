@@ -30,7 +30,10 @@ class Process:
     def spawn(
         cls, argv: Sequence[str], env: Mapping[str, str], stdin: int, output: int
     ) -> "Process":
-        """Start a child in a session of its own, out of reach of the terminal's signals."""
+        """Start a child in a session of its own, out of reach of the terminal's signals.
+
+        It keeps our signal mask, which is empty except in the agent of `run -- COMMAND`.
+        """
         spawn = functools.partial(
             os.posix_spawn,
             file_actions=[
@@ -38,7 +41,6 @@ class Process:
                 (os.POSIX_SPAWN_DUP2, output, 1),
                 (os.POSIX_SPAWN_DUP2, output, 2),
             ],
-            setsigmask=(),
             setsigdef=(signal.SIGINT, signal.SIGTERM),
         )
         try:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import time
+from collections.abc import Mapping
 
 import psutil
 from msgspec import Struct
@@ -12,7 +13,7 @@ from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import Owner, Placement, cgroups_of, parse_owner, parse_placement
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import UsageError
-from mps_agent.model.limits import MEMORY_VARIABLE, Limits
+from mps_agent.model.limits import BOOKING_VARIABLE, MEMORY_VARIABLE, Limits
 
 
 class ProcessInfo(Struct, frozen=True):
@@ -27,6 +28,9 @@ class ProcessInfo(Struct, frozen=True):
     settled: bool = True  # False if it was so young that it may still exec, or join a cgroup
     share_mib: int | None = None  # the memory limit in the environment that it started with
     owner: Owner = Owner()
+    booking: str | None = None  # the id in that environment
+    # Itself and its ancestors, for a process that has cleared or overwritten its environment.
+    lineage: tuple[int, ...] = ()
 
 
 def _user(pid: int, by_name: bool) -> str:
@@ -39,11 +43,25 @@ def _user(pid: int, by_name: bool) -> str:
     return str(uid)
 
 
-def _share_mib(process: psutil.Process) -> int | None:
+def _environment(process: psutil.Process) -> dict[str, str]:
     try:
-        return Limits.from_variables(process.environ().get(MEMORY_VARIABLE), None).memory_mib
-    except (psutil.Error, UsageError):
+        return process.environ()
+    except psutil.Error:
+        return {}
+
+
+def _share_mib(env: Mapping[str, str]) -> int | None:
+    try:
+        return Limits.from_variables(env.get(MEMORY_VARIABLE), None).memory_mib
+    except UsageError:
         return None
+
+
+def _lineage(pid: int) -> tuple[int, ...]:
+    found = [pid]
+    while (parent := procfs.parent_of(found[-1])) and parent not in found:
+        found.append(parent)
+    return tuple(found)
 
 
 def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
@@ -65,6 +83,7 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
     except (psutil.Error, FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     session = procfs.session_of(pid)
+    env = _environment(process)
     return ProcessInfo(
         identity,
         clock() - age,
@@ -73,6 +92,8 @@ def process_info(pid: int, known: ProcessInfo | None) -> ProcessInfo | None:
         session,
         placement,
         age > 1,
-        _share_mib(process),
+        _share_mib(env),
         Owner() if placement else parse_owner(cgroups),
+        env.get(BOOKING_VARIABLE),
+        () if placement else _lineage(pid),
     )

@@ -31,16 +31,29 @@ class Identity(Struct, frozen=True, order=True):
             return exists(self.pid)
 
 
-def identify(pid: int) -> Identity | None:
-    """Return None for a process that is gone or a zombie. Raises OSError during a shortage."""
+def _stat(pid: int) -> list[bytes]:
+    """Return the fields from the state on, or none. Raises OSError during a shortage."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             # The command name before the last `)` may hold anything.
-            fields = file.read(4096).rpartition(b")")[2].split()
+            return file.read(4096).rpartition(b")")[2].split()
     except OSError as error:
         raise_if_shortage(error)
-        return None
+        return []
+
+
+def identify(pid: int) -> Identity | None:
+    """Return None for a process that is gone or a zombie. Raises OSError during a shortage."""
+    fields = _stat(pid)
     return None if not fields or fields[0] in b"ZX" else Identity(pid, int(fields[19]))
+
+
+def parent_of(pid: int) -> int | None:
+    return int(fields[1]) if (fields := _stat(pid)) else None
+
+
+def is_suspended(pid: int) -> bool:
+    return _stat(pid)[:1] == [b"T"]
 
 
 def pids() -> list[int]:

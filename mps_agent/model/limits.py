@@ -16,6 +16,7 @@ CONTEXT_MIB = 100  # a bare CUDA context takes up to this much of a client's lim
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+BOOKING_VARIABLE = "MPS_AGENT_BOOKING"
 PRIORITIES = ("normal", "below-normal")  # by NVIDIA's number
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
 _QUANTITY = re.compile(r"(?=\.?\d)(\d{0,18})(?:\.(\d{0,18}))? ?(%|[kmgt]i?b?|)", re.ASCII)

@@ -11,6 +11,8 @@ from mps_agent.model.text import listing
 
 T = TypeVar("T")
 _FOREVER = 1e9  # seconds
+_ANY_SIZE = 1 << 40  # MiB
+MAX_GPUS = 256
 
 
 def or_none(parse: Callable[[str], T]) -> Callable[[str], T | None]:
@@ -49,14 +51,16 @@ def seconds(least: float = 0) -> Callable[[str], float]:
     return parse
 
 
-def size_or_auto(text: str) -> int | None:
-    """Read a size in MiB. None is `auto`."""
-    if text.strip().lower() == "auto":
-        return None
-    size = parse_memory(text)
-    if size.of_gpu:
+def size(text: str) -> int:
+    """Read a size in MiB."""
+    limit = parse_memory(text)
+    if limit.of_gpu:
         raise UsageError(f"{text!r} is a share", "Write a size, such as 512M.")
-    return size.numerator // size.denominator
+    return min(limit.numerator // limit.denominator, _ANY_SIZE)
+
+
+def size_or_auto(text: str) -> int | None:
+    return None if text.strip().lower() == "auto" else size(text)
 
 
 def headroom(text: str) -> int | None:
@@ -64,7 +68,7 @@ def headroom(text: str) -> int | None:
 
 
 def factor(text: str) -> float:
-    """Read a thread factor. At 100 even a share of 1% has every thread, so more is the same."""
+    """Read a factor. At 100 even a share of 1% has every thread, so more counts as that."""
     digits = text.strip()
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", digits) or float(digits) < 1:
         raise UsageError(f"{text!r} is not a factor", "Give a number from 1 up, such as 1.5.")
@@ -112,13 +116,15 @@ def gpu(text: str) -> int | str:
 def could_be_a_gpu(name: int | str) -> bool:
     """Say whether a GPU of this index or UUID could appear, where there is none now."""
     if isinstance(name, int):
-        return name < 256
+        return name < MAX_GPUS
     return bool(re.fullmatch(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name))
 
 
 def gpus(words: list[str]) -> list[int | str]:
     """Read a list of GPUs. The word `all` gives the empty list."""
     text = ",".join(words)
+    if text.count(",") >= MAX_GPUS:
+        raise UsageError(f"the list names more than {MAX_GPUS} GPUs", "Write `all`, or name fewer.")
     return [] if text.strip().lower() == "all" else [gpu(word) for word in text.split(",")]
 
 

@@ -61,6 +61,7 @@ class GroupPaths:
         self.processes = self.directory / "processes.json"
         self.overrides = self.directory / "orders.json"
         self.binding = self.directory / "gpu.json"
+        self.bookings = self.directory / "bookings"
         self.history = histories(self.root) / f"{name}.json"
         self.logs = self.directory / "log"
         self.log = self.logs / "control.log"

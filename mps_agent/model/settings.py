@@ -230,6 +230,16 @@ class RunSettings(MachineSettings):
         "With a single GPU, give its group this name. Default: gpuN.",
         "table",
     )
+    overbooking = Setting(
+        1.0, parsing.factor, "F", "Let jobs book this multiple of a GPU's memory.", "both"
+    )
+    allowance: Setting[int | None] = Setting(
+        None,
+        or_none(parsing.size),
+        "SIZE|none",
+        "Let one user book this much memory, over all GPUs. Default: none, which is no limit.",
+        "top",
+    )
     config = Setting(
         None, Path, "FILE", "The config file. Default: /etc/mps-agent/config.toml, if it exists."
     )

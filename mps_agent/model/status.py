@@ -135,6 +135,35 @@ class ClientStatus(Struct, frozen=True):
     graphics: bool = False  # it uses only Vulkan or OpenGL, which MPS cannot limit
     unit: str | None = None  # outside pods: its systemd service or Slurm job
     started: Whole | None = None  # in clock ticks since boot; with `pid`, it names one process
+    booking: str | None = None  # on a host: the id of the booking that it belongs to
+
+
+class HostBooking(Struct, frozen=True):
+    """This is a job's place on a host's GPU, or in the queue for it."""
+
+    number: Whole  # in the order of arrival
+    uid: Whole
+    pid: Whole  # of the command that `exec` or `run` became
+    memory_mib: Whole  # 0 if it names no share, or waits for something other than room
+    waits: bool = False
+    user: str = ""
+
+    @property
+    def id(self) -> str:
+        """This tells it from an earlier booking that had its number."""
+        return f"{self.number}.{self.pid}"
+
+
+class BookingRules(Struct, frozen=True):
+    """These rules say how much may be booked on a host. None is no limit."""
+
+    factor: Annotated[float, Meta(ge=1, le=100)] = 1  # times the GPU's memory
+    allowance_mib: Whole | None = None  # for each user, over all GPUs
+    by_user: dict[str, Whole | None] = {}  # by name or uid
+
+    def allowance_of(self, booking: HostBooking) -> int | None:
+        by_uid = self.by_user.get(str(booking.uid), self.allowance_mib)
+        return self.by_user.get(booking.user, by_uid)
 
 
 class ContainerUse(Struct, frozen=True):
@@ -266,6 +295,8 @@ class GroupStatus(Struct, frozen=True, kw_only=True):
     sampled_monotonic: float | None = None  # when it last did, on the node's monotonic clock
     violations: list[Violation] = []
     waiting_clients: list[Whole] = []  # held up by another uid's server
+    bookings: list[HostBooking] = []
+    booking_rules: BookingRules | None = None  # only on a host
     tenants: list[TenantStatus] = []
     shortfall_mib: Whole = 0  # by which the tenants' requests exceed the usable memory
     tenants_known: bool | None = None  # None where limits do not follow tenants

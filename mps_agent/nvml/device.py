@@ -6,7 +6,7 @@ The exclusive compute mode outlives a process, so the one from before is kept on
 import contextlib
 import os
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,6 +18,7 @@ from mps_agent.linux.processinfo import ProcessInfo, process_info
 from mps_agent.model.errors import AgentError, raise_if_shortage
 from mps_agent.model.gpu import Usage, is_mig_uuid
 from mps_agent.model.paths import compute_mode_record
+from mps_agent.model.status import HostBooking
 from mps_agent.nvml.api import EXCLUSIVE_PROCESS, GpuLost, Gpus, NoSuchGpu
 from mps_agent.service.deadlines import SingleFlight
 from mps_agent.service.logs import FailureLog, Log, log
@@ -38,8 +39,10 @@ class ComputeMode:
 
     def make_exclusive(self) -> None:
         mode = self._gpus.compute_mode(self._uuid)
-        if self._previous is None or not self._path.exists():
-            previous = self._to_restore()
+        # An agent under another root had made it exclusive before us, and has now left.
+        is_ours_now = self._previous == EXCLUSIVE_PROCESS != mode
+        if self._previous is None or is_ours_now or not self._path.exists():
+            previous = mode if is_ours_now else self._to_restore()
             if previous is None and self._path.exists():
                 raise AgentError("another mps-agent holds this GPU's compute mode", "Stop it.")
             previous = mode if previous is None else previous
@@ -54,7 +57,8 @@ class ComputeMode:
     def restore(self) -> None:
         previous = self._to_restore()
         if previous is not None:
-            self._set(previous, self._gpus.compute_mode(self._uuid))
+            if previous != EXCLUSIVE_PROCESS:  # or we have changed nothing
+                self._set(previous, self._gpus.compute_mode(self._uuid))
             with contextlib.suppress(OSError):
                 files.remove(self._path)
             self._record.close()
@@ -106,6 +110,7 @@ class Sample(Struct, frozen=True):
     usage: Usage | None = None  # None is unknown, which never means unused
     processes: dict[int, ProcessInfo] = {}
     taken_at: float = 0.0
+    bookings: list[HostBooking] = []
     failure: str | None = None  # why `usage` is unknown
     lost: str | None = None  # why NVML has no GPU to ask
     is_removed: bool = False  # it is a MIG instance that is gone, which says nothing of its card
@@ -115,8 +120,11 @@ class Sample(Struct, frozen=True):
 
 
 class Device:
-    def __init__(self, gpus: Gpus, uuid: str, root: Path, log: Log) -> None:
+    def __init__(
+        self, gpus: Gpus, uuid: str, root: Path, log: Log, bookings: Callable[[], list[HostBooking]]
+    ) -> None:
         self._gpus = gpus
+        self._bookings = bookings
         self._uuid = uuid
         self._mode = ComputeMode(gpus, root, uuid)
         self._failure_log = FailureLog(log, "reading the GPU's processes")
@@ -140,7 +148,7 @@ class Device:
         try:
             sample, failure = await self._samples.run(DEADLINE, self._take, also, last, after_xid)
         except OSError as error:  # a time-out is one too, without words
-            sample = Sample(processes=last.processes)
+            sample = Sample(processes=last.processes, bookings=last.bookings)
             failure = error.strerror or "NVML does not answer"
         self._failure_log.about([failure] if failure else [])
         cause = failure.cause if isinstance(failure, AgentError) else failure
@@ -188,7 +196,7 @@ class Device:
         pids = {*also, *usage.mps_clients, *usage.others, *usage.graphics} if usage else also
         found = {pid: info for pid in pids if (info := process_info(pid, last.processes.get(pid)))}
         is_removed = isinstance(failure, NoSuchGpu) and is_mig_uuid(self._uuid)
-        sample = Sample(usage, found, now, lost=lost, is_removed=is_removed)
+        sample = Sample(usage, found, now, self._bookings(), lost=lost, is_removed=is_removed)
         return replace(sample, damaged=damaged, asks_for_recovery=asks), failure
 
     def _start_nvml_anew_if_due(self, now: float) -> None:

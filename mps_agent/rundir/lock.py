@@ -103,6 +103,9 @@ class GroupLock:
             self._make(paths.logs)
             if self._mounts:
                 self._prepare(self._mounts)
+            elif not os.path.lexists(paths.bookings):
+                files.replace(paths.bookings, b"")
+                self._made.append(paths.bookings)
         except OSError as error:
             if is_shortage(error):
                 raise AgentError.of(
@@ -122,7 +125,7 @@ class GroupLock:
         """Release the group, and remove only what `take` made."""
         for path in reversed(self._made):
             with contextlib.suppress(OSError):
-                if path == self.paths.lock:
+                if path in (self.paths.lock, self.paths.bookings):
                     path.unlink()
                 else:
                     path.rmdir()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 
 from mps_agent.linux import keeper
 from mps_agent.linux.process import become_reaper, reap_children
@@ -15,19 +15,21 @@ from mps_agent.service.tasks import all_tasks
 
 
 class Signals:
-    def __init__(self) -> None:
+    """This counts a service's signals. Those in `blocked` never arrive, nor at its children."""
+
+    def __init__(self, blocked: Collection[int] = ()) -> None:
         self.stops = self.hangups = self.hand_overs = 0
         self._is_successor = keeper.LAST_END in os.environ
         self.changes = Changes()
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop)
-        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        loop.add_signal_handler(signal.SIGINT, self.stop)
         loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         loop.add_signal_handler(signal.SIGUSR2, self._hand_over)
         # SIGUSR1 gets no handler: `systemctl restart` uses it to end the agent and nothing else.
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self.stops += 1
         self.changes.announce()
 
@@ -67,7 +69,9 @@ async def _show_life(pipe: int) -> None:
         os.write(pipe, b"\0")
 
 
-def serve(main: Callable[[Signals], Awaitable[None]], log_format: str) -> None:
+def serve(
+    main: Callable[[Signals], Awaitable[None]], log_format: str, blocked: Collection[int] = ()
+) -> None:
     """Run a long-running command's main function."""
 
     async def framed() -> None:
@@ -78,7 +82,7 @@ def serve(main: Callable[[Signals], Awaitable[None]], log_format: str) -> None:
                 "showing life to the keeper", keeper.BEAT_INTERVAL, lambda: _show_life(pipe)
             )
         try:
-            await main(Signals())
+            await main(Signals(blocked))
         finally:
             # A late signal must not turn an orderly exit into death by that signal.
             signal.pthread_sigmask(signal.SIG_BLOCK, keeper.SIGNALS)

@@ -8,10 +8,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, MutableMapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mps_agent.linux.files import inode_of
 from mps_agent.model.errors import is_shortage
 from mps_agent.model.events import Event
 from mps_agent.model.text import plain
@@ -19,6 +21,8 @@ from mps_agent.service.deadlines import start_thread
 
 log = logging.getLogger("mps_agent")
 Log = logging.LoggerAdapter[logging.Logger] | logging.Logger
+# The journal takes these off a line, and files it under that priority.
+_PRIORITIES = {logging.WARNING: "<4>", logging.ERROR: "<3>", logging.CRITICAL: "<2>"}
 
 
 def group_log(name: str) -> Log:
@@ -36,6 +40,8 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.as_json = False
+        # systemd names the stream that goes to its journal.
+        self._to_journal = os.environ.get("JOURNAL_STREAM", "") == inode_of(Path("/proc/self/fd/2"))
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
         self._is_writing: Callable[[], bool] = lambda: False
 
@@ -44,7 +50,8 @@ class _Handler(logging.Handler):
         with contextlib.suppress(Exception):
             if not self._is_writing():  # without a thread to be had, the line waits for the next
                 self._is_writing = start_thread(self._write)
-            self._lines.put_nowait(_line(record, self.as_json).encode() + b"\n")
+            priority = _PRIORITIES.get(record.levelno, "") if self._to_journal else ""
+            self._lines.put_nowait(f"{priority}{_line(record, self.as_json)}\n".encode())
 
     def flush(self) -> None:
         written = threading.Event()

@@ -66,6 +66,7 @@ def account(
             graphics=graphics,
             unit=info.owner.unit,
             started=info.identity.started,
+            booking=_booking_of(pid, sample),
         )
         at = info.placement
         for use in by_pod.get(at.pod_uid, ()) if at else ():
@@ -87,6 +88,19 @@ def account(
         cut_off=[describe(pid, lambda use: use.cut_off) for pid in sorted(cut_off)],
         tenants=by_tenant,
     )
+
+
+def _booking_of(pid: int, sample: Sample) -> str | None:
+    """Find a process's booking. Outside containers, it is its own user's or root's."""
+    process = sample.processes[pid]
+    for each in reversed(sample.bookings):  # the newest first, for a job that another has started
+        may_belong = each.uid == 0 or each.user == process.user or process.owner.container
+        is_named = process.booking == each.id or (
+            not process.booking and each.pid in process.lineage
+        )
+        if is_named and may_belong and not each.waits:
+            return each.id
+    return None
 
 
 _WITHOUT_MPS = (ViolationKind.NO_DAEMON, ViolationKind.WRONG_GPU, ViolationKind.OUTSIDE_MPS)

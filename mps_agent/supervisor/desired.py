@@ -9,7 +9,7 @@ from mps_agent.model.gpu import Gpu, GroupSettings, Setup, least_threads
 from mps_agent.model.limits import Limits, ThreadRule, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.model.reasons import Reason
-from mps_agent.model.status import Violation
+from mps_agent.model.status import BookingRules, Violation
 
 
 class Tenant(Struct, frozen=True):
@@ -63,6 +63,7 @@ class Desired(Struct, frozen=True):
     blocker: Reason | None = None  # why no daemon may run
     thread_factor: float = 1
     thread_limit: bool = True  # whether a tenant's threads follow from its part of the GPU
+    booking_rules: BookingRules | None = None  # only on a host
 
     @property
     def thread_rule(self) -> ThreadRule:

@@ -137,6 +137,8 @@ class UsageTracker:
         inputs = sample.usage, sample.processes, clients, servers, desired.tenancy, faulted, cut_off
         inputs_with_history = (
             inputs,
+            sample.bookings,
+            desired.booking_rules,
             hung,
             lacks_daemon,
             self._at_connect.granted,

@@ -104,6 +104,8 @@ def report(
             replace(v, action=remarks.actions.get(v.pod_uid or "")) for v in usage.violations
         ],
         waiting_clients=[queued.pid for queued in health.waiting(observed.health, clock())],
+        bookings=usage.last.bookings,
+        booking_rules=desired.booking_rules,
         tenants=[
             replace(t, driver_limit_mib=remarks.driver_limits.get(t.uid)) for t in usage.tenants
         ],

@@ -1,6 +1,7 @@
 """This module finds, opens, renames and removes the groups' directories under one root."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from mps_agent.mps.processes import find_leftovers
 from mps_agent.mps.programs import Programs
 from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.device import Device, abandoned_modes
+from mps_agent.rundir.bookings import read_bookings
 from mps_agent.rundir.directory import GroupDirectory, is_stopped, last_status
 from mps_agent.rundir.history import move_history
 from mps_agent.rundir.lock import GroupLock, is_locked
@@ -102,9 +104,8 @@ class Root:
     def as_left(self, name: str, setup: Setup) -> Desired:
         """Return a group as its last agent supervised it."""
         scope = self._scope
-        return self._adjust(
-            Desired(name, setup.gpu, scope.source, scope.root, setup.settings, setup.limits)
-        )
+        left = Desired(name, setup.gpu, scope.source, scope.root, setup.settings, setup.limits)
+        return self._adjust(replace(left, booking_rules=read_status(left.paths).booking_rules))
 
     def open(self, desired: Desired) -> Parts:
         """Return a group's adapters. Nothing is locked or written yet."""
@@ -114,9 +115,10 @@ class Root:
         binding = Binding(
             uuid=gpu.uuid, index=number, simulated=gpu.simulated, owner=self._scope.owner
         )
+        bookings = functools.partial(read_bookings, paths.bookings)
         return Parts(
             Daemon(paths, gpu, self._backend.find_programs, desired.mounts),
-            Device(self._backend.gpus, gpu.uuid, paths.root, group_log(paths.name)),
+            Device(self._backend.gpus, gpu.uuid, paths.root, group_log(paths.name), bookings),
             GroupDirectory(paths, binding, desired.mounts),
             reset_mark(paths.root, gpu),
             Mark(proof_record(paths.root, gpu.uuid), KeptProof),

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.status import (
+    BookingRules,
     ClientStatus,
+    HostBooking,
     TenantStatus,
     Violation,
     ViolationKind,
@@ -107,7 +108,9 @@ def violations(
                 "our limits"
             )
             yield _violation(ViolationKind.FOREIGN_SERVER, message, next(holders, None), [process])
-        elif desired.tenancy is None and at_connect.missed_the_daemon.get(process.pid):
+        elif not (desired.tenancy or process.booking) and at_connect.missed_the_daemon.get(
+            process.pid
+        ):
             message = (
                 f"process {process.pid} ({process.command}, user {process.user}) appeared while "
                 "the daemon was down, and has no limits"
@@ -118,7 +121,9 @@ def violations(
     if desired.tenancy:
         yield from desired.tenancy.violations
     else:
-        yield from _shares_of_clients(account, at_connect, desired.gpu)
+        yield from _shares_of_clients(account, at_connect, desired)
+        for booking in sample.bookings:
+            yield from _of_booking(booking, account, servers)
 
 
 def without_daemon(tenants: Iterable[Tenant | TenantStatus]) -> Iterator[Violation]:
@@ -199,16 +204,38 @@ def _of_group(account: Account, desired: Desired) -> Iterator[Violation]:
         yield _violation(ViolationKind.CLIENT_CAP, message, busiest.tenant if busiest else None, [])
 
 
-def _shares_of_clients(
-    account: Account, at_connect: LimitsAtConnect, gpu: Gpu
+def _of_booking(
+    booking: HostBooking, account: Account, servers: Collection[int]
 ) -> Iterator[Violation]:
-    """On a host, no scheduler keeps the clients' shares within the GPU."""
+    job = f"{booking.user}'s job {booking.pid}"
+    others = [p for p in account.others if p.booking == booking.id and p.pid not in servers]
+    if outside := [process for process in others if not process.graphics]:
+        message = f"{job} uses the GPU outside MPS, without limits (pid {_pids(outside)})"
+        kind = ViolationKind.OUTSIDE_MPS
+        yield replace(_violation(kind, message, None, outside), cure=_CURES[kind])
+    own = others + [process for process in account.clients if process.booking == booking.id]
+    used = sum(process.memory_mib or 0 for process in own)
+    if 0 < booking.memory_mib < used:
+        message = f"{job} has booked {booking.memory_mib} MiB, and uses {used} (pid {_pids(own)})"
+        cure = f"Book {used} MiB."
+        if len(own) > 1:
+            cure = (
+                f"MPS limits each process alone. Give `exec` --processes {len(own)}, or book more."
+            )
+        yield Violation(ViolationKind.OVER_SHARE.value, message, pids=[booking.pid], cure=cure)
+
+
+def _shares_of_clients(
+    account: Account, at_connect: LimitsAtConnect, desired: Desired
+) -> Iterator[Violation]:
+    """A client that names no share books nothing, so the limits can add up to more than the GPU."""
+    gpu = desired.gpu
     limits = (
         lowest([Limits(client.share_mib), at_connect.granted.get(client.pid) or Limits()])
         for client in account.clients
     )
     shares = [each.memory_mib for each in limits if each.memory_mib]
-    if sum(shares) > gpu.memory_mib:
+    if sum(shares) > gpu.memory_mib * (desired.booking_rules or BookingRules()).factor:
         message = (
             f"the shares of {count(len(shares), 'client')} add up to {sum(shares)} MiB, and the "
             f"GPU has {gpu.memory_mib}, so a client can run out of memory below its limit"

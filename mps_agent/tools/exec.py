@@ -1,9 +1,14 @@
-"""This module hands out what a client needs to join a group, while joining would work."""
+"""This module works out what a client gets from a group, and becomes that client."""
 
 import os
-from collections.abc import Callable, Mapping
+import signal
+import sys
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import NoReturn
+
+from msgspec import Struct
 
 from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
 from mps_agent.linux import gpu_nodes
@@ -12,6 +17,7 @@ from mps_agent.model.client_options import ClientOptions
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import least_threads, too_few_sms
 from mps_agent.model.limits import (
+    BOOKING_VARIABLE,
     MEMORY_VARIABLE,
     PIPE_VARIABLE,
     THREADS_VARIABLE,
@@ -23,50 +29,64 @@ from mps_agent.model.limits import (
 )
 from mps_agent.model.limits import share as limits_of
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
-from mps_agent.model.status import State
-from mps_agent.model.text import listing
+from mps_agent.model.status import GpuStatus, GroupStatus, State
+from mps_agent.model.text import listing, plain
+from mps_agent.model.visibility import VISIBLE_VARIABLE, Device, ordinals, own_share
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
-from mps_agent.rundir.status import read_all, read_status
+from mps_agent.rundir.status import read_binding
 from mps_agent.tools.polling import NotYet
 
 
-def group_on(root: Path, minor: int) -> str:
-    """Name the group of the GPU that has this minor number."""
-    groups = [group for group in read_all(root) if group.gpu.minor == minor]
-    if not groups:
-        raise UsageError(
-            f"no group in {root} is known to have {gpu_nodes.node(minor)}",
-            "Start or upgrade the agent, or name a group that `mps-agent status` shows.",
-        )
-    if instances := [group.name for group in groups if group.gpu.card_uuid]:
-        raise UsageError(
-            f"{gpu_nodes.node(minor)} is in MIG mode", f"Name one of {listing(instances)}."
-        )
-    return min(groups, key=lambda group: group.state is State.UNSUPERVISED).name
+class Ask(Struct, frozen=True):
+    """This is what a job asks for. A `part` of the GPU gives the limits that `limits` lacks."""
+
+    limits: LimitRequest = LimitRequest()
+    part: Fraction | None = None
+    options: ClientOptions = ClientOptions()
+    uid: int | None = None  # the client's user, where that is known
+
+    def on(self, gpu: GpuStatus) -> Limits:
+        if not (total := gpu.memory_mib):
+            return Limits(None, self.limits.thread_percentage)
+        asked = self.limits.on(total)
+        if part := self.part:
+            rule = ThreadRule(least=least_threads(gpu.sms))
+            asked = asked.filled_from(limits_of(part.numerator, part.denominator, total, rule))
+        return asked
 
 
-def admit(
-    paths: GroupPaths,
-    request: LimitRequest,
-    env: Mapping[str, str],
-    warn: Callable[[str], None],
-    part: Fraction | None = None,
-    processes: int = 1,
-    uid: int | None = None,
-) -> ContainerEdits:
-    """Return the edits for a client with this share, or refuse with the reason.
+class Grant(Struct, frozen=True):
+    """This is the share that a group would give a job now."""
 
-    `env` is the caller's environment. The client gets no more than a share that is in it.
-    A `part` of the GPU gives the limits that the request leaves out. `uid` is the client's user,
-    where that is known.
-    """
-    status = read_status(paths)
-    total = status.gpu.memory_mib
-    asked = request.on(total) if total else Limits(None, request.thread_percentage)
-    if part and total:
-        rule = ThreadRule(least=least_threads(status.gpu.sms))
-        asked = asked.filled_from(limits_of(part.numerator, part.denominator, total, rule))
-    held = _held_share(paths, env)
+    paths: GroupPaths
+    gpu: GpuStatus
+    share: Limits
+    ask: Ask
+
+    @property
+    def booked_mib(self) -> int:
+        """Only memory that was asked for is booked."""
+        return self.ask.on(self.gpu).memory_mib or 0
+
+    @property
+    def edits(self) -> ContainerEdits:
+        gpu, share, options = self.gpu, self.share, self.ask.options
+        variables = share.variables()
+        if gpu.whole_mib:
+            if options.processes > 1:  # without a limit, the share that is divided is the whole GPU
+                share = share.filled_from(Limits(gpu.memory_mib))
+            variables = options.variables(share, gpu.whole_mib, least_threads(gpu.sms))
+        shm = SHM_MOUNT if needs_shared_shm(gpu.driver_version) else None
+        return ContainerEdits(variables, str(self.paths.pipe), shm, gpu.uuid)
+
+    @property
+    def warning(self) -> UsageError | None:
+        return too_few_sms(self.share.thread_percentage, self.gpu.sms)
+
+
+def admit(paths: GroupPaths, status: GroupStatus, ask: Ask, held: Limits) -> Grant:
+    """Return a job's share, which is no more than the one that it holds, or refuse and say why."""
+    asked = ask.on(status.gpu)
     if not held.covers(asked.filled_from(held)):
         raise AgentError(
             f"the caller already has a share ({held}), which `exec` does not raise",
@@ -76,72 +96,106 @@ def admit(
     refuse_tiny_share(share.memory_mib, "the share", "Ask for more, or have the limit raised.")
     why: str | None = status.reason
     if status.gpu.uuid:
-        why = gate_blocker(paths.pipe, share, for_tenant=False, uid=uid)
-    if not why and (request.memory or part) and not total:
+        why = gate_blocker(paths.pipe, share, for_tenant=False, uid=ask.uid)
+    if not why and (ask.limits.memory or ask.part) and not status.gpu.memory_mib:
         why = "the size of its GPU is unknown"
     if why:
         raise NotYet(
             f"{paths.name} takes no such client now: {why}", f"See `mps-agent status {paths.name}`."
         )
-    if few := too_few_sms(share.thread_percentage, status.gpu.sms):
-        warn(str(few))
-    shm = SHM_MOUNT if needs_shared_shm(status.gpu.driver_version) else None
-    variables = share.variables()
-    if total:
-        if processes > 1:  # without a limit, the share that is divided is the whole GPU
-            share = share.filled_from(Limits(total))
-        options = ClientOptions(processes)
-        variables = options.variables(
-            share, total + status.gpu.headroom_mib, least_threads(status.gpu.sms)
-        )
-    return ContainerEdits(variables, str(paths.pipe), shm, status.gpu.uuid)
+    return Grant(paths, status.gpu, share, ask)
 
 
-def _held_share(paths: GroupPaths, env: Mapping[str, str]) -> Limits:
-    """Return the limits of the caller's variables, and of another group that it is a client of."""
-    entries = (env.get(MEMORY_VARIABLE) or "").split(",")
-    try:
-        # Which GPU an entry meant cannot be told here, so the smallest counts.
-        limits = [
-            Limits.from_variables(f"0={entry.rpartition('=')[2].strip()}", None)
-            for entry in filter(None, entries)
-        ]
-        limits.append(Limits.from_variables(None, env.get(THREADS_VARIABLE) or None))
-    except UsageError as error:
+def group_on(root: Path, groups: Sequence[GroupStatus], minor: int) -> GroupStatus:
+    """Return the group of the GPU that has this minor number."""
+    found = [group for group in groups if group.gpu.minor == minor]
+    if not found:
         raise UsageError(
-            f"the caller's share is unclear: {error.cause}", "Correct or unset it."
-        ) from None
-    pipe = env.get(PIPE_VARIABLE)
-    if pipe and inode_of(Path(pipe)) != inode_of(paths.pipe):
-        limits.append(read_ceiling(Path(pipe)).limits)
-    return lowest(limits)
+            f"no group in {root} is known to have {gpu_nodes.node(minor)}",
+            "Start or upgrade the agent, or name a group that `mps-agent status` shows.",
+        )
+    if instances := [group.name for group in found if group.gpu.card_uuid]:
+        raise UsageError(
+            f"{gpu_nodes.node(minor)} is in MIG mode", f"Name one of {listing(instances)}."
+        )
+    return min(found, key=lambda group: group.state is State.UNSUPERVISED)
 
 
-def opens_only_its_gpu(paths: GroupPaths, hide_others: bool) -> bool:
-    """Say whether this process can open the group's GPU and no other, after hiding them if asked.
+class Caller:
+    """This knows which of a root's GPUs this process was given, and its share of each."""
 
-    It refuses a GPU that is closed to this process, such as another Slurm job's.
-    """
-    gpu = read_status(paths).gpu
-    minor = gpu.minor
-    if gpu.card_uuid:  # the card's other instances have the same device file
+    def __init__(self, root: Path, groups: Sequence[GroupStatus], env: Mapping[str, str]) -> None:
+        self._env = env
+        self._nodes = gpu_nodes.gpu_nodes()
+        needs_numbers = VISIBLE_VARIABLE in env or MEMORY_VARIABLE in env
+        numbers = self._numbers(root, groups) if needs_numbers else {}
+        self._devices = {
+            g.name: Device(numbers.get(g.name), g.gpu.uuid, g.gpu.name, g.gpu.card_uuid)
+            for g in groups
+            if g.gpu.uuid and self._may_open(g.gpu)
+        }
+        self._ordinals = ordinals(list(self._devices.values()), env)
+
+    def was_given(self, group: GroupStatus) -> bool:
+        return self._devices.get(group.name) in self._ordinals
+
+    def share_of(self, paths: GroupPaths, group: GroupStatus) -> Limits:
+        """Return the limits of its variables, and of another group that it is a client of.
+
+        It refuses a GPU that the caller was not given, such as another Slurm job's.
+        """
+        if not group.gpu.uuid:
+            return Limits()
+        if not self._may_open(group.gpu):
+            raise AgentError(
+                f"this process may not open {gpu_nodes.node(group.gpu.minor or 0)}, the GPU of "
+                f"{group.name}",
+                "Choose the group of a GPU that was given to it, or check that file's permissions.",
+            )
+        if not self.was_given(group):
+            raise AgentError(
+                f"{VISIBLE_VARIABLE}={self._env.get(VISIBLE_VARIABLE)} leaves out the GPU of "
+                f"{group.name}",
+                "Name no group, to get one of the GPUs that it has, or unset it.",
+            )
+        device = self._devices[group.name]
+        limits = [own_share(self._env, device, self._ordinals[device])]
+        pipe = self._env.get(PIPE_VARIABLE)
+        if pipe and inode_of(Path(pipe)) != inode_of(paths.pipe):
+            limits.append(read_ceiling(Path(pipe)).limits)
+        return lowest(limits)
+
+    def _may_open(self, gpu: GpuStatus) -> bool:
+        return gpu.minor is None or self._nodes.get(gpu.minor, True)
+
+    def _numbers(self, root: Path, groups: Sequence[GroupStatus]) -> dict[str, int | None]:
+        """Number the groups' cards as CUDA does, which skips those that it cannot open."""
+        bindings = {group.name: read_binding(GroupPaths(root, group.name)) for group in groups}
+        numbers = {name: each.index if each else None for name, each in bindings.items()}
+        if all(self._nodes.values()):
+            return numbers
+        by_minor = {g.gpu.minor: n for g in groups if (n := numbers[g.name]) is not None}
+        is_open = [minor for minor in self._nodes if self._nodes[minor]]
+        is_open.sort(key=lambda minor: by_minor.get(minor, minor))
+        return {g.name: is_open.index(g.gpu.minor) for g in groups if g.gpu.minor in is_open}
+
+
+def opens_only_its_gpu(grant: Grant, hide_others: bool = False) -> bool:
+    """Say whether this process can open no other GPU, after hiding the others if asked."""
+    minor = grant.gpu.minor
+    if grant.gpu.card_uuid:  # the card's other instances have the same device file
         if hide_others:
             raise UsageError("--hide-other-gpus cannot hide MIG instances", "Use --print-docker.")
         return False
     nodes = gpu_nodes.gpu_nodes()
-    if minor is None or minor not in nodes:
+    if minor is None or not nodes.get(minor):
         if hide_others:
             raise AgentError(
-                f"the device file of {paths.name}'s GPU is unknown or missing, so the others "
+                f"the device file of {grant.paths.name}'s GPU is unknown or missing, so the others "
                 "cannot be told from it",
                 "Upgrade the agent, or check `ls /dev/nvidia*`.",
             )
         return False
-    if not nodes[minor]:
-        raise AgentError(
-            f"this process may not open {gpu_nodes.node(minor)}, the GPU of {paths.name}",
-            "Choose the group of a GPU that was given to it, or check that file's permissions.",
-        )
     others = [other for other, is_open in nodes.items() if is_open and other != minor]
     if others and hide_others:
         try:
@@ -156,15 +210,26 @@ def opens_only_its_gpu(paths: GroupPaths, hide_others: bool) -> bool:
     return not others
 
 
-def client_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return this process's environment for a command that gets these variables."""
+def die_of_interrupts() -> None:
+    """Let Ctrl-C kill this process, since only then does a shell end its loop too."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    """Run the command in this process, or raise an error with the exit status of a shell."""
     # An inherited entry for a GPU that the client cannot see would void all its limits.
-    kept = {k: v for k, v in os.environ.items() if k not in (MEMORY_VARIABLE, THREADS_VARIABLE)}
-    return {**kept, **variables}
+    stale = MEMORY_VARIABLE, THREADS_VARIABLE, BOOKING_VARIABLE
+    env = {name: value for name, value in os.environ.items() if name not in stale}
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0] or "''", list(command), {**env, **variables})
+    except OSError as failure:
+        error = AgentError(f"cannot run {command[0]}: {failure.strerror}.")
+        error.exit_status = 127 if isinstance(failure, FileNotFoundError) else 126
+        raise error from None
 
 
-def cannot_run(program: str, failure: OSError) -> AgentError:
-    """Return the error for a command that does not start, with the exit status of a shell."""
-    error = AgentError(f"cannot run {program}: {failure.strerror}.")
-    error.exit_status = 127 if isinstance(failure, FileNotFoundError) else 126
-    return error
+def tell(message: object) -> None:
+    print(plain(f"mps-agent: {message}", 4000), file=sys.stderr, flush=True)

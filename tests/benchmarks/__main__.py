@@ -10,6 +10,7 @@ from tests.benchmarks.measure import HEADING
 
 MODULES = (
     "supervision",
+    "bookings",
     "admission",
     "accounting",
     "plugin",

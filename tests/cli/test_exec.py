@@ -14,7 +14,7 @@ def test_no_call_raises_the_callers_share(rig):
     rig.gpus(2)
     rig.run("--memory-limit=8G")
     rig.wait("ready", "gpu1")
-    held = {MEMORY_VARIABLE: "0=9G,1=2048m", THREADS_VARIABLE: "33.3"}
+    held = {MEMORY_VARIABLE: "0=2048m,1=1G", THREADS_VARIABLE: "33.3"}
 
     def share(*words, env=held):
         return rig.cli("exec", "gpu0", *words, "--", *SHOW, env=env).stdout.strip()
@@ -50,7 +50,7 @@ def test_no_call_raises_the_callers_share(rig):
 def test_a_forgotten_separator_gets_a_hint(rig, words):
     result = rig.cli("exec", *words.split())
     assert (result.returncode, result.stdout) == (2, "")
-    assert "Put `--` before the command: mps-agent exec gpu0 [OPTIONS] -- echo" in result.stderr
+    assert "Put `--` before the command: mps-agent exec [GROUP] [OPTIONS] --" in result.stderr
 
 
 def test_what_needs_no_separator_still_runs(rig):
@@ -58,7 +58,7 @@ def test_what_needs_no_separator_still_runs(rig):
     plain = rig.cli("exec", "--memory-limit", "1G", "gpu0", "echo", "ran")
     assert (plain.stdout, plain.stderr) == ("ran\n", "")
     late = rig.cli("exec", "gpu0", "printenv", MEMORY_VARIABLE, "--memory-limit=1G")
-    assert (late.stdout, "does not go to printenv" in late.stderr) == ("0=1024M\n", True)
+    assert (late.stdout, "does not go to the command" in late.stderr) == ("0=1024M\n", True)
     assert "--memory-limit" in rig.cli("exec", "gpu0", "--memry-limit=1G", "--", "true").stderr
 
 
@@ -97,8 +97,9 @@ def test_exec_waits_for_an_agent_that_starts_later_and_divides_the_share(sim):
     )
     assert "no group gpu0" in sim.cli("exec", "gpu0", "--wait=0.2", "--", "true").stderr
     client = sim.start("exec", "gpu0", "--wait=60", "--share=1/2", "--processes=4", "--", *show)
+    client.says("waiting, since there is no group gpu0")
     sim.run()
-    assert (client.wait(30), client.output) == (0, "0=1920M 12 1920 0.0916\n")
+    assert (client.wait(30), client.output.splitlines()[-1]) == (0, "0=1920M 12 1920 0.0625")
     hopeless = sim.cli("exec", "gpu0", "--wait=600", "--memory-limit=99G", "--", "true")
     assert hopeless.returncode == 2
 

@@ -85,6 +85,7 @@ def test_only_some_kinds_can_be_named():
         ("/user.slice/user-7.slice/session-3.scope", Owner()),
         (f"/system.slice/docker-{'ab' * 32}.scope", Owner(container="ab" * 6)),
         (f"/docker/{'ab' * 32}", Owner(container="ab" * 6)),
+        ("/system.slice/gpu07_slurmstepd.scope/job_7", Owner("Slurm job 7")),
         ("/system.slice/slurmstepd.scope/job_41/step_0/user/task_0", Owner("Slurm job 41")),
     ],
 )

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mps_agent.model import parsing
 from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import RunSettings, Setting
+from mps_agent.model.status import BookingRules
 from mps_agent.supervisor.desired import Desired
 from mps_agent.supervisor.selection import as_configured
 
@@ -23,29 +25,37 @@ TOP_KEYS: _Keys = {k: s for k, s in RunSettings.declared().items() if s.config i
 TABLE_KEYS: _Keys = {
     k: s for k, s in RunSettings.declared().items() if s.config in ("table", "both")
 }
+USER_KEYS: _Keys = {"allowance": RunSettings.allowance}
 
 
 class Config(Struct, frozen=True):
-    """A config has the settings at the top of the file, and those in each GPU's table."""
+    """A config has the settings at the top of the file, and a table for some GPUs and users."""
 
     defaults: Layer = {}
     tables: Mapping[int | str, Layer] = {}
+    allowances: dict[str, Any] = {}  # by a user's name or uid
+
+    def settings_for(self, flags: RunSettings, gpu: Gpu) -> RunSettings:
+        """A flag beats the GPU's table, which beats the top of the file."""
+        if gpu.index in self.tables and gpu.card_uuid in self.tables:
+            both = f"[gpu.{gpu.index}] and [gpu.{gpu.card_uuid}]"
+            raise UsageError(f"{both} are the same GPU", "Keep one.")
+        table = self.tables.get(gpu.index) or self.tables.get(gpu.card_uuid) or {}
+        table = table | self.tables.get(gpu.uuid, {})  # a MIG instance's beats its card's
+        return flags.over(self.defaults | table)
 
     def desired(self, flags: RunSettings, gpus: Sequence[Gpu]) -> list[Desired]:
-        """Say what is wanted of each GPU. A flag beats its table, which beats the top."""
+        """Say what is wanted of each GPU."""
         if flags.group and len(gpus) > 1:
             raise UsageError(
                 f"--group names one group, but there are {len(gpus)} GPUs", "Choose one with --gpu."
             )
         by_name: dict[str, Desired] = {}
         for gpu in gpus:
-            if gpu.index in self.tables and gpu.card_uuid in self.tables:
-                both = f"[gpu.{gpu.index}] and [gpu.{gpu.card_uuid}]"
-                raise UsageError(f"{both} are the same GPU", "Keep one.")
-            table = self.tables.get(gpu.index) or self.tables.get(gpu.card_uuid) or {}
-            table = table | self.tables.get(gpu.uuid, {})  # a MIG instance's beats its card's
-            settings = flags.over(self.defaults | table)
+            settings = self.settings_for(flags, gpu)
+            rules = BookingRules(settings.overbooking, settings.allowance, self.allowances)
             desired = as_configured(gpu, "run", settings, settings.group)
+            desired = replace(desired, booking_rules=rules)
             if (other := by_name.setdefault(desired.name, desired)) is not desired:
                 raise UsageError(
                     f"{other.gpu} and {gpu} are both in group {desired.name}",
@@ -81,7 +91,18 @@ def parse_config(text: str) -> Config:
         if (gpu := parsing.gpu(name)) in by_gpu:
             raise UsageError(f"there are two tables for GPU {gpu}", "Keep one.")
         by_gpu[gpu] = _layer(table, TABLE_KEYS, f"gpu.{name}.")
-    return Config(_layer(document, TOP_KEYS, ""), by_gpu)
+    allowances = _allowances(document.pop("user", {}))
+    return Config(_layer(document, TOP_KEYS, ""), by_gpu, allowances)
+
+
+def _allowances(tables: object) -> dict[str, object]:
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise UsageError(
+            "`user` holds one table per user, such as [user.alice]",
+            'For everyone else, write allowance = "16G" at the top.',
+        )
+    layers = {name: _layer(table, USER_KEYS, f"user.{name}.") for name, table in tables.items()}
+    return {name: layer["allowance"] for name, layer in layers.items() if layer}
 
 
 def _toml(text: str) -> dict[str, Any]:
@@ -121,6 +142,8 @@ def _layer(table: Mapping[str, object], keys: _Keys, prefix: str) -> Layer:
 def _hint(key: str, value: object, keys: _Keys) -> str:
     import difflib  # only a bad file needs it
 
+    if keys is USER_KEYS:
+        return 'A user has only an allowance. A name with a dot needs quotes: [user."j.doe"].'
     if key in TOP_KEYS:
         return "It is for the whole host: move it above the first [gpu.N] table."
     if key == "group":

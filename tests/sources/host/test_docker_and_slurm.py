@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -91,7 +92,8 @@ def test_the_compose_example_gets_its_share_and_does_not_start_without_exec(dock
     here["command"] = ["sh", "-c", "env; echo CUDA=$$(cuinit)"]
     (docker.rig.dir / "here.yaml").write_text(json.dumps({"services": {"model": here}}))
     compose = f"docker-compose -f {parts.REPO}/examples/compose.yaml -f here.yaml run -T --rm model"
-    env = shown(docker.sh(f"mps-agent exec gpu1 --wait 120 --share 1/4 -- {compose} </dev/null"))
+    options = "--wait 120 --share 1/4 --hide-other-gpus"
+    env = shown(docker.sh(f"mps-agent exec gpu1 {options} -- {compose} </dev/null"))
     assert (share(env), env["GPU_SHARE_MIB"], env["CUDA"]) == (("0=3840M", "25"), "3840", "805")
     assert (docker.box.work / "hook").read_text() == f"NVIDIA_VISIBLE_DEVICES={uuid(1)}\n"
     assert "start this through mps-agent exec" in docker.sh(compose).stderr
@@ -132,10 +134,18 @@ def test_a_group_keeps_its_name_while_a_container_has_it_mounted(docker):
 
 
 def test_a_job_gets_its_shards_of_the_gpu_in_its_device_cgroup(slurm):
-    env = shown(slurm.sh(f"{MEMORY_VARIABLE}=0=1M PYTHONHOME=/none srun --gres=shard:2 ./show"))
+    env = shown(slurm.sh(f"{MEMORY_VARIABLE}=0=9G PYTHONHOME=/none srun --gres=shard:2 ./show"))
     assert share(env) == ("0=3840M", "25")
     assert (env["SLURM_STEP_GPUS"], env["OPENS"]) == ("0", "/dev/nvidia1")
     assert (env[PIPE_VARIABLE], int(env[VISIBLE])) == (str(slurm.rig.pipe("gpu1")), 0)
+
+
+def test_a_job_can_lower_its_share_and_what_an_earlier_job_got_does_not(slurm):
+    lowered = slurm.sh(f"{THREADS_VARIABLE}=10 srun --gres=shard:2 ./show")
+    assert share(shown(lowered)) == ("0=3840M", "10")
+    fresh = "env $(env | sed -n 's/^\\(SLURM_[A-Z_]*\\)=.*/-u \\1/p')"
+    (slurm.rig.dir / "submit").write_text(f"{fresh} srun --gres=shard:4 ./show")
+    assert share(shown(slurm.sh("srun --gres=shard:1 sh submit"))) == ("0=7680M", "50")
 
 
 def test_a_batch_job_and_its_steps(slurm):
@@ -172,6 +182,7 @@ def test_a_job_in_apptainer_reaches_its_daemon(slurm, options):
     for directory in ("proc", "dev", "sys", "tmp", "etc"):
         (slurm.rootfs / directory).mkdir(exist_ok=True)
     run = f"{parts.apptainer()} exec --userns --no-mount=tmp,home,cwd {options} {slurm.rootfs}"
+    run = f"env APPTAINER_BINDPATH=/usr/share:/etc {run}"
     env = shown(slurm.sh(f"srun --gres=shard:2 {run} sh -c 'env; echo CUDA=$(cuinit)'"))
     assert (share(env), env["CUDA"]) == (("0=3840M", "25"), "805")
 
@@ -187,43 +198,55 @@ def test_a_job_that_cannot_get_its_share_is_told_why(slurm):
     for group in ("gpu0", "gpu1"):
         slurm.cli("limits", group, "--memory-limit=1G", check=True)
     result = slurm.sh("srun --gres=shard:2 echo ran")
+    whole = slurm.sh("MPS_AGENT_ROOT=/none srun --gres=gpu:1 ./show")  # as on a MIG instance
     for group in ("gpu0", "gpu1"):
         slurm.cli("limits", group, "--reset", check=True)
+    assert PIPE_VARIABLE not in shown(whole)
     assert result.returncode != 0 and "ran" not in result.stdout.split()
     assert "(1024 MiB and no thread limit) does not cover this share (3840 MiB" in result.stdout
 
 
-def test_without_a_device_cgroup_the_prolog_goes_by_slurms_number(host):
-    def prolog(gpus, shards):
-        variables = f"SLURM_JOB_GPUS={gpus} SLURM_SHARDS_ON_NODE={shards}"
-        return host.sh(f"{variables} {parts.REPO}/examples/slurm-task-prolog")
+def test_without_a_device_cgroup_the_prolog_asks_slurm_for_the_gpu_and_its_shards(slurm):
+    def prolog(gpus, shards, conf="/etc/slurm/slurm.conf"):
+        variables = f"SLURM_CONF={conf} SLURM_JOB_GPUS={gpus} SLURM_SHARDS_ON_NODE={shards}"
+        return slurm.sh(f"{variables} {parts.REPO}/examples/slurm-task-prolog")
 
-    lines = prolog("1", 2).stdout.splitlines()
-    assert {f"export {VISIBLE}={uuid(1)}", f"export {MEMORY_VARIABLE}=0=3840M"} < set(lines)
+    quarter = {f"export {VISIBLE}={uuid(1)}", f"export {MEMORY_VARIABLE}=0=3840M"}
+    assert quarter < set(prolog("0", 2).stdout.splitlines())
+    slurm.sh("sed s/shard:108/shard:48/ /etc/slurm/slurm.conf >slurm.conf", check=True)
+    (slurm.rig.dir / "gres.conf").write_text(
+        "Name=gpu File=/dev/nvidia[0-1]\nName=shard Count=48\n"
+    )
+    assert quarter < set(prolog("1", 6, slurm.rig.dir / "slurm.conf").stdout.splitlines())
     for gpus, shards, cause in (
-        ("7", 2, "there is no group gpu7"),
+        ("7", 2, "no NVIDIA device for GPU 7"),
         ("0,1", 10, "on several GPUs"),
-        ("1", 9, "SHARDS_PER_GPU"),
+        ("0", 9, "gives its GPU 8"),
     ):
         result = prolog(gpus, shards)
         assert result.returncode == 1 and re.search(f"^print .*{cause}", result.stdout, re.M)
 
 
-def test_an_ordinary_users_job_runs_its_own_daemon(slurm):
+@pytest.mark.parametrize("root", ["", "--root=/none"], ids=["the host's", "its own"])
+def test_the_ranks_of_an_ordinary_users_step_share_one_daemon(slurm, root):
     """The job's GPU is the second one, which its device cgroup turns into number 0."""
-    groups = "gpu0", "gpu1"
+
+    def daemons():
+        return slurm.sh("pgrep -r R,S,D -f 'nvidia-cuda-mps-control [-]f'").stdout.split()
+
     (script := slurm.rig.dir / "job").write_text(
-        f"{SHOW}; echo CUDA=$({parts.cuinit()}) $(id -u); exit 9"
+        f"{SHOW}; [ $SLURM_PROCID != 0 ] || echo CUDA=$({parts.cuinit()}) $(id -u); exit 9"
     )
-    job = shlex.join([*AS_NOBODY, MPS_AGENT, "run", "--no-start-server", "--memory-limit=2G", "--"])
-    result = slurm.sh(f"srun --gres=gpu:1 {job} sh {script}")
+    before = daemons()
+    job = shlex.join([*AS_NOBODY, MPS_AGENT, "run", "--no-start-server", "--memory-limit=2G"])
+    result = slurm.sh(f"srun -n4 --gres=gpu:1 {job} {root} -- sh {script}", timeout=120)
     assert result.returncode == 9, result.stdout + result.stderr
     env = dict(re.findall(r"^(\w+)=(.*)", result.stdout, re.MULTILINE))
     assert (env["CUDA"], env[MEMORY_VARIABLE], env[VISIBLE]) == ("805 65534", "0=2048M", "0")
-    assert (env["OPENS"], env[PIPE_VARIABLE][:15]) == ("/dev/nvidia1", "/tmp/mps-agent-")
-    assert slurm.sh(f"test -e {env['MPS_AGENT_ROOT']}").returncode == 1
-    daemons = slurm.sh("pgrep -r R,S,D -f 'nvidia-cuda-mps-control [-]f'").stdout.split()
-    assert sorted(map(int, daemons)) == sorted(slurm.rig.status(g)["daemon_pid"] for g in groups)
+    (pipe,) = set(re.findall(f"^{PIPE_VARIABLE}=(.*)", result.stdout, re.MULTILINE))
+    assert pipe.startswith("/tmp/mps-agent-65534-" if root else str(slurm.rig.pipe("gpu1")))
+    slurm.wait(lambda: daemons() == before, "slurmd")
+    slurm.sh(f"rm -rf {Path(pipe).parents[1] if root else ''}")  # Slurm has killed its agent
 
 
 def test_status_names_a_clients_container_or_job(docker, slurm):

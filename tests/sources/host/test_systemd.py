@@ -102,6 +102,30 @@ def test_start_returns_with_limits_in_force(host):
     host.wait(lambda: "no CUDA-capable device" in host.group()["reason"])
 
 
+def test_the_journal_files_a_warning_as_one(host):
+    warnings = "journalctl", "-u", "mps-agent", "-p", "warning"
+    host.wait(lambda: "no CUDA-capable device" in host.out(*warnings))
+    assert "supervising" not in host.out(*warnings) and "<4>" not in host.out(*warnings)
+
+
+def test_a_job_keeps_its_own_daemon_while_its_unit_stops(host):
+    rig, said = host.rig, "/run/job-said"
+    probe = f"{MPS_AGENT} ctl job get_server_list && echo $MPS_AGENT_ROOT >{said}"
+    script = f"trap '{probe}; exit' TERM; touch {said}; while :; do sleep 0.1; done"
+    (rig.dir / "job").write_text(script)
+    env = [
+        f"--setenv={name}={rig.env[name]}" for name in ("PATH", "LD_LIBRARY_PATH", "NVML_STAND_IN")
+    ]
+    words = MPS_AGENT, "run", "--root=/none", "--no-start-server", "--", "sh", rig.dir / "job"
+    before = host.daemons()
+    host.run("systemd-run", "--unit=job", "-p", "DefaultDependencies=no", *env, *words)
+    host.wait(lambda: host.out("ls", said))
+    host.run("systemctl", "stop", "job")
+    root = host.out("cat", said)
+    assert (root[:15], host.out("ls", "-d", root)) == ("/tmp/mps-agent-", "")
+    assert host.daemons() == before and "timed out" not in host.out("journalctl", "-u", "job")
+
+
 def test_reload(host):
     host.configure('memory_limit = "1G"')
     host.run("systemctl", "reload", "mps-agent")
