@@ -1,6 +1,7 @@
 """What it costs `exec` to find room, and how soon a queued job starts."""
 
 import contextlib
+import itertools
 import statistics
 import subprocess
 
@@ -45,7 +46,7 @@ def bench_queue():
             jobs.append(rig.start(*words, stdin=subprocess.PIPE))
             jobs[-1].says("waiting" if n else "runs")
         waits = []
-        for running, following in zip(jobs, jobs[1:], strict=False):
+        for running, following in itertools.pairwise(jobs):
             elapsed = stopwatch()
             running.kill()
             following.says("runs")
