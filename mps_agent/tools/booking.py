@@ -170,8 +170,9 @@ class Booker:
                 enter(table, replace(wish[chosen], waits=False))
                 self._id = wish[chosen].id
             return grants[chosen]
-        for name in self._tables.keys() & {group.name for group in candidates}:
-            enter(self._tables[name], wish.get(name) or self._booking(0))
+        if self._wait:
+            for name in self._tables.keys() & {group.name for group in candidates}:
+                enter(self._tables[name], wish.get(name) or self._booking(0))
         if wish:
             raise NotYet(ledger.obstacle(wish), "Queue with `exec --wait`, or ask for less.")
         if grants:

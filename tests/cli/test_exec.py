@@ -64,7 +64,9 @@ def test_what_needs_no_separator_still_runs(rig):
 
 def test_status_shows_each_clients_use_against_its_own_share(sim):
     def bars():
-        return sorted(re.findall(r"\] (\d+/\d+)M", sim.cli("status", "gpu0").stdout))
+        return sorted(
+            re.findall(r"\] (\d+/\d+)M", sim.cli("status", "gpu0").stdout.split("PID")[1])
+        )
 
     sim.run("--memory-limit=4G")
     client = MPS_AGENT, "simulate-client", "gpu0", "--allocate=1500M"
