@@ -38,8 +38,8 @@ LAST_EVENTS = 5
 ARGUMENTS_DEADLINE = 2.0
 
 
-class Look(Struct, frozen=True, omit_defaults=True):
-    """This is one look at the groups, as `--json` prints it."""
+class StatusDocument(Struct, frozen=True, omit_defaults=True):
+    """What `status --json` prints."""
 
     version: int
     groups: Sequence[GroupStatus]
@@ -91,7 +91,7 @@ def status(
     cluster = settings.cluster
     read_all = _cluster_reader(settings, group, node) if cluster else _local_reader(settings, group)
 
-    def read() -> Look:
+    def read() -> StatusDocument:
         look = read_all()
         if look.groups and group is None and (cluster or problems):
             shown = [each for each in look.groups if not problems or has_problem(each)]
@@ -104,7 +104,7 @@ def status(
         else f"No groups in {settings.root}. Start `mps-agent run`, or check --root."
     )
 
-    def view(look: Look) -> "RenderableType":
+    def view(look: StatusDocument) -> "RenderableType":
         from mps_agent.cli import tables
 
         if look.groups:
@@ -200,14 +200,14 @@ def _show_namespace(
     raise Exit(1 if any(present) else 0)
 
 
-def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], Look]:
+def _local_reader(settings: ClusterSettings, group: str | None) -> Callable[[], StatusDocument]:
     from mps_agent.rundir.history import read_events
     from mps_agent.rundir.status import read_all, read_status
 
     if group is None:
-        return lambda: Look(VERSION, _with_arguments(read_all(settings.root)))
+        return lambda: StatusDocument(VERSION, _with_arguments(read_all(settings.root)))
     paths = existing_group(settings.root, group)
-    return lambda: Look(
+    return lambda: StatusDocument(
         VERSION, _with_arguments([read_status(paths)]), read_events([paths])[0][-LAST_EVENTS:]
     )
 
@@ -239,13 +239,13 @@ def _with_arguments(groups: Sequence[GroupStatus]) -> list[GroupStatus]:
 
 def _cluster_reader(
     settings: ClusterSettings, name: str | None, node: str | None
-) -> Callable[[], Look]:
+) -> Callable[[], StatusDocument]:
     import asyncio
 
     from mps_agent.tools.cluster.history import read_events
     from mps_agent.tools.cluster.view import Cluster
 
-    async def read() -> Look:
+    async def read() -> StatusDocument:
         cluster = Cluster(settings)
         view = await cluster.look(name, node)
         if node and not view.groups:
@@ -254,20 +254,20 @@ def _cluster_reader(
             # Under KAI, a node has no group until one of its GPUs is shared.
             is_idle = view.nodes and not (view.groups or view.problems)
             totals = Totals(len(view.nodes), {}, 0, 0, 0) if is_idle else None
-            return Look(VERSION, view.groups, problems=view.problems, totals=totals)
+            return StatusDocument(VERSION, view.groups, problems=view.problems, totals=totals)
         (group,) = view.groups
         # A node that has just failed to answer is not waited for a second time.
         answered = group.node and not any(problem.nodes for problem in view.problems)
         queries = {str(group.node): {"group": group.name}} if answered else {}
         found, problems = await read_events(cluster, view.install, queries)
-        return Look(VERSION, view.groups, found[-LAST_EVENTS:], view.problems + problems)
+        return StatusDocument(VERSION, view.groups, found[-LAST_EVENTS:], view.problems + problems)
 
     # `asyncio.run` makes a repr of the whole result as it ends: slow, in a large cluster.
     loop = asyncio.new_event_loop()
     return lambda: loop.run_until_complete(read())
 
 
-def _layout(look: Look) -> "RenderableType":
+def _layout(look: StatusDocument) -> "RenderableType":
     from rich.console import Group
 
     from mps_agent.cli import tables

@@ -189,10 +189,13 @@ class Pod(Struct, frozen=True):
     @property
     def cannot_start_again(self) -> Iterator[tuple[str, str, str]]:
         """The containers of a running pod that the runtime refuses: name, reason and message."""
-        for container in self.status.container_statuses if self.status.phase == "Running" else ():
-            waiting = container.state.get("waiting")
+        if self.status.phase != "Running":
+            return
+        for container in self.status.container_statuses:
+            if not (waiting := container.state.get("waiting")):
+                continue
             last = container.last_state.get("terminated")
-            for state in (waiting, last) if waiting else ():  # it may be in its back-off
+            for state in (waiting, last):  # it may be in its back-off
                 if isinstance(state, dict) and state.get("reason") in _CANNOT_START:
                     yield container.name, state["reason"], state.get("message", "")
                     break

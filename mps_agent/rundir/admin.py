@@ -126,7 +126,8 @@ def _connected(paths: GroupPaths) -> Iterator[socket.socket]:
     except (TimeoutError, BlockingIOError):
         raise AgentError(
             f"the agent of {group} does not answer",
-            "Kill it and start another, which adopts its daemon.",
+            "It is hung. systemd replaces it within 30 s, and its clients keep running. To do that "
+            "now, run `systemctl restart mps-agent`.",
         ) from None
     except (OSError, ValueError) as error:
         raise AgentError(f"cannot talk to the agent of {group}: {error}") from None

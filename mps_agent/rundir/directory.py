@@ -118,12 +118,12 @@ class GroupDirectory(GroupLock):
         try:
             now = datetime.now(UTC)
             status = replace(status, updated_at=now, updated_monotonic=node_monotonic())
-            self._status.write(msgspec.json.encode(status))
             if self._mounts and status.daemon_pid and status.limits_verified_at:
                 link_to_daemon(self.paths, self._binding.uuid, status.daemon_pid)
             with contextlib.suppress(FileNotFoundError):  # pipe/ is about to be made again
                 ceiling = Ceiling.of(status, gate, files.inode_of(self._shm))
                 self._ceiling.write(msgspec.json.encode(ceiling))
+            self._status.write(msgspec.json.encode(status))  # last, so the gate is as it says
         except OSError as error:
             self.close_gate()
             self._write_failures.failed(error.strerror)

@@ -147,7 +147,8 @@ class GroupLock:
             files.point(self.paths.shm_link, str(mounts.shm_volume))
         elif mounts.shm:
             shm.provide(mounts.shm)
-        _label(mounts.selinux_label, *self.paths.daemon_directories, *filter(None, [mounts.shm]))
+        if label := mounts.selinux_label:
+            _label(label, *self.paths.daemon_directories, *filter(None, [mounts.shm]))
 
     def _take_lock(self) -> None:
         paths = self.paths
@@ -189,13 +190,11 @@ class GroupLock:
             directory.chmod(0o755)
 
 
-def _label(label: str | None, *directories: Path) -> None:
+def _label(label: str, *directories: Path) -> None:
     """Give directories an SELinux label, which files made in them later inherit."""
-    for directory in directories if label else ():
+    for directory in directories:
         try:
-            os.setxattr(
-                directory, "security.selinux", os.fsencode(label or ""), follow_symlinks=False
-            )
+            os.setxattr(directory, "security.selinux", os.fsencode(label), follow_symlinks=False)
         except OSError as error:
             if error.errno != errno.ENOTSUP:  # this node has no SELinux
                 raise UsageError(

@@ -68,10 +68,11 @@ def account(
             started=info.identity.started,
             booking=_booking_of(pid, sample),
         )
-        at = info.placement
-        for use in by_pod.get(at.pod_uid, ()) if at else ():
+        if not (at := info.placement):
+            return process
+        for use in by_pod.get(at.pod_uid, ()):
             tenant = use.tenant
-            container = tenant.containers.get(at.container_id or "") if at else None
+            container = tenant.containers.get(at.container_id or "")
             if tenant.container in (None, container):
                 process = replace(
                     process, namespace=tenant.namespace, pod=tenant.name, container=container

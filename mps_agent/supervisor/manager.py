@@ -119,7 +119,9 @@ class GroupManager:
             self._failure_log.about(failures)
             self._reached = None if waits or failures else wanted
 
-    async def close(self, drain_timeout: float = 0, is_urgent: Callable[[], bool] = bool) -> None:
+    async def close(
+        self, drain_timeout: float = 0, is_urgent: Callable[[], bool] = lambda: False
+    ) -> None:
         """End every group, after serving its clients until the timeout, or until it is urgent."""
         self.tasks.cancel()
         deadline = clock() + drain_timeout

@@ -127,12 +127,11 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
         will_last = overrides.stopped or observed.gpu_problem or observed.verdict
         may_pass = state is State.STARTING or now - closed_since < WITHDRAW_AFTER
         takes_work = observed.last.takes_work and may_pass and not (will_last or _taken(observed))
+    sees_no_tenant = needs.present == Limits()  # so whoever waits would get the whole GPU
+    daemon_lacks_the_ceiling = observed.probed == configured and configured != limits
     if not can_serve:
         gate = Gate.CLOSED
-    elif desired.tenancy and (
-        needs.present == Limits()  # whoever waits is not seen yet, and would get the whole GPU
-        or observed.probed == configured != limits  # the daemon has not been told yet
-    ):
+    elif desired.tenancy and (sees_no_tenant or daemon_lacks_the_ceiling):
         gate = Gate.AWAITING_TENANTS
     machine = observed.machine
     cannot_launch = not machine.answered and (machine.failing or machine.phase is Phase.WAITING)

@@ -86,8 +86,9 @@ def advice(
 
 def _at_limit(tenant: Tenant, status: GroupStatus) -> str | None:
     """Say so if one of a tenant's processes holds nearly all that it may."""
-    part = (tenant.share.memory_mib or 0) // tenant.options.processes
-    for client in status.clients if part else ():
+    if not (part := (tenant.share.memory_mib or 0) // tenant.options.processes):
+        return None
+    for client in status.clients:
         is_own = (client.namespace, client.pod) == (tenant.namespace, tenant.name)
         limit = min(part, client.share_mib or part)
         used = client.memory_mib or 0

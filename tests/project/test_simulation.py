@@ -100,7 +100,7 @@ def test_a_seed_replays_exactly():
         (
             group,
             "decide",
-            "observed.probed == configured != limits",
+            "observed.probed == configured and configured != limits",
             "False",
             "the ceiling is there before the gate opens",
         ),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from datetime import UTC, datetime, timedelta
 from signal import SIGKILL, SIGSTOP
 
@@ -9,7 +10,12 @@ import psutil
 import pytest
 
 from mps_agent.linux.files import LiveFile
+from mps_agent.model.gpu import Binding
+from mps_agent.model.paths import GroupPaths
+from mps_agent.model.status import Gate, GroupStatus, State
+from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.rundir.gate import read_ceiling
+from mps_agent.rundir.status import read_status
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import alive, eventually
 
@@ -105,3 +111,23 @@ def test_the_gate_is_closed_while_nothing_listens_on_the_socket(rig):
     eventually(lambda: not alive(daemon))
     assert (rig.pipe() / "control").exists()
     assert "no daemon listens" in rig.gate(100, 10)
+
+
+def test_the_gate_has_closed_by_the_time_that_status_says_so(tmp_path, monkeypatch):
+    tmp_path.chmod(0o755)
+    monkeypatch.setattr("mps_agent.rundir.lock.check_location", lambda paths: None)
+    paths = GroupPaths(tmp_path, "gpu0")
+    directory = GroupDirectory(paths, Binding(uuid="GPU-1"), None)
+    directory.take()
+    directory.publish(GroupStatus(name="gpu0", state=State.READY), Gate.OPEN)
+    seen = []
+
+    def replace_and_look(draft, path, replace=os.replace):
+        replace(draft, path)
+        seen.append((read_status(paths).state, json.loads(paths.ceiling.read_text())["open"]))
+
+    monkeypatch.setattr(os, "replace", replace_and_look)
+    directory.publish(GroupStatus(name="gpu0", state=State.DEGRADED), Gate.CLOSED)
+    directory.withdraw()
+    directory.release()
+    assert seen == [(State.READY, False), (State.DEGRADED, False)]

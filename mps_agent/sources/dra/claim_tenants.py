@@ -99,9 +99,13 @@ class ClaimTenants:
     def tenancy(self, group: Desired) -> Tenancy:
         pods = self._users_of(device_name(group.gpu))
         findings = self._cache.findings(pods, group)
-        for pod in pods if self.stuck else ():
-            errors = (self.stuck.get(each.metadata.uid) for each in self.claims_of(pod).values())
-            findings += [pod_violation(ViolationKind.WRONG_GPU, pod, e) for e in errors if e]
+        if self.stuck:
+            findings += [
+                pod_violation(ViolationKind.WRONG_GPU, pod, error)
+                for pod in pods
+                for claim in self.claims_of(pod).values()
+                if (error := self.stuck.get(claim.metadata.uid))
+            ]
         if self._agent.reports_for_node(group):
             findings += self._on_missing_gpus()
         return tenancy_of(findings, self.known, self._expected_shares(group))

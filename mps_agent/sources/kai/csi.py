@@ -144,7 +144,7 @@ class CsiDriver:
         if not (shm or request.readonly):
             raise UsageError("the volume must be readOnly", "Leave it to the webhook to add it.")
         pod = await self._pod(volume.pod_uid, request.volume_context)
-        group, share = stamped_share(pod, self._settings.group_label)
+        group, share = _group_and_share(pod, self._settings.group_label)
         paths = GroupPaths(self._settings.root, group)
         given = pod.metadata.annotations.get(names.GPU_STAMP)
         patience = LATER_WAIT if request.target_path in self._refusals else FIRST_WAIT
@@ -190,7 +190,7 @@ class CsiDriver:
             await context.abort(grpc.StatusCode.INTERNAL, f"mps-agent: {error}")
 
 
-def stamped_share(pod: Pod, group_label: str) -> tuple[str, Limits]:
+def _group_and_share(pod: Pod, group_label: str) -> tuple[str, Limits]:
     """Return the group and the share that the webhook has stamped on a pod, or refuse."""
     annotations = pod.metadata.annotations
     group = annotations.get(names.GROUP_STAMP)

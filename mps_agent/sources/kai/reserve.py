@@ -73,7 +73,9 @@ class Reservation:
             await self._manager.close()
 
     async def _check_adopted_gpu(self) -> None:
-        for uuid in list(self._manager.groups) if self._manager.adopted else ():
+        if not self._manager.adopted:
+            return
+        for uuid in list(self._manager.groups):
             if (found := await self._only_uuid()) != uuid:
                 raise AgentError.of(Code.GPU_CHANGED, uuid, found)
 

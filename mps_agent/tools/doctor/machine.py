@@ -202,7 +202,8 @@ def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]
             config.desired(flags, [gpu for gpu in chosen if not gpu.blocker])
             every = (each for gpu in gpus for each in (gpu, *gpu.instances))
             there = {name for gpu in every for name in (gpu.index, gpu.uuid)}
-            for name in {*named, *config.tables} - there if gpus else ():
-                raise UsageError(f"the config names no present GPU: {name}", "See `nvidia-smi -L`.")
+            if gpus and (absent := {*named, *config.tables} - there):
+                cause = f"the config names no present GPU: {absent.pop()}"
+                raise UsageError(cause, "See `nvidia-smi -L`.")
     except UsageError as failure:
         yield error("config", failure.cause, failure.cure)

@@ -130,7 +130,7 @@ class ScratchGroup:
                     "the agent hangs", f"Run `mps-agent reap --force --root {self.paths.root}`."
                 ) from None
 
-    def ready(self, until: Callable[[GroupStatus], object] = bool) -> GroupStatus:
+    def ready(self, until: Callable[[GroupStatus], object] = lambda status: True) -> GroupStatus:
         status = read_status(self.paths)
 
         def reached() -> object:
