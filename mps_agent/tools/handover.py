@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 from mps_agent.linux import syscalls
@@ -11,7 +12,7 @@ from mps_agent.model.events import Event, EventCode
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.rundir.admin import agent_pid
-from mps_agent.rundir.history import groups_with_history, read_events
+from mps_agent.rundir.history import read_events
 from mps_agent.rundir.status import groups_under, read_all, read_status
 from mps_agent.tools.polling import NotYet, poll
 
@@ -34,12 +35,12 @@ def _replace(pid: int, one_group: GroupPaths) -> list[GroupStatus]:
     """Hand one agent over. Its groups are known by its pid, since the next may rename them."""
     root = one_group.root
     own_pid = read_status(one_group).agent_pid  # in its own PID namespace
-    before = read_events(groups_with_history(root))[0]
+    began = datetime.now(UTC)  # an earlier attempt's events may still be on their way to disk
 
     def outcome() -> list[GroupStatus]:
         groups = [each for each in read_all(root) if each.agent_pid == own_pid]
         events = read_events(GroupPaths(root, each.name) for each in groups)[0]
-        news = [event for event in events if event not in before]
+        news = [event for event in events if event.time >= began]
         if failure := _first(news, EventCode.HAND_OVER_FAILED):
             raise AgentError(failure.message)
         # A group that is being renamed or dropped passes through `stopping`.

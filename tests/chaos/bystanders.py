@@ -30,7 +30,7 @@ class Bystanders:
         script = 'mount -t tmpfs tmpfs "$1" && mkdir -p "$2" && exec >"$3" && rm "$3"'
         script += ' && shift 3 && exec "$@"'
         argv = "unshare", "--mount", "sh", "-c", script, "-", paths.root, paths.logs, paths.log
-        env = {"CUDA_MPS_PIPE_DIRECTORY": str(paths.pipe)}
+        env = {"CUDA_MPS_PIPE_DIRECTORY": str(paths.private)}
         impostor = psutil.Process(self._rig.spawn(*argv, *_WITNESS, env=env, **_APART).pid)
         demand(lambda: impostor.cmdline()[:1] == ["sleep"], "the impostor starts")
         self.pids.append(impostor.pid)

@@ -29,7 +29,7 @@ from tests.testbed.rig import SIMULATED, Rig
 
 NO_SERVER = "--no-start-server"  # NVIDIA's cannot start without a GPU
 # This is the simulator's server, except while the rig has a file GROUP.fails.
-SERVER = f"""group=${{CUDA_MPS_PIPE_DIRECTORY%/pipe}}
+SERVER = f"""group=${{CUDA_MPS_PIPE_DIRECTORY%/*}}
 [ -e "$NVIDIA_TEST_RIG/${{group##*/}}.fails" ] && exit 1
 exec {sys.executable} -I -S {HERE}/server.py"""
 

@@ -134,10 +134,11 @@ class Lane:
 
     def processes(self):
         """Map the daemons, servers and front ends of this group to their command lines."""
-        mark, found = f"CUDA_MPS_PIPE_DIRECTORY={self.paths.pipe}".encode(), {}
+        marks = {f"CUDA_MPS_PIPE_DIRECTORY={d}".encode() for d in self.paths.daemon_directories}
+        found = {}
         for pid in set(psutil.pids()) - set(self.bystanders.pids):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb", 0) as environ:
-                if mark in environ.read().split(b"\0"):
+                if marks.intersection(environ.read().split(b"\0")):
                     found[pid] = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
         return found
 

@@ -67,7 +67,11 @@ def test_exec_gives_any_user_a_share_and_real_cuda_finds_the_daemon(rig):
         f"CUDA_VISIBLE_DEVICES={uuid(0)}",
     ]
     printed = rig.cli("exec", "gpu0", "--memory-limit=1.5G", "--print-env").stdout
-    planning = ["GPU_SHARE_FRACTION=0.0666", "GPU_SHARE_MIB=1536"]
+    planning = [
+        "GPU_SHARE_FRACTION=0.0500",
+        "GPU_SHARE_MIB=1536",
+        f"NVIDIA_VISIBLE_DEVICES={uuid(0)}",
+    ]
     assert sorted(printed.replace("export ", "").split()) == result.stdout.split() + planning
     docker = rig.cli("exec", "gpu0", "--print-docker").stdout.split()
     assert {"--ipc=host", "--env=CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=4096M"} < set(docker)

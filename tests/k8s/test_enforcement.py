@@ -107,7 +107,9 @@ def test_memory_that_no_mps_pod_holds_closes_the_gpu_but_holds_no_pod(rig, clust
 
 def test_an_agent_may_evict_only_the_gpu_pods_of_its_own_node(cluster, token):
     grant(cluster, [each for each in render() if each["metadata"]["name"].endswith("-evictions")])
-    own = cluster.create(reservation_pod("evictor"))["metadata"]
+    reservation = reservation_pod("evictor")
+    reservation["spec"]["serviceAccountName"] = ACCOUNT
+    own = cluster.create(reservation)["metadata"]
     bound = {"kind": "Pod", "apiVersion": "v1", "name": own["name"], "uid": own["uid"]}
     path = f"/api/v1/namespaces/{KAI}/serviceaccounts/{ACCOUNT}/token"
     token = cluster.call("POST", path, {"spec": {"boundObjectRef": bound}})["status"]["token"]

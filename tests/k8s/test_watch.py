@@ -215,7 +215,7 @@ def test_an_eviction_keeps_to_retry_after(server, monkeypatch):
     group = Mock(
         status=Mock(violations=[violation]), desired=Mock(tenants=()), remarks=Mock(actions={})
     )
-    settings = SimpleNamespace(violation_grace=0, evicted_kinds={"over_share"})
+    settings = SimpleNamespace(violation_grace=0, on_violation="evict")
     client, asked_at = api.Api(), []
     call = client.call
     client.call = lambda *words, **body: asked_at.append(time.now) or call(*words, **body)

@@ -83,7 +83,8 @@ def test_rights_follow_an_option_that_is_set_as_a_variable(section):
     def rights(*variables):
         settings = "dra.enabled=true,devicePlugin.enabled=true,tenants.sharedShm=false"
         own = (f"{section}.env.MPS_AGENT_{each}" for each in variables)
-        text = str(render(settings, "enforcement.onViolation=report", *own))
+        objects = render(settings, "enforcement.onViolation=report", *own)
+        text = str([each for each in objects if each["kind"] != "ValidatingAdmissionPolicy"])
         return text.count("pods/eviction"), "SYS_ADMIN" in text
 
     assert rights() == (1, False)  # the renewer's

@@ -176,6 +176,7 @@ def test_names_and_labels_reach_every_object(render_with, more):
     assert others == {
         "MutatingWebhookConfiguration": "0-zoo",  # still before KAI's and HAMi's
         "DeviceClass": DRIVER,  # claims name it
+        "Service": "mps-agent-shares",  # a user without rights here cannot look it up
     }
     # Alerts go by job names, which stay.
     text = str([each for each in objects if each["kind"] not in ("PrometheusRule", "ConfigMap")])

@@ -112,7 +112,7 @@ def test_the_page_for_dra(node, dist):
     env = follow(node, dist, "docs/install/dra.md")
     assert (env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"], env["GPU_SHARE_FRACTION"]) == (
         "0=4000M",
-        "0.2270",
+        "0.1604",
     )
     node.kubectl("delete", "resourceclaimtemplates", "--all")
     node.uninstall()

@@ -7,7 +7,7 @@ from uuid import uuid4
 import psutil
 import pytest
 
-from mps_agent.linux.cgroups import container_cgroups, parse_placement
+from mps_agent.linux.cgroups import parse_placement, pod_cgroup
 from mps_agent.model.gpu import least_threads
 from mps_agent.model.limits import Limits
 from mps_agent.rundir.gate import gate_blocker
@@ -145,10 +145,11 @@ def test_a_driver_without_memory_limits_is_closed_for_a_share_of_memory(rig):
         "docker/0123/pods/pod{uid}/{id}",
     ],
 )
-def test_a_containers_cgroup_is_found_wherever_accounting_knows_it(tmp_path, layout):
+def test_a_pods_cgroup_is_found_wherever_accounting_knows_it(tmp_path, layout):
     uid, container = str(uuid4()), os.urandom(32).hex()
     below = Path(layout.format(uid=uid, uid_=uid.replace("-", "_"), id=container))
     (tmp_path / below).mkdir(parents=True)
     (tmp_path / "cgroup.controllers").touch()
     assert parse_placement(f"0::/{below}").container_id == container
-    assert container_cgroups(tmp_path, uid) == {container: tmp_path / below}
+    # With systemd's names under the cgroupfs driver, pod and container are one level.
+    assert pod_cgroup(tmp_path, uid) == tmp_path / (below if ":" in layout else below.parent)

@@ -140,7 +140,7 @@ def test_a_reservation_pod(rig):
 def test_a_group(real):
     agent = real.run("--compute-mode=exclusive")
     finds(real, "no-limit")
-    real.cli("limits", "gpu0", "--memory-limit=64M", check=True)
+    real.cli("limits", "gpu0", "--memory-limit=100M", check=True)
     finds(real, "tiny-limit")
     holder = real.hold_control_pipe()
     assert f"pid {holder.pid}" in finds(real, "pipe-held")

@@ -108,7 +108,7 @@ def delete_the_agents_files(lane, random):
 
 @fault(0.5, Trait.NVIDIA)
 def write_to_log_fifo(lane, random):
-    with open(os.open(lane.paths.pipe / "log", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
+    with open(os.open(lane.paths.private / "log", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
         fifo.write(b"stray text\n")
     with contextlib.suppress(subprocess.TimeoutExpired):  # it hangs some 200 calls later
         for _ in range(2000):

@@ -17,9 +17,9 @@ from tests.testbed.waiting import eventually
 @pytest.mark.parametrize(
     ("capacity", "share"),
     [
-        ({"memory": "4000Mi", "threads": "25"}, ("0=4000M", "25", "0.2270")),
-        ({"memory": "6Gi", "threads": "0"}, ("0=6144M", "40", "0.3666")),
-        ({"memory": "15Gi", "threads": "0"}, ("0=15360M", "100", "0.9666")),
+        ({"memory": "4000Mi", "threads": "25"}, ("0=4000M", "25", "0.1604")),
+        ({"memory": "6Gi", "threads": "0"}, ("0=6144M", "40", "0.3000")),
+        ({"memory": "15Gi", "threads": "0"}, ("0=15360M", "100", "0.9000")),
     ],
 )
 def test_prepare_gives_what_was_allocated_under_its_ceiling(rig, driver, capacity, share):

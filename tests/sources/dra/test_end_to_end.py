@@ -201,7 +201,7 @@ def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
         "0=2000M",
         "1",
         "2000",
-        "0.0968",
+        "0.0651",
         "805",
     ]
     gpus, code = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()

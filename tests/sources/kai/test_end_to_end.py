@@ -71,7 +71,7 @@ def test_each_option_arrives_in_the_container(node, gpu):
         "0.0325",
         "805",
     ]
-    assert node.sh(gpu.half, told) == "7680 0.4666"
+    assert node.sh(gpu.half, told) == "7680 0.4000"
     tenants = ceiling(node, gpu.reservation, 7680, None)["tenants"]
     assert [t["share"]["memory_mib"] for t in tenants if t["processes"] == 4] == [4000]
     with pytest.raises(Refused, match="cannot change"):

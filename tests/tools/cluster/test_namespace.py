@@ -11,7 +11,10 @@ def test_where_no_node_service_answers_for_owners_past_events_are_shown_as_such(
 ):
     group = reserve(rig)
     node_service(on_call.cluster, rig)
-    greedy, quiet = group.join(1000, 10), group.join(2000, 20)
+    mount = {"name": "mps-agent", "mountPath": "/run/nvidia-mps"}
+    wired = {"containers": [{"name": "main", "image": "x", "volumeMounts": [mount]}]}
+    wired["volumes"] = [{"name": "mps-agent", "csi": {"driver": "mps-agent.io"}}]
+    greedy, quiet = group.join(1000, 10, spec=wired), group.join(2000, 20)
     name = greedy["metadata"]["name"]
     group.ceiling(2000, 20)
     rig.gpu_processes(f"0 mps {rig.spawn(*pod_cgroups.enter(greedy), 'sleep', 600).pid} 1500 5")
