@@ -171,6 +171,10 @@ def slurm_prolog(root: Root = DEFAULT_ROOT) -> None:
 
     examples/slurm-task-prolog calls this. It prints lines for Slurm to act on, and exits 1 if a
     task with shards cannot get its share.
+
+    \b
+    Example, to see what a task with 2 shards of GPU 0 would get:
+      SLURM_JOB_GPUS=0 SLURM_SHARDS_ON_NODE=2 mps-agent slurm-prolog
     """
     from mps_agent.tools.slurm import prolog
 

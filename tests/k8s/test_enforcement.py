@@ -106,7 +106,8 @@ def test_memory_that_no_mps_pod_holds_closes_the_gpu_but_holds_no_pod(rig, clust
 
 
 def test_an_agent_may_evict_only_the_gpu_pods_of_its_own_node(cluster, token):
-    grant(cluster, [each for each in render() if each["metadata"]["name"].endswith("-evictions")])
+    objects = render(f"kai.serviceAccount={ACCOUNT}")
+    grant(cluster, [each for each in objects if each["metadata"]["name"].endswith("-evictions")])
     reservation = reservation_pod("evictor")
     reservation["spec"]["serviceAccountName"] = ACCOUNT
     own = cluster.create(reservation)["metadata"]
