@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -93,9 +94,13 @@ def exec(
             check_group_name(group)
 
         def named(groups: Sequence[GroupStatus]) -> GroupStatus:
-            if minor is None:
+            if minor is not None:
+                return group_on(root, groups, minor)
+            try:
                 return read_status(existing_group(root, group))
-            return group_on(root, groups, minor)
+            except UsageError as error:
+                hint = " To name none, put `--` before the command." if shutil.which(group) else ""
+                raise UsageError(error.cause, error.cure + hint) from None
 
         booker = Booker(root, ask, os.environ, named if group else None)
         grant = booker.book(parsing.seconds()(wait))

@@ -59,6 +59,7 @@ def test_what_needs_no_separator_still_runs(rig):
     assert (plain.stdout, plain.stderr) == ("ran\n", "")
     late = rig.cli("exec", "gpu0", "printenv", MEMORY_VARIABLE, "--memory-limit=1G")
     assert (late.stdout, "does not go to the command" in late.stderr) == ("0=1024M\n", True)
+    assert "To name none, put `--`" in rig.cli("exec", "--share=1/2", "sh", "train").stderr
     assert "--memory-limit" in rig.cli("exec", "gpu0", "--memry-limit=1G", "--", "true").stderr
 
 

@@ -119,8 +119,9 @@ def test_allowances_and_a_factor(rig):
         ('[user.no-such-person]\nallowance = "1G"', "names no user of this host"),
         ("overbooking = 0.5", "not a factor"),
         (f"gpus = {list(range(9000)) * 4}", "more than 256 GPUs"),
+        ("a." * 100_000 + "a = 1", "more than 256 dots"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_odd_settings_are_named(sim, text, said):
     (config := sim.dir / "config.toml").write_text(text)

@@ -18,6 +18,7 @@ from mps_agent.supervisor.selection import as_configured
 
 DEFAULT_PATH = Path("/etc/mps-agent/config.toml")
 MAX_BYTES = 1 << 18
+MAX_DOTS = 256  # in a line; the TOML parser takes time and memory by the square of a key's parts
 
 Layer = dict[str, object]  # key to parsed value, for the keys that were given
 _Keys = Mapping[str, Setting[Any]]
@@ -80,6 +81,8 @@ def read_config(path: Path) -> Config:
 def parse_config(text: str) -> Config:
     if len(text) > MAX_BYTES:
         raise UsageError(f"the file is larger than {MAX_BYTES} bytes")
+    if any(line.count(".") > MAX_DOTS for line in text.split("\n")):
+        raise UsageError(f"a line has more than {MAX_DOTS} dots", "No key is nested so deeply.")
     document = _toml(text)
     tables = document.pop("gpu", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
