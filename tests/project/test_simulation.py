@@ -1,7 +1,6 @@
 """A short run of `make simulation`, and proof that it finds bugs."""
 
 import asyncio
-import inspect
 import math
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.rundir import admin
-from mps_agent.supervisor import gpu, group, hardware, health, machine, plan, policy, proof, wedge
+from tests.simulation.bugs import BUGS
 from tests.simulation.clock import SimulatedLoop
 from tests.simulation.faults import FAULTS
 from tests.simulation.host import Host
@@ -80,112 +79,10 @@ def test_a_seed_replays_exactly():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("owner", "name", "right", "wrong", "invariant"),
-    [
-        (
-            gpu.UsageTracker,
-            "sample_and_end_idle_orphans",
-            " and not self._orphans_clients()",
-            "",
-            "no client is cut off",
-        ),
-        (
-            machine,
-            "step",
-            "m.misses + 1 < MAX_MISSES",
-            "False",
-            "no needless restart",
-        ),
-        (
-            group,
-            "decide",
-            "observed.probed == configured and configured != limits",
-            "False",
-            "the ceiling is there before the gate opens",
-        ),
-        (
-            policy,
-            "_wants_exclusive",
-            "== {True}",
-            "!= set()",
-            "the mode is right",
-        ),
-        (plan, "_obstacles", "each.has_clients or ", "", "no client is cut off"),
-        (
-            plan,
-            "_obstacles",
-            "elif each.mounted:",
-            "elif False:",
-            "a directory that is in use stays",
-        ),
-        (plan, "_obstacles", "if not held:", "if True:", "a name has one directory"),
-        (
-            plan,
-            "_target",
-            "if each.dropped:",
-            "if False:",
-            "(a dropped GPU is let go|status shows what waits)",
-        ),
-        (
-            policy,
-            "_refusal",
-            "or of_canary ",
-            "",
-            "(no work is admitted after a hung canary|the gate is right again)",
-        ),
-        (health, "refusal", "if h.fault:", "if False:", "no work is admitted after a GPU fault"),
-        (
-            health,
-            "refusal",
-            "if h.failure:",
-            "if False:",
-            "no work is admitted after a failed server",
-        ),
-        (
-            health,
-            "refusal",
-            "if h.cannot_fork:",
-            "if False:",
-            "no work is admitted after a failed fork",
-        ),
-        (
-            hardware,
-            "observe",
-            "sample.damaged is False and due.damage_shown",
-            "True",
-            "no work is admitted after an Xid that needs a reset",
-        ),
-        (wedge, "next_step", "is_stuck) and not look.holders", "is_stuck)", "no client is cut off"),
-        (wedge, "next_step", "(2 if w.clients else 1)", "1", "no client is cut off"),
-        (
-            wedge,
-            "observe",
-            "newcomers & look.measured - w.served",
-            "newcomers",
-            "(an idle wedged server is replaced|the group is degraded)",
-        ),
-        (
-            proof,
-            "judge",
-            "if outcome.exceeded_its_share:",
-            "if False:",
-            "limits are proved, or found to be ignored",
-        ),
-    ],
-    ids=[
-        *("orphan", "one miss", "early gate", "exclusive", "clients", "mount", "name", "drop"),
-        *("wedge", "fault", "lost server", "fork", "Xid", "holder"),
-        *("slow canary", "a listed client is served", "ignored limits"),
-    ],
-)
-def test_a_planted_bug_is_found(monkeypatch, owner, name, right, wrong, invariant):
-    function = getattr(owner, name)
-    source = inspect.cleandoc("\n" + inspect.getsource(function))
-    assert source.count(right) == 1
-    planted = {}
-    exec(source.replace(right, wrong), function.__globals__, planted)
-    monkeypatch.setattr(owner, name, planted[name])
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(monkeypatch, bug):
+    patch, invariant = BUGS[bug]
+    monkeypatch.setattr(*patch)
     with pytest.raises(Breach, match=f"BREACH: {invariant}$"):
         for seed in range(1, 30):
             play(seed)
