@@ -10,6 +10,7 @@ import fcntl
 import os
 import shutil
 import signal
+import stat
 import sys
 import tempfile
 import zlib
@@ -86,7 +87,8 @@ def _root_for(gpu: Gpu, hosts_root: Path) -> Path:
 
 
 def _is_ours(root: Path) -> bool:
-    return not root.is_symlink() and root.stat().st_uid == os.geteuid()
+    found = root.lstat()  # only once, since a stranger could swap theirs between two looks
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
 
 
 def _is_spent(root: Path) -> bool:
@@ -120,7 +122,7 @@ def _sign_in(root: Path) -> int:
         with contextlib.suppress(FileExistsError):
             root.mkdir(0o700)
         if not _is_ours(root):
-            raise AgentError(f"{root} belongs to another user", "Have it removed.")
+            raise AgentError(f"{root} is not a directory of yours", "Have it removed.")
         if os.geteuid() == 0:
             root.chmod(0o755)  # root's command may change its user
         jobs = os.open(root / JOBS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

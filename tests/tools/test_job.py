@@ -142,6 +142,17 @@ def test_what_a_killed_agent_left_goes_with_the_next_job(rig):
     assert nothing_is_left(rig, env)
 
 
+def test_a_link_in_the_place_of_its_directory_is_refused(rig):
+    env = variables(rig.cli(*RUN, "--", "env").stdout)
+    assert nothing_is_left(rig, env)
+    (root := Path(env["MPS_AGENT_ROOT"])).symlink_to(rig.bin)
+    before = set(rig.bin.iterdir())
+    result = rig.cli(*RUN, "--", "true")
+    root.unlink()
+    assert "is not a directory of yours" in result.stderr
+    assert set(rig.bin.iterdir()) == before
+
+
 def test_with_a_read_only_tmp_it_uses_tmpdir(rig):
     parts.need_root()
     script = 'mount -t tmpfs x /mnt && mount --rbind -o ro /tmp /tmp && exec "$@"'
