@@ -8,12 +8,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, MutableMapping, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from mps_agent.linux.files import inode_of
 from mps_agent.model.errors import is_shortage
 from mps_agent.model.events import Event
 from mps_agent.model.text import plain
@@ -40,8 +38,7 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.as_json = False
-        # systemd names the stream that goes to its journal.
-        self._to_journal = os.environ.get("JOURNAL_STREAM", "") == inode_of(Path("/proc/self/fd/2"))
+        self._to_journal = _goes_to_the_journal()
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
         self._is_writing: Callable[[], bool] = lambda: False
 
@@ -67,6 +64,14 @@ class _Handler(logging.Handler):
                 continue
             with contextlib.suppress(OSError):
                 os.write(2, line)
+
+
+def _goes_to_the_journal() -> bool:
+    """systemd names the stream that it has given us, which a parent may have redirected since."""
+    with contextlib.suppress(OSError):
+        stream = os.fstat(2)
+        return os.getenv("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    return False
 
 
 def _line(record: logging.LogRecord, as_json: bool) -> str:

@@ -123,7 +123,8 @@ def test_a_job_keeps_its_own_daemon_while_its_unit_stops(host):
     host.run("systemctl", "stop", "job")
     root = host.out("cat", said)
     assert (root[:15], host.out("ls", "-d", root)) == ("/tmp/mps-agent-", "")
-    assert host.daemons() == before and "timed out" not in host.out("journalctl", "-u", "job")
+    host.wait(lambda: set(host.daemons()) <= set(before))  # front ends come and go
+    assert "timed out" not in host.out("journalctl", "-u", "job")
 
 
 def test_reload(host):
