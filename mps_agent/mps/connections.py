@@ -17,7 +17,7 @@ from mps_agent.mps.protocol import Server
 
 _CHANGE = re.compile(
     rf"^{PREFIX}(?:NEW CLIENT ([0-9]{{1,9}}) from user [0-9]+: Server (already exists|is not ready)"
-    rf"|Server ([0-9]{{1,9}}) exited)",
+    rf"|Server ([0-9]{{1,9}}) exited|NEW SERVER ([0-9]{{1,9}}): Ready)",
     re.MULTILINE,
 )
 
@@ -46,6 +46,7 @@ class Connections:
         self._lost: set[Connection] = set()
         self._current: Identity | None = None  # the present daemon's ready server
         self._takes_clients = False
+        self._announced: Identity | None = None  # the log's ready server, which may be newer
         self._ending: int | None = None  # the server that the agent ends by a signal
         self._waiting: set[Connection] = set()  # the clients of another uid
 
@@ -99,24 +100,29 @@ class Connections:
 
     def note_log(self, text: str, canaries: Collection[int] = ()) -> None:
         """Add the clients that have come since the last probe."""
-        for client, outcome, exited in _CHANGE.findall(text):
-            server = self._current
-            if server is None or not self._takes_clients:
-                return
-            if exited:
-                self._takes_clients = int(exited) != server.pid
-            elif int(client) not in canaries:
-                with contextlib.suppress(OSError):
-                    identity = procfs.identify(int(client))
-                    if outcome == "is not ready":  # by now it may have been served, and be gone
-                        waiter = identity or Identity(int(client), 0)
-                        self._waiting.add(Connection(waiter, server, waits=True))
-                    elif identity:
-                        self._clients[server].add(identity)
+        for client, outcome, exited, ready in _CHANGE.findall(text):
+            with contextlib.suppress(OSError):
+                if ready:
+                    self._announced = procfs.identify(int(ready))
+                elif exited:
+                    self._announced = None
+                    if self._current and self._current.pid == int(exited):
+                        self._takes_clients = False
+                elif int(client) not in canaries:
+                    self._note_arrival(int(client), waits=outcome == "is not ready")
+
+    def _note_arrival(self, pid: int, waits: bool) -> None:
+        identity = procfs.identify(pid)
+        probed = self._current if self._takes_clients else None
+        if waits and (server := self._announced or probed):
+            # By now it may have been served, and be gone.
+            self._waiting.add(Connection(identity or Identity(pid, 0), server, waits=True))
+        elif not waits and identity and probed:
+            self._clients[probed].add(identity)
 
     def forget_daemon(self) -> None:
         """Note that the daemon is gone or going, so that an idle server's end is no news."""
-        self._current = None
+        self._current = self._announced = None
         self._waiting = {each for each in self._waiting if not each.server.is_running()}
         self.forget_exited()
 
@@ -145,5 +151,9 @@ class Connections:
             self._lost |= {Connection(client, server, lost=True) for client in clients}
             if clients or not asked:
                 losses.append(Loss(server.pid, sorted(client.pid for client in clients)))
-        self._waiting = {each for each in self._waiting if each.server in self._clients}
+        self._waiting = {
+            each
+            for each in self._waiting
+            if each.server in self._clients or each.server.is_running()
+        }
         return losses

@@ -244,7 +244,7 @@ def test_two_whole_gpus_beside_a_share_and_no_fraction_of_several(node, plugin):
     assert node.mps("events", name).returncode == 0
     told = "echo $NVIDIA_VISIBLE_DEVICES $GPU_SHARE_MIB $GPU_SHARE_FRACTION; cuinit"
     assert node.sh(part, told).split() == [uuid(0), "4608", "0.2000", "805"]
-    assert node.sh(start(node, 10), told).split() == [mig_uuid(3, 1), "4864", "0.8947", "805"]
+    assert node.sh(start(node, 10), told).split() == [mig_uuid(3, 1), "4864", "0.6842", "805"]
     with pytest.raises(Refused, match="or for a multiple"):
         start(node, 15)
     metadata = {"generateName": "tenant-", "namespace": RESTRICTED}

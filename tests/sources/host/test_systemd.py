@@ -111,7 +111,8 @@ def test_the_journal_files_a_warning_as_one(host):
 def test_a_job_keeps_its_own_daemon_while_its_unit_stops(host):
     rig, said = host.rig, "/run/job-said"
     probe = f"{MPS_AGENT} ctl job get_server_list && echo $MPS_AGENT_ROOT >{said}"
-    script = f"trap '{probe}; exit' TERM; touch {said}; while :; do sleep 0.1; done"
+    # systemd also signals a process that starts while it goes through the unit.
+    script = f"trap 'trap \"\" TERM; {probe}; exit' TERM; touch {said}; while :; do sleep 0.1; done"
     (rig.dir / "job").write_text(script)
     env = [
         f"--setenv={name}={rig.env[name]}" for name in ("PATH", "LD_LIBRARY_PATH", "NVML_STAND_IN")
