@@ -108,8 +108,10 @@ class Connections:
                     self._announced = None
                     if self._current and self._current.pid == int(exited):
                         self._takes_clients = False
+                elif outcome == "is not ready":  # a server makes way for another uid's canary too
+                    self._note_arrival(int(client), waits=True)
                 elif int(client) not in canaries:
-                    self._note_arrival(int(client), waits=outcome == "is not ready")
+                    self._note_arrival(int(client), waits=False)
 
     def _note_arrival(self, pid: int, waits: bool) -> None:
         identity = procfs.identify(pid)

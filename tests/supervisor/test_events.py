@@ -254,12 +254,14 @@ def test_an_event_names_the_pod_of_a_process_that_no_sample_has_seen(rig, pod_cg
     assert recorder.unposted[0].pods == ["team/new"]
 
 
-def test_a_server_makes_way_for_a_user_who_came_before_any_probe_had_listed_it(rig):
+@pytest.mark.parametrize("canaries", [(), (os.getpid(),)], ids=["a job", "a canary"])
+def test_a_server_makes_way_for_a_user_who_came_before_any_probe_had_listed_it(rig, canaries):
     server, found = rig.spawn("sleep", 600), connections.Connections()
     prefix = "[2026-01-01 00:00:00.000 Control 1] "
     found.note_log(
         f"{prefix}NEW SERVER {server.pid}: Ready\n"
-        f"{prefix}NEW CLIENT {os.getpid()} from user 7: Server is not ready, push client\n"
+        f"{prefix}NEW CLIENT {os.getpid()} from user 7: Server is not ready, push client\n",
+        canaries,
     )
     found.note_probe([Server(server.pid, "ACTIVE", limits=Limits())])
     server.stop()
