@@ -92,7 +92,7 @@ def bench_tenants():
 
         def closed():
             rig.gpu_processes(*lines[0])
-            first.wait(lambda status: status["takes_work"] and not status["violations"])
+            first.wait(lambda status: status["takes_work"] and status["state"] == "ready")
             rig.gpu_processes(lines[0][0].replace(" 100 ", " 9000 "))
             elapsed = stopwatch()
             first.wait(lambda status: not status["takes_work"])

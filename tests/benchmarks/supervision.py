@@ -92,8 +92,10 @@ def bench_wedge():
         began = stopwatch()
         env = rig.env | {"CUDA_MPS_PIPE_DIRECTORY": str(rig.pipe())}
         for _ in range(600):
-            job = {"input": "start\nexit\n", "text": True, "capture_output": True, "env": env}
-            assert subprocess.run(PROGRAMS.cuda, **job).stdout.startswith("0 ")
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            with subprocess.Popen(PROGRAMS.cuda, env=env, bufsize=0, **pipes) as job:
+                job.stdin.write(b"start\nexit\n")  # it would leave at the end of its input
+                assert job.stdout.readline().startswith(b"0 ")
             time.sleep(0.1)
         minutes = began() / 60_000
         rig.heartbeats(2)
