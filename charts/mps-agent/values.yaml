@@ -214,7 +214,7 @@ webhook:
   replicas: 2
   resources:
     requests: {cpu: 50m, memory: 96Mi}
-    limits: {memory: 256Mi}
+    limits: {memory: 384Mi}
   nodeSelector: {}
   tolerations: []
   # As in a pod's metadata and spec.

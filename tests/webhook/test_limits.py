@@ -155,3 +155,9 @@ def test_junk_in_any_field_is_refused_up_front_or_harmless(junk):
             except (BadReview, UsageError) as error:
                 outcomes.add(type(error))
     assert {True, BadReview} <= outcomes
+
+
+def test_a_pod_of_countless_empty_containers_is_refused_before_it_fills_the_memory():
+    request = read_request(review(HOSTILE["containers"](150_000)).encode())
+    with pytest.raises(BadReview, match="length <= 20000"):
+        read_pods(request)

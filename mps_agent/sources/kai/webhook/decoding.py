@@ -13,7 +13,8 @@ from mps_agent.k8s.pod import Pod, drop_nulls
 from mps_agent.sources.kai.webhook.patch import PodPatch
 
 # Parsed, each object or list can take 400 bytes. Those in strings count too, which is simpler.
-MAX_BRACKETS = 200_000
+MAX_BRACKETS = 160_000
+MAX_CONTAINERS = 20_000  # each takes three times that, however empty it is
 
 
 class BadReview(Exception):
@@ -55,8 +56,8 @@ class _Container(Struct):
 
 
 class _Spec(Struct, rename="camel"):
-    containers: tuple[_Container, ...] = ()
-    init_containers: tuple[_Container, ...] = ()
+    containers: Annotated[tuple[_Container, ...], Meta(max_length=MAX_CONTAINERS)] = ()
+    init_containers: Annotated[tuple[_Container, ...], Meta(max_length=MAX_CONTAINERS)] = ()
     image_pull_secrets: tuple[_Named, ...] = ()
     node_selector: dict[str, str] = {}
 
@@ -82,9 +83,9 @@ def read_request(body: bytes) -> Request:
 def read_pods(request: Request) -> tuple[PodPatch, Pod]:
     """Return a patch for the request's pod, and the pod as it was before."""
     try:
-        old = msgspec.convert(_document(request.old_object), Pod)
         document = _document(request.object)
         msgspec.convert(document, _EditedFields)
+        old = msgspec.convert(_document(request.old_object), Pod)
         pod = msgspec.convert(document, Pod)
     except (ValueError, RecursionError) as error:
         raise _malformed(error) from None

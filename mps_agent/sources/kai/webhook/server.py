@@ -1,6 +1,7 @@
 """This module serves the webhook over HTTPS, with a certificate that follows its files."""
 
 import asyncio
+import gc
 import ssl
 from pathlib import Path
 
@@ -88,6 +89,7 @@ class Endpoint:
         """Keep the turn until the answer has left, since that is as large as the review."""
         async with self._large_turn:
             response = await self._respond(call, deadline)
+            gc.collect()  # jsonpatch leaves the pod in a cycle, and the next would come on top
             response.force_close()  # or aiohttp would keep the body until the next request
             try:
                 async with asyncio.timeout_at(deadline + SEND_WITHIN):
@@ -153,6 +155,7 @@ async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
         http.serve_routes(routes, settings.address, settings.metrics_port, tasks)
     endpoint = Endpoint(reviewer, settings.review_timeout * DEADLINE_SHARE)
     tasks.every("reloading the certificate", 1, certificate.reload)
+    gc.freeze()  # so that collecting after a large review passes over all that was imported
     with http.listen(settings.address, settings.port) as listener:
         log.info("serving admission reviews on port %d", settings.port)
         app = application(endpoint)
