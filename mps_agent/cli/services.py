@@ -53,7 +53,7 @@ def run(
     """
     import asyncio
 
-    from mps_agent.rundir.bookings import is_user
+    from mps_agent.linux.users import is_user
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.host.run import Host
 

@@ -1,8 +1,6 @@
 """This module reads whose a process is. That can block, so it is called in a thread."""
 
-import contextlib
 import os
-import pwd
 import time
 from collections.abc import Mapping
 
@@ -12,6 +10,7 @@ from msgspec import Struct
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import Owner, Placement, cgroups_of, parse_owner, parse_placement
 from mps_agent.linux.clock import clock
+from mps_agent.linux.users import user_name
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import BOOKING_VARIABLE, MEMORY_VARIABLE, Limits
 
@@ -37,10 +36,7 @@ def _user(pid: int, by_name: bool) -> str:
     uid = procfs.uid_of(pid, real=True)
     if uid is None:
         raise psutil.NoSuchProcess(pid)
-    with contextlib.suppress(KeyError):
-        if by_name:
-            return pwd.getpwuid(uid).pw_name
-    return str(uid)
+    return user_name(uid) if by_name else str(uid)
 
 
 def _environment(process: psutil.Process) -> dict[str, str]:

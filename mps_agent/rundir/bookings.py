@@ -1,11 +1,10 @@
 """This module keeps a host's bookings, as rows in the lock table of each group."""
 
 import contextlib
-import functools
-import pwd
 from pathlib import Path
 
 from mps_agent.linux.lock_table import LockTable
+from mps_agent.linux.users import user_name
 from mps_agent.model.status import HostBooking
 
 
@@ -19,9 +18,11 @@ def enter(table: LockTable, booking: HostBooking) -> None:
 
 def entries(table: LockTable) -> list[HostBooking]:
     """Return the bookings of others, oldest first. Looking up their users can block."""
+    rows = table.read()
+    names = {uid: user_name(uid) for uid in {row[0] for row in rows.values()}}
     return [
-        HostBooking(number, uid, pid, mib, bool(waits), user_name(uid))
-        for number, (uid, pid, mib, waits) in table.read().items()
+        HostBooking(number, uid, pid, mib, bool(waits), names[uid])
+        for number, (uid, pid, mib, waits) in rows.items()
     ]
 
 
@@ -30,17 +31,3 @@ def read_bookings(path: Path) -> list[HostBooking]:
     with contextlib.suppress(OSError), contextlib.closing(open_table(path)) as table:
         return entries(table)
     return []
-
-
-@functools.lru_cache(1024)
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
-def is_user(name: str) -> bool:
-    with contextlib.suppress(KeyError, ValueError):
-        return bool(pwd.getpwnam(name))
-    return False

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 
 from mps_agent.linux import files, procfs
 from mps_agent.linux.lock_table import LockTable
+from mps_agent.linux.users import user_name
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import BOOKING_VARIABLE
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.room import Ledger, Room
 from mps_agent.model.status import BookingRules, ClientStatus, GroupStatus, HostBooking, State
 from mps_agent.model.visibility import VISIBLE_VARIABLE, has_slurm_gpu
-from mps_agent.rundir.bookings import enter, entries, open_table, user_name
+from mps_agent.rundir.bookings import enter, entries, open_table
 from mps_agent.rundir.status import read_all
 from mps_agent.tools.exec import Ask, Caller, Grant, admit, tell
 from mps_agent.tools.polling import NotYet, poll
@@ -39,6 +40,7 @@ class Booker:
         self._ask = ask
         self._env = env
         self._choice = choice
+        self._user = user_name(os.geteuid())
         self._number: int | None = None
         self._tables: dict[str, LockTable] = {}  # they hold our place in the queue
         self._wait = 0.0
@@ -83,10 +85,11 @@ class Booker:
             except AgentError as error:
                 refusals.append(error)
         refusals.sort(key=lambda error: not isinstance(error, NotYet))  # hope comes first
-        if has_slurm_gpu(self._env) or not (grants or isinstance(refusals[0], NotYet)):
-            if not grants:
-                raise refusals[0]
-            return next(iter(grants.values()))  # Slurm has booked it
+        slurm_has_booked = has_slurm_gpu(self._env)
+        if not grants and (slurm_has_booked or not isinstance(refusals[0], NotYet)):
+            raise refusals[0]
+        if slurm_has_booked:
+            return next(iter(grants.values()))
         try:
             with self._turn():
                 return self._take_room(groups, candidates, grants, refusals)
@@ -119,8 +122,7 @@ class Booker:
             )
 
     def _booking(self, mib: int) -> HostBooking:
-        uid = os.geteuid()
-        return HostBooking(self._number or 0, uid, os.getpid(), mib, True, user_name(uid))
+        return HostBooking(self._number or 0, os.geteuid(), os.getpid(), mib, True, self._user)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 The tasks of a step divide its shards among them, so one task with 2 shards of 8 gets a quarter.
 """
 
+import functools
 import os
 import re
 import shutil
@@ -55,7 +56,9 @@ def prolog(root: Path, env: Mapping[str, str]) -> tuple[list[str], bool]:
     """Return the lines for Slurm to act on, and whether the task may start."""
     if not has_slurm_gpu(env):
         return [], True
-    unset = [f"unset {name}" for name in _inherited(env)]
+    inherited = list(_inherited(env))
+    unset = [f"unset {name}" for name in inherited]
+    env = {name: value for name, value in env.items() if name not in inherited}
     shards = 0
     try:
         shards = whole_number(0)(env.get("SLURM_SHARDS_ON_NODE", "0"))
@@ -88,8 +91,6 @@ def _mount(pipe: str) -> str:
 
 
 def _variables(root: Path, env: Mapping[str, str], shards: int) -> dict[str, str]:
-    inherited = set(_inherited(env))
-    env = {name: value for name, value in env.items() if name not in inherited}
     if (minor := _tasks_gpu(env)) is None:
         return {}
     group = _group(root, minor, env)
@@ -156,6 +157,7 @@ def _shards_of(minor: int) -> int:
     return counts.pop()
 
 
+@functools.cache
 def _ask_slurm() -> list[Gres]:
     # Slurm has told us which file it runs with, and nothing else of the job's may count.
     env = {name: os.environ[name] for name in ("SLURM_CONF",) if name in os.environ}
