@@ -27,7 +27,7 @@ from mps_agent.supervisor.gpu import UsageTracker
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.wedge import ProbeResult, Step
 
-CONTEXT_MIB = 600  # with less free memory, a canary could only fail, or make a tenant fail
+LEAST_SPARE_MIB = 600  # with less free memory, a canary could only fail, or make a tenant fail
 
 
 class Canaries:
@@ -147,7 +147,7 @@ class Canaries:
             elif not self._watch.hangs:
                 share = proof.share_for(self._gpu, reading.in_force)
                 self._why_unproved = "the canary is running"
-        if share != Limits() or (for_doubt and (spare is None or spare >= CONTEXT_MIB)):
+        if share != Limits() or (for_doubt and (spare is None or spare >= LEAST_SPARE_MIB)):
             self._canary = self._tasks.once("running the canary", self._run(server, share))
             if self._watch.in_doubt:
                 self._watch = wedge.asking(self._watch, now)
