@@ -46,7 +46,7 @@ def registrations(node):
 
 @pytest.fixture(scope="module")
 def gpu(node):
-    node.offer_gpus(2)
+    node.offer_gpus(3)
     node.helm("webhook.replicas=1")
     node.add_restricted_namespace()
     new = node.reserve()
@@ -102,7 +102,12 @@ def test_a_pod_waits_for_its_group_and_says_why(node, gpu):
 
 
 def test_a_container_does_not_start_again_without_a_daemon(node, gpu):
-    assert restart_without_the_agent(node, group_of(gpu.new), gpu.small) == ["0=3072M", "20", "805"]
+    """On a GPU of its own: a starting kubelet may fail a reservation that has ever restarted."""
+    reservation = node.reserve()
+    node.running(pod := node.place(tenant(node, **NEW_FORM), reservation))
+    assert restart_without_the_agent(node, group_of(reservation), pod) == ["0=3072M", "20", "805"]
+    ends(node, pod)
+    node.delete(reservation)
 
 
 def test_it_holds_across_restarts_of_kubelet_and_node_service(node, gpu):

@@ -89,7 +89,8 @@ def test_files_go_with_their_gpus_last_pod_and_no_sooner(node, installed, pods):
 def test_from_580_every_pod_keeps_its_own_shm(node, installed, pods):
     (node.driver / "nvml/driver").write_text("580")
     installed.replace_agents()
-    writer, neighbour = installed.start(), installed.start(own_shm="100Mi")
+    writer = installed.start()
+    neighbour = installed.start_beside(writer, own_shm="100Mi")
     assert installed.daemon_of(writer) == installed.daemon_of(neighbour)
     node.sh(writer, "touch /dev/shm/file")
     size = "df --output=size -h /dev/shm | tail -1"
@@ -136,15 +137,11 @@ def test_four_workers_give_way_to_a_neighbour_and_their_owner_sees_why(node, ins
         installed.until(lambda: installed.group_of(greedy)["sampled_monotonic"] > sampled_at + 6)
         assert not is_leaving(node.get(greedy))  # it harms nobody
 
-        neighbours = [installed.start(namespace="default")]
-        while installed.group_of(neighbours[-1])["name"] != group["name"]:  # DRA takes any GPU
-            neighbours.append(installed.start(namespace="default"))
-        assert (
-            "can be evicted for that"
-            in installed.until(lambda: node.events(greedy, "MpsEvicted"))[0]
-        )
-        installed.until(lambda: installed.group_of(neighbours[-1])["state"] == "ready")
-        assert installed.group_of(neighbours[-1])["clients"] == []
-        assert node.sh(neighbours[-1], f"{SHARE}; cuinit").split() == ["0=7423M", "50", "805"]
+        neighbour = installed.start_beside(greedy, namespace="default")
+        (told, *_) = installed.until(lambda: node.events(greedy, "MpsEvicted"))
+        assert "can be evicted for that" in told
+        installed.until(lambda: installed.group_of(neighbour)["state"] == "ready")
+        assert installed.group_of(neighbour)["clients"] == []
+        assert node.sh(neighbour, f"{SHARE}; cuinit").split() == ["0=7423M", "50", "805"]
     finally:
         (node.driver / "nvml/processes").unlink()

@@ -71,6 +71,15 @@ class Mode:
         node.running(pod)
         return pod
 
+    def start_beside(self, pod, **options):
+        """Run another half on this pod's GPU. DRA's scheduler takes any GPU that has room."""
+        group, started = self.group_of(pod)["name"], [self.start(**options)]
+        while self.group_of(started[-1])["name"] != group:
+            started.append(self.start(**options))
+        for elsewhere in started[:-1]:
+            self.end(elsewhere)
+        return started[-1]
+
     def start_without_mps(self, beside):
         """Run such a pod on another's GPU, which only KAI can, and return a list of it."""
         if self.name != "kai":

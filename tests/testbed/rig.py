@@ -216,6 +216,15 @@ class Rig:
                     found.append(process)
         return found
 
+    def daemons(self):
+        """The pids of the control daemons. Any process may end while it is being read."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[1:2] == ["-f"]:
+                    found.append(process.pid)
+        return found
+
     # Running things
 
     def spawn(self, *argv, env=None, **options):

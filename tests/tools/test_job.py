@@ -31,10 +31,6 @@ def started(job):
     return variables(job.output)
 
 
-def daemons(rig):
-    return [each.pid for each in rig.processes() if each.cmdline()[1:2] == ["-f"]]
-
-
 def nothing_is_left(rig, env):
     eventually(lambda: not rig.processes(), rig.processes)
     return not Path(env["MPS_AGENT_ROOT"]).exists()
@@ -67,13 +63,13 @@ def test_ranks_share_one_daemon_for_each_gpu_until_the_last_has_ended(rig):
     envs = list(map(started, ranks))
     assert [int(env["RUNS"]) for env in envs] == [rank.pid for rank in ranks]
     assert [env["GPU_SHARE_MIB"] for env in envs] == ["1024", "2048", "3072", "4096"]
-    assert len({env["CUDA_MPS_PIPE_DIRECTORY"] for env in envs}) == len(daemons(rig)) == 2
+    assert len({env["CUDA_MPS_PIPE_DIRECTORY"] for env in envs}) == len(rig.daemons()) == 2
     for n in (0, 1, 3):
         ranks[n].kill()
     eventually(lambda: not Path(envs[3]["MPS_AGENT_ROOT"]).exists())
-    (daemon,) = daemons(rig)
+    (daemon,) = rig.daemons()
     rig.spawn("kill", "-9", daemon)
-    eventually(lambda: daemons(rig) not in ([], [daemon]))  # it is supervised
+    eventually(lambda: rig.daemons() not in ([], [daemon]))  # it is supervised
     ranks[2].stdin.close()
     assert nothing_is_left(rig, envs[2])
 
@@ -82,7 +78,7 @@ def test_the_hosts_agent_is_used_where_it_serves_the_gpu(rig):
     rig.run()
     env = started(hold(rig, "--memory-limit=10G"))
     assert env["CUDA_MPS_PIPE_DIRECTORY"] == str(rig.pipe())
-    assert daemons(rig) == [rig.status()["daemon_pid"]]
+    assert rig.daemons() == [rig.status()["daemon_pid"]]
     assert "no room" in rig.cli(*RUN, "--memory-limit=10G", "--", "true").stderr
     refused = rig.cli(*RUN, "--compute-mode=exclusive", "--", "true")
     assert (refused.returncode, "compute_mode = keep" in refused.stderr) == (1, True)
@@ -92,7 +88,7 @@ def test_the_hosts_agent_is_used_where_it_serves_the_gpu(rig):
 def test_a_signal_to_all_of_a_jobs_processes_leaves_it_the_daemon_while_it_saves(rig, number):
     script = "trap 'echo saving' TERM USR1 HUP; env; echo RUNS=$$; until read x; do :; done; "
     job = rig.start(*RUN, "--", "sh", "-c", f"{script}{parts.cuinit()}", stdin=subprocess.PIPE)
-    env, before = started(job), daemons(rig)
+    env, before = started(job), rig.daemons()
     for process in rig.processes():
         process.send_signal(number)
     job.says("saving")
@@ -102,7 +98,7 @@ def test_a_signal_to_all_of_a_jobs_processes_leaves_it_the_daemon_while_it_saves
         ).returncode
         == 0
     )
-    assert daemons(rig) == before
+    assert rig.daemons() == before
     job.communicate(b"\n", timeout=30)
     assert job.output.endswith("805\n") and nothing_is_left(rig, env)
 
@@ -127,7 +123,7 @@ def test_a_command_that_closes_its_descriptors_keeps_its_daemon(rig):
     env = started(job)
     other = variables(rig.cli(*RUN, "--gpu=1", "--", "env").stdout)
     eventually(lambda: not Path(other["MPS_AGENT_ROOT"]).exists())  # as long as ours would take
-    assert len(daemons(rig)) == 1
+    assert len(rig.daemons()) == 1
     job.kill()
     assert nothing_is_left(rig, env)
 
@@ -169,7 +165,7 @@ def test_overlapping_exclusive_jobs_leave_the_mode_as_it_was(rig, second):
     envs = [started(one := hold(rig, "--compute-mode=exclusive"))]
     envs.append(started(two := hold(rig, "--compute-mode=exclusive", env=second)))
     one.kill()
-    eventually(lambda: len(daemons(rig)) == 1 and len(rig.processes()) == 3)
+    eventually(lambda: len(rig.daemons()) == 1 and len(rig.processes()) == 3)
     eventually(lambda: mode.read_text().strip() == "3")
     two.kill()
     assert all(nothing_is_left(rig, env) for env in envs) and mode.read_text().strip() == "0"

@@ -120,7 +120,7 @@ def test_a_stopped_gpu_stays_stopped_while_its_rename_waits(rig, replace_agent):
     waits(rig, "gpu1", "it becomes new once it is started")
     daemon = rig.heartbeats(2)["daemon_pid"]
     assert rows(rig) == [("gpu0", "ready"), ("gpu1", "stopped")]
-    assert [p.pid for p in rig.processes() if "-f" in p.cmdline()] == [daemon]
+    assert rig.daemons() == [daemon]
     started = rig.cli("start", "gpu1")
     assert started.returncode == 0, started.stderr
     rig.wait("ready", "new")
