@@ -26,14 +26,18 @@ from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import duration, plain
 from mps_agent.rundir import admin
 
-CALL_OFF_WITHIN = 12  # seconds; a request from outside the node lapses after 10
+CALL_OFF_WITHIN = 12  # seconds
 Force = Annotated[
     bool, Option("--force", help="Cut off the clients. With --drain, wait until the timeout.")
 ]
 Drain = Annotated[bool, Option("--drain", help="Wait for the clients to leave. Ctrl-C gives up.")]
 Timeout = Annotated[
     float | None,
-    Option(min=0, metavar="SECONDS", help="Give up the drain after this long. Default: never."),
+    Option(
+        min=0,
+        metavar="SECONDS",
+        help="Give up the drain after this long. Default: never, or in a cluster about an hour.",
+    ),
 ]
 
 
@@ -100,7 +104,7 @@ def _outcome(request: admin.Request, before: GroupStatus, read: Callable[[], Gro
                 return f"The {what} of {now.full_name} had already been carried out."
             if not now.draining:
                 return f"The {what} of {now.full_name} was called off, and nothing was changed."
-    return f"The {what} is called off, unless it had been carried out. `events` shows which."
+    return f"Whether the {what} was called off in time is not known. `events` shows that."
 
 
 @with_settings

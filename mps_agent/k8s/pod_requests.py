@@ -1,6 +1,8 @@
-"""This module declares the annotations by which `kubectl mps` sends a request to a pod.
+"""The two annotations by which `kubectl mps` asks an agent to restart, stop or start a group.
 
-`tenancy/remote_requests.py` explains the exchange.
+An annotation outlasts its sender and the agent process. So a request names the daemon that it is
+about and has a deadline, and one that is left behind cancels itself. The agent answers before it
+acts, in a write that fails if the pod has changed, so it never begins a withdrawn request.
 """
 
 from typing import TypeVar
@@ -10,30 +12,24 @@ from msgspec import Struct
 
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Pod
+from mps_agent.model.status import Timestamp
 
 T = TypeVar("T")
 
 
-LEASE = 10.0  # a request that is not renewed for this long is called off
-
-
 class PodRequest(Struct, frozen=True):
-    """This is the sender's annotation. `request` is a message as on `agent.sock`."""
-
     id: str
-    request: dict[str, object]
-    token: str = ""
-    renewals: int = 0
+    request: dict[str, object]  # as on `agent.sock`
+    deadline: Timestamp
+    daemon: int | None = None  # the pid of the daemon to restart, if the sender could see it
 
 
 class PodAnswer(Struct, frozen=True):
-    """This is the agent's annotation: its token, its progress, and at last the outcome."""
+    """The agent's progress, and with `exit_status` the outcome."""
 
     id: str
-    token: str = ""
     message: str = ""
     exit_status: int | None = None
-    sequence: int = 0  # so that the same message again is a sign of life
 
 
 def read_annotation(pod: Pod | None, key: str, shape: type[T]) -> T | None:

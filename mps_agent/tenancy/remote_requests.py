@@ -1,31 +1,16 @@
-"""This module takes the requests of `kubectl mps` from annotations on this process's own pod.
-
-An annotation outlasts both its sender and the agent process, and their clocks may differ. So a
-request alone does nothing. The agent answers it with a random token, and acts only if the sender
-puts that token into the request in time, and only while the sender keeps renewing it. A later
-agent process does not know the token, so it never repeats the request.
-"""
+"""The agent's side of `k8s/pod_requests.py`: it takes requests from its own pod's annotations."""
 
 import asyncio
-import contextlib
-import itertools
-import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, persist
-from mps_agent.k8s.pod_requests import (
-    LEASE,
-    PodAnswer,
-    PodRequest,
-    read_annotation,
-    write_annotation,
-)
+from mps_agent.k8s.api import Api, ignoring, persist
+from mps_agent.k8s.pod_requests import PodAnswer, PodRequest, read_annotation, write_annotation
 from mps_agent.k8s.watch import PodWatch
-from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import is_group_name
 from mps_agent.model.text import listing, plain
@@ -34,14 +19,16 @@ from mps_agent.service.logs import FailureLog, group_log, log
 from mps_agent.service.tasks import Tasks, all_tasks
 from mps_agent.supervisor.group import Group
 
-# This takes a group's name and a request as on `agent.sock`, and returns the answer.
-Handler = Callable[[str, Mapping[str, object], admin.Progress], Coroutine[object, object, str]]
+# Takes a group's name and a request, and returns the answer.
+Handler = Callable[[str, PodRequest, admin.Progress], Coroutine[object, object, str]]
 T = TypeVar("T")
 
+_ASK_AGAIN = "See `kubectl mps status`, and ask again if need be."
 
-def understand(request: Mapping[str, object], kind: type[T]) -> T:
+
+def understand(asked: PodRequest, kind: type[T]) -> T:
     try:
-        return msgspec.convert(request, kind)
+        return msgspec.convert(asked.request, kind)
     except ValueError as error:
         raise UsageError(f"this version does not understand the request: {error}.") from None
 
@@ -49,12 +36,15 @@ def understand(request: Mapping[str, object], kind: type[T]) -> T:
 def for_groups(groups: Callable[[], Iterable[Group]]) -> Handler:
     """Return an agent's handler, which restarts, stops and starts its groups."""
 
-    async def handle(name: str, request: Mapping[str, object], progress: admin.Progress) -> str:
+    async def handle(name: str, asked: PodRequest, progress: admin.Progress) -> str:
         known = {group.desired.name: group for group in groups()}
         if name not in known:
             raise UsageError(f"there is no group {name} here", f"The groups are {listing(known)}.")
+        if asked.daemon not in (None, known[name].status.daemon_pid):
+            cause = f"daemon {asked.daemon} of {name} has ended meanwhile, so nothing was done"
+            raise AgentError(cause, _ASK_AGAIN)
         allowed: Any = admin.Restart | admin.Stop | admin.Start
-        return await known[name].request(understand(request, allowed), progress)
+        return await known[name].request(understand(asked, allowed), progress)
 
     return handle
 
@@ -94,76 +84,55 @@ class RequestServer:
             if (request := read_annotation(pod, key, PodRequest))
         }
 
-    async def _serve(self, name: str, first: PodRequest) -> None:
+    async def _serve(self, name: str, asked: PodRequest) -> None:
         pod = self._watch.pods.get(self._uid)
-        key = names.ANSWER_PREFIX + name
-        last = read_annotation(pod, key, PodAnswer)
-        if pod is None or (last and last.id == first.id and last.exit_status is not None):
-            return
-        token = os.urandom(8).hex()
-        numbers = itertools.count()
-
-        async def say(message: str, exit_status: int | None = None) -> None:
-            answer = PodAnswer(first.id, token, plain(message, 4000), exit_status, next(numbers))
-            with contextlib.suppress(TimeoutError):  # by then the sender has given up
-                async with asyncio.timeout(LEASE):
-                    failure_log = FailureLog(log, "answering a request")
-                    await persist(
-                        lambda: write_annotation(self._api, pod, key, answer), failure_log
-                    )
-
+        last = read_annotation(pod, names.ANSWER_PREFIX + name, PodAnswer)
         try:
-            if first.token:
-                raise AgentError(
-                    f"the agent of {name} was restarted during the request, and does not repeat it",
-                    "See `kubectl mps status`, and ask again if need be.",
-                )
-            expiry = clock() + LEASE
-            await say("")
-            confirmed = await self._renewal(name, token, first, expiry)
-            outcome = await self._carry_out(name, confirmed, say), 0
+            if last and last.id == asked.id:  # an earlier agent process has taken it
+                if last.exit_status is not None:
+                    return
+                cause = f"the agent of {name} has restarted meanwhile, and does not repeat this"
+                raise AgentError(cause, _ASK_AGAIN)
+            await self._answer(name, asked, "")
+            outcome = await self._carry_out(name, asked), 0
         except AgentError as error:
             outcome = str(error), error.exit_status
-        # A sender that still renews has missed the outcome: an earlier write may have landed late.
-        with contextlib.suppress(AgentError):
-            while True:
-                await say(*outcome)
-                await self._renewal(name, token, self._requests().get(name, first), clock() + LEASE)
+        await self._answer(name, asked, *outcome)
 
-    async def _renewal(self, name: str, token: str, last: PodRequest, expiry: float) -> PodRequest:
-        """Wait for the sender's next sign of life. It is too late if we were paused meanwhile."""
-        while clock() < expiry:
-            request = self._requests().get(name)
-            if request and request != last and (request.id, request.token) == (last.id, token):
-                return request
-            await self._watch.changes.next(expiry - clock())
-        raise AgentError(f"the request was called off: its sender was silent for {LEASE:g} s.")
-
-    async def _carry_out(
-        self, name: str, request: PodRequest, say: Callable[[str], Awaitable[None]]
-    ) -> str:
-        group_log(name).info("taking request %s from the pod's annotation", plain(request.id, 40))
+    async def _carry_out(self, name: str, asked: PodRequest) -> str:
+        seconds = (asked.deadline - datetime.now(UTC)).total_seconds()
+        if seconds <= 0:
+            cure = "If it was made just now, compare the clocks of the node and of your machine."
+            raise AgentError("the request is past its deadline, so nothing was done", cure)
+        group_log(name).info("taking request %s from the pod's annotation", plain(asked.id, 40))
         progress: asyncio.Queue[str] = asyncio.Queue()
 
-        async def follow_sender(last: PodRequest) -> None:
+        async def report() -> None:  # in a task of its own, so that the work waits for no write
             while True:
-                last = await self._renewal(name, request.token, last, clock() + LEASE)
-                progress.put_nowait("")
+                await self._answer(name, asked, await progress.get())
 
-        async def report() -> None:
-            message = ""
-            while True:
-                message = await progress.get() or message
-                await say(message)
-
-        # Progress has its own task, so that a slow API server cannot delay calling the work off.
-        work = self._tasks.spawn(self._handler(name, request.request, progress.put_nowait))
-        helpers = self._tasks.spawn(follow_sender(request)), self._tasks.spawn(report())
+        reporting = self._tasks.once("reporting progress", report())
         try:
-            done, _ = await asyncio.wait([work, *helpers], return_when="FIRST_COMPLETED")
-            if not work.done():
-                done.pop().result()  # a helper ends only by raising
-            return work.result()
+            async with asyncio.timeout(seconds):
+                return await self._handler(name, asked, progress.put_nowait)
+        except TimeoutError:
+            cure = "For a longer drain, give --timeout."
+            raise AgentError("the request was called off at its deadline", cure) from None
         finally:
-            for task in (work, *helpers):
-                task.cancel()
+            reporting.cancel()
+
+    async def _answer(
+        self, name: str, asked: PodRequest, message: str, exit_status: int | None = None
+    ) -> None:
+        """Write on the pod as the watch shows it, so that no late write hides a newer answer."""
+        key = names.ANSWER_PREFIX + name
+        answer = PodAnswer(asked.id, plain(message, 4000), exit_status)
+
+        async def write() -> None:
+            while pod := self._watch.pods.get(self._uid):
+                with ignoring(409):
+                    await write_annotation(self._api, pod, key, answer, if_unchanged=True)
+                    return
+                await self._watch.changes.until(lambda: self._watch.pods.get(self._uid) is not pod)
+
+        await persist(write, FailureLog(log, "answering a request"))

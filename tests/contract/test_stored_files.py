@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mps_agent.k8s.pod_requests import PodAnswer, PodRequest
 from mps_agent.linux.procfs import boot_id
 from mps_agent.model.events import History
 from mps_agent.model.gpu import Binding
@@ -26,7 +25,6 @@ from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 STORED = Path(__file__).with_name("stored")
 FIRST, LAST = STORED / "4caba4b", STORED / "b85be78"
 SHAPES = {
-    "answer.json": PodAnswer,
     "ceiling.json": Ceiling,
     "gpu.json": Binding,
     "history.json": History,
@@ -36,7 +34,6 @@ SHAPES = {
     "orders.json": Overrides,
     "processes.json": ProcessRecord,
     "replies.json": list[Reply],
-    "request.json": PodRequest,
     "requests.json": list[Request],
     "reset-due.json": ResetDue,
     "status.json": GroupStatus,

@@ -6,7 +6,7 @@ It reads files and pods only, so it needs neither hostPID nor a GPU.
 import asyncio
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from mps_agent.k8s.api import Api, ApiError, pause_after, persist
 from mps_agent.k8s.names import COMPONENT, PORT_KEY, REPLACED_AGENT
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_events import PodEvents
+from mps_agent.k8s.pod_requests import PodRequest
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
 from mps_agent.model.errors import AgentError, UsageError
@@ -164,10 +165,10 @@ class Sweeper:
             failure_log.about(failures)
             await asyncio.sleep(pause)
 
-    async def answer(self, name: str, message: Mapping[str, object], progress: Progress) -> str:
+    async def answer(self, name: str, asked: PodRequest, progress: Progress) -> str:
         """Carry out an operator's request about a GPU that has no agent."""
         allowed: Any = Reap | Restart | Stop | Start
-        request = understand(message, allowed)
+        request = understand(asked, allowed)
         if isinstance(request, Reap):
             return await self._reap(name, request)
         return resets.answer(self._settings.root, name, request)

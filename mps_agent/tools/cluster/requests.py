@@ -1,17 +1,16 @@
-"""This module sends a request to a pod. `tenancy/remote_requests.py` explains the exchange."""
+"""The sender's side of `k8s/pod_requests.py`."""
 
 import asyncio
 import contextlib
 import os
+from datetime import UTC, datetime, timedelta
 
 import msgspec
-from msgspec.structs import replace
 
 from mps_agent.k8s import names
-from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.api import Api, ApiError, ignoring
 from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_requests import (
-    LEASE,
     PodAnswer,
     PodRequest,
     read_annotation,
@@ -21,11 +20,13 @@ from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import NODE_SERVICE, GroupStatus
-from mps_agent.rundir.admin import Progress, Reap, Request
+from mps_agent.rundir.admin import Interruption, Progress, Reap, Request, Restart
 from mps_agent.tools.cluster.view import Cluster
 
-RENEW_EVERY = LEASE / 4
+ANSWER_WITHIN = 10.0
 POLL_INTERVAL = 0.25
+LIFETIME = 300.0  # of a request, beyond its drain; it also covers clocks that differ
+DRAIN_LIFETIME = 3600.0  # without --timeout, since a drain holds new pods even if its sender dies
 
 
 class RemoteGroup:
@@ -72,55 +73,58 @@ class Exchange:
         self._pod = pod
         self._group = group
         self._key = names.REQUEST_PREFIX + group.name
-        self._request = PodRequest(os.urandom(8).hex(), msgspec.to_builtins(request))
+        seconds = LIFETIME
+        if isinstance(request, Interruption) and request.drain:
+            seconds += DRAIN_LIFETIME if request.timeout is None else min(request.timeout, 1e9)
+        self._request = PodRequest(
+            id=os.urandom(8).hex(),
+            request=msgspec.to_builtins(request),
+            deadline=datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=seconds),
+            daemon=group.daemon_pid if isinstance(request, Restart) and group.live else None,
+        )
 
     async def run(self, progress: Progress) -> str:
         try:
             await write_annotation(self._api, self._pod, self._key, self._request)
-            return await self._follow(progress)
+            answer = await self._follow(progress)
         except ApiError as error:
+            cure = f"It may be carried out until {self._request.deadline:%F %R} UTC. See `status`."
             if error.status == 403:
-                raise AgentError(f"{error}", "Ask for the chart's operator role.") from error
-            raise AgentError(
-                f"{error}",
-                f"The agent calls the request off within {LEASE:g} s, unless it has been carried "
-                "out. See `kubectl mps status`.",
-            ) from error
+                cure = "Ask for the chart's operator role."
+            raise AgentError(f"the request is not answered: {error}", cure) from error
         finally:
-            with contextlib.suppress(AgentError):  # then the request lapses by itself
-                await self._write(None, reread=True)
+            with contextlib.suppress(AgentError):  # then it ends at its deadline
+                await self._read_answer()  # a write that failed may still have landed
+                while not await self._withdraw():
+                    await self._read_answer()
+        if answer.exit_status:
+            raise (UsageError if answer.exit_status == 2 else AgentError)(answer.message)
+        return answer.message
 
-    async def _follow(self, progress: Progress) -> str:
-        began = renewed = heard = clock()
-        last = PodAnswer(self._request.id)
-        while True:
+    async def _follow(self, progress: Progress) -> PodAnswer:
+        began = reached = clock()
+        said = ""
+        while datetime.now(UTC) < self._request.deadline + timedelta(seconds=LIFETIME):
+            await asyncio.sleep(POLL_INTERVAL if clock() - began < ANSWER_WITHIN else 1)
             try:
-                answer = await self._answer()
-                if answer and answer.exit_status == 0:
-                    return answer.message
-                if answer and answer.exit_status is not None:
-                    raise (UsageError if answer.exit_status == 2 else AgentError)(answer.message)
-                if answer is None and clock() - began > LEASE:
-                    raise self._unanswered()
-                if answer and answer != last:
-                    if answer.message and answer.message != last.message:
-                        progress(answer.message)
-                    last, heard = answer, clock()
-                if clock() - heard > 3 * LEASE:  # time enough for a hung agent to be replaced
-                    raise AgentError(
-                        f"the agent of {self._group.full_name} has fallen silent, so the request "
-                        "is withdrawn",
-                        "`kubectl mps events` shows whether it was carried out.",
-                    )
-                if answer and (not self._request.token or clock() - renewed > RENEW_EVERY):
-                    await self._renew(answer.token)
-                    renewed = clock()
+                answer = await self._read_answer()
             except ApiError as error:
-                if error.status == 403 or clock() - renewed > LEASE:
+                if error.status == 403 or clock() - reached > ANSWER_WITHIN:
                     raise
-            await asyncio.sleep(POLL_INTERVAL if clock() - began < LEASE else 1)
+                continue
+            reached = clock()
+            if answer and answer.exit_status is not None:
+                return answer
+            if not self._is_current():
+                name = self._group.full_name
+                raise AgentError(f"someone else has replaced or removed this request for {name}.")
+            if answer and answer.message not in ("", said):
+                progress(said := answer.message)
+            if not answer and clock() - began > ANSWER_WITHIN and await self._withdraw():
+                raise self._silence(f"did not answer in {ANSWER_WITHIN:g} s, so nothing was done")
+        raise self._silence("has fallen silent; `kubectl mps events` shows what it has done")
 
-    async def _answer(self) -> PodAnswer | None:
+    async def _read_answer(self) -> PodAnswer | None:
         """Read the pod again, and return its answer to this request."""
         meta = self._pod.metadata
         pod = await self._api.get_pod(meta.namespace, meta.name)
@@ -128,44 +132,25 @@ class Exchange:
             raise AgentError(f"pod {self._pod} went away before it answered.")
         self._pod = pod
         answer = read_annotation(pod, names.ANSWER_PREFIX + self._group.name, PodAnswer)
-        answer = answer if answer and answer.id == self._request.id else None
-        if not self._is_current() and not (answer and answer.exit_status is not None):
-            raise AgentError(
-                f"someone else has replaced or removed this request for {self._group.full_name}."
-            )
-        return answer
+        return answer if answer and answer.id == self._request.id else None
 
     def _is_current(self) -> bool:
         current = read_annotation(self._pod, self._key, PodRequest)
         return current is not None and current.id == self._request.id
 
-    async def _renew(self, token: str) -> None:
-        old = self._request
-        # The first token stays, or a second agent process could carry the request out again.
-        new = replace(old, token=old.token or token, renewals=old.renewals + 1)
-        self._request = new  # a write that times out may still have landed
-        await self._write(new)
+    async def _withdraw(self) -> bool:
+        """Remove the request, unless another has its place. False means: read the pod again."""
+        with ignoring(409):
+            if self._is_current():
+                pod, key = self._pod, self._key
+                self._pod = await write_annotation(self._api, pod, key, None, if_unchanged=True)
+            return True
+        return False
 
-    async def _write(self, request: PodRequest | None, reread: bool = False) -> None:
-        """Change the annotation, unless another sender's request has taken its place."""
-        while True:
-            if reread:
-                await self._answer()
-            if not self._is_current():
-                return
-            try:
-                await write_annotation(self._api, self._pod, self._key, request, if_unchanged=True)
-                return
-            except ApiError as error:
-                if error.status != 409:
-                    raise
-                reread = True
-
-    def _unanswered(self) -> AgentError:
+    def _silence(self, what: str) -> AgentError:
         meta = self._pod.metadata
         return AgentError(
-            f"the agent of {self._group.full_name} did not answer in {LEASE:g} s, so nothing was "
-            "done",
+            f"the agent of {self._group.full_name} {what}",
             "It may be starting, hung, or cut off from the API server. Read `kubectl logs -n "
             f"{meta.namespace} {meta.name}`.",
         )

@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from datetime import UTC, datetime, timedelta
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
+from uuid import uuid4
 
 import pytest
 
@@ -59,17 +61,44 @@ def test_it_refuses_drains_and_forces_as_on_the_node(on_call, sim, reserve):
     assert sim.status(group.name)["restarts"] == 2
 
 
-def test_a_killed_senders_drain_lapses_and_a_living_ones_does_not(on_call, make_rig, reserve):
-    rigs = make_rig("simulated"), make_rig("simulated")
-    groups = [reserve(rig) for rig in rigs]
-    clients = [rig.client(group=group.name) for rig, group in zip(rigs, groups, strict=True)]
-    living, killed = (draining(on_call, *pair) for pair in zip(rigs, groups, strict=True))
-    killed.stop(SIGKILL)
-    eventually(lambda: "sender was silent" in annotation(on_call, groups[1], "answer")["message"])
-    for client in clients:
-        client.stop()
-    assert living.wait(30) == 0
-    assert groups[1].wait(lambda status: not status["clients"])["restarts"] == 0
+def ask_by_hand(on_call, group, seconds, daemon=None, **options):
+    """Leave a restart on the pod, as a sender that was killed does, and return its outcome."""
+    deadline = datetime.now(UTC) + timedelta(seconds=seconds)
+    id = uuid4().hex
+    request = {"id": id, "request": {"command": "restart", **options}, "daemon": daemon}
+    text = json.dumps(request | {"deadline": deadline.isoformat()})
+    on_call.cluster.patch(group.pod, annotations={f"request.mps-agent.io/{group.name}": text})
+
+    def outcome():
+        answer = annotation(on_call, group, "answer")
+        return answer.get("id") == id and answer["exit_status"] is not None and answer
+
+    return eventually(outcome)["message"]
+
+
+def test_a_request_that_is_left_behind_cancels_itself(on_call, sim, reserve):
+    group = reserve(sim)
+    client = sim.client(group=group.name)
+    daemon = sim.status(group.name)["daemon_pid"]
+    assert "past its deadline" in ask_by_hand(on_call, group, -1, daemon, force=True)
+    assert "has ended meanwhile" in ask_by_hand(on_call, group, 60, daemon + 1, force=True)
+    assert "its deadline" in ask_by_hand(on_call, group, 3, daemon, drain=True)
+    group.wait(lambda status: not status["draining"])
+    client.stop()
+    assert group.wait(lambda status: not status["clients"])["restarts"] == 0
+    assert "gives each client" in ask_by_hand(on_call, group, 60, daemon)
+
+
+def test_a_killed_senders_drain_goes_on_until_another_request_replaces_it(on_call, sim, reserve):
+    group = reserve(sim)
+    node_service(on_call.cluster, sim)
+    sim.client(group=group.name)
+    draining(on_call, sim, group).stop(SIGKILL)
+    left = annotation(on_call, group, "request")
+    assert left["daemon"] == sim.status(group.name)["daemon_pid"]
+    assert datetime.fromisoformat(left["deadline"]) < datetime.now(UTC) + timedelta(minutes=66)
+    assert on_call.run(sim, "start", group.name, user="operator").returncode == 0
+    assert group.wait(lambda status: not status["draining"])["restarts"] == 0
 
 
 def test_a_later_agent_process_does_not_take_a_request_up(on_call, sim, reserve):
@@ -78,7 +107,7 @@ def test_a_later_agent_process_does_not_take_a_request_up(on_call, sim, reserve)
     sender = draining(on_call, sim, group)
     daemon = sim.status(group.name)["daemon_pid"]
     os.kill(group.agent.agent_pid, SIGKILL)  # its keeper starts another
-    assert (sender.wait(60), "does not repeat it" in sender.output) == (1, True), sender.output
+    assert (sender.wait(60), "does not repeat this" in sender.output) == (1, True), sender.output
     status = sim.wait("ready", group.name)
     assert (status["daemon_pid"], status["draining"]) == (daemon, False)
 
