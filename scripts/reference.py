@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from mps_agent.cli.app import build
-from mps_agent.node.metrics import METRICS
+from mps_agent.metrics import METRICS
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 MARK = "<!-- The rest is written by `make reference`. -->\n"

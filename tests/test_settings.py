@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from mps_agent.cli import app, services
-from mps_agent.cli.variables import meaningless
+from mps_agent.cli.options import meaningless
 from mps_agent.model.settings import DraSettings
 from mps_agent.sources.host.config import TOP_KEYS
 from tests.testbed.parts import REPO

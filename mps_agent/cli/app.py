@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from mps_agent import __version__
-from mps_agent.cli.variables import PREFIX, meaningless
+from mps_agent.cli.options import PREFIX, meaningless
 from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.text import plain
 
@@ -30,8 +30,8 @@ SECTIONS = {
     "To set up a host": {
         "run": "services",
         "verify": "diagnose",
-        "template": "host",
-        "hand-over": "host",
+        "template": "services",
+        "hand-over": "services",
         "slurm-prolog": "clients",
     },
     "Entrypoints, which the chart runs": dict.fromkeys(

@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
 from mps_agent.cli.options import Group, Memory, Root, Threads, complete_group, existing_group
-from mps_agent.inject.render import docker_options, process_env
+from mps_agent.inject import docker_options, process_env
 from mps_agent.linux.gpu_nodes import minor_of
 from mps_agent.model import parsing
 from mps_agent.model.client_options import ClientOptions, parse_processes

@@ -100,8 +100,14 @@ def verify(
       sudo mps-agent verify --gpu 1
     """
     from mps_agent.cli.services import backend
-    from mps_agent.tools.verify.report import Check, Question, Result
-    from mps_agent.tools.verify.verification import Verification, borrowed, suitable_gpu
+    from mps_agent.tools.verify.verification import (
+        Check,
+        Question,
+        Result,
+        Verification,
+        borrowed,
+        suitable_gpu,
+    )
 
     def say(label: str, text: str) -> None:
         if not json:

@@ -17,10 +17,10 @@ from mps_agent.cli.options import (
     remark,
     with_settings,
 )
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import LimitRequest
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import AgentSettings, ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import duration, plain

@@ -1,13 +1,16 @@
-"""These commands run for as long as their host or pod does."""
+"""The commands that run an agent or a service, and those that install one on a host."""
 
 import os
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from mps_agent.cli.options import remark, with_settings
+from mps_agent.cli.options import Root, remark, with_settings
+from mps_agent.linux.procfs import own_command
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT
 from mps_agent.model.settings import (
@@ -19,6 +22,7 @@ from mps_agent.model.settings import (
     RunSettings,
     WebhookSettings,
 )
+from mps_agent.model.status import State
 from mps_agent.model.text import plain
 
 if TYPE_CHECKING:
@@ -53,7 +57,7 @@ def run(
     """
     import asyncio
 
-    from mps_agent.linux.users import is_user
+    from mps_agent.linux.procfs import is_user
     from mps_agent.service.lifecycle import serve
     from mps_agent.sources.host.run import Host
 
@@ -126,8 +130,8 @@ def dra(settings: DraSettings) -> None:
 @with_settings
 def node(settings: NodeSettings) -> None:
     """Serve a node's metrics and CSI volumes, and remove its dead groups."""
+    from mps_agent.node.service import serve_node
     from mps_agent.service.lifecycle import serve
-    from mps_agent.sources.kai.node_service import serve_node
 
     serve(lambda signals: serve_node(settings, signals), settings.log_format)
 
@@ -154,3 +158,43 @@ def backend(settings: AgentSettings, simulated_gpus: int = 1) -> "Backend":
     from mps_agent.nvml.library import Nvml
 
     return Backend(Nvml(), find_programs)
+
+
+class TemplateName(StrEnum):
+    UNIT = "unit"
+    CONFIG = "config"
+
+
+def template(which: Annotated[TemplateName, Argument(metavar="unit|config")]) -> None:
+    """Print the systemd unit, or an example config file.
+
+    \b
+    Example:
+      mps-agent template unit | sudo tee /etc/systemd/system/mps-agent.service
+    """
+    name = "mps-agent.service" if which is TemplateName.UNIT else "config.toml"
+    text = (Path(__file__).parents[1] / "sources/host" / name).read_text()
+    program = " ".join(f'"{word}"' if " " in word else word for word in own_command())
+    print(text.replace("/usr/local/bin/mps-agent", program), end="")
+
+
+def hand_over(root: Root = DEFAULT_ROOT) -> None:
+    """Replace a host's running agent with the installed version.
+
+    Daemons and clients run on. If the new version does not start, or refuses the configuration,
+    the old agent stays. SIGUSR2 does the same, without waiting.
+
+    \b
+    Example:
+      pip install --upgrade . && mps-agent hand-over
+    """
+    from mps_agent.tools import handover
+
+    groups = handover.hand_over(root)
+    for group in groups:
+        agent = "no agent" if group.state is State.UNSUPERVISED else f"agent {group.agent_version}"
+        print(plain(f"{group.name}: {group.state}, daemon {group.daemon_pid or '-'}, {agent}"))
+    failed = [g for g in groups if g.state is State.DOWN or g.reason_code == Code.SETUP_FAILED]
+    for group in failed:
+        remark(f"mps-agent: {group.name}: {group.explanation}")
+    raise Exit(1 if failed else 0)

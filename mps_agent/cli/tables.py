@@ -23,7 +23,7 @@ from mps_agent.model.status import (
 from mps_agent.model.text import count, duration, plain
 
 if TYPE_CHECKING:
-    from mps_agent.tools.doctor.findings import Report
+    from mps_agent.tools.doctor.findings import Diagnosis
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
 _IDLE = (State.STOPPED, State.UNSUPERVISED)
@@ -289,7 +289,7 @@ def detail(groups: Sequence[GroupStatus]) -> RenderableType:
     return Group(*parts)
 
 
-def diagnosis(report: "Report") -> RenderableType:
+def diagnosis(report: "Diagnosis") -> RenderableType:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")

@@ -78,13 +78,13 @@ class TemplateSpec(Struct, frozen=True, rename="camel"):
     containers: tuple[Container, ...] = ()
 
 
-class Template(Struct, frozen=True):
+class PodTemplate(Struct, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
     spec: TemplateSpec = field(default_factory=TemplateSpec)
 
 
 class DaemonSetSpec(Struct, frozen=True):
-    template: Template = field(default_factory=Template)
+    template: PodTemplate = field(default_factory=PodTemplate)
 
 
 class DaemonSet(Struct, frozen=True):

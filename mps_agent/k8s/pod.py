@@ -1,10 +1,24 @@
-"""This module declares the few fields of a pod that the agent reads, under the API's names."""
+"""The few fields of a pod that the agent reads, under the API's names, and its quantities."""
 
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
+
+
+def parse_quantity(text: str) -> Fraction | None:
+    """Return a quantity's value, which for memory is in bytes, or None if it is no quantity."""
+    from kubernetes.utils import parse_quantity  # here, since the package is slow to load
+
+    try:
+        amount = parse_quantity(text)
+        # An annotation can have any exponent, and its fraction would take for ever to compute.
+        return Fraction(amount) if abs(amount.adjusted()) < 100 else None
+    except (ValueError, ArithmeticError):
+        return None
+
 
 T = TypeVar("T")
 _CANNOT_START = (

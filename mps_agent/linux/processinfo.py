@@ -10,7 +10,7 @@ from msgspec import Struct
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import Owner, Placement, cgroups_of, parse_owner, parse_placement
 from mps_agent.linux.clock import clock
-from mps_agent.linux.users import user_name
+from mps_agent.linux.procfs import user_name
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import BOOKING_VARIABLE, MEMORY_VARIABLE, Limits
 

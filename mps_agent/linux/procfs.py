@@ -1,11 +1,13 @@
-"""This module reads processes and their mounts from /proc.
+"""Reads processes, their users and their mounts from /proc.
 
 A pid alone never identifies a process, because the kernel reuses it.
 """
 
+import contextlib
 import functools
 import math
 import os
+import pwd
 import sys
 from pathlib import Path
 
@@ -187,4 +189,17 @@ def is_mounted(directory: Path) -> bool:
             for _, _, found, source, *_ in (line.split(" ") for line in table.split("\n")[:-1]):
                 if found == number and wanted in f"{source}/":
                     return True
+    return False
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def is_user(name: str) -> bool:
+    with contextlib.suppress(KeyError, ValueError):
+        return bool(pwd.getpwnam(name))
     return False

@@ -3,7 +3,7 @@
 import errno
 from typing import Self
 
-from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.text import sentences
 
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
-from mps_agent.model.reasons import Code
+from mps_agent.model.codes import Code
 from mps_agent.model.status import Timestamp, Whole
 from mps_agent.model.text import listing
 

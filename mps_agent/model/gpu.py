@@ -6,9 +6,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import PRIORITIES, Limits
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import AccessStatus, GpuStatus, driver_major
 
 MIN_SMS = 2  # with a share that is worth less, CUDA reports all devices as busy

@@ -14,8 +14,8 @@ CEILING_FILE = "ceiling.json"
 # Where a container gets its group's pipe/. The second is where CUDA looks without being told.
 PIPE_MOUNTS = ("/run/nvidia-mps", "/tmp/nvidia-mps")
 SHM_MOUNT = "/dev/shm"
-# A container mounts the link of `rundir/daemon_link.py` here, only so that it cannot start without.
-GATE_MOUNT = "/run/mps-agent-gate"
+# A container mounts the link of `rundir/gate.py` here, only so that it cannot start without.
+DAEMON_LINK_MOUNT = "/run/mps-agent-gate"
 DAEMON_LINK_PREFIX = "live-daemon-on-"  # the runtime's error names the link, so it says what for
 _PLAIN_FILES = ("control_lock", "nvidia-cuda-mps-control.pid")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")

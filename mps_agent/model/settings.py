@@ -20,6 +20,7 @@ from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
 
 T = TypeVar("T")
 KAI_NAMESPACE = "kai-resource-reservation"
+KEY_PARAMETER = "key"  # in a query, it carries `port_key`
 SERVER_MIB = 64  # an MPS server takes about half of this
 _port = whole_number(1, 65535)
 

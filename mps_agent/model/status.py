@@ -12,8 +12,8 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.text import sentences
 
 VERSION = 1
@@ -59,7 +59,7 @@ class State(StrEnum):
     UNKNOWN = "unknown"  # only `status --cluster` says this, of a node that it cannot ask
 
 
-class Gate(Enum):
+class GateState(Enum):
     """The gate says who may start as a client."""
 
     CLOSED = auto()
@@ -200,7 +200,7 @@ class TenantStatus(Struct, frozen=True):
         return self.request_mib or self.share.memory_mib
 
 
-class Booking(Protocol):
+class BookedTenant(Protocol):
     """This is a tenant, as far as the scheduler's count of the GPU's memory goes."""
 
     @property
@@ -217,13 +217,13 @@ def total(values: Iterable[int | None]) -> int | None:
     return sum(known) if known or not values else None
 
 
-def bookings(tenants: Iterable[Booking]) -> list[int]:
+def bookings(tenants: Iterable[BookedTenant]) -> list[int]:
     """List the MiB that the scheduler has booked for these tenants, with each claim once."""
     by_share = {tenant.claim or n: tenant.booked_mib or 0 for n, tenant in enumerate(tenants)}
     return list(by_share.values())
 
 
-def booked_mib(tenants: Iterable[Booking]) -> int:
+def booked_mib(tenants: Iterable[BookedTenant]) -> int:
     return sum(bookings(tenants))
 
 

@@ -10,7 +10,7 @@ from mps_agent.model.limits import MEMORY_VARIABLE, THREADS_VARIABLE, Limits, lo
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Device(Struct, frozen=True):
+class VisibleGpu(Struct, frozen=True):
     """This is a GPU or MIG instance that a process may open."""
 
     number: int | None  # of its card, in the order of the PCI bus, among those that it may open
@@ -26,14 +26,14 @@ class Device(Struct, frozen=True):
         return len(word) > len("GPU-") and any(name.startswith(word.lower()) for name in names)
 
 
-def ordinals(devices: Sequence[Device], env: Mapping[str, str]) -> dict[Device, int | None]:
+def ordinals(devices: Sequence[VisibleGpu], env: Mapping[str, str]) -> dict[VisibleGpu, int | None]:
     """Return the devices that CUDA shows to a process, each with the number that it has there.
 
     `devices` may be only some of the machine's, so an entry that names none of them still counts.
     """
     if (text := env.get(VISIBLE_VARIABLE)) is None:
         return {device: device.number for device in devices}
-    found: dict[Device, int | None] = {}
+    found: dict[VisibleGpu, int | None] = {}
     for ordinal, word in enumerate(each.strip() for each in text.split(",")):
         named = [device for device in devices if device.is_called(word)]
         is_ambiguous = len({device.card_uuid or device.uuid for device in named}) > 1
@@ -45,7 +45,7 @@ def ordinals(devices: Sequence[Device], env: Mapping[str, str]) -> dict[Device, 
     return found
 
 
-def _refuse_an_unknown_order(devices: Sequence[Device], env: Mapping[str, str]) -> None:
+def _refuse_an_unknown_order(devices: Sequence[VisibleGpu], env: Mapping[str, str]) -> None:
     models = {device.model for device in devices if not device.card_uuid}
     # Slurm's numbers are those of the bus.
     if len(models) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and not has_slurm_gpu(env):
@@ -60,12 +60,12 @@ def has_slurm_gpu(env: Mapping[str, str]) -> bool:
     return bool(env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS"))
 
 
-def own_share(env: Mapping[str, str], device: Device, ordinal: int | None) -> Limits:
+def own_share(env: Mapping[str, str], device: VisibleGpu, ordinal: int | None) -> Limits:
     """Return the limits that a process's variables set on one of its GPUs.
 
     Where no memory entry names that GPU, the smallest counts, so that a move never raises a share.
     """
-    as_seen = Device(ordinal, device.uuid)
+    as_seen = VisibleGpu(ordinal, device.uuid)
     entries = [each.rpartition("=") for each in env.get(MEMORY_VARIABLE, "").split(",") if each]
     sizes = [size for name, _, size in entries if as_seen.is_called(name.strip())]
     try:

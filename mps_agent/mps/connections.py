@@ -22,7 +22,7 @@ _CHANGE = re.compile(
 )
 
 
-class Connection(Struct, frozen=True, order=True):
+class ServerConnection(Struct, frozen=True, order=True):
     """A connection joins a client to its server. It is `lost` once that has been reported."""
 
     client: Identity
@@ -43,12 +43,12 @@ class Connections:
 
     def __init__(self) -> None:
         self._clients: dict[Identity, set[Identity]] = {}  # by server, until its end is reported
-        self._lost: set[Connection] = set()
+        self._lost: set[ServerConnection] = set()
         self._current: Identity | None = None  # the present daemon's ready server
         self._takes_clients = False
         self._announced: Identity | None = None  # the log's ready server, which may be newer
         self._ending: int | None = None  # the server that the agent ends by a signal
-        self._waiting: set[Connection] = set()  # the clients of another uid
+        self._waiting: set[ServerConnection] = set()  # the clients of another uid
 
     @property
     def cut_off(self) -> set[int]:
@@ -59,11 +59,11 @@ class Connections:
     def clients_of(self, servers: Collection[Identity]) -> set[Identity]:
         return {client for server in servers for client in self._clients.get(server, ())}
 
-    def record(self) -> list[Connection]:
-        live = [Connection(c, server) for server, own in self._clients.items() for c in own]
+    def record(self) -> list[ServerConnection]:
+        live = [ServerConnection(c, server) for server, own in self._clients.items() for c in own]
         return sorted([*live, *self._lost, *self._waiting])
 
-    def restore(self, record: Iterable[Connection]) -> None:
+    def restore(self, record: Iterable[ServerConnection]) -> None:
         for each in record:
             if each.lost:
                 self._lost.add(each)
@@ -118,7 +118,7 @@ class Connections:
         probed = self._current if self._takes_clients else None
         if waits and (server := self._announced or probed):
             # By now it may have been served, and be gone.
-            self._waiting.add(Connection(identity or Identity(pid, 0), server, waits=True))
+            self._waiting.add(ServerConnection(identity or Identity(pid, 0), server, waits=True))
         elif not waits and identity and probed:
             self._clients[probed].add(identity)
 
@@ -150,7 +150,7 @@ class Connections:
                 asked, clients = True, set()  # they have left since the last probe
             if server == self._current:
                 self._current = None
-            self._lost |= {Connection(client, server, lost=True) for client in clients}
+            self._lost |= {ServerConnection(client, server, lost=True) for client in clients}
             if clients or not asked:
                 losses.append(Loss(server.pid, sorted(client.pid for client in clients)))
         self._waiting = {

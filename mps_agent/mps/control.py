@@ -9,11 +9,11 @@ from pathlib import Path
 
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import placement_of
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS
-from mps_agent.model.reasons import Code
-from mps_agent.mps import framing
+from mps_agent.mps import protocol
 from mps_agent.mps.programs import Programs, converse
 from mps_agent.mps.protocol import ControlError, FrontEnd, NoAnswer, NoDaemon, TurnedAway
 
@@ -41,14 +41,14 @@ class ControlPipe:
         self._pipe = pipe
         self._front_end: tuple[Sequence[str], dict[str, str]] | None = None
         self._turn = asyncio.Lock()
-        self._framings = list(framing.FRAMINGS)  # tried in turn, until one has worked
+        self._framings = list(protocol.FRAMINGS)  # tried in turn, until one has worked
 
     async def ask(self, *commands: str, deadline: float = DEADLINE) -> list[str]:
         """Send the commands in one batch, and return one reply for each."""
         if not all(map(is_sendable, commands)):
             raise ValueError("a control command must be one short, printable line")
         # Random, because replies can quote a client's command name.
-        first = framing.FIRST_NUMBER + random.randrange(framing.NUMBERS)
+        first = protocol.FIRST_NUMBER + random.randrange(protocol.NUMBERS)
         async with self._turn:
             for pause in _PAUSES:
                 tried = self._framings[0]

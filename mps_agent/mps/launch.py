@@ -12,10 +12,10 @@ from msgspec import Struct
 from mps_agent.linux import files
 from mps_agent.linux.clock import RunnableTime
 from mps_agent.linux.process import Process
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, Limits
 from mps_agent.model.paths import ContainerMounts, GroupPaths
-from mps_agent.model.reasons import Code
 from mps_agent.mps.control import DEADLINE, ControlPipe
 from mps_agent.mps.programs import CONTROL, Programs, converse
 from mps_agent.mps.protocol import ControlError, NoDaemon
@@ -98,7 +98,7 @@ def spawn_daemon(
     log: int,
     mounts: ContainerMounts | None,
 ) -> Process:
-    """Start a daemon, for containers in the group's directory, as `rundir/daemon_link.py` needs."""
+    """Start a daemon, for containers in the group's directory, as `rundir/gate.py` needs."""
     argv = [*programs.control, "-f", *filter(None, [flag])]
     if mounts:  # Python's posix_spawn cannot change directory
         argv = ["/usr/bin/env", "-C", str(paths.directory), *mounts.launcher, *argv]
@@ -156,7 +156,7 @@ def link_socket(paths: GroupPaths) -> None:
         os.link(paths.private_socket, paths.control_socket, follow_symlinks=False)
 
 
-class Launched(Struct, frozen=True):
+class LaunchSettings(Struct, frozen=True):
     """This is how a running daemon was started, as far as can be read."""
 
     gpu_uuid: str | None = None
@@ -165,15 +165,15 @@ class Launched(Struct, frozen=True):
     directory: Path | None = None
 
 
-def launch_settings(pid: int) -> Launched:
+def launch_settings(pid: int) -> LaunchSettings:
     try:
         process = psutil.Process(pid)
         env = process.environ()
-        return Launched(
+        return LaunchSettings(
             env.get("CUDA_VISIBLE_DEVICES"),
             any(word in MULTI_USER_FLAGS for word in process.cmdline()),
             MEMORY_VARIABLE in env,
             Path(env.get(PIPE_VARIABLE, "")),
         )
     except psutil.Error:
-        return Launched()
+        return LaunchSettings()

@@ -14,11 +14,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from mps_agent.linux import files
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.text import plain
-from mps_agent.mps import framing
+from mps_agent.mps import protocol
 
 MAX_BYTES = 1 << 20
 OLDER_MAX_BYTES = 1 << 18
@@ -32,7 +32,7 @@ _NOISE = re.compile(
     rf"^{PREFIX}(?:Accepting connection\.\.\.|NEW UI|UI closed"
     r"|User did not send valid credentials"
     r"|Cmd: ?(?:get_|set_\w*(?:mem_limit|thread_percentage|client_priority)).*"
-    rf'|{framing.NOISE}|Unknown command "get_server_status"'
+    rf'|{protocol.NOISE}|Unknown command "get_server_status"'
     r"|Active Threads Percentage set to .*|Device pinned memory limit for device .* set to .*"
     r"|No default pinned memory limit.*|Server [0-9]+ is <busy>"
     r"|[.0-9]*[MG]?|ACTIVE|INITIALIZING|FAULT) *\n|^\n",

@@ -22,7 +22,7 @@ from mps_agent.linux.procfs import Identity
 from mps_agent.model.errors import raise_if_shortage
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import GroupPaths, is_group_name
-from mps_agent.mps.connections import Connection, Connections
+from mps_agent.mps.connections import Connections, ServerConnection
 from mps_agent.mps.programs import reply_name
 from mps_agent.service.deadlines import within
 from mps_agent.service.logs import log
@@ -39,7 +39,7 @@ class ProcessRecord(Struct, frozen=True):
     daemon: Identity | None = None
     servers: list[Identity] = []
     clients: list[Identity] = []
-    connections: list[Connection] = []
+    connections: list[ServerConnection] = []
     multi_user_setting: bool | None = None  # the one that the daemon is known to meet
 
 

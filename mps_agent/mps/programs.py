@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from mps_agent.linux.files import inode_of
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import PIPE_VARIABLE
-from mps_agent.model.reasons import Code
 from mps_agent.service.programs import run_briefly
 
 CONTROL = "nvidia-cuda-mps-control"

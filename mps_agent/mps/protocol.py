@@ -1,13 +1,13 @@
-"""This module defines what a daemon answers, and how asking it can fail."""
+"""What a daemon answers, where each reply ends, and how asking can fail. It does no I/O."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Code, Reason
 
 INITIALIZING = "INITIALIZING"
 ACTIVE = "ACTIVE"
@@ -78,3 +78,45 @@ class FrontEnd(Struct, frozen=True):
     description: str
     pod_uid: str | None
     on_our_pipe: bool  # False if we may not read which pipe it is on
+
+
+FIRST_NUMBER = 900_000_000  # far above any pid, and within an int
+NUMBERS = 99_000_000
+
+
+class Framing(Struct, frozen=True):
+    """One way to make the daemon repeat a number.
+
+    The front end exits 0 whether a command worked, failed or never arrived, and its replies have no
+    delimiter. So around each command goes one whose reply repeats a number of our choosing, which
+    both frames the reply and proves delivery.
+    """
+
+    command: str
+    reply: str
+
+    def batch(self, commands: Sequence[str], first: int) -> str:
+        """Return the front end's input, whose markers count up from `first`."""
+        markers = [self.command.format(first + n) for n in range(len(commands) + 1)]
+        lines = [line for pair in zip(markers, commands, strict=False) for line in pair]
+        return "\n".join([*lines, markers[-1], ""])
+
+    def replies(self, output: str, commands: int, first: int) -> list[str] | None:
+        """Return the text between consecutive markers, or None unless every marker came back."""
+        parts = []
+        for number in range(first, first + commands + 1):
+            part, marker, output = output.partition(self.reply.format(number))
+            if not marker:
+                return None
+            parts.append(part.strip())
+        return parts[1:]
+
+
+# Every daemon must answer a question about a server that does not exist. Its echo of an unknown
+# word is known only up to driver 555, and so is the second choice.
+FRAMINGS = (
+    Framing("get_client_list {}", "Server {} not found"),
+    Framing("agent-mark-{}", 'Unknown command "agent-mark-{}"'),
+)
+# What markers leave in the daemon's log.
+NOISE = r'Server 9[0-9]{8} not found|(?:Cmd: ?|Unknown command ")agent-mark-.*'

@@ -1,1 +1,1 @@
-"""This package serves a node's metrics, status and events, from the groups' files."""
+"""The node service of every mode, and its client."""

@@ -11,10 +11,9 @@ from msgspec import Struct
 from mps_agent.k8s.api import MAX_CALLS, TIMEOUT, Api, ApiError, pod_path
 from mps_agent.k8s.names import PORT_KEY
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.settings import NodeSettings
+from mps_agent.model.codes import Code, Reason
+from mps_agent.model.settings import KEY_PARAMETER, NodeSettings
 from mps_agent.model.text import listing, plain, sentences
-from mps_agent.node.replies import KEY_PARAMETER
 
 T = TypeVar("T")
 DEADLINE = TIMEOUT[1]  # for each node; its thread gives up at the same time

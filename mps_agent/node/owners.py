@@ -26,7 +26,7 @@ from mps_agent.node.replies import (
     MAX_OWN_PODS,
     OWN_ROUTE,
     STATUS_ROUTE,
-    NodeStatus,
+    NodeGroups,
     Offer,
     Offers,
     OwnGroups,
@@ -103,7 +103,7 @@ class OwnShares:
         )
         services = {pod.spec.node_name: pod for each in lists for pod in each.items}
         queries: dict[str, dict[str, str]] = {node: {} for node in services}
-        replies = await ask_nodes(self._api, services, STATUS_ROUTE, NodeStatus, queries, DEADLINE)
+        replies = await ask_nodes(self._api, services, STATUS_ROUTE, NodeGroups, queries, DEADLINE)
         return {
             node: each.content.groups if each.content else None for node, each in replies.items()
         }

@@ -8,7 +8,6 @@ from mps_agent.model.status import GroupStatus
 STATUS_ROUTE = "/v1/status"
 EVENTS_ROUTE = "/v1/events"
 LOG_ROUTE = "/v1/log"
-KEY_PARAMETER = "key"
 # These two need no key. Every user may reach them through this Service of the chart's.
 OWNERS_SERVICE = "mps-agent-shares"
 OWN_ROUTE = "/v1/own"
@@ -16,7 +15,7 @@ OFFERS_ROUTE = "/v1/offers"
 MAX_OWN_PODS = 50  # in one request
 
 
-class NodeStatus(Struct, frozen=True):
+class NodeGroups(Struct, frozen=True):
     """This is the reply at `STATUS_ROUTE`."""
 
     groups: list[GroupStatus]

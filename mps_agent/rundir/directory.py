@@ -15,10 +15,9 @@ from mps_agent.model.events import Event, History
 from mps_agent.model.gpu import Binding, Setup
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, GroupPaths
-from mps_agent.model.status import Gate, GroupStatus, State
+from mps_agent.model.status import GateState, GroupStatus, State
 from mps_agent.rundir.admin_server import AdminServer, Answer
-from mps_agent.rundir.daemon_link import link_to_daemon
-from mps_agent.rundir.gate import Ceiling
+from mps_agent.rundir.gate import Ceiling, link_to_daemon
 from mps_agent.rundir.history import read_history, write_history
 from mps_agent.rundir.lock import GroupLock
 from mps_agent.rundir.status import MAX_BINDING_BYTES, MAX_BYTES
@@ -111,7 +110,7 @@ class GroupDirectory(GroupLock):
                 raise
             self._saved = self.overrides
 
-    def publish(self, status: GroupStatus, gate: Gate) -> bool:
+    def publish(self, status: GroupStatus, gate: GateState) -> bool:
         """Write `status.json` and `ceiling.json`, and return whether that worked."""
         if not self.held:
             return False

@@ -1,19 +1,20 @@
-"""The gate reads `pipe/ceiling.json` to learn whether a tenant may start.
+"""The gate holds a tenant until a live daemon's ceiling covers its share.
 
-The kubelet makes a missing mount source, empty, so a mounted directory proves nothing.
-Reservations run for months, so fields are only ever added.
+It reads `pipe/ceiling.json`, since the kubelet makes a missing mount source, empty, and so a
+mounted directory proves nothing. Reservations run for months, so fields are only ever added.
 """
 
 from pathlib import Path
 
 from msgspec import Struct
 
+from mps_agent.linux import files
 from mps_agent.linux.files import BadFile, is_listening, read_document, socket_inode
+from mps_agent.model.codes import Code
 from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, lowest
-from mps_agent.model.paths import CEILING_FILE
-from mps_agent.model.reasons import Code
-from mps_agent.model.status import STALE_AFTER, Gate, GroupStatus, Timestamp
+from mps_agent.model.paths import CEILING_FILE, GroupPaths
+from mps_agent.model.status import STALE_AFTER, GateState, GroupStatus, Timestamp
 from mps_agent.model.text import sentences
 from mps_agent.rundir.status import heartbeat_age
 
@@ -38,13 +39,13 @@ class Ceiling(Struct, frozen=True):
     shm: str | None = None  # the servers' /dev/shm, by `inode_of`
 
     @classmethod
-    def of(cls, status: GroupStatus, gate: Gate, shm: str | None) -> "Ceiling":
+    def of(cls, status: GroupStatus, gate: GateState, shm: str | None) -> "Ceiling":
         one_uid = status.clients and status.servers and not status.multi_user
         return cls(
             updated_at=status.updated_at,
             updated_monotonic=status.updated_monotonic,
-            open=gate is not Gate.CLOSED,
-            awaits_tenants=gate is Gate.AWAITING_TENANTS,
+            open=gate is not GateState.CLOSED,
+            awaits_tenants=gate is GateState.AWAITING_TENANTS,
             state="draining" if status.draining else status.state,
             reason=status.reason,
             gpu_memory_mib=status.gpu.memory_mib,
@@ -111,3 +112,18 @@ def gate_blocker(
             "daemon serves one user at a time. Driver 555 and later serve several."
         )
     return None
+
+
+def link_to_daemon(paths: GroupPaths, uuid: str, pid: int) -> None:
+    """Let containers start for as long as this daemon lives. Raises OSError.
+
+    The kubelet runs a pod's gate once, but the runtime resolves mounts at every start. So tenants
+    mount `GROUP/live-daemon-on-UUID`, which leads to `/proc/DAEMON/cwd/pipe.link` and from there to
+    `pipe/`. It dangles as soon as the daemon is dead, even if no agent is left.
+
+    The daemon works in the group's directory, so another process with its pid has no `pipe.link`.
+    That second link is absolute, which leads back out of the daemon's mount namespace: runc cannot
+    mount from another one.
+    """
+    files.point(paths.pipe_link, str(paths.pipe))
+    files.point(paths.daemon_link(uuid), f"/proc/{pid}/cwd/{paths.pipe_link.name}")

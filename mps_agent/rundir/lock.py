@@ -12,9 +12,9 @@ from mps_agent.linux import files
 from mps_agent.linux.clock import clock
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.procfs import is_mounted
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError, is_shortage
 from mps_agent.model.paths import MAX_PIPE_PATH, ContainerMounts, GroupPaths
-from mps_agent.model.reasons import Code
 from mps_agent.rundir import shm
 from mps_agent.rundir.status import read_status
 

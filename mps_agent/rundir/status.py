@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from mps_agent.linux.clock import node_monotonic
 from mps_agent.linux.files import BadFile, read_document
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import UsageError
 from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup, is_mig_uuid
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import GroupPaths, compute_mode_record, is_group_name
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import STALE_AFTER, UNATTENDED_KINDS, GroupStatus, State, Unattended
 from mps_agent.model.text import duration
 from mps_agent.service.logs import log

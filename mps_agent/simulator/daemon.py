@@ -26,7 +26,7 @@ def log(text: str) -> None:
         os.write(1, line.encode())
 
 
-class Settings:
+class SimulatedLimits:
     """These limits are the defaults, or one server's own."""
 
     def __init__(self, memory: int = 0, threads: float = 100.0) -> None:
@@ -50,12 +50,12 @@ class Settings:
         return ""
 
 
-class Server:
-    def __init__(self, pid: int, uid: int, defaults: Settings) -> None:
+class SimulatedServer:
+    def __init__(self, pid: int, uid: int, defaults: SimulatedLimits) -> None:
         self.pid = pid
         self.uid = uid
         self.state = "INITIALIZING"
-        self.settings = Settings(defaults.memory, defaults.threads)
+        self.settings = SimulatedLimits(defaults.memory, defaults.threads)
         if not defaults.memory:  # It inherits this variable, which the daemon's getter never shows.
             inherited = os.getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
             self.settings.command("set", "device_pinned_mem_limit", inherited.split("="))
@@ -70,12 +70,14 @@ class Server:
         os.kill(self.pid, signal.SIGTERM)
 
 
-class Daemon:
+class SimulatedDaemon:
     def __init__(self, multi_user: bool) -> None:
         self.multi_user = multi_user
-        self.defaults = Settings(threads=float(os.getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)))
+        self.defaults = SimulatedLimits(
+            threads=float(os.getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
+        )
         self.priority = os.getenv("CUDA_MPS_CLIENT_PRIORITY", "0")
-        self.server: Server | None = None
+        self.server: SimulatedServer | None = None
         self.pending: dict[socket.socket, tuple[int, int]] = {}
         self.front_end: socket.socket | None = None
         self.quitting = False
@@ -189,7 +191,7 @@ class Daemon:
         argv = [os.environ[SERVER_OVERRIDE]] if SERVER_OVERRIDE in os.environ else argv
         pid = os.posix_spawn(argv[0], argv, os.environ)
         log(f"Starting new server {pid} for user {uid}")
-        server = self.server = Server(pid, uid, self.defaults)
+        server = self.server = SimulatedServer(pid, uid, self.defaults)
         pidfd = ctypes.CDLL(None).syscall(434, pid, 0)  # pidfd_open, which some Pythons lack
 
         def ended() -> None:
@@ -261,7 +263,7 @@ def serve(pipe: str, multi_user: bool) -> int:
         print(f"Cannot access CUDA_MPS_PIPE_DIRECTORY={pipe}")
         return 1
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    daemon = Daemon(multi_user)
+    daemon = SimulatedDaemon(multi_user)
     for name, mode in (("control_privileged", 0o755), ("control", 0o666)):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{pipe}/{name}")

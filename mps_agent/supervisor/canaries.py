@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from mps_agent import __version__
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, Proof, Verdict
 from mps_agent.model.text import listing
 from mps_agent.mps.canary import Outcome
@@ -25,7 +25,7 @@ from mps_agent.supervisor import proof, wedge
 from mps_agent.supervisor.adapters import Daemon, Mark
 from mps_agent.supervisor.gpu import UsageTracker
 from mps_agent.supervisor.health import Health
-from mps_agent.supervisor.wedge import ProbeResult, Step
+from mps_agent.supervisor.wedge import CanaryStep, ProbeResult
 
 LEAST_SPARE_MIB = 600  # with less free memory, a canary could only fail, or make a tenant fail
 
@@ -119,13 +119,13 @@ class Canaries:
             watch = replace(wedge.doubted(watch), newcomers=frozenset())
         self._watch, self._is_adopted = watch, False
         step = wedge.next_step(watch, look, now)
-        if look.server and step is Step.END:
+        if look.server and step is CanaryStep.END:
             self._log.info("ending server %d, on which no client holds GPU memory", look.server)
             with contextlib.suppress(AgentError, OSError):  # the next probe tries again
                 await self._daemon.end_server(look.server, watch.served)
             return True
         if look.server and look.takes_a_canary and not (self._canary and not self._canary.done()):
-            self._start_canary_if_due(look.server, step is Step.RUN_CANARY, now)
+            self._start_canary_if_due(look.server, step is CanaryStep.RUN_CANARY, now)
         return watch.in_doubt and not watch.clients and now < watch.left_at + wedge.IDLE_FOR
 
     @property

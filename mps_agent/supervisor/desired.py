@@ -5,10 +5,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from mps_agent.model.client_options import ClientOptions
+from mps_agent.model.codes import Reason
 from mps_agent.model.gpu import Gpu, GroupSettings, Setup, least_threads
 from mps_agent.model.limits import Limits, ThreadRule, share
 from mps_agent.model.paths import ContainerMounts, GroupPaths
-from mps_agent.model.reasons import Reason
 from mps_agent.model.status import BookingRules, Violation
 
 

@@ -1,4 +1,4 @@
-"""This module follows a group's GPU: who uses it, its compute mode, and closing it for a reset."""
+"""Follows a group's GPU: its health, who uses it, its compute mode, and closing it for a reset."""
 
 import asyncio
 from collections.abc import Collection, Hashable
@@ -6,22 +6,65 @@ from collections.abc import Collection, Hashable
 from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Usage
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.nvml.device import DEADLINE, Sample
+from mps_agent.rundir.marks import ResetDue
 from mps_agent.service.deadlines import within
 from mps_agent.service.logs import Log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.supervisor import bookings, incidents
+from mps_agent.supervisor import guarantee, hardware, incidents
 from mps_agent.supervisor.accounting import Account, account, tenant_status
-from mps_agent.supervisor.adapters import Daemon, Device
+from mps_agent.supervisor.adapters import Daemon, Device, Mark
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.hardware_watch import HardwareWatch
+from mps_agent.supervisor.hardware import Hardware
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.recorder import EventRecorder
 from mps_agent.supervisor.violations import LimitsAtConnect, violations, without_daemon
+
+
+class HardwareWatch:
+    def __init__(
+        self, device: Device, mark: Mark[ResetDue], events: EventRecorder, before: Hardware | None
+    ) -> None:
+        self._mark = mark
+        self._device = device
+        self._events = events
+        self.state = before or Hardware(reset_due=mark.value)
+        mark.keep(self.state.reset_due)  # a full disk may lack it
+        self.turn = asyncio.Lock()  # reading Xids opens the GPU, so it must not overlap a release
+
+    async def read_xids(self) -> bool:
+        """Fold in new Xids, and those that the card's other groups have seen. Say if any came."""
+        async with self.turn:
+            xids = await self._device.xids()
+        self._events.add(hardware.xid_events(xids))
+        before = self.state
+        self._become(hardware.observe_xids(self._with_mark(), xids, clock()))
+        return bool(xids) or self.state != before
+
+    def note_sample(self, sample: Sample) -> None:
+        self._become(hardware.observe(self._with_mark(), sample, clock()))
+        failure = hardware.nvml_failure(self.state, sample, clock())
+        self._events.follow("nvml", {failure.code: failure} if failure else {})
+
+    def note_release(self) -> None:
+        """Note that NVML is no longer asked, which is no failure of NVML's."""
+        self.state = replace(self.state, failing_since=None)
+
+    def note_reset(self) -> None:
+        """Take an operator's word that the GPU has been reset."""
+        self._mark.refresh()
+        self._become(Hardware())
+
+    def _with_mark(self) -> Hardware:
+        return replace(self.state, reset_due=self._mark.refresh())
+
+    def _become(self, state: Hardware) -> None:
+        self.state = state
+        self._mark.keep(state.reset_due)
 
 
 class UsageTracker:
@@ -53,7 +96,7 @@ class UsageTracker:
         self.account = Account()
         self.tenants: list[TenantStatus] = []
         self.violations: list[Violation] = []
-        self.shortage: bookings.Shortage | None = None
+        self.shortage: guarantee.Shortage | None = None
 
     def clients(self) -> set[int]:
         """Return everyone who may be a client, by any account: a doubt must not cut anyone off."""
@@ -149,7 +192,7 @@ class UsageTracker:
         self._inputs = inputs_with_history
         self.account = account(sample, clients, servers, desired.tenants, cut_off)
         known = self.account.known
-        excesses, self.shortage = bookings.judge(self.account, desired)
+        excesses, self.shortage = guarantee.judge(self.account, desired)
         self.violations = found = [
             *excesses,
             *violations(self.account, sample, self._at_connect, desired, faulted, hung),

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from mps_agent import __version__
 from mps_agent.linux import keeper
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import too_few_sms
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import (
     HEARTBEAT_INTERVAL,
     GroupStatus,
@@ -29,8 +29,7 @@ from mps_agent.supervisor import incidents, machine
 from mps_agent.supervisor.adapters import Parts
 from mps_agent.supervisor.canaries import Canaries
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.gpu import GpuControl, UsageTracker
-from mps_agent.supervisor.hardware_watch import HardwareWatch
+from mps_agent.supervisor.gpu import GpuControl, HardwareWatch, UsageTracker
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.operations import Operations
 from mps_agent.supervisor.policy import (
@@ -181,7 +180,7 @@ class Group:
     async def _replace_if_idle(self, cause: machine.Cause) -> bool:
         """Replace the daemon if it is known to have no clients, and say whether it was."""
         if is_idle := await self.is_idle():
-            self._runner.handle(machine.Restart(False, cause))
+            self._runner.handle(machine.RestartWanted(False, cause))
         return is_idle
 
     async def read_xids(self) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.events import Event, EventCode
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.nvml.device import Sample
 from mps_agent.rundir.marks import ResetDue
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import listing
 from mps_agent.mps.log import ClientHit, ClientQueued, GpuFault, Note, ServerFailed

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
+from mps_agent.model.codes import Code
 from mps_agent.model.events import RESTARTS, Event, EventCode, violation_code
 from mps_agent.model.gpu import Setup
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State, Violation
 from mps_agent.model.text import count, listing, sentences
 from mps_agent.mps.connections import Loss

@@ -1,7 +1,7 @@
 """A daemon's life is one function, `(state, event, now) -> (state, action)`, without I/O.
 
     STOPPED -> LAUNCHING -> RUNNING -> RETIRING -> (WAITING) -> LAUNCHING -> ...
-       ^----------- REAPING <--- Stop, in any phase
+       ^----------- REAPING <--- StopWanted, in any phase
 
 Each action ends in exactly one event, and a new action cancels the one in progress.
 """
@@ -11,7 +11,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.codes import Code, Reason
 
 PROBE_INTERVAL = 2.0
 SETTLING_INTERVAL = 0.1  # while a server starts or limits change
@@ -62,76 +62,76 @@ class Action(Enum):
     REAP = auto()  # -> Ended. Every process.
 
 
-class Event(Struct, frozen=True):
+class MachineEvent(Struct, frozen=True):
     """An event is something that the machine must react to."""
 
 
-class Start(Event, frozen=True):
+class StartWanted(MachineEvent, frozen=True):
     """A daemon is wanted."""
 
 
-class Stop(Event, frozen=True):
+class StopWanted(MachineEvent, frozen=True):
     """No process of the group is wanted any more."""
 
 
-class ReapLeftovers(Event, frozen=True):
+class ReapLeftovers(MachineEvent, frozen=True):
     """What an earlier agent left running must end, and no daemon is wanted."""
 
 
-class Restart(Event, frozen=True):
+class RestartWanted(MachineEvent, frozen=True):
     """The daemon must be replaced, with its servers if `cut_off_clients`."""
 
     cut_off_clients: bool
     cause: Cause = Cause.REQUESTED
 
 
-class Timer(Event, frozen=True):
+class Timer(MachineEvent, frozen=True):
     """`wake_at` has come."""
 
 
-class ProbeRequested(Event, frozen=True):
+class ProbeRequested(MachineEvent, frozen=True):
     """Someone wants a fresh probe."""
 
 
-class Launched(Event, frozen=True):
+class Launched(MachineEvent, frozen=True):
     """A daemon runs, whether new or adopted."""
 
 
-class LaunchFailed(Event, frozen=True):
+class LaunchFailed(MachineEvent, frozen=True):
     why: Reason
 
 
-class Answered(Event, frozen=True):
+class Answered(MachineEvent, frozen=True):
     """The daemon answered a probe. Unless it is `settled`, the next one comes soon."""
 
     settled: bool
 
 
-class CannotFork(Event, frozen=True):
+class CannotFork(MachineEvent, frozen=True):
     """The daemon answered, but will never start a server again."""
 
 
-class Blocked(Event, frozen=True):
+class Blocked(MachineEvent, frozen=True):
     """The probe did not reach the daemon, through no fault of the daemon's."""
 
     why: Reason
 
 
-class Missed(Event, frozen=True):
+class Missed(MachineEvent, frozen=True):
     """The daemon did not answer a probe."""
 
     why: Reason
 
 
-class Unreachable(Event, frozen=True):
+class Unreachable(MachineEvent, frozen=True):
     """The socket that clients use is gone."""
 
 
-class Died(Event, frozen=True):
+class Died(MachineEvent, frozen=True):
     how: str
 
 
-class Ended(Event, frozen=True):
+class Ended(MachineEvent, frozen=True):
     """The processes that were to be retired or reaped are gone."""
 
 
@@ -157,12 +157,12 @@ class Machine(Struct, frozen=True):
         return self.phase is Phase.RUNNING and not self.misses
 
 
-Step = tuple[Machine, Action | None]
+Transition = tuple[Machine, Action | None]
 
 
-def step(m: Machine, event: Event, now: float) -> Step:
+def step(m: Machine, event: MachineEvent, now: float) -> Transition:
     match m.phase, event:
-        case Phase.STOPPED, Start():
+        case Phase.STOPPED, StartWanted():
             return Machine(Phase.LAUNCHING, restarts=m.restarts), Action.LAUNCH
         case Phase.STOPPED, ReapLeftovers():
             return Machine(Phase.REAPING, restarts=m.restarts), Action.REAP
@@ -170,11 +170,11 @@ def step(m: Machine, event: Event, now: float) -> Step:
             return Machine(restarts=m.restarts), None
         case Phase.STOPPED | Phase.REAPING, _:
             return m, None
-        case _, Stop():
+        case _, StopWanted():
             return Machine(Phase.REAPING, restarts=m.restarts), Action.REAP
-        case Phase.RETIRING, Restart(False):
+        case Phase.RETIRING, RestartWanted(False):
             return m, None  # a new action would cancel a forced restart half-way
-        case _, Restart(cut_off_clients, cause):
+        case _, RestartWanted(cut_off_clients, cause):
             m = _retiring(m, cause, _PLANNED[cause].reason())
             return replace(m, failures=0), Action.REAP if cut_off_clients else Action.RETIRE
 
@@ -220,11 +220,11 @@ def backoff(failures: int) -> float:
     return min(MAX_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures - FREE_RETRIES - 1, 16))
 
 
-def _probe_in(m: Machine, seconds: float, now: float) -> Step:
+def _probe_in(m: Machine, seconds: float, now: float) -> Transition:
     return replace(m, wake_at=now + seconds), None
 
 
-def _lost(m: Machine, cause: Cause, why: Reason, now: float) -> Step:
+def _lost(m: Machine, cause: Cause, why: Reason, now: float) -> Transition:
     stable = m.answered and now - m.launched_at >= STABLE_AFTER
     failures = 1 if stable else m.failures + 1
     # One early death may be chance; a second in a row is an outage.
@@ -238,7 +238,7 @@ def _retiring(m: Machine, cause: Cause, why: Reason) -> Machine:
     return Machine(Phase.RETIRING, reason=why, failing=m.failing, restarts=tuple(restarts.items()))
 
 
-def _try_again(m: Machine, now: float) -> Step:
+def _try_again(m: Machine, now: float) -> Transition:
     if delay := backoff(m.failures):
         return replace(m, phase=Phase.WAITING, wake_at=now + delay), None
     return replace(m, phase=Phase.LAUNCHING), Action.LAUNCH

@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Setup
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.service.logs import FailureLog, group_log, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor.adapters import Parts, Root

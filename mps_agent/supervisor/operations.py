@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.clock import clock
 from mps_agent.linux.procfs import describe
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps import control
@@ -26,8 +26,7 @@ from mps_agent.service.logs import group_log
 from mps_agent.supervisor import machine
 from mps_agent.supervisor.adapters import Daemon, GroupDirectory
 from mps_agent.supervisor.desired import Desired
-from mps_agent.supervisor.gpu import GpuControl
-from mps_agent.supervisor.hardware_watch import HardwareWatch
+from mps_agent.supervisor.gpu import GpuControl, HardwareWatch
 from mps_agent.supervisor.machine import Phase
 from mps_agent.supervisor.policy import Orphans
 from mps_agent.supervisor.recorder import EventRecorder
@@ -95,7 +94,7 @@ class Operations:
         async with self._clients_allow(request, progress):
             # If the daemon was replaced while this request waited, that was all that it asked for.
             if request.force or self._runner.machine.restarts == restarts:
-                self._runner.handle(machine.Restart(cut_off_clients=request.force))
+                self._runner.handle(machine.RestartWanted(cut_off_clients=request.force))
         return await self._limits_back()
 
     async def _stop(self, request: admin.Stop, progress: Progress) -> str:

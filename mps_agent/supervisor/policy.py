@@ -7,16 +7,16 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.gpu import no_memory_limits
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import Gate, GroupStatus, Proof, State
+from mps_agent.model.status import GateState, GroupStatus, Proof, State
 from mps_agent.model.text import count, listing
 from mps_agent.mps.protocol import FrontEnd
 from mps_agent.supervisor import health
-from mps_agent.supervisor.bookings import Shortage
 from mps_agent.supervisor.desired import Desired, Tenancy
+from mps_agent.supervisor.guarantee import Shortage
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
 
@@ -66,7 +66,7 @@ class Decision(Struct, frozen=True):
     run_daemon: bool = False
     limits: Limits = Limits()
     exclusive: bool = False
-    gate: Gate = Gate.CLOSED
+    gate: GateState = GateState.CLOSED
     state: State = State.STARTING
     reason: Reason = Reason()
     needs: Needs = Needs()
@@ -121,7 +121,7 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     exclusive = run_daemon and not desired.blocker and _wants_exclusive(desired)
     state, reason = _state(desired, observed, run_daemon, limits, exclusive, now)
     can_serve = run_daemon and _can_serve(desired, observed, now)
-    gate, closed_since, takes_work = Gate.OPEN, None, True
+    gate, closed_since, takes_work = GateState.OPEN, None, True
     if observed.shortage or not can_serve:
         closed_since = now if observed.last.closed_since is None else observed.last.closed_since
         will_last = overrides.stopped or observed.gpu_problem or observed.verdict
@@ -130,9 +130,9 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     sees_no_tenant = needs.present == Limits()  # so whoever waits would get the whole GPU
     daemon_lacks_the_ceiling = observed.probed == configured and configured != limits
     if not can_serve:
-        gate = Gate.CLOSED
+        gate = GateState.CLOSED
     elif desired.tenancy and (sees_no_tenant or daemon_lacks_the_ceiling):
-        gate = Gate.AWAITING_TENANTS
+        gate = GateState.AWAITING_TENANTS
     machine = observed.machine
     cannot_launch = not machine.answered and (machine.failing or machine.phase is Phase.WAITING)
     return Decision(

@@ -8,12 +8,19 @@ from msgspec.structs import replace
 
 from mps_agent import __version__
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.events import Event, EventCode
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.reasons import Code, Reason
-from mps_agent.model.status import AccessStatus, Gate, GroupStatus, ServerStatus, State, booked_mib
+from mps_agent.model.status import (
+    AccessStatus,
+    GateState,
+    GroupStatus,
+    ServerStatus,
+    State,
+    booked_mib,
+)
 from mps_agent.model.text import sentences
 from mps_agent.service.logs import Log
 from mps_agent.supervisor import health, incidents
@@ -121,7 +128,7 @@ class StatusPublisher:
         self._directory = directory
         self._log = log
         self._events = events
-        self._published: tuple[GroupStatus, Gate] | None = None
+        self._published: tuple[GroupStatus, GateState] | None = None
         self._logged = ""
 
     def log_state(self, status: GroupStatus, health: Health, tenants: Sequence[Tenant]) -> None:
@@ -154,7 +161,7 @@ class StatusPublisher:
             (self._log.warning if bad else self._log.info)("%s", line)
 
     def publish(
-        self, status: GroupStatus, gate: Gate, daemon_answered: bool, heartbeat: bool
+        self, status: GroupStatus, gate: GateState, daemon_answered: bool, heartbeat: bool
     ) -> None:
         """Write the status if it has news. Figures that change at every probe wait for a beat."""
         news = replace(status, probe_seconds=None, sampled_monotonic=None, limits_verified_at=None)

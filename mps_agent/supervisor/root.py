@@ -13,10 +13,10 @@ from mps_agent.linux import procfs
 from mps_agent.linux.clock import clock
 from mps_agent.linux.files import is_listening
 from mps_agent.linux.keeper import LAST_END
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Binding, Setup
 from mps_agent.model.paths import GroupPaths, fixed_limits_record, proof_record
-from mps_agent.model.reasons import Code
 from mps_agent.mps.daemon import Daemon
 from mps_agent.mps.processes import find_leftovers
 from mps_agent.mps.programs import Programs

@@ -9,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import GroupSettings
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, Verdict
 from mps_agent.mps.log import MAX_NOTES, ClientArrived, ClientQueued, Note, ServerFailed
 from mps_agent.mps.protocol import ControlError, FrontEnd, TurnedAway
@@ -23,7 +23,7 @@ from mps_agent.service.tasks import Tasks
 from mps_agent.supervisor import health, incidents, machine
 from mps_agent.supervisor.adapters import Daemon, GroupDirectory
 from mps_agent.supervisor.canaries import Canaries
-from mps_agent.supervisor.machine import Action, Event, Phase
+from mps_agent.supervisor.machine import Action, MachineEvent, Phase
 from mps_agent.supervisor.policy import TOLERATED_BLOCKS
 from mps_agent.supervisor.recorder import EventRecorder
 
@@ -76,14 +76,14 @@ class DaemonRunner:
         stopped = self.machine.phase is Phase.STOPPED
         if spec is None:
             if not stopped:
-                self._step(machine.Stop())
+                self._step(machine.StopWanted())
             elif not self._daemon.has_inherited and self._lock.held:
                 self._step(machine.ReapLeftovers())  # the last agent may have died half-way
         elif stopped or spec != self._spec:
             self._spec = spec
-            self._step(machine.Start() if stopped else machine.ProbeRequested())
+            self._step(machine.StartWanted() if stopped else machine.ProbeRequested())
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: MachineEvent) -> None:
         self._step(event)
         self._changed()
 
@@ -107,7 +107,7 @@ class DaemonRunner:
         if self._action is not Action.PROBE:  # the start of a probe changes no status
             self._changed()
 
-    def _step(self, event: Event) -> None:
+    def _step(self, event: MachineEvent) -> None:
         before = self.machine
         self.machine, action = machine.step(before, event, clock())
         self._action = action or self._action
@@ -141,7 +141,7 @@ class DaemonRunner:
                 self.probes += 1
             self.handle(event)
 
-    async def _carry_out(self, action: Action) -> Event:
+    async def _carry_out(self, action: Action) -> MachineEvent:
         self.stand_down_if_displaced()
         if self._spec and action is Action.LAUNCH:
             return await self._launch(self._spec)
@@ -164,7 +164,7 @@ class DaemonRunner:
             self._daemon.tidy()
         return machine.Ended()
 
-    async def _launch(self, spec: DaemonSpec) -> Event:
+    async def _launch(self, spec: DaemonSpec) -> MachineEvent:
         try:
             await self._take_lock()
         except AgentError as error:
@@ -200,7 +200,7 @@ class DaemonRunner:
             await asyncio.sleep(0.05)
         self._lock.take()
 
-    async def _probe(self, spec: DaemonSpec) -> Event:
+    async def _probe(self, spec: DaemonSpec) -> MachineEvent:
         daemon = self._daemon
         if not daemon.has_socket:
             return machine.Unreachable()

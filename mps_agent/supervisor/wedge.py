@@ -12,7 +12,7 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.model.reasons import Code
+from mps_agent.model.codes import Code
 from mps_agent.model.status import GroupStatus, ViolationKind
 from mps_agent.mps.canary import Outcome
 
@@ -23,7 +23,7 @@ IDLE_FOR = 1.0  # a server without clients is tested after this, however recent 
 END_STUCK_AFTER = 60.0
 
 
-class Step(Enum):
+class CanaryStep(Enum):
     END = auto()
     RUN_CANARY = auto()
 
@@ -45,7 +45,7 @@ class ProbeResult(Struct, frozen=True):
         return self.server is not None and self.is_active and not self.other_users
 
 
-class Watch(Struct, frozen=True):
+class ServerRecord(Struct, frozen=True):
     """This is what is known of the present server. The last two fields outlast it."""
 
     server: int | None = None
@@ -72,25 +72,25 @@ class Watch(Struct, frozen=True):
         return self.in_doubt and self.is_asked and (self.canary_works or bool(self.stuck))
 
 
-def as_left(last: GroupStatus | None) -> Watch:
+def as_left(last: GroupStatus | None) -> ServerRecord:
     """Return what the last agent knew, so that a client which has left since is noticed."""
     if not last or not last.servers:
-        return Watch()
+        return ServerRecord()
     wedged = last.reason_code == Code.SERVER_WEDGED
     lost = (each for each in last.violations if wedged and each.kind == ViolationKind.CUT_OFF)
     hung = frozenset(pid for violation in lost for pid in violation.pids)
     clients = hung.union(client.pid for client in last.clients)
-    watch = Watch(last.servers[0].pid, clients, hung, clients - hung)
+    watch = ServerRecord(last.servers[0].pid, clients, hung, clients - hung)
     return replace(watch, in_doubt=True, hangs=1, canary_works=True) if wedged else watch
 
 
-def doubted(w: Watch) -> Watch:
+def doubted(w: ServerRecord) -> ServerRecord:
     return replace(w, in_doubt=True, is_asked=False)
 
 
-def observe(w: Watch, look: ProbeResult, now: float) -> Watch:
+def observe(w: ServerRecord, look: ProbeResult, now: float) -> ServerRecord:
     if w.server not in (None, look.server):
-        w = Watch(next_canary=w.next_canary, canary_works=w.canary_works)
+        w = ServerRecord(next_canary=w.next_canary, canary_works=w.canary_works)
     unlisted = (w.unlisted | look.arrived) & look.alive - look.listed
     clients = (look.listed | unlisted) - look.other_users
     newcomers = w.newcomers | look.arrived
@@ -115,23 +115,23 @@ def observe(w: Watch, look: ProbeResult, now: float) -> Watch:
     )
 
 
-def next_step(w: Watch, look: ProbeResult, now: float) -> Step | None:
+def next_step(w: ServerRecord, look: ProbeResult, now: float) -> CanaryStep | None:
     if w.server is None:
         return None
     is_wedged = w.hangs >= (2 if w.clients else 1)
     is_stuck = look.unready_for >= END_STUCK_AFTER and not look.listed
     if (is_wedged or is_stuck) and not look.holders:
-        return Step.END
+        return CanaryStep.END
     is_idle = not w.clients and now >= w.left_at + IDLE_FOR
     is_due = now >= w.next_canary or (is_idle and not w.hangs)
-    return Step.RUN_CANARY if w.in_doubt and is_due and look.takes_a_canary else None
+    return CanaryStep.RUN_CANARY if w.in_doubt and is_due and look.takes_a_canary else None
 
 
-def asking(w: Watch, now: float) -> Watch:
+def asking(w: ServerRecord, now: float) -> ServerRecord:
     return replace(w, is_asked=True, next_canary=now + CANARY_INTERVAL)
 
 
-def judged(w: Watch, outcome: Outcome, now: float) -> Watch:
+def judged(w: ServerRecord, outcome: Outcome, now: float) -> ServerRecord:
     """Fold in a canary's outcome. An error proves nothing either way."""
     still_in_doubt = w.in_doubt and not w.is_asked
     if not (outcome.hung or outcome.error):

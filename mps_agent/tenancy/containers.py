@@ -1,7 +1,8 @@
-"""This module reads whether a tenant's running container can reach its daemon.
+"""Finds what keeps a tenant's container from its daemon: in its spec, and as it runs.
 
-A pod's spec does not show that. The runtime may ignore CDI, and a variable can come from the image
-or from `envFrom`.
+Under the device plugin, a container's own variables and mounts win. Under DRA and KAI, ours do. The
+spec does not show all: the runtime may ignore CDI, and a variable can come from the image or from
+`envFrom`.
 """
 
 import contextlib
@@ -11,14 +12,87 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from mps_agent.inject import VISIBLE_DEVICES
+from mps_agent.k8s.pod import Container
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import placement_of
-from mps_agent.model.errors import raise_if_shortage
-from mps_agent.model.limits import PIPE_VARIABLE
-from mps_agent.model.paths import PIPE_MOUNTS
+from mps_agent.model.errors import UsageError, raise_if_shortage
+from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE, Limits
+from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
 from mps_agent.model.status import Violation, ViolationKind
 from mps_agent.model.text import plain
 from mps_agent.supervisor.desired import Tenant
+
+LIMIT_VARIABLES = (MEMORY_VARIABLE, THREADS_VARIABLE)
+
+
+def _own_variables(container: Container) -> dict[str, str]:
+    """Return a container's variables. One that takes its value from elsewhere reads as empty."""
+    return {variable.name: variable.value for variable in container.env}
+
+
+def _mounts(container: Container, path: str) -> bool:
+    own = (posixpath.normpath(f"/{m.mount_path.lstrip('/')}") for m in container.volume_mounts)
+    return path in own
+
+
+def has_own_shm(container: Container) -> bool:
+    return _mounts(container, SHM_MOUNT)
+
+
+def replaced_by_ours(container: Container, share: Limits, shares_shm: bool) -> tuple[str, ...]:
+    """Name the container's own limits and /dev/shm that a CDI spec replaces."""
+    own = _own_variables(container)
+    variables = [name for name, ours in share.variables().items() if own.get(name, ours) != ours]
+    return (*variables, *([SHM_MOUNT] if shares_shm and has_own_shm(container) else []))
+
+
+def own_pipe(container: Container) -> UsageError | None:
+    """Say what keeps a container of the device plugin from finding its daemon."""
+    pipe = _own_variables(container).get(PIPE_VARIABLE, PIPE_MOUNTS[0])
+    if posixpath.normpath(pipe) not in PIPE_MOUNTS:
+        return UsageError(
+            f"container {container.name} sets {PIPE_VARIABLE}, so it would find no daemon and run "
+            "without limits",
+            "Remove that variable.",
+        )
+    if _mounts(container, posixpath.normpath(pipe)):
+        return UsageError(
+            f"container {container.name} has a volume at {pipe}, so it would find no daemon and "
+            "run without limits",
+            "Remove that mount.",
+        )
+    return None
+
+
+def overrides(container: Container, share: Limits, gpu_uuid: str) -> Iterator[UsageError]:
+    """Yield the settings by which a container of the device plugin defeats its share."""
+    if problem := own_pipe(container):
+        yield problem
+    own = _own_variables(container)
+    if own.get(VISIBLE_DEVICES, gpu_uuid) != gpu_uuid:
+        yield UsageError(
+            f"container {container.name} sets {VISIBLE_DEVICES}, so it may get another GPU than "
+            "the one that its daemon serves",
+            "Remove that variable.",
+        )
+    for name in LIMIT_VARIABLES:
+        if own.get(name) and not _is_within(name, own[name], share):
+            yield UsageError(
+                f"container {container.name} sets {name} to {plain(own[name], 40)}, which does not "
+                f"keep it within its share of {share}",
+                "Lower that variable, or remove it.",
+            )
+
+
+def _is_within(name: str, text: str, share: Limits) -> bool:
+    try:
+        given = {name: text}
+        own = Limits.from_variables(given.get(MEMORY_VARIABLE), given.get(THREADS_VARIABLE))
+    except UsageError:
+        return False
+    return share.covers(own.filled_from(share))
+
 
 NO_CDI_CURE = "Turn CDI on in the runtime, as with containerd's enable_cdi, and delete the pod."
 

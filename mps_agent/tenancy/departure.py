@@ -18,11 +18,11 @@ from msgspec import Struct
 
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, ignoring, namespaced, pause_after, pod_path
-from mps_agent.k8s.nodes import DaemonSet, Node, Template
+from mps_agent.k8s.nodes import DaemonSet, Node, PodTemplate
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
-from mps_agent.model.reasons import Reason
+from mps_agent.model.codes import Reason
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.supervisor.group import Group
 
@@ -65,39 +65,39 @@ class Use(Enum):
     VACANT = auto()
 
 
-class Step(Enum):
+class Ending(Enum):
     SERVE = auto()
     LEAVE = auto()  # without ending a client
     END_CLIENTS = auto()
 
 
-class Wait(Struct, frozen=True):
+class Stay(Struct, frozen=True):
     needed_at: float  # when there last was a reason to stay
     unwanted_since: float = math.inf  # every look since then has shown that
 
 
-def decide(wait: Wait, prospect: Prospect, use: Use, now: float) -> tuple[Wait, Step]:
+def decide(wait: Stay, prospect: Prospect, use: Use, now: float) -> tuple[Stay, Ending]:
     """Return the next state and step, after a look that has just been taken."""
     is_needed = (
         use is Use.CLIENTS
         or prospect is Prospect.POD_STARTS  # if that is broken, this agent serves until a rollback
         or (prospect is Prospect.NO_POD_YET and use is Use.TENANTS)
     )
-    wait = Wait(
+    wait = Stay(
         needed_at=now if is_needed else wait.needed_at,
         unwanted_since=min(now, wait.unwanted_since) if prospect is Prospect.UNWANTED else math.inf,
     )
     if prospect is Prospect.SHUTDOWN or now >= wait.unwanted_since + CONFIRM_FOR:
-        return wait, Step.END_CLIENTS
+        return wait, Ending.END_CLIENTS
     if is_needed:
-        return wait, Step.SERVE
+        return wait, Ending.SERVE
     if prospect is Prospect.NOT_DELETED:  # the kubelet is waiting to start this container again
-        return wait, Step.LEAVE
+        return wait, Ending.LEAVE
     patience = VACANT_FOR if use is Use.VACANT else IDLE_FOR
-    return wait, Step.LEAVE if now >= wait.needed_at + patience else Step.SERVE
+    return wait, Ending.LEAVE if now >= wait.needed_at + patience else Ending.SERVE
 
 
-def is_agent_pod(pod: Pod | Template, components: Collection[str]) -> bool:
+def is_agent_pod(pod: Pod | PodTemplate, components: Collection[str]) -> bool:
     labels = pod.metadata.labels
     key, _, chart = names.CHART_SELECTOR.partition("=")
     return labels.get(key) == chart and labels.get(names.COMPONENT) in components
@@ -124,10 +124,10 @@ class Departure:
         self._failure_log = FailureLog(log, "making way for the next pod")
         self._eviction_log = FailureLog(log, "leaving the node")
 
-    async def wait(self, groups: Collection[Group]) -> Step:
+    async def wait(self, groups: Collection[Group]) -> Ending:
         """Return once the agent should end without a successor. `groups` is a live view."""
         began = clock()
-        wait, said = Wait(needed_at=began), None
+        wait, said = Stay(needed_at=began), None
         while True:
             pause = min(FIRST_PAUSE + (clock() - began) / 30, LONGEST_PAUSE)
             try:
@@ -142,14 +142,14 @@ class Departure:
                 said = why
             wait, step = decide(wait, prospect, use_of(groups), clock())
             pod = self._replaced_pod
-            evicts = step is Step.END_CLIENTS and prospect is Prospect.UNWANTED
+            evicts = step is Ending.END_CLIENTS and prospect is Prospect.UNWANTED
             for group in groups:
                 group.remark(
                     staying=why, replaced_pod=pod, awaits_successor=bool(pod), evicts_all=evicts
                 )
             if evicts and self.cluster and await self._evict_tenants(self.cluster[0], groups):
-                step = Step.SERVE
-            if step is Step.END_CLIENTS or (step is Step.LEAVE and await _are_idle(groups)):
+                step = Ending.SERVE
+            if step is Ending.END_CLIENTS or (step is Ending.LEAVE and await _are_idle(groups)):
                 return step
             await asyncio.sleep(pause)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mps_agent.inject.edits import VISIBLE_DEVICES
+from mps_agent.inject import VISIBLE_DEVICES
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents

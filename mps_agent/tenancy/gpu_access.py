@@ -1,22 +1,27 @@
-"""This module applies `--device-list-strategy` to one GPU, by what this node has."""
+"""Gives containers their GPU by `--device-list-strategy`, and the agent its MIG instances."""
 
 import contextlib
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from mps_agent.inject import edits
-from mps_agent.inject.edits import GpuAccess
+from mps_agent import inject
+from mps_agent.inject import GpuAccess
+from mps_agent.k8s.api import Api, ApiError
+from mps_agent.k8s.pod import Metadata
 from mps_agent.linux import gpu_nodes
+from mps_agent.linux.gpu_nodes import closed_mig_nodes
 from mps_agent.model.errors import AgentError, raise_if_shortage
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import NodeAgentSettings
 from mps_agent.model.status import AccessStatus
 from mps_agent.model.text import listing
+from mps_agent.service.logs import FailureLog, log
 
 RUNTIME_KIND = "runtime.nvidia.com/gpu"
 MAX_SPEC_BYTES = 8 << 20
@@ -66,16 +71,16 @@ class DeviceList:
             case "cdi":
                 unsure = settings.device_list_strategy == "auto"
                 fallback = unsure and not self._runtime_reads_cdi
-                return edits.by_cdi(settings.cdi_kind, uuids, fallback)
+                return inject.by_cdi(settings.cdi_kind, uuids, fallback)
             case "runtime-cdi":
-                return edits.by_variable([f"{RUNTIME_KIND}={uuid}" for uuid in uuids])
+                return inject.by_variable([f"{RUNTIME_KIND}={uuid}" for uuid in uuids])
             case "volume-mounts":
-                return edits.by_volume_mounts(uuids)
+                return inject.by_volume_mounts(uuids)
             case "device-nodes":
                 needed = dict.fromkeys(node for gpu in gpus for node in _needed_nodes(gpu))
                 nodes = [*needed, *filter(os.path.exists, _OPTIONAL_NODES)]
-                return edits.by_device_nodes(nodes, str(settings.driver_dir))
-        return edits.by_variable(uuids)
+                return inject.by_device_nodes(nodes, str(settings.driver_dir))
+        return inject.by_variable(uuids)
 
     def _cdi_problem(self, gpu: Gpu) -> AgentError | None:
         name = f"{self._settings.cdi_kind}={gpu.uuid}"
@@ -103,7 +108,7 @@ class DeviceList:
                 "container no GPU",
                 "Set --device-list-strategy to runtime-cdi.",
             )
-        if os.path.ismount(edits.DRIVER_MOUNT) and not os.path.exists("/usr/bin/nvidia-smi"):
+        if os.path.ismount(inject.DRIVER_MOUNT) and not os.path.exists("/usr/bin/nvidia-smi"):
             return AgentError(
                 f"{strategy} needs NVIDIA's runtime, which has not set up the agent's own "
                 "container",
@@ -186,3 +191,38 @@ def _parse(text: str) -> Devices:
         return {}
     drivers = set(re.findall(r"/libcuda\.so\.(\d+(?:\.\d+)+)", text))
     return {f"{spec.kind}={device.name}": drivers for device in spec.devices}
+
+
+LOOK_INTERVAL = 5.0
+
+
+class MigAccess:
+    """Has the agent's pod replaced when a MIG instance appears that it cannot open.
+
+    From container toolkit 1.18, a container gets only the instances that existed when it was made.
+    The next pod gets the new ones too, and takes over as in a rolling upgrade, unseen by clients.
+    """
+
+    def __init__(self, api: Api, own_pod: Callable[[], Metadata | None]) -> None:
+        self._api = api
+        self._own_pod = own_pod
+        self._at_start: set[str] | None = None  # the next pod could not open these either
+        self._last: set[str] = set()
+        self._failure_log = FailureLog(log, "replacing this pod for a new MIG instance")
+
+    async def look(self) -> None:
+        with contextlib.suppress(OSError):  # the layout is changing
+            closed, last = closed_mig_nodes(), self._last
+            self._last = closed
+            if self._at_start is None:
+                self._at_start = closed
+            elif closed == last and closed - self._at_start:
+                await self._replace_pod()
+
+    async def _replace_pod(self) -> None:
+        if (pod := self._own_pod()) and pod.deletion_grace_period_seconds is None:
+            try:
+                await self._api.evict(pod)
+                log.info("making way for a new pod, which can open the new MIG instances")
+            except ApiError as error:
+                self._failure_log.failed(f"{error} Delete the pod, which ends no client.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
+from mps_agent.inject import ContainerEdits, needs_shared_shm
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
@@ -33,9 +33,9 @@ from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.manager import SetupStep
 from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import MachineGroups, Selection, as_configured
-from mps_agent.tenancy import mig_access
+from mps_agent.tenancy import gpu_access
 from mps_agent.tenancy.containers import NO_CDI_CURE
-from mps_agent.tenancy.departure import Step
+from mps_agent.tenancy.departure import Ending
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
 from mps_agent.tenancy.gpu_access import DeviceList
 from mps_agent.tenancy.remote_requests import RequestServer, for_groups
@@ -124,9 +124,9 @@ class NodeAgent:
             match await succession.wait_for_successor(self.groups.values()):
                 case None:
                     await succession.hand_over(self.groups.values(), before_hand_over())
-                case Step.LEAVE:  # a client may have come in this very moment
+                case Ending.LEAVE:  # a client may have come in this very moment
                     await self.manager.close(drain_timeout=math.inf)
-                case Step.END_CLIENTS:
+                case Ending.END_CLIENTS:
                     await self.manager.close(self._settings.drain_timeout, signals.is_urgent)
         finally:
             self.tasks.cancel()
@@ -178,8 +178,8 @@ class NodeAgent:
             if uid:
                 RequestServer(api, watch, uid, for_groups(self.groups.values)).start(self.tasks)
             if self._settings.uses_mig and self._settings.daemon_set:
-                look = mig_access.MigAccess(api, own_pod).look
-                self.tasks.every("looking for new MIG instances", mig_access.LOOK_INTERVAL, look)
+                look = gpu_access.MigAccess(api, own_pod).look
+                self.tasks.every("looking for new MIG instances", gpu_access.LOOK_INTERVAL, look)
         self.manager.for_each_group(add)
 
     def edits(self, group: Desired, share: Limits, options: ClientOptions) -> ContainerEdits:
@@ -190,7 +190,7 @@ class NodeAgent:
             str(paths.pipe),
             str(gpu_shm(group.root, group.gpu.uuid)) if self.shares_shm(group.gpu) else None,
             access=self._devices.access(group.gpu),
-            gate=str(paths.daemon_link(group.gpu.uuid)),
+            daemon_link=str(paths.daemon_link(group.gpu.uuid)),
         )
 
     def whole_gpu_edits(self, groups: Sequence[Desired]) -> ContainerEdits:
@@ -260,7 +260,7 @@ class NodeAgent:
 
     async def _serve_metrics(self) -> None:
         if self._settings.metrics_port:
-            from mps_agent.node.routes import serve_group_metrics
+            from mps_agent.metrics import serve_group_metrics
 
             serve_group_metrics(self._settings, self._settings.metrics_port, self.tasks)
 

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from mps_agent.inject.edits import needs_shared_shm
+from mps_agent.inject import needs_shared_shm
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux.cgroups import placement_of

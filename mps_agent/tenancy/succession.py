@@ -30,7 +30,7 @@ from mps_agent.model.settings import NodeAgentSettings
 from mps_agent.service.logs import flush_log, log
 from mps_agent.service.tasks import all_tasks
 from mps_agent.supervisor.group import Group
-from mps_agent.tenancy.departure import Departure, Step, Use, use_of
+from mps_agent.tenancy.departure import Departure, Ending, Use, use_of
 
 POLL_INTERVAL = 0.02
 LOOK_INTERVAL = 1.0
@@ -79,10 +79,10 @@ class Succession:
         self._release("asking")
         os.environ[keeper.LAST_END] = "handed over to the next pod"
 
-    async def wait_for_successor(self, groups: Collection[Group]) -> Step | None:
+    async def wait_for_successor(self, groups: Collection[Group]) -> Ending | None:
         """After SIGTERM, return None once the next pod asks for the node, or else how to end."""
         if not (self._daemon_set and self.serves):
-            return Step.END_CLIENTS
+            return Ending.END_CLIENTS
         self._hold("leaving")
         departing = all_tasks.spawn(self._departure.wait(groups))
         try:

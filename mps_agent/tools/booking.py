@@ -14,15 +14,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mps_agent.linux import files, procfs
-from mps_agent.linux.lock_table import LockTable
-from mps_agent.linux.users import user_name
+from mps_agent.linux.procfs import user_name
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.limits import BOOKING_VARIABLE
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.room import Ledger, Room
 from mps_agent.model.status import BookingRules, ClientStatus, GroupStatus, HostBooking, State
 from mps_agent.model.visibility import VISIBLE_VARIABLE, has_slurm_gpu
-from mps_agent.rundir.bookings import enter, entries, open_table
+from mps_agent.rundir.bookings import LockTable, enter, entries, open_table
 from mps_agent.rundir.status import read_all
 from mps_agent.tools.exec import Ask, Caller, Grant, admit, tell
 from mps_agent.tools.polling import NotYet, poll

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msgspec import Struct
 
-from mps_agent.inject.edits import ContainerEdits, needs_shared_shm
+from mps_agent.inject import ContainerEdits, needs_shared_shm
 from mps_agent.linux import gpu_nodes
 from mps_agent.linux.files import inode_of
 from mps_agent.model.client_options import ClientOptions
@@ -31,7 +31,7 @@ from mps_agent.model.limits import share as limits_of
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
 from mps_agent.model.status import GpuStatus, GroupStatus, State
 from mps_agent.model.text import listing, plain
-from mps_agent.model.visibility import VISIBLE_VARIABLE, Device, ordinals, own_share
+from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, ordinals, own_share
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
 from mps_agent.rundir.status import read_binding
 from mps_agent.tools.polling import NotYet
@@ -130,7 +130,7 @@ class Caller:
         needs_numbers = VISIBLE_VARIABLE in env or MEMORY_VARIABLE in env
         numbers = self._numbers(root, groups) if needs_numbers else {}
         self._devices = {
-            g.name: Device(numbers.get(g.name), g.gpu.uuid, g.gpu.name, g.gpu.card_uuid)
+            g.name: VisibleGpu(numbers.get(g.name), g.gpu.uuid, g.gpu.name, g.gpu.card_uuid)
             for g in groups
             if g.gpu.uuid and self._may_open(g.gpu)
         }

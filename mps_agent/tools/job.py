@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from msgspec.structs import asdict, replace
 
-from mps_agent.inject.render import process_env
+from mps_agent.inject import process_env
 from mps_agent.linux import keeper
 from mps_agent.linux.files import is_listening
 from mps_agent.model.client_options import ClientOptions
@@ -21,7 +21,7 @@ from mps_agent.model.limits import LimitRequest
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import RunSettings
 from mps_agent.model.status import State
-from mps_agent.model.visibility import VISIBLE_VARIABLE, Device, ordinals, own_share
+from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, ordinals, own_share
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_all, read_binding, read_status
 from mps_agent.sources.host.config import Config, read_config
@@ -55,8 +55,8 @@ def run_job(
     become(command, variables | {"MPS_AGENT_ROOT": str(paths.root)})
 
 
-def _device(gpu: Gpu) -> Device:
-    return Device(gpu.index, gpu.uuid, gpu.name, gpu.card_uuid if gpu.instance else None)
+def _device(gpu: Gpu) -> VisibleGpu:
+    return VisibleGpu(gpu.index, gpu.uuid, gpu.name, gpu.card_uuid if gpu.instance else None)
 
 
 def _callers_gpu(

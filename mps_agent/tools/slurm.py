@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.inject.render import process_env
+from mps_agent.inject import process_env
 from mps_agent.linux import gpu_nodes
 from mps_agent.model.client_options import SHARE_FRACTION_VARIABLE, SHARE_MIB_VARIABLE
 from mps_agent.model.errors import AgentError
@@ -31,7 +31,7 @@ from mps_agent.model.parsing import whole_number
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus
 from mps_agent.model.text import plain
-from mps_agent.model.visibility import VISIBLE_VARIABLE, Device, has_slurm_gpu, own_share
+from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, has_slurm_gpu, own_share
 from mps_agent.rundir.status import read_all
 from mps_agent.tools.exec import Ask, admit, group_on, opens_only_its_gpu
 
@@ -103,7 +103,7 @@ def _variables(root: Path, env: Mapping[str, str], shards: int) -> dict[str, str
     grant = admit(GroupPaths(root, group.name), group, Ask(part=part, uid=os.geteuid()), Limits())
 
     for_apptainer = {name: env[APPTAINER + name] for name in _LIMITS if APPTAINER + name in env}
-    device = Device(0, group.gpu.uuid or "")
+    device = VisibleGpu(0, group.gpu.uuid or "")
     share = lowest([grant.share, own_share(env, device, 0), own_share(for_apptainer, device, 0)])
     refuse_tiny_share(share.memory_mib, MEMORY_VARIABLE, "Correct or unset it.")
     variables = process_env(replace(grant, share=share).edits, opens_only_its_gpu(grant))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from mps_agent.model.codes import Code
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.reasons import Code
 from mps_agent.rundir.gate import read_ceiling
 from tests.chaos import journal
 from tests.chaos.catalog import FAULTS, Trait

@@ -13,12 +13,12 @@ from mps_agent.model.gpu import Binding
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.status import GroupStatus, Unattended
 from mps_agent.mps.processes import ProcessRecord
-from mps_agent.node.replies import NodeEvents, NodeStatus
+from mps_agent.node.replies import NodeEvents, NodeGroups
 from mps_agent.rundir.admin import Reply, Request
 from mps_agent.rundir.gate import Ceiling
 from mps_agent.rundir.marks import ResetDue
 from mps_agent.sources.dra.specs import ClaimFiles
-from mps_agent.sources.kai.csi import Volume
+from mps_agent.sources.kai.csi import TenantVolume
 from tests.testbed.cluster import reservation_pod
 from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 
@@ -30,7 +30,7 @@ SHAPES = {
     "history.json": History,
     "host-status.json": GroupStatus,
     "node-events.json": NodeEvents,
-    "node-status.json": NodeStatus,
+    "node-status.json": NodeGroups,
     "orders.json": Overrides,
     "processes.json": ProcessRecord,
     "replies.json": list[Reply],
@@ -156,7 +156,7 @@ def test_a_stored_volume_is_known_as_published_and_can_be_unpublished(tmp_path, 
     for link, leads_to in links.items():
         link.parent.mkdir(parents=True)
         link.symlink_to(leads_to)
-    volume = Volume(tmp_path / "root", tmp_path / "kubelet", str(next(iter(links))))
+    volume = TenantVolume(tmp_path / "root", tmp_path / "kubelet", str(next(iter(links))))
     assert volume.is_published
     volume.unpublish()
     assert [link for link in links if link.is_symlink()] == []

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from mps_agent.inject.edits import VISIBLE_DEVICES
+from mps_agent.inject import VISIBLE_DEVICES
 from mps_agent.k8s.pod import Container
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE, Limits
-from mps_agent.tenancy.conflicts import overrides
+from mps_agent.tenancy.containers import overrides
 
 
 def found(env, mount="/tmp"):

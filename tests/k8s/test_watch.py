@@ -16,8 +16,8 @@ from mps_agent.k8s import api, pod_events, watch
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux import clock
 from mps_agent.model.status import Violation
+from mps_agent.node.service import Sweeper
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai.node_service import Sweeper
 from mps_agent.tenancy import enforcement
 from tests.testbed.cluster import plain_kubeconfig, tenant_pod
 from tests.testbed.waiting import eventually

@@ -2,8 +2,8 @@
 
 import pytest
 
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State
 
 IN_A_CLUSTER = {"node": "n1", "agent_pod": "ns/agent"}

@@ -2,9 +2,9 @@ import pytest
 
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import MEMORY_VARIABLE
-from mps_agent.model.visibility import VISIBLE_VARIABLE, Device, ordinals, own_share
+from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, ordinals, own_share
 
-GPUS = [Device(n, f"GPU-a000000{n}-73be-0f42-aaaa-000000000000", "T4") for n in range(4)]
+GPUS = [VisibleGpu(n, f"GPU-a000000{n}-73be-0f42-aaaa-000000000000", "T4") for n in range(4)]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_the_visible_gpus_and_their_numbers(visible, expected):
 
 
 def test_a_number_among_different_models_needs_the_order_of_the_bus():
-    mixed = [*GPUS, Device(4, "GPU-b0000000", "A100")]
+    mixed = [*GPUS, VisibleGpu(4, "GPU-b0000000", "A100")]
     with pytest.raises(UsageError, match="CUDA_DEVICE_ORDER"):
         ordinals(mixed, {VISIBLE_VARIABLE: "0"})
     assert ordinals(mixed, {VISIBLE_VARIABLE: "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == {

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from msgspec.structs import astuple
 
 from mps_agent.model.limits import Limits
-from mps_agent.mps.framing import FRAMINGS
 from mps_agent.mps.log import (
     ClientArrived,
     ClientQueued,
@@ -18,7 +17,7 @@ from mps_agent.mps.log import (
     ServerFailed,
     without_noise,
 )
-from mps_agent.mps.protocol import Reading, Server
+from mps_agent.mps.protocol import FRAMINGS, Reading, Server
 from mps_agent.mps.text_protocol import interpret, parse_pids, read_limits
 from mps_agent.supervisor.health import Health, observe, problem
 

@@ -11,8 +11,8 @@ import yaml
 from mps_agent.cli.app import COMMANDS, build
 from mps_agent.k8s import names as k8s_names
 from mps_agent.model import client_options, status
+from mps_agent.model.codes import Code
 from mps_agent.model.events import EventCode
-from mps_agent.model.reasons import Code
 from mps_agent.mps.control import MAX_COMMAND
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import MAX_BYTES as MAX_STATUS_BYTES

@@ -12,7 +12,7 @@ import pytest
 from mps_agent.linux.files import LiveFile
 from mps_agent.model.gpu import Binding
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.status import Gate, GroupStatus, State
+from mps_agent.model.status import GateState, GroupStatus, State
 from mps_agent.rundir.directory import GroupDirectory
 from mps_agent.rundir.gate import read_ceiling
 from mps_agent.rundir.status import read_status
@@ -119,7 +119,7 @@ def test_the_gate_has_closed_by_the_time_that_status_says_so(tmp_path, monkeypat
     paths = GroupPaths(tmp_path, "gpu0")
     directory = GroupDirectory(paths, Binding(uuid="GPU-1"), None)
     directory.take()
-    directory.publish(GroupStatus(name="gpu0", state=State.READY), Gate.OPEN)
+    directory.publish(GroupStatus(name="gpu0", state=State.READY), GateState.OPEN)
     seen = []
 
     def replace_and_look(draft, path, replace=os.replace):
@@ -127,7 +127,7 @@ def test_the_gate_has_closed_by_the_time_that_status_says_so(tmp_path, monkeypat
         seen.append((read_status(paths).state, json.loads(paths.ceiling.read_text())["open"]))
 
     monkeypatch.setattr(os, "replace", replace_and_look)
-    directory.publish(GroupStatus(name="gpu0", state=State.DEGRADED), Gate.CLOSED)
+    directory.publish(GroupStatus(name="gpu0", state=State.DEGRADED), GateState.CLOSED)
     directory.withdraw()
     directory.release()
     assert seen == [(State.READY, False), (State.DEGRADED, False)]

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import clock
 from mps_agent.linux.processinfo import ProcessInfo
 from mps_agent.linux.procfs import Identity
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event, History
 from mps_agent.model.gpu import Binding, Setup, Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.reasons import Code
-from mps_agent.model.status import Gate, GroupStatus
+from mps_agent.model.status import GateState, GroupStatus
 from mps_agent.mps import control
 from mps_agent.mps.canary import Outcome
 from mps_agent.mps.connections import Loss
@@ -448,7 +448,7 @@ class Directory:
                 raise OSError(errno.ENOSPC, "No space left on device")
             self._world.overrides = self.overrides
 
-    def publish(self, status: GroupStatus, gate: Gate) -> bool:
+    def publish(self, status: GroupStatus, gate: GateState) -> bool:
         world = self._world
         if world.has("disk full") or world.has("shortage"):
             self.close_gate()
@@ -458,7 +458,7 @@ class Directory:
         return True
 
     def close_gate(self) -> None:
-        self._world.gate = Gate.CLOSED
+        self._world.gate = GateState.CLOSED
 
     def withdraw(self) -> None:
         self.close_gate()

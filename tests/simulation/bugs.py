@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import Gate
+from mps_agent.model.status import GateState
 from mps_agent.supervisor import gpu, group, hardware, health, machine, plan, policy, proof, wedge
 
 CUT_OFF = "no client is cut off"
@@ -49,8 +49,8 @@ def _any_mps_tenant_is_enough(desired):
 
 def _a_seen_tenant_is_enough(*arguments):
     decision = policy.decide(*arguments)
-    if decision.gate is Gate.AWAITING_TENANTS and decision.needs.present != Limits():
-        return replace(decision, gate=Gate.OPEN)
+    if decision.gate is GateState.AWAITING_TENANTS and decision.needs.present != Limits():
+        return replace(decision, gate=GateState.OPEN)
     return decision
 
 

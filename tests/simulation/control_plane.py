@@ -16,7 +16,7 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.linux.clock import clock
 from mps_agent.model.limits import Limits
 from mps_agent.supervisor.desired import Tenancy
-from mps_agent.tenancy.departure import IDLE_FOR, Departure, Step
+from mps_agent.tenancy.departure import IDLE_FOR, Departure, Ending
 from tests.simulation.clock import SimulatedLoop
 from tests.simulation.world import Breach
 from tests.testbed.values import tenant
@@ -231,7 +231,7 @@ async def _live(seed):
             require(is_evictable or not plane.has_stepped_out, "the autoscaler may have the node")
             return plane.cause, "serves on"
 
-    if (step := agent.result()) is Step.END_CLIENTS:
+    if (step := agent.result()) is Ending.END_CLIENTS:
         has_just_read = plane.now - plane.answered_at < 1
         require(plane.cause in EVIDENCE and has_just_read, "clients end only on evidence")
         could_evict = plane.cause != "shutdown" and not plane.has_denied_eviction

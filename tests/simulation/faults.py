@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import Gate, State
+from mps_agent.model.status import GateState, State
 from mps_agent.rundir import admin
 from tests.testbed.values import tenant
 
@@ -239,7 +239,7 @@ async def tenant_comes_and_tries_the_gate(node, random):
     share = Limits(random.choice([500, 1000, 3000]), random.choice([10, 25]))
     newcomer = tenant(share, mps=random.random() < 0.8, name=f"pod{next(world.pids)}")
     for step in range(4):
-        if world.gate is Gate.OPEN and world.status.limits.covers(share):
+        if world.gate is GateState.OPEN and world.status.limits.covers(share):
             # Beside a client that is running, none may be in force.
             excused = node.may_lack_a_ceiling()
             has_ceiling = world.status.limits.memory_mib is not None

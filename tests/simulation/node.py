@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits, highest
-from mps_agent.model.status import Gate, State
+from mps_agent.model.status import GateState, State
 from mps_agent.rundir import admin
 from mps_agent.supervisor.desired import Tenancy
 from tests.simulation.world import Interruption
@@ -65,7 +65,7 @@ class Node:
         self.requests.clear()
         pending = world.pending_interruptions() if world.overrides.stopped else ()
         self._unfinished_stops = [each for each in pending if each.is_stop]
-        world.gate = Gate.CLOSED
+        world.gate = GateState.CLOSED
         # What could not be written is lost with the agent.
         self.limits = world.overrides.limits(self.configured)
         if world.setup and self not in self.host.names:
@@ -184,8 +184,10 @@ class Node:
         unable = bool(world.marks["reset"] or wedged or in_fault or verdict == "ignored")
         expected = State.DEGRADED if orphans or unable else State.READY
         world.require(world.status.state is expected, f"the group is {expected}")
-        gate = Gate.AWAITING_TENANTS if self.has_tenants and not shares else Gate.OPEN
-        world.require(world.gate is (Gate.CLOSED if unable else gate), "the gate is right again")
+        gate = GateState.AWAITING_TENANTS if self.has_tenants and not shares else GateState.OPEN
+        world.require(
+            world.gate is (GateState.CLOSED if unable else gate), "the gate is right again"
+        )
         world.require(world.status.takes_work != unable, "the offer is right again")
 
         all_mps = not self.has_tenants or 0 < len(shares) == len(self.tenants)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import clock
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
-from mps_agent.model.status import Gate
+from mps_agent.model.status import GateState
 from mps_agent.mps.log import ClientArrived, ServerFailed
 from tests.testbed.rig import uuid
 from tests.testbed.values import T4
@@ -105,7 +105,7 @@ class World:
     def remove_directory(self):
         self.name = self.setup = self.status = None
         self.overrides = Overrides(gpu=self.gpu.uuid)
-        self.gate = Gate.CLOSED
+        self.gate = GateState.CLOSED
         self.recorded_clients = set()
 
     def tell(self, text):
@@ -197,4 +197,6 @@ class World:
         """Set the gate, which must not let a workload onto a GPU that is known not to serve."""
         self.gate = gate
         for cause, holds in self.evidence.items():
-            self.require(gate is Gate.CLOSED or not holds(), f"no work is admitted after {cause}")
+            self.require(
+                gate is GateState.CLOSED or not holds(), f"no work is admitted after {cause}"
+            )

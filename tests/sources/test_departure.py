@@ -5,7 +5,7 @@ import pytest
 
 from mps_agent.k8s.nodes import DaemonSet, Node
 from mps_agent.tenancy import departure
-from mps_agent.tenancy.departure import Prospect, Step, Use, Wait, decide
+from mps_agent.tenancy.departure import Ending, Prospect, Stay, Use, decide
 from tests.simulation.control_plane import EVIDENCE, REPLACEMENTS, daemon_set, play
 from tests.simulation.world import Breach
 
@@ -78,7 +78,7 @@ def test_a_planted_bug_is_found(monkeypatch, bug):
 
 
 def test_a_vacant_node_is_served_for_as_long_as_a_broken_pod_is_on_it():
-    assert decide(Wait(0), Prospect.POD_STARTS, Use.VACANT, 1e6)[1] is Step.SERVE
+    assert decide(Stay(0), Prospect.POD_STARTS, Use.VACANT, 1e6)[1] is Ending.SERVE
 
 
 @pytest.mark.parametrize(

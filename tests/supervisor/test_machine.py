@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mps_agent.model.reasons import Reason
+from mps_agent.model.codes import Reason
 from mps_agent.model.status import State
 from mps_agent.supervisor import machine as sm
 from mps_agent.supervisor.machine import Action, Machine, Phase, step

@@ -7,9 +7,9 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Reason
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Reason
-from mps_agent.model.status import Gate
+from mps_agent.model.status import GateState
 from mps_agent.mps.log import ServerFailed
 from mps_agent.mps.protocol import Reading, Server
 from mps_agent.rundir.gate import read_ceiling
@@ -31,7 +31,7 @@ def follow(*history):
     found, decision = [], Decision()
     for now, observed in history:
         decision = decide(desired(), NO_OVERRIDES, replace(observed, last=decision), now)
-        found.append((decision.gate is Gate.OPEN, decision.takes_work))
+        found.append((decision.gate is GateState.OPEN, decision.takes_work))
     return found
 
 

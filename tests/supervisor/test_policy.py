@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from mps_agent.model.codes import Reason
 from mps_agent.model.limits import Limits
-from mps_agent.model.reasons import Reason
-from mps_agent.model.status import Gate, State
+from mps_agent.model.status import GateState, State
 from mps_agent.supervisor.desired import Tenancy
 from mps_agent.supervisor.health import Health
 from mps_agent.supervisor.machine import Machine, Phase
@@ -39,13 +39,13 @@ def test_the_ceiling_rises_at_once_and_falls_after_the_hold_down():
 
 def test_without_a_current_list_the_ceiling_stays_and_no_gate_opens_on_the_whole_gpu():
     history = [
-        (0, Tenancy(False), Limits(), Gate.AWAITING_TENANTS),
-        (100, Tenancy(False), Limits(), Gate.AWAITING_TENANTS),
-        (101, Tenancy(True, (tenant(SMALL),)), SMALL, Gate.OPEN),
-        (102, Tenancy(False), SMALL, Gate.OPEN),
-        (1000, Tenancy(False, expected=(LARGE,)), LARGE, Gate.OPEN),  # the kubelet starts one
-        (2000, Tenancy(False, (tenant(SMALL),)), LARGE, Gate.OPEN),
-        (2001, Tenancy(True, (tenant(SMALL),)), SMALL, Gate.OPEN),
+        (0, Tenancy(False), Limits(), GateState.AWAITING_TENANTS),
+        (100, Tenancy(False), Limits(), GateState.AWAITING_TENANTS),
+        (101, Tenancy(True, (tenant(SMALL),)), SMALL, GateState.OPEN),
+        (102, Tenancy(False), SMALL, GateState.OPEN),
+        (1000, Tenancy(False, expected=(LARGE,)), LARGE, GateState.OPEN),  # the kubelet starts one
+        (2000, Tenancy(False, (tenant(SMALL),)), LARGE, GateState.OPEN),
+        (2001, Tenancy(True, (tenant(SMALL),)), SMALL, GateState.OPEN),
     ]
     decision = Decision()
     for now, tenancy, limits, gate in history:
@@ -95,7 +95,7 @@ def test_the_exclusive_mode_never_shuts_out_a_pod_without_mps(tenancy, expected)
 )
 def test_gate_state_and_reason(change, expected):
     decision = decide(desired(), NO_OVERRIDES, replace(HEALTHY, **change), 0)
-    assert (decision.gate is Gate.OPEN, decision.state, decision.reason.code) == expected
+    assert (decision.gate is GateState.OPEN, decision.state, decision.reason.code) == expected
 
 
 def test_an_adopted_daemon_is_not_ready_before_it_has_the_new_limits():

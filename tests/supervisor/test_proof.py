@@ -6,9 +6,9 @@ from signal import SIGKILL
 import pytest
 
 from mps_agent import __version__
+from mps_agent.metrics import GroupCollector
 from mps_agent.model.limits import Limits
 from mps_agent.mps.canary import Outcome, commands, interpret
-from mps_agent.node.metrics import GroupCollector
 from mps_agent.rundir.status import read_all
 from tests.testbed.rig import uuid
 from tests.testbed.waiting import eventually

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from mps_agent.mps.canary import Outcome
 from mps_agent.mps.programs import Programs
 from mps_agent.supervisor import wedge
-from mps_agent.supervisor.wedge import ProbeResult, Step, Watch
+from mps_agent.supervisor.wedge import CanaryStep, ProbeResult, ServerRecord
 from tests.testbed import parts
 from tests.testbed.waiting import alive, eventually
 
 LIMITS = "--memory-limit=900M", "--thread-percentage=30"
 LIMITED = "through MPS, with 900 MiB and 30% of threads"
 PASSES, HANGS, FAILS = Outcome(), Outcome(hung=True), Outcome(error="error 2")
-ASK, END = Step.RUN_CANARY, Step.END
+ASK, END = CanaryStep.RUN_CANARY, CanaryStep.END
 
 
 def look(*clients, without_memory=(), arrived=(), **known):
@@ -28,7 +28,7 @@ def look(*clients, without_memory=(), arrived=(), **known):
 
 def play(*history, canary_works=True):
     """Return the steps that follow from looks and canaries' outcomes, each with its time."""
-    watch, steps, is_running = Watch(canary_works=canary_works), [], False
+    watch, steps, is_running = ServerRecord(canary_works=canary_works), [], False
     for now, each in history:
         if isinstance(each, Outcome):
             watch, is_running = wedge.judged(watch, each, now), False
@@ -100,7 +100,7 @@ def test_no_canary_gets_in_the_way_of_another_user():
 def test_only_a_client_that_was_never_served_hangs_on_a_wedged_server():
     finished, without_context, newcomer = 41, 42, 43
     watch = wedge.judged(
-        wedge.observe(Watch(), look(without_memory=[without_context]), 0), PASSES, 1
+        wedge.observe(ServerRecord(), look(without_memory=[without_context]), 0), PASSES, 1
     )
     watch = wedge.observe(watch, look(finished, without_memory=[without_context]), 2)
     watch = wedge.observe(watch, look(without_memory=[finished, without_context, newcomer]), 3)

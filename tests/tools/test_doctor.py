@@ -10,7 +10,7 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from mps_agent.model.reasons import Code
+from mps_agent.model.codes import Code
 from tests.testbed import parts
 from tests.testbed.rig import AS_NOBODY, MPS_AGENT
 from tests.testbed.shared_gpu import Shared

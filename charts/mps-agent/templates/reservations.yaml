@@ -3,7 +3,7 @@
 {{- $rules := include "mps-agent.supervisorRules" (list . .Values.reservation) | fromYaml }}
 {{ include "mps-agent.clusterRole" (list . "reservation" .Values.kai.namespace .Values.kai.serviceAccount $rules) }}
 ---
-# Running reservations follow these settings. Their own list is in sources/kai/live_settings.py.
+# Running reservations follow these settings. Their own list is in sources/kai/reserve.py.
 {{- $env := include "mps-agent.supervisorEnv" (list . .Values.reservation.env) | fromJson }}
 {{- $live := dict "on_violation" $env.MPS_AGENT_ON_VIOLATION "violation_grace" $env.MPS_AGENT_VIOLATION_GRACE }}
 {{- $recovers := and (include "mps-agent.isOn" ($env.MPS_AGENT_WEDGE_RECOVERY | default true)) (not (include "mps-agent.isOn" $env.MPS_AGENT_NO_WEDGE_RECOVERY)) }}

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 
 import grpc
 
-from mps_agent.inject.edits import NO_GPU, ContainerEdits
+from mps_agent.inject import NO_GPU, ContainerEdits
 from mps_agent.k8s.kubelet import (
     DEADLINE,
     OPTIONS,
@@ -39,7 +39,7 @@ from mps_agent.sources.deviceplugin.units import (
     whole_gpus,
 )
 from mps_agent.supervisor.desired import Desired
-from mps_agent.tenancy.conflicts import own_pipe
+from mps_agent.tenancy.containers import own_pipe
 from mps_agent.tenancy.node_agent import NodeAgent
 
 GATE_WAIT = 20.0  # the kubelet gives up after 30 s

@@ -7,8 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.k8s.kubelet import Kubelet
-from mps_agent.k8s.pod import Container, Metadata, Pod
-from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.k8s.pod import Container, Metadata, Pod, parse_quantity
 from mps_agent.k8s.watch import TRUST_FOR, PodWatch
 from mps_agent.linux.clock import clock
 from mps_agent.model.errors import AgentError
@@ -18,7 +17,7 @@ from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.deviceplugin.units import by_home, grant, home, is_unit, share_of, whole_gpus
 from mps_agent.supervisor.desired import Desired, Tenancy
-from mps_agent.tenancy.conflicts import has_own_shm, overrides, own_pipe
+from mps_agent.tenancy.containers import has_own_shm, overrides, own_pipe
 from mps_agent.tenancy.node_agent import NodeAgent
 from mps_agent.tenancy.source import (
     SET_SHARED_SHM,

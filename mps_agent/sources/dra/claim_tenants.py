@@ -33,7 +33,7 @@ from mps_agent.sources.dra.claims import (
     together,
 )
 from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
-from mps_agent.tenancy.conflicts import replaced_by_ours
+from mps_agent.tenancy.containers import replaced_by_ours
 from mps_agent.tenancy.node_agent import NodeAgent
 from mps_agent.tenancy.source import (
     SET_SHARED_SHM,

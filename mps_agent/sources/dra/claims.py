@@ -6,8 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from mps_agent.k8s import names
-from mps_agent.k8s.pod import Container, Metadata, Pod
-from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.k8s.pod import Container, Metadata, Pod, parse_quantity
 from mps_agent.model.client_options import CLAIM_PARAMETERS, ClientOptions
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
@@ -25,7 +24,7 @@ GATE_CURE = (
 )
 
 
-class Result(Struct, frozen=True, rename="camel"):
+class DeviceResult(Struct, frozen=True, rename="camel"):
     """This is the API's DeviceRequestAllocationResult: one share of one device."""
 
     request: str = ""
@@ -64,12 +63,12 @@ class _Config(Struct, frozen=True):
     requests: list[str] = []  # none means all
     opaque: _Opaque = _Opaque()
 
-    def covers(self, result: Result) -> bool:
+    def covers(self, result: DeviceResult) -> bool:
         return not self.requests or bool({result.request, result.main_request} & {*self.requests})
 
 
 class _Devices(Struct, frozen=True):
-    results: list[Result] = []
+    results: list[DeviceResult] = []
     config: list[_Config] = []
 
 
@@ -96,13 +95,13 @@ class Claim(Struct, frozen=True):
         return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
-    def results(self) -> dict[str, Result]:
+    def results(self) -> dict[str, DeviceResult]:
         """This driver's results, each under a name that is the same whenever it is read."""
         numbered = enumerate(self.status.allocation.devices.results)
         ours = ((n, result) for n, result in numbered if result.driver == names.DRIVER)
         return {f"{self.metadata.uid}-{n}": self._with_parameters(result) for n, result in ours}
 
-    def _with_parameters(self, result: Result) -> Result:
+    def _with_parameters(self, result: DeviceResult) -> DeviceResult:
         """Add this driver's parameters. The claim's come after its class's, and so win."""
         for config in self.status.allocation.devices.config:
             given = config.opaque.parameters
@@ -150,7 +149,7 @@ def missing_device(device: str) -> AgentError:
     )
 
 
-def share_of(result: Result, group: Desired) -> Limits:
+def share_of(result: DeviceResult, group: Desired) -> Limits:
     """Return what the scheduler has allocated. Without threads, they follow the memory."""
     if result.admin_access:
         raise AgentError("mps-agent gives no adminAccess", "Ask for a share of the GPU instead.")
@@ -187,7 +186,9 @@ def claim_count(pod: Pod) -> int:
     return len(pod.spec.resource_claims) + bool(extended)
 
 
-def results_of(pod: Pod, container: Container, claims: Mapping[str, Claim]) -> dict[str, Result]:
+def results_of(
+    pod: Pod, container: Container, claims: Mapping[str, Claim]
+) -> dict[str, DeviceResult]:
     """Return the results that a container gets. `claims` is by the pod's own names."""
     mappings = pod.status.extended_resource_claim_status.request_mappings
     uses = [(used.name, used.request) for used in container.resources.claims]
@@ -201,13 +202,13 @@ def results_of(pod: Pod, container: Container, claims: Mapping[str, Claim]) -> d
     }
 
 
-def holders(pod: Pod, claims: Mapping[str, Claim]) -> Iterator[tuple[Container, str, Result]]:
+def holders(pod: Pod, claims: Mapping[str, Claim]) -> Iterator[tuple[Container, str, DeviceResult]]:
     for container in pod.all_containers:
         for name, result in results_of(pod, container, claims).items():
             yield container, name, result
 
 
-def together(pod: Pod, claims: Mapping[str, Claim]) -> dict[str, Sequence[Result]]:
+def together(pod: Pod, claims: Mapping[str, Claim]) -> dict[str, Sequence[DeviceResult]]:
     """Map each result that a container gets beside others to all of that container's results."""
     by_container = (results_of(pod, container, claims) for container in pod.all_containers)
     return {name: list(own.values()) for own in by_container if len(own) > 1 for name in own}
@@ -246,7 +247,7 @@ def refuse_unfit_pod(
             result.options.per_process(Limits(result.memory_mib))
 
 
-def _is_whole_card(result: Result, groups: Mapping[str, Desired]) -> bool:
+def _is_whole_card(result: DeviceResult, groups: Mapping[str, Desired]) -> bool:
     if result.device not in groups:
         raise missing_device(result.device)
     gpu = groups[result.device].gpu
@@ -278,7 +279,7 @@ def _refuse_config(claim: Claim) -> None:
             )
 
 
-def _describe(results: Sequence[Result]) -> str:
+def _describe(results: Sequence[DeviceResult]) -> str:
     gpus = len({result.device for result in results})
     what = f"{gpus} GPUs" if gpus > 1 else f"{len(results)} shares of a GPU"
     return f"{what} (requests {listing(result.request for result in results)})"

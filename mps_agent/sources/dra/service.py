@@ -1,21 +1,118 @@
-"""`mps-agent dra` runs a group for each GPU, and publishes it as a device with capacity."""
+"""`mps-agent dra` publishes each GPU as a device, and prepares claims once their gate is open."""
 
 import asyncio
 import contextlib
 import os
 
+import grpc
+
 from mps_agent.k8s.api import Api, ApiError
-from mps_agent.k8s.kubelet import Registration
+from mps_agent.k8s.kubelet import Context, Registration, service, unary
+from mps_agent.k8s.pod import Pod
+from mps_agent.k8s.protos import dra_pb2 as dra
+from mps_agent.k8s.watch import PodWatch
+from mps_agent.linux.clock import clock
+from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.settings import DraSettings
+from mps_agent.model.text import plain
 from mps_agent.service.lifecycle import Signals
+from mps_agent.service.logs import log
 from mps_agent.sources.dra.claim_tenants import ClaimTenants
-from mps_agent.sources.dra.preparer import Preparer
+from mps_agent.sources.dra.claims import Claim
 from mps_agent.sources.dra.slices import SlicePublisher
-from mps_agent.sources.dra.specs import ClaimFiles, SpecKeeper
+from mps_agent.sources.dra.specs import KIND, ClaimFiles, SpecKeeper
 from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.root import Backend
 from mps_agent.tenancy.node_agent import NodeAgent, node_name, node_pods
+
+GATE_WAIT = 35.0  # the kubelet gives up after 45 s, and asks again only a minute later
+
+
+class Preparer:
+    def __init__(
+        self, api: Api, watch: PodWatch, agent: NodeAgent, tenants: ClaimTenants, specs: SpecKeeper
+    ) -> None:
+        self._api = api
+        self._watch = watch
+        self._agent = agent
+        self._tenants = tenants
+        self._specs = specs
+
+    def service(self) -> grpc.GenericRpcHandler:
+        methods = {
+            "NodePrepareResources": unary(self._prepare_all, dra.NodePrepareResourcesRequest),
+            "NodeUnprepareResources": unary(self._unprepare_all, dra.NodeUnprepareResourcesRequest),
+        }
+        return service("k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin", methods)
+
+    async def _prepare_all(
+        self, request: dra.NodePrepareResourcesRequest, context: Context
+    ) -> dra.NodePrepareResourcesResponse:
+        async def answer(asked: dra.Claim) -> dra.NodePrepareResourceResponse:
+            try:
+                return dra.NodePrepareResourceResponse(devices=await self._prepare(asked))
+            except (AgentError, OSError) as error:
+                log.warning("holding claim %s/%s: %s", asked.namespace, asked.name, error)
+                return dra.NodePrepareResourceResponse(error=plain(f"mps-agent: {error}"))
+
+        answers = await asyncio.gather(*map(answer, request.claims))
+        uids = [asked.uid for asked in request.claims]
+        return dra.NodePrepareResourcesResponse(claims=dict(zip(uids, answers, strict=True)))
+
+    async def _prepare(self, asked: dra.Claim) -> list[dra.Device]:
+        deadline = clock() + GATE_WAIT
+        if not self._agent.groups:
+            await self._agent.until_serving(GATE_WAIT)
+        claim = await self._tenants.get(asked.namespace, asked.name)
+        if claim is None or claim.metadata.uid != asked.uid:
+            raise AgentError("the claim is gone, or has been replaced", "Delete the pod.")
+        pods = await self._fit_pods(claim)
+        shares = self._specs.used_shares(claim, pods)
+        self._tenants.expect(claim)
+        uids = self._specs.uids(pods)
+        for name, each in shares.items():
+            patience = max(0, deadline - clock())
+            if each.whole_gpus:
+                await self._agent.whole_gpu_gate(each.whole_gpus, patience)
+            else:
+                await self._agent.gate(each.group, each.share, uids.get(name), patience)
+        edits = self._specs.prepare(claim, pods)
+        return [
+            dra.Device(
+                request_names=[result.main_request],
+                pool_name=result.pool,
+                device_name=result.device,
+                cdi_device_ids=[*edits[name].access.cdi_devices, f"{KIND}={name}"],
+            )
+            for name, result in claim.results.items()
+        ]
+
+    async def _fit_pods(self, claim: Claim) -> list[Pod]:
+        """Return the claim's pods, or refuse if one of them would not get what it means."""
+        pods = []
+        for consumer in (each for each in claim.status.reserved_for if each.resource == "pods"):
+            pod = self._watch.pods.get(consumer.uid)
+            pod = pod or await self._api.get_pod(claim.metadata.namespace, consumer.name)
+            if pod and pod.spec.node_name and not pod.finished:
+                await self._tenants.read(pod, claim)
+                self._tenants.refuse_if_unfit(pod)
+                pods.append(pod)
+        return pods
+
+    async def _unprepare_all(
+        self, request: dra.NodeUnprepareResourcesRequest, context: Context
+    ) -> dra.NodeUnprepareResourcesResponse:
+        response = dra.NodeUnprepareResourcesResponse()
+        for asked in request.claims:
+            self._tenants.forget(asked.uid)
+            try:
+                self._specs.unprepare(asked.uid)
+                response.claims[asked.uid].error = ""
+            except (AgentError, OSError) as error:
+                response.claims[asked.uid].error = plain(f"mps-agent: {error}")
+        return response
+
 
 API_PATIENCE = 2.0
 HAND_OVER_PATIENCE = 3.0

@@ -16,8 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.inject.edits import ContainerEdits, GpuAccess
-from mps_agent.inject.render import cdi_spec
+from mps_agent.inject import ContainerEdits, GpuAccess, cdi_spec
 from mps_agent.k8s import names
 from mps_agent.k8s.pod import Pod
 from mps_agent.linux import files
@@ -30,7 +29,7 @@ from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.dra.claim_tenants import ClaimTenants
 from mps_agent.sources.dra.claims import (
     Claim,
-    Result,
+    DeviceResult,
     holders,
     missing_device,
     share_of,
@@ -45,7 +44,7 @@ _PREFIX = f"{names.DRIVER}-claim_"
 _SPEC = re.compile(rf"\.?{_PREFIX}([-\w]+)\.json(\.new)?")
 
 
-class Grant(Struct, frozen=True):
+class ClaimShare(Struct, frozen=True):
     """This is what one of a claim's results gives a container."""
 
     group: Desired
@@ -54,7 +53,7 @@ class Grant(Struct, frozen=True):
     whole_gpus: Sequence[Desired] = ()  # all of the container's, if it has several and so no MPS
 
 
-Shares = Mapping[str, Grant]  # by the name of the claim's result
+Shares = Mapping[str, ClaimShare]  # by the name of the claim's result
 
 
 class Prepared(Struct, frozen=True):
@@ -143,16 +142,16 @@ class SpecKeeper:
     def shares(self, claim: Claim, pods: Sequence[Pod]) -> Shares:
         groups = self._tenants.groups()
 
-        def group_of(result: Result) -> Desired:
+        def group_of(result: DeviceResult) -> Desired:
             if result.device not in groups:
                 raise missing_device(result.device)
             return groups[result.device]
 
-        joint: dict[str, Sequence[Result]] = {}
+        joint: dict[str, Sequence[DeviceResult]] = {}
         for pod in pods:
             joint = together(pod, self._tenants.claims_of(pod)) | joint
         return {
-            name: Grant(
+            name: ClaimShare(
                 group_of(result),
                 share_of(result, group_of(result)),
                 result.options,
@@ -161,7 +160,7 @@ class SpecKeeper:
             for name, result in claim.results.items()
         }
 
-    def _edits_of(self, grant: Grant) -> ContainerEdits:
+    def _edits_of(self, grant: ClaimShare) -> ContainerEdits:
         if grant.whole_gpus:
             return self._agent.whole_gpu_edits(grant.whole_gpus)
         return self._agent.edits(grant.group, grant.share, grant.options)

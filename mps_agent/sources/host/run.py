@@ -61,7 +61,7 @@ class Host:
         settings = (await self._load()).settings
         set_log_format(settings.log_format)
         if settings.metrics_port:
-            from mps_agent.node.routes import serve_group_metrics
+            from mps_agent.metrics import serve_group_metrics
 
             serve_group_metrics(settings, settings.metrics_port, all_tasks)
 

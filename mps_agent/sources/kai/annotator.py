@@ -8,7 +8,7 @@ from mps_agent import __version__
 from mps_agent.k8s.api import Api, ApiError, persist
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
-from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import plain, sentences
 from mps_agent.service.logs import FailureLog, log

@@ -15,7 +15,7 @@ from pathlib import Path
 import grpc
 
 from mps_agent import __version__
-from mps_agent.inject.edits import needs_shared_shm
+from mps_agent.inject import needs_shared_shm
 from mps_agent.k8s.api import Api
 from mps_agent.k8s.kubelet import Context, Registration, constant, service, unary
 from mps_agent.k8s.names import DRIVER
@@ -38,7 +38,7 @@ _TARGET = re.compile(r"([0-9a-f-]{1,64})/volumes/kubernetes\.io~csi/([-a-z0-9]{1
 _SHM = re.compile(rf"{names.SHM_ALWAYS}|{names.SHM_IF_NEEDED}(?P<own>[-a-z0-9]{{1,63}})")
 
 
-class Volume:
+class TenantVolume:
     """This is one volume of one pod, known by the path that the kubelet has chosen for it.
 
     A group's directory is published by two symlinks and no mount. The kubelet's path points into
@@ -124,7 +124,9 @@ class CsiDriver:
 
     async def _publish(self, request: csi.NodePublishVolumeRequest, context: Context) -> None:
         try:
-            volume = Volume(self._settings.root, self._settings.kubelet_dir, request.target_path)
+            volume = TenantVolume(
+                self._settings.root, self._settings.kubelet_dir, request.target_path
+            )
             # A kubelet that restarts asks again, and a running pod must not wait for MPS then.
             if not volume.is_published:
                 await self._pass_gate_and_publish(volume, request)
@@ -138,7 +140,7 @@ class CsiDriver:
         self._refusals.pop(request.target_path, None)
 
     async def _pass_gate_and_publish(
-        self, volume: Volume, request: csi.NodePublishVolumeRequest
+        self, volume: TenantVolume, request: csi.NodePublishVolumeRequest
     ) -> None:
         shm = _SHM.fullmatch(request.volume_context.get(names.DIRECTORY_ATTRIBUTE, ""))
         if not (shm or request.readonly):
@@ -183,7 +185,9 @@ class CsiDriver:
     async def _unpublish(self, request: csi.NodeUnpublishVolumeRequest, context: Context) -> None:
         self._refusals.pop(request.target_path, None)
         try:
-            Volume(self._settings.root, self._settings.kubelet_dir, request.target_path).unpublish()
+            TenantVolume(
+                self._settings.root, self._settings.kubelet_dir, request.target_path
+            ).unpublish()
         except UsageError:
             pass  # it was never published, and its pod must be able to end
         except OSError as error:

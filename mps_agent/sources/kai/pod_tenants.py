@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mps_agent.inject.edits import needs_shared_shm
+from mps_agent.inject import needs_shared_shm
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.errors import AgentError, UsageError
@@ -17,7 +17,7 @@ from mps_agent.sources.kai.sharing import (
     wired_options,
 )
 from mps_agent.supervisor.desired import Desired, Tenancy
-from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
+from mps_agent.tenancy.containers import LIMIT_VARIABLES
 from mps_agent.tenancy.source import Findings, TenantCache, as_tenant, pod_violation, tenancy_of
 
 _NO_SHARE = AgentError(

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from msgspec import Struct
 
-from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.k8s.pod import parse_quantity
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import CONTEXT_MIB, MIB, PLAIN_THREADS, Limits, ThreadRule
 from mps_agent.model.text import listing, plain

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.reasons import Code, Reason
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.status import GpuStatus, GroupStatus, State, TenantStatus
 from mps_agent.model.text import listing
 from mps_agent.sources.kai import names

@@ -10,31 +10,35 @@ import os
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, persist
 from mps_agent.k8s.pod import Metadata, Pod, PodSpec
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
+from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, GroupPaths, check_group_name
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ReserveSettings
 from mps_agent.model.status import GpuStatus, GroupStatus, State
+from mps_agent.model.text import listing
 from mps_agent.nvml.inventory import ask
 from mps_agent.rundir.status import read_status
 from mps_agent.service.deadlines import SingleFlight, in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai import live_settings, names
+from mps_agent.sources.kai import names
 from mps_agent.sources.kai.annotator import FIRST_WITHIN, Annotator
 from mps_agent.sources.kai.pod_tenants import KaiTenants
 from mps_agent.sources.kai.sharing import groups_of
 from mps_agent.sources.kai.shutdown import ReservationShutdown
 from mps_agent.supervisor.desired import Desired
+from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.manager import GroupManager, Wanted
 from mps_agent.supervisor.root import Backend, Root, Scope
 from mps_agent.tenancy.follower import TenantFollower, with_tenants
@@ -85,7 +89,7 @@ class Reservation:
         connecting = in_thread(Api)
         if live := settings.live_settings:
             with contextlib.suppress(UsageError, OSError):  # following the file reports that
-                live_settings.update(settings, live)
+                read_live_settings(settings, live)
         # A daemon that still runs is in this very container, so NVML has nothing new to say.
         adopted = next(iter(self._manager.groups.values()), None)
         uuid = adopted.desired.gpu.uuid if adopted else await self._only_uuid()
@@ -124,13 +128,13 @@ class Reservation:
         gpus = self._backend.gpus
         TenantFollower(group, tenants, settings, gpus, events, lambda: pod.metadata).start(api)
         if live:
-            follow = partial(live_settings.follow, settings, live, group)
-            group.tasks.every("following the live settings", live_settings.LOOK_INTERVAL, follow)
+            follow = partial(apply_live_settings, settings, live, group)
+            group.tasks.every("following the live settings", LOOK_INTERVAL, follow)
         if settings.metrics_port:
             self._serve_metrics(desired.name, settings.metrics_port)
 
     def _serve_metrics(self, group: str, port: int) -> None:
-        from mps_agent.node.routes import serve_group_metrics
+        from mps_agent.metrics import serve_group_metrics
 
         def only_ours(root: Path) -> list[GroupStatus]:
             return [read_status(GroupPaths(root, group))]
@@ -225,3 +229,40 @@ class Reservation:
         shm = Path(SHM_MOUNT) if settings.shm_volume else None
         mounts = ContainerMounts(settings.selinux_label, shm, settings.shm_volume)
         return with_tenants(desired, settings, mounts)
+
+
+# These reach a running reservation through the chart's ConfigMap, which the kubelet keeps current.
+# Settings that size shares or need a capability are not among them.
+LIVE = ("on_violation", "violation_grace", "wedge_recovery")
+LOOK_INTERVAL = 2.0
+
+
+def read_live_settings(settings: ReserveSettings, path: Path) -> dict[str, object]:
+    """Apply the file to the settings, all or nothing, and return the values that it has replaced.
+
+    Without the file, as after an uninstall, the last values stay. A newer chart may add keys.
+    """
+    try:
+        texts = msgspec.json.decode(path.read_bytes(), type=dict[str, str])
+        declared = settings.declared()
+        given = {name: declared[name].parse(texts[name]) for name in LIVE if name in texts}
+    except FileNotFoundError:
+        return {}
+    except (msgspec.DecodeError, UsageError) as error:
+        raise UsageError(f"keeping the last settings, since {path} is wrong: {error}") from None
+    before = {name: getattr(settings, name) for name in given}
+    vars(settings).update(given)
+    return {name: old for name, old in before.items() if old != given[name]}
+
+
+async def apply_live_settings(settings: ReserveSettings, path: Path, group: Group) -> None:
+    """Apply the file to a running group. Its other parts read the settings as they go."""
+    if not (before := read_live_settings(settings, path)):
+        return
+    group.update(replace(group.desired, settings=settings.of_group()))
+    before.pop("wedge_recovery", None)  # the group records a change of its own settings
+    if changes := [
+        f"{name} from {old} to {getattr(settings, name)}" for name, old in before.items()
+    ]:
+        message = f"the configuration changed {listing(changes).lower()}"
+        group.events.record(EventCode.SETTINGS_CHANGED, message)

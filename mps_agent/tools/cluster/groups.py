@@ -9,16 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from mps_agent.k8s.pod import Pod
+from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import abbreviates, check_group_name
-from mps_agent.model.reasons import Code, Reason
 from mps_agent.model.status import GroupStatus, State, ViolationKind
 from mps_agent.model.text import listing
 from mps_agent.node.client import NodeReply
-from mps_agent.node.replies import NodeStatus
+from mps_agent.node.replies import NodeGroups
 from mps_agent.tools.cluster.install import Install, component_of
 
-Replies = Mapping[str, NodeReply[NodeStatus]]
+Replies = Mapping[str, NodeReply[NodeGroups]]
 _NOT_A_TENANT = ViolationKind.NOT_A_TENANT
 _NOT_LISTED = Code.NOT_REPORTED.reason("the node service does not list it")
 
@@ -42,7 +42,7 @@ def join(
     return sorted(groups, key=lambda group: (group.node or "", len(group.name), group.name))
 
 
-def knows_tenants(reply: NodeReply[NodeStatus] | None, name: str) -> bool:
+def knows_tenants(reply: NodeReply[NodeGroups] | None, name: str) -> bool:
     """Say whether a node has listed a group's tenants, so that the API server need not."""
     groups = reply.content.groups if reply and reply.content else ()
     return any(group.name == name and _has_tenants(group) for group in groups)
@@ -53,7 +53,7 @@ def _has_tenants(group: GroupStatus) -> bool:
 
 
 def _reserved(
-    said: GroupStatus, live: GroupStatus | None, reply: NodeReply[NodeStatus] | None
+    said: GroupStatus, live: GroupStatus | None, reply: NodeReply[NodeGroups] | None
 ) -> GroupStatus:
     problem = reply.problem if reply else None
     # The node may still have the files of an earlier agent, which matter only for its MPS pods.

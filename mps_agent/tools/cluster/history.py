@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from mps_agent.k8s.api import ApiError
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.events import Event
 from mps_agent.model.paths import abbreviates
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
 from mps_agent.node.client import Problem, ask_nodes, problems_of

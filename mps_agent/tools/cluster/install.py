@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from mps_agent.k8s.api import Api, pod_path
 from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT, REPLACED_AGENT
-from mps_agent.k8s.nodes import DaemonSet, Template
+from mps_agent.k8s.nodes import DaemonSet, PodTemplate
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.model.errors import UsageError
 from mps_agent.model.text import listing
@@ -56,7 +56,7 @@ class Install(Struct, frozen=True):
             own = (r for r in self.revisions if _daemon_set(r) == _daemon_set(agent))
             if not (newest := max(own, key=lambda each: each.revision, default=None)):
                 return None
-            model: Pod | Template = newest.data.spec.template
+            model: Pod | PodTemplate = newest.data.spec.template
             same = newest.metadata.labels.get(REVISION) == labels[REVISION]
         elif webhooks := self.of("webhook"):
             model = webhooks[-1]  # it gives reservations its own image
@@ -79,7 +79,7 @@ def _daemon_set(owner: Pod | ControllerRevision) -> tuple[str, str | None]:
     return component_of(owner), owner.metadata.labels.get(POOL)
 
 
-def _image_name(pod: Pod | Template) -> list[str]:
+def _image_name(pod: Pod | PodTemplate) -> list[str]:
     """Return the image without its registry, which an admission webhook may turn to a mirror."""
     return [container.image.rpartition("/")[2] for container in pod.spec.containers[:1]]
 

@@ -29,7 +29,7 @@ _KINDS[event_reason(EventCode.TAKES_BOOKED_MEMORY)] = ViolationKind.OVER_SHARE.v
 _AT_LIMIT = event_reason("AtLimit")
 
 
-class Report(Struct, frozen=True):
+class PodViolation(Struct, frozen=True):
     """This is a violation that a node sees now, or one that an Event told of at `reported_at`."""
 
     kind: str
@@ -47,8 +47,8 @@ class PodShare(Struct, frozen=True):
     asked: str  # its request, in its own words
     memory_mib: int | None = None  # in use
     sm_percent: int | None = None
-    violations: Sequence[Report] = ()
-    at_limit: Report | None = None
+    violations: Sequence[PodViolation] = ()
+    at_limit: PodViolation | None = None
 
 
 class NamespaceView(Struct, frozen=True):
@@ -129,16 +129,16 @@ def _describe(
         return None
     latest = {e.reason: e for e in events if e.involved_object.uid == pod.metadata.uid}
     told = {
-        reason: Report(_KINDS.get(reason, "at_limit"), e.message, e.last_timestamp)
+        reason: PodViolation(_KINDS.get(reason, "at_limit"), e.message, e.last_timestamp)
         for reason, e in latest.items()
     }
     present = (v for g in live.groups for v in g.present_violations if (v.namespace, v.pod) == who)
-    violations = [Report(each.kind, str(each)) for each in present]
+    violations = [PodViolation(each.kind, str(each)) for each in present]
     if pod.spec.node_name in live.silent_nodes:
         violations = [report for reason, report in told.items() if reason in _KINDS]
     stuck = [*pod.cannot_start_again]
     violations += [
-        Report("container_waits", f"container {n} cannot start: {m}") for n, _, m in stuck
+        PodViolation("container_waits", f"container {n} cannot start: {m}") for n, _, m in stuck
     ]
     # Containers that use the same claim have one share together.
     shares = {t.claim or n: t.share for n, t in enumerate(tenants)}.values() or _claimed(

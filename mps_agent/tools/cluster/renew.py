@@ -16,8 +16,8 @@ from msgspec import Struct
 from mps_agent.k8s.api import ApiError, ignoring
 from mps_agent.k8s.pod import Pod
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
@@ -26,7 +26,7 @@ from mps_agent.sources.kai import closing, names
 from mps_agent.sources.kai.sharing import groups_of
 from mps_agent.tools.cluster import disruption
 from mps_agent.tools.cluster.groups import find_group
-from mps_agent.tools.cluster.view import Cluster, View
+from mps_agent.tools.cluster.view import Cluster, ClusterView
 
 POLL_INTERVAL = 1.0
 MAX_ROUNDS = 3  # of evictions, where new pods keep joining the GPU
@@ -285,7 +285,7 @@ class Renewer:
         return now is None or now.metadata.uid != pod.metadata.uid
 
 
-def _chosen(view: View, name: str | None) -> list[Renewal]:
+def _chosen(view: ClusterView, name: str | None) -> list[Renewal]:
     renewals = list(plan(view.groups, view.install.node_services().keys()))
     if name is None:
         return renewals

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.pod import Pod
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.parsing import could_be_a_gpu
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus
 from mps_agent.node.client import Problem, ask_nodes, problems_of
@@ -21,7 +21,7 @@ from mps_agent.node.replies import (
     OWN_ROUTE,
     OWNERS_SERVICE,
     STATUS_ROUTE,
-    NodeStatus,
+    NodeGroups,
     Offers,
     OwnGroups,
 )
@@ -46,7 +46,7 @@ class Forbidden(AgentError):
     """The user may not list the pods by which groups are found."""
 
 
-class View(Struct, frozen=True):
+class ClusterView(Struct, frozen=True):
     groups: list[GroupStatus]
     problems: list[Problem]
     install: Install
@@ -63,7 +63,7 @@ class Cluster:
         self.api = Api(settings.kubeconfig, settings.context)
         self._settings = settings
 
-    async def look(self, name: str | None = None, only_node: str | None = None) -> View:
+    async def look(self, name: str | None = None, only_node: str | None = None) -> ClusterView:
         """Return every group, or those of one node, or only the one that the name means."""
         install, reserving = await self.agent_pods()
         nodes = {only_node} if only_node else nodes_of(install, reserving)
@@ -72,7 +72,7 @@ class Cluster:
         reserving = [pod for pod in reserving if pod.spec.node_name in nodes]
         queries: dict[str, dict[str, str]] = {node: {} for node in nodes if node}
         replies = await ask_nodes(
-            self.api, install.node_services(), STATUS_ROUTE, NodeStatus, queries
+            self.api, install.node_services(), STATUS_ROUTE, NodeGroups, queries
         )
         problems = problems_of(replies)
         try:
@@ -88,7 +88,7 @@ class Cluster:
         if name is not None:
             groups = [_find(groups, name, replies, install)]
             problems = [p for p in problems if not p.nodes or groups[0].node in p.nodes]
-        return View(groups, problems, install)
+        return ClusterView(groups, problems, install)
 
     async def own_groups(self, pods: Sequence[Pod]) -> OwnGroups:
         """Ask about these pods with no more than their owner's rights. Raises ApiError."""

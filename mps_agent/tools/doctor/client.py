@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from mps_agent.inject.edits import needs_shared_shm
+from mps_agent.inject import needs_shared_shm
 from mps_agent.linux.files import inode_of, is_listening
 from mps_agent.linux.procfs import uid_of
 from mps_agent.model.errors import AgentError, UsageError
@@ -22,7 +22,7 @@ from mps_agent.rundir.gate import Ceiling, read_ceiling
 from mps_agent.tools.doctor.findings import Finding, error, warning
 
 
-class View(Struct, frozen=True):
+class ProcessView(Struct, frozen=True):
     """A view is the world as one process sees it."""
 
     env: Mapping[str, str]
@@ -31,7 +31,7 @@ class View(Struct, frozen=True):
     libcuda: str | None = None  # its version
 
     @classmethod
-    def of(cls, pid: int | None) -> "View":
+    def of(cls, pid: int | None) -> "ProcessView":
         if pid is None:
             with contextlib.suppress(OSError):  # loading it finds the one that CUDA here would use
                 ctypes.CDLL("libcuda.so.1")
@@ -56,7 +56,7 @@ def _loaded_libcuda(process: psutil.Process) -> str | None:
     return match[1] if match else None
 
 
-def check(view: View) -> tuple[Limits | None, list[Finding]]:
+def check(view: ProcessView) -> tuple[Limits | None, list[Finding]]:
     name = view.env.get(PIPE_VARIABLE) or PIPE_MOUNTS[1]
     if not is_listening(view.path(name) / "control"):
         return None, [_unreachable(view.path(name), name)]
@@ -117,7 +117,7 @@ def _own_limits(env: Mapping[str, str]) -> tuple[Limits, list[Finding]]:
     return lowest(parts), findings
 
 
-def _surroundings(view: View, name: str, ceiling: Ceiling) -> Iterator[Finding]:
+def _surroundings(view: ProcessView, name: str, ceiling: Ceiling) -> Iterator[Finding]:
     visible = view.env.get("CUDA_VISIBLE_DEVICES", "0")
     if not re.fullmatch(r"0|(GPU|MIG)-[^,]+", visible):
         message = f"CUDA_VISIBLE_DEVICES is {visible!r}, but a group has one GPU, which is device 0"

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from mps_agent.k8s.api import Api, ApiError, namespaced
 from mps_agent.k8s.names import CHART_SELECTOR, COMPONENT
-from mps_agent.k8s.nodes import Template
+from mps_agent.k8s.nodes import PodTemplate
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import count, listing
@@ -22,8 +22,8 @@ from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import is_wired
 from mps_agent.tools.cluster.groups import NoSuchGroup, SeveralGroups, split_name
 from mps_agent.tools.cluster.install import USUAL_NAMESPACE, Install
-from mps_agent.tools.cluster.view import Cluster, Forbidden, View
-from mps_agent.tools.doctor.findings import Finding, Report, check_status, error, tally, warning
+from mps_agent.tools.cluster.view import Cluster, ClusterView, Forbidden
+from mps_agent.tools.doctor.findings import Diagnosis, Finding, check_status, error, tally, warning
 from mps_agent.tools.doctor.kai import (
     check_installed,
     check_memory_labels,
@@ -36,11 +36,11 @@ from mps_agent.tools.doctor.pod import Evidence, explain
 from mps_agent.tools.doctor.scheduling import why_unscheduled
 
 
-def examine_cluster(settings: ClusterSettings, name: str | None) -> Report:
+def examine_cluster(settings: ClusterSettings, name: str | None) -> Diagnosis:
     return asyncio.run(_examine(Cluster(settings), name))
 
 
-async def _examine(cluster: Cluster, name: str | None) -> Report:
+async def _examine(cluster: Cluster, name: str | None) -> Diagnosis:
     namespace, last = split_name(name) if name is not None else ("", "")
     try:
         pod = await cluster.api.get_pod(namespace, last) if namespace else None
@@ -85,7 +85,7 @@ async def _serves_kai(api: Api, install: Install) -> bool:
         return bool(install.pods)
     path = namespaced("/apis/apps/v1", install.pods[0].metadata.namespace, "deployments")
     selector = f"{CHART_SELECTOR},{COMPONENT}=webhook"
-    return bool((await api.list_all(path, Template, labelSelector=selector)).items)
+    return bool((await api.list_all(path, PodTemplate, labelSelector=selector)).items)
 
 
 def _check_webhook(install: Install) -> Iterator[Finding]:
@@ -115,7 +115,7 @@ async def _check_own_pods(api: Api, install: Install) -> list[Finding]:
     return list(findings.values())
 
 
-def _check(view: View, whole: bool) -> Iterator[Finding]:
+def _check(view: ClusterView, whole: bool) -> Iterator[Finding]:
     yield from map(_of_problem, view.problems)
     explained = {(problem.code, node) for problem in view.problems for node in problem.nodes}
     for group in view.groups:
@@ -186,7 +186,7 @@ async def _evidence(cluster: Cluster, pod: Pod) -> Evidence:
     )
 
 
-async def _look_for(cluster: Cluster, pod: Pod) -> View:
+async def _look_for(cluster: Cluster, pod: Pod) -> ClusterView:
     """Find a pod's group. The agent may not list a pod yet that KAI has only just bound."""
     try:
         return await cluster.look(str(pod))

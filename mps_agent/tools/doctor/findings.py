@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mps_agent.model.codes import Code
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.limits import CONTEXT_MIB, Limits
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import GroupStatus, State, Violation
 from mps_agent.model.text import count
 
@@ -35,7 +35,7 @@ def of_violation(violation: Violation) -> Finding:
     return error(violation.kind.replace("_", "-"), violation.message, violation.cure)
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class Diagnosis(Struct, frozen=True, kw_only=True):
     version: int = 1
     place: Place
     ok: bool
@@ -44,11 +44,11 @@ class Report(Struct, frozen=True, kw_only=True):
     findings: list[Finding]
 
 
-def tally(place: Place, checked: str, findings: Sequence[Finding]) -> Report:
+def tally(place: Place, checked: str, findings: Sequence[Finding]) -> Diagnosis:
     """Return a report that counts the findings, with the errors first."""
     errors = sum(each.severity == "error" for each in findings)
     counts = f"{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}"
-    return Report(
+    return Diagnosis(
         place=place,
         ok=not errors,
         summary=f"Checked {checked}: {counts}.",

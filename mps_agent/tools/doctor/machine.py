@@ -1,37 +1,49 @@
-"""This module works out where `doctor` runs, and checks whether MPS could run there at all."""
+"""Works out where `doctor` runs, and checks that machine and its groups."""
 
+import array
 import asyncio
+import contextlib
 import ctypes
+import fcntl
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import stat
+import termios
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
+from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.inject.edits import needs_shared_shm
+from mps_agent.inject import needs_shared_shm
+from mps_agent.linux.files import socket_inode
+from mps_agent.linux.procfs import describe
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import CEILING_FILE, PIPE_MOUNTS, GroupPaths, compute_mode_record
 from mps_agent.model.settings import RunSettings
-from mps_agent.model.status import State, driver_has_memory_limits
+from mps_agent.model.status import GroupStatus, State, driver_has_memory_limits
 from mps_agent.model.text import count
 from mps_agent.mps.launch import multi_user_flag
-from mps_agent.mps.programs import find_programs
+from mps_agent.mps.programs import CONTROL, find_programs
+from mps_agent.node.resets import groups_and_resets
 from mps_agent.nvml.device import abandoned_modes
 from mps_agent.nvml.inventory import Inventory, ask
 from mps_agent.nvml.library import Nvml
 from mps_agent.rundir.lock import check_location
-from mps_agent.rundir.status import groups_under, read_all
+from mps_agent.rundir.status import groups_under, read_all, read_status
 from mps_agent.sources.host.config import DEFAULT_PATH, read_config
 from mps_agent.sources.kai.names import GROUP_VARIABLE
-from mps_agent.sources.kai.resets import groups_and_resets
-from mps_agent.tools.doctor import client, groups
+from mps_agent.tools.doctor import client
 from mps_agent.tools.doctor.findings import (
+    Diagnosis,
     Finding,
     Place,
-    Report,
     check_status,
     error,
     tally,
@@ -39,16 +51,16 @@ from mps_agent.tools.doctor.findings import (
 )
 
 
-def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Report:
+def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -> Diagnosis:
     wired = PIPE_VARIABLE in os.environ or os.path.exists(f"{PIPE_MOUNTS[1]}/{CEILING_FILE}")
     if as_client or pid or wired:
-        limits, findings = client.check(client.View.of(pid))
+        limits, findings = client.check(client.ProcessView.of(pid))
         ok = all(each.severity != "error" for each in findings)
         who = f"A CUDA context of process {pid}" if pid else "CUDA here"
         outcome = "run without limits" if limits is None else f"get {limits}"
         doubt = "" if ok or limits is None else " as far as its settings go"
         summary = f"{who} would {outcome}{doubt}."
-        return Report(place="client", ok=ok, summary=summary, limits=limits, findings=findings)
+        return Diagnosis(place="client", ok=ok, summary=summary, limits=limits, findings=findings)
 
     place = _place()
     if place == "node-service":  # it has no GPU, no driver and no view of the node's processes
@@ -58,7 +70,7 @@ def examine(root: Path, config: Path | None, as_client: bool, pid: int | None) -
         return tally(place, checked, findings)
     own = os.environ.get(GROUP_VARIABLE) if place == "reservation" else None
     found = [paths for paths in groups_under(root) if own in (None, paths.name)]
-    findings = [*check(root, config, place), *groups.check(root, found)]
+    findings = [*check_machine(root, config, place), *check_groups(root, found)]
     what = "host" if place == "host" else "pod"
     return tally(place, f"this {what} and {count(len(found), 'group')}", findings)
 
@@ -77,7 +89,7 @@ HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 CAPABILITY_BITS = {"KILL": 5, "SETUID": 7}
 
 
-def check(root: Path, config: Path | None, place: Place) -> Iterator[Finding]:
+def check_machine(root: Path, config: Path | None, place: Place) -> Iterator[Finding]:
     gpus: list[Gpu] = []
     published = read_all(root)
     if not any(group.simulated for group in published):
@@ -207,3 +219,78 @@ def _config(root: Path, path: Path | None, gpus: list[Gpu]) -> Iterator[Finding]
                 raise UsageError(cause, "See `nvidia-smi -L`.")
     except UsageError as failure:
         yield error("config", failure.cause, failure.cure)
+
+
+LOW_DISK_BYTES = 4 << 20
+
+
+class ControlProcess(Struct, frozen=True):
+    """This is a running `nvidia-cuda-mps-control`: a daemon or a front end."""
+
+    pid: int
+    pipe: str
+    is_daemon: bool
+
+
+def check_groups(root: Path, groups: Sequence[GroupPaths]) -> Iterator[Finding]:
+    # Two looks, so that what a probe does in passing is not reported.
+    first = _control_processes()
+    queued = {paths.name: _log_backlog(paths) for paths in groups}
+    time.sleep(0.3 if first else 0)
+    processes = [each for each in _control_processes() if each in first]
+    statuses = [read_status(paths) for paths in groups]
+    for paths, status in zip(groups, statuses, strict=True):
+        here = [each for each in processes if Path(each.pipe) in paths.daemon_directories]
+        jammed = 0 < queued[paths.name] <= _log_backlog(paths)
+        for finding in (*check_status(status), *_pipe(paths, status, here, jammed)):
+            yield replace(finding, group=paths.name)
+    for process in processes:
+        if process.is_daemon and Path(process.pipe).parents[1:2] != (root.absolute(),):
+            message = f"daemon {process.pid} on {process.pipe} is not this root's, nor its limits"
+            cure = (
+                f"If it is not meant to run: echo quit | {PIPE_VARIABLE}={process.pipe} {CONTROL}"
+            )
+            yield warning("foreign-daemon", message, cure)
+    if not groups:
+        yield warning("no-groups", f"no agent has run in {root}", "Start one, or check --root.")
+    elif shutil.disk_usage(root).free < LOW_DISK_BYTES:
+        yield error("disk-full", f"{root} is full, so status and logs are lost", "Free some space.")
+
+
+def _pipe(
+    paths: GroupPaths, status: GroupStatus, processes: Sequence[ControlProcess], jammed: bool
+) -> Iterator[Finding]:
+    restart = f"Run `mps-agent restart {paths.name}`."
+    with contextlib.suppress(FileNotFoundError):
+        if (mode := stat.S_IMODE(paths.pipe.lstat().st_mode)) != 0o755:
+            message = f"{paths.pipe} has mode {mode:o}, so clients could miss or replace the daemon"
+            yield error("pipe-mode", message, f"Run `chmod 755 {paths.pipe}`.")
+    if any(each.is_daemon for each in processes) and not socket_inode(paths.control_socket):
+        yield error("socket-gone", "the daemon runs, but new clients cannot reach it", restart)
+    if jammed:
+        yield error("log-jammed", "stray text in the log FIFO will hang the daemon", restart)
+    for process in processes:
+        # While the daemon hangs, the front end that waits is the agent's own.
+        if not process.is_daemon and status.reason_code != Code.DAEMON_NOT_ANSWERING:
+            message = f"{describe(process.pid)} holds the control pipe, so limits go unchecked"
+            yield error("pipe-held", message, "End it, and use `mps-agent ctl` instead.")
+
+
+def _control_processes() -> list[ControlProcess]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, IndexError):
+            if os.path.basename((argv := process.cmdline())[0]) == CONTROL:
+                pipe = process.environ().get(PIPE_VARIABLE, PIPE_MOUNTS[1])
+                found.append(ControlProcess(process.pid, pipe, not {"-d", "-f"}.isdisjoint(argv)))
+    return found
+
+
+def _log_backlog(paths: GroupPaths) -> int:
+    """Count the bytes that wait in the daemon's FIFO, without reading any."""
+    size = array.array("i", [0])
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+    for directory in paths.daemon_directories:
+        with contextlib.suppress(OSError), open(os.open(directory / "log", flags), "rb") as fifo:
+            fcntl.ioctl(fifo, termios.FIONREAD, size)
+    return size[0]

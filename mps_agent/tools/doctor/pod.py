@@ -19,8 +19,8 @@ from mps_agent.sources.kai.sharing import (
     wired_options,
 )
 from mps_agent.tools.doctor.findings import (
+    Diagnosis,
     Finding,
-    Report,
     error,
     of_violation,
     warning,
@@ -71,7 +71,7 @@ class Evidence(Struct, frozen=True):
         return [each for each in found if f"{each.namespace}/{each.pod}" == str(self.pod)]
 
 
-def explain(evidence: Evidence) -> Report:
+def explain(evidence: Evidence) -> Diagnosis:
     pod = evidence.pod
     unlimited = list(_why_no_limit(evidence))
     waits = list(_why_it_waits(evidence)) if pod.status.phase == "Pending" else []
@@ -108,7 +108,7 @@ def explain(evidence: Evidence) -> Report:
         outcome = f"is set up for {share}. Whether it uses MPS could not be checked"
     else:
         outcome = f"is set up for {share}, but no process of it has been seen to use MPS"
-    return Report(
+    return Diagnosis(
         place="pod",
         ok=not errors,
         summary=f"Pod {pod} {outcome}.",

@@ -13,8 +13,7 @@ from msgspec import Struct, field
 from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, namespaced
 from mps_agent.k8s.nodes import Node
-from mps_agent.k8s.pod import Pod
-from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.k8s.pod import Pod, parse_quantity
 from mps_agent.model.text import listing, plain
 from mps_agent.sources.dra.claims import API, MEMORY, THREADS, ResourceSlice
 from mps_agent.tools.doctor.findings import Finding, error

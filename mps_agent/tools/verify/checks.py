@@ -6,8 +6,7 @@ from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus
 from mps_agent.rundir.status import read_status
-from mps_agent.tools.verify.client import Client
-from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup
+from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, Client, ScratchGroup
 
 Outcome = tuple[bool, str]
 CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual

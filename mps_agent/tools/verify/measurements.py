@@ -14,8 +14,14 @@ from mps_agent.rundir.status import read_status
 from mps_agent.supervisor.proof import SHARE_MIB
 from mps_agent.supervisor.wedge import CANARY_DEADLINE
 from mps_agent.tools.verify.checks import memory_outcome
-from mps_agent.tools.verify.client import Client, CudaError
-from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, ScratchGroup, await_condition
+from mps_agent.tools.verify.scratch import (
+    CEILING,
+    PLENTY_MIB,
+    Client,
+    CudaError,
+    ScratchGroup,
+    await_condition,
+)
 
 Figure = tuple[float, str]
 BLOCKS_PER_SM = 8  # of 256 threads each, which fills an SM

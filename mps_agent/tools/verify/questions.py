@@ -12,10 +12,10 @@ from pathlib import Path
 
 from mps_agent.linux import procfs
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Usage, least_threads
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, Limits
-from mps_agent.model.reasons import Code
 from mps_agent.model.status import Verdict
 from mps_agent.model.text import listing
 from mps_agent.mps import launch
@@ -24,11 +24,12 @@ from mps_agent.mps.text_protocol import parse_pids
 from mps_agent.rundir.status import read_status
 from mps_agent.supervisor.wedge import CANARY_DEADLINE
 from mps_agent.tools.verify.checks import LARGE, SMALL, is_capped, memory_outcome
-from mps_agent.tools.verify.client import Client, CudaError
 from mps_agent.tools.verify.measurements import BLOCKS_PER_SM
 from mps_agent.tools.verify.scratch import (
     CEILING,
     PLENTY_MIB,
+    Client,
+    CudaError,
     ScratchGroup,
     await_condition,
     bare_daemon,

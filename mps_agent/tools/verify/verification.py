@@ -1,4 +1,4 @@
-"""This module borrows an idle GPU, and runs the whole verification on it."""
+"""Borrows an idle GPU, runs the whole verification on it, and reports the results."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
+from msgspec import Struct
 
+from mps_agent import __version__
 from mps_agent.linux.procfs import describe
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.reasons import Code
-from mps_agent.model.status import State
-from mps_agent.model.text import listing
+from mps_agent.model.status import GpuStatus, State
+from mps_agent.model.text import listing, plain
 from mps_agent.nvml.api import Gpus
 from mps_agent.nvml.inventory import Inventory, ask
 from mps_agent.rundir import admin
@@ -25,8 +27,83 @@ from mps_agent.rundir.status import read_all
 from mps_agent.supervisor.root import Backend
 from mps_agent.tools.verify import measurements, questions
 from mps_agent.tools.verify.checks import Checks, Outcome
-from mps_agent.tools.verify.report import Check, Measurement, Question, Report, Result, table_row
 from mps_agent.tools.verify.scratch import PLENTY_MIB, ScratchGroup
+
+
+class Check(Struct, frozen=True):
+    id: str
+    passed: bool
+    detail: str
+
+
+class Question(Struct, frozen=True):
+    id: str
+    question: str
+    answer: str | None  # None where it could not be settled
+    detail: str
+
+
+class Measurement(Struct, frozen=True):
+    id: str
+    description: str
+    value: float | None  # None where it could not be measured
+    unit: str
+    detail: str
+
+    @property
+    def figure(self) -> str | None:
+        return None if self.value is None else f"{self.value:.2f} {self.unit}"
+
+
+Result = Check | Question | Measurement
+
+
+class Report(Struct, kw_only=True):
+    version: int = 1
+    ok: bool = False
+    gpu: GpuStatus
+    checks: list[Check] = []
+    questions: list[Question] = []
+    measurements: list[Measurement] = []
+    table_row: str = ""
+
+
+# These answers show that a part of the agent does not work as the manual says.
+_WORRYING = {
+    "tenant_session": "no",
+    "read_only_mount": "no",
+    "daemon_death": "no",
+    "cure_alone": "no",
+    "wedge_beside_neighbour": "yes, unreported",
+    "bf16_product": "no",
+}
+
+
+def table_row(report: Report) -> str:
+    """Return the report as one Markdown row, with only what a reader must not miss."""
+    failed = [check.id for check in report.checks if not check.passed]
+    notes = [
+        f"{each.id}: {each.answer}"
+        for each in report.questions
+        if each.answer and _WORRYING.get(each.id) == each.answer
+    ]
+    notes += [
+        f"{each.id}: {each.figure}"
+        for each in report.measurements
+        if each.id == "excess_at_limit" and (each.value or 0) > 0
+    ]
+    unknown = [each.id for each in report.questions if each.answer is None]
+    unknown += [each.id for each in report.measurements if each.value is None]
+    cells = [
+        report.gpu.name,
+        report.gpu.driver_version,
+        __version__,
+        f"failed: {', '.join(failed)}" if failed else "passed",
+        "; ".join(notes) or "nothing",
+        ", ".join(unknown) or "nothing",
+    ]
+    return "| " + " | ".join(plain(cell or "?").replace("|", "\\|") for cell in cells) + " |"
+
 
 _FAILURES = (AgentError, OSError, psutil.Error, subprocess.TimeoutExpired)
 T = TypeVar("T")

@@ -5,8 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGKILL, SIGTERM
 
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
-from mps_agent.model.reasons import Code
 from mps_agent.rundir import admin
 from tests.chaos.catalog import Trait, fault
 from tests.chaos.checks import IN_FORCE, Breach, demand, require

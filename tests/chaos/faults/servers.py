@@ -4,7 +4,7 @@ import os
 import time
 from signal import SIGKILL
 
-from mps_agent.model.reasons import Code
+from mps_agent.model.codes import Code
 from mps_agent.rundir import admin
 from tests.chaos.catalog import Trait, fault
 from tests.chaos.checks import demand, require

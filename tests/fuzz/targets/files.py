@@ -18,13 +18,13 @@ from rich.console import Console
 
 from mps_agent.cli import tables
 from mps_agent.linux import files, procfs
+from mps_agent.metrics import GroupCollector
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Binding, Gpu, GroupSettings, Setup
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.paths import GroupPaths, compute_mode_record, is_group_name
-from mps_agent.model.reasons import Code
 from mps_agent.mps.processes import find_leftovers
-from mps_agent.node.metrics import GroupCollector
 from mps_agent.nvml.device import ComputeMode, abandoned_modes
 from mps_agent.nvml.inventory import renumber
 from mps_agent.rundir import admin

@@ -3,11 +3,10 @@
 import itertools
 import re
 
+from mps_agent.model.codes import Reason
 from mps_agent.model.limits import PRIORITIES, Limits
-from mps_agent.model.reasons import Reason
 from mps_agent.mps.control import is_sendable
-from mps_agent.mps.framing import FIRST_NUMBER, FRAMINGS
-from mps_agent.mps.protocol import ACTIVE, FAULT, INITIALIZING
+from mps_agent.mps.protocol import ACTIVE, FAULT, FIRST_NUMBER, FRAMINGS, INITIALIZING
 from mps_agent.mps.text_protocol import TextProtocol
 
 TOTAL = 15360

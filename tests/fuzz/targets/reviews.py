@@ -105,7 +105,11 @@ _BUSY = {
     "securityContext": {"runAsUser": 7},
     "resources": {"limits": {"cpu": "100m"}},
 }
-_GATE = {"name": names.GATE, "restartPolicy": "Always", "securityContext": {"runAsUser": 0}}
+_GATE = {
+    "name": names.WAIT_CONTAINER,
+    "restartPolicy": "Always",
+    "securityContext": {"runAsUser": 0},
+}
 _REQUEST = names.CONTAINER_REQUEST.format("main")
 _LIMIT = names.CONTAINER_LIMIT.format("main")
 _PORTION = names.CONTAINER_FRACTION_LIMIT.format("main")

@@ -21,8 +21,8 @@ def test_every_container_has_what_status_says_or_is_reported(rig, gated, pod_cgr
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "rule"),
     [
-        ("sources/dra/preparer.py", "[result.main_request]", "[result.request]", "gets a GPU"),
-        ("inject/edits.py", "if self.gate:", "if False:", "starts with a live daemon"),
+        ("sources/dra/service.py", "[result.main_request]", "[result.request]", "gets a GPU"),
+        ("inject.py", "if self.gate:", "if False:", "starts with a live daemon"),
         # A spec belongs to the claim, and is written again only for a running pod.
         (
             "sources/dra/specs.py",

@@ -12,8 +12,7 @@ from mps_agent.k8s.pod import Metadata
 from mps_agent.linux import gpu_nodes
 from mps_agent.model.gpu import Gpu, MigInstance
 from mps_agent.model.settings import NodeAgentSettings
-from mps_agent.tenancy.gpu_access import DeviceList
-from mps_agent.tenancy.mig_access import MigAccess
+from mps_agent.tenancy.gpu_access import DeviceList, MigAccess
 from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
 from tests.testbed.waiting import alive, eventually
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kubernetes.utils import parse_quantity as clients_quantity
 
-from mps_agent.k8s.pod import Pod
-from mps_agent.k8s.quantity import parse_quantity
+from mps_agent.k8s.pod import Pod, parse_quantity
 from mps_agent.model.errors import UsageError
 from mps_agent.model.limits import Limits, ThreadRule
 from mps_agent.sources.kai.request import parse_request

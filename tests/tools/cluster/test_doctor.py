@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from mps_agent.model.reasons import Code
+from mps_agent.model.codes import Code
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.node.client import Problem
 from mps_agent.tools.cluster.install import Install
-from mps_agent.tools.cluster.view import View
+from mps_agent.tools.cluster.view import ClusterView
 from mps_agent.tools.doctor.cluster import _check, _each_once
 from mps_agent.tools.doctor.findings import Finding
 from tests.testbed import parts
@@ -271,7 +271,7 @@ def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
 )
 def test_a_nodes_problem_is_one_finding_however_many_groups_it_hides(code, id, severity):
     hidden = [GroupStatus(name=n, state=State.UNKNOWN, reason_code=code, node="n1") for n in "ab"]
-    view = View(hidden, [Problem(code, "why", ["n1"])], Install())
+    view = ClusterView(hidden, [Problem(code, "why", ["n1"])], Install())
     assert list(_check(view, whole=False)) == [Finding(id, severity, "n1: why", code.cure)]
 
 

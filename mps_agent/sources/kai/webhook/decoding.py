@@ -25,7 +25,7 @@ class BadReview(Exception):
         self.status = status
 
 
-class Request(Struct, frozen=True, rename="camel"):
+class AdmissionRequest(Struct, frozen=True, rename="camel"):
     """This is the API's AdmissionRequest, with its pods not parsed yet."""
 
     uid: Annotated[str, Meta(max_length=253)]
@@ -37,7 +37,7 @@ class Request(Struct, frozen=True, rename="camel"):
 
 
 class _Review(Struct):
-    request: Request
+    request: AdmissionRequest
 
 
 class _Named(Struct, rename="camel"):
@@ -68,7 +68,7 @@ class _EditedFields(Struct):
     spec: _Spec | None = None
 
 
-def read_request(body: bytes) -> Request:
+def read_request(body: bytes) -> AdmissionRequest:
     if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
         message = (
             f"the review has over {MAX_BRACKETS} brackets. Move the pod's data to a ConfigMap."
@@ -80,7 +80,7 @@ def read_request(body: bytes) -> Request:
         raise _malformed(error) from None
 
 
-def read_pods(request: Request) -> tuple[PodPatch, Pod]:
+def read_pods(request: AdmissionRequest) -> tuple[PodPatch, Pod]:
     """Return a patch for the request's pod, and the pod as it was before."""
     try:
         document = _document(request.object)

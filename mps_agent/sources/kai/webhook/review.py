@@ -12,8 +12,8 @@ from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.nodes import Node
 from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
 from mps_agent.service.logs import log
@@ -26,7 +26,7 @@ from mps_agent.sources.kai.sharing import (
     whole_number,
 )
 from mps_agent.sources.kai.webhook import hami, reservation, stamp, tenant
-from mps_agent.sources.kai.webhook.decoding import Request, read_pods
+from mps_agent.sources.kai.webhook.decoding import AdmissionRequest, read_pods
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch
 
 # The API server chooses among these by the namespace's labels.
@@ -112,11 +112,11 @@ class Reviewer:
         for labels in itertools.product(("create", "update"), OUTCOMES):
             self.admissions.labels(*labels)  # a series that begins at 1 shows no increase
 
-    def count(self, request: Request, outcome: str) -> None:
+    def count(self, request: AdmissionRequest, outcome: str) -> None:
         operation = "create" if request.operation == "CREATE" else "update"
         self.admissions.labels(operation, outcome).inc()
 
-    async def answer(self, request: Request, path: str) -> Json:
+    async def answer(self, request: AdmissionRequest, path: str) -> Json:
         """Answer a request, or raise, which leaves the decision to the failure policy."""
         response: Json = {"uid": request.uid, "allowed": True}
         patch, old = read_pods(request)
@@ -175,7 +175,7 @@ class Reviewer:
                 factor = stamp.usable_factor(self._settings.thread_factor, found)
                 try:
                     stamp.stamp(patch, group, found, factor)
-                except stamp.TurnedAway:
+                except stamp.NoMpsOnGpu:
                     if found and not dry_run:
                         await self._ask_to_close(found, group, pod)
                     raise

@@ -64,7 +64,7 @@ DEADLINE_SHARE = 0.8  # of the API server's timeout, so that our answer reaches 
 SEND_WITHIN = 0.5  # after that
 
 
-class Endpoint:
+class ReviewEndpoint:
     """The endpoint turns HTTP requests into reviews. Large ones take turns, to bound the memory."""
 
     def __init__(self, reviewer: Reviewer, deadline: float) -> None:
@@ -136,7 +136,7 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"message": plain(message), "code": status}, status=status)
 
 
-def application(endpoint: Endpoint) -> web.Application:
+def application(endpoint: ReviewEndpoint) -> web.Application:
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -153,7 +153,7 @@ async def serve_webhook(settings: WebhookSettings, signals: Signals) -> None:
     if settings.metrics_port:
         routes = {http.ANY_PATH: http.metrics_handler(reviewer.admissions)}
         http.serve_routes(routes, settings.address, settings.metrics_port, tasks)
-    endpoint = Endpoint(reviewer, settings.review_timeout * DEADLINE_SHARE)
+    endpoint = ReviewEndpoint(reviewer, settings.review_timeout * DEADLINE_SHARE)
     tasks.every("reloading the certificate", 1, certificate.reload)
     gc.freeze()  # so that collecting after a large review passes over all that was imported
     with http.listen(settings.address, settings.port) as listener:

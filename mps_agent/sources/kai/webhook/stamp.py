@@ -34,7 +34,7 @@ from mps_agent.sources.kai.webhook.tenant import (
 )
 
 
-class TurnedAway(UsageError):
+class NoMpsOnGpu(UsageError):
     """This GPU can take no MPS pod for as long as it has this reservation."""
 
 
@@ -111,12 +111,12 @@ def total_memory(group: str, reservation: Pod | None) -> int:
     if reservation is None:
         raise UsageError(f"group {group} has no reservation pod", "KAI will try again.")
     if reservation.finished:
-        raise TurnedAway(
+        raise NoMpsOnGpu(
             f"reservation {reservation} has ended ({ending(reservation)})",
             "mps-agent removes it, and KAI then makes a new one.",
         )
     if not is_ours(reservation):
-        raise TurnedAway(
+        raise NoMpsOnGpu(
             f"reservation {reservation} does not run mps-agent: it is from before the install, or "
             "was made without the webhook",
             "mps-agent closes that GPU, so that KAI picks another. To give it MPS, run "

@@ -7,7 +7,7 @@ stamps that `stamp.py` adds once KAI has picked the GPU. Without them no contain
 import itertools
 from collections.abc import Mapping
 
-from mps_agent.inject.edits import ContainerEdits
+from mps_agent.inject import ContainerEdits
 from mps_agent.k8s.names import DRIVER
 from mps_agent.model.client_options import (
     ANNOTATIONS,
@@ -31,7 +31,7 @@ from mps_agent.sources.kai.request import (
 from mps_agent.sources.kai.sharing import flag, gpu_container, groups_of, misspelt_annotations
 from mps_agent.sources.kai.webhook.patch import Json, PodPatch, from_annotation, value
 from mps_agent.sources.kai.webhook.shm import choose_shm
-from mps_agent.tenancy.conflicts import LIMIT_VARIABLES
+from mps_agent.tenancy.containers import LIMIT_VARIABLES
 
 _PIPE_VOLUME = {"name": names.VOLUME, "csi": {"driver": DRIVER, "readOnly": True}}
 _PIPE_MOUNTS = [{"name": names.VOLUME, "mountPath": at, "readOnly": True} for at in PIPE_MOUNTS]
@@ -44,7 +44,7 @@ PLANNING_STAMPS = {
 def has_gate(patch: PodPatch) -> bool:
     """Say whether something holds the pod's containers until MPS is up."""
     inits = (each.name for each in patch.pod.spec.init_containers)
-    return _PIPE_VOLUME in patch.spec.get("volumes", []) or names.GATE in inits
+    return _PIPE_VOLUME in patch.spec.get("volumes", []) or names.WAIT_CONTAINER in inits
 
 
 def variables(thread_limit: bool, divided: bool) -> list[Json]:
@@ -115,7 +115,7 @@ def inject(patch: PodPatch, settings: WebhookSettings) -> None:
     _confine(patch, settings.node_selector)
 
     container = patch.container(gpu_container(pod).name)
-    patch.drop(patch.spec, "initContainers", names.GATE)  # as in a copy of such a pod
+    patch.drop(patch.spec, "initContainers", names.WAIT_CONTAINER)  # as in a copy of such a pod
     patch.put(patch.spec, "volumes", _PIPE_VOLUME, "volume")
     for each in patch.containers():
         patch.mount(each, _PIPE_MOUNTS if each is container else [])

@@ -20,15 +20,18 @@ from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.pod_requests import PodRequest
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.files import is_listening
+from mps_agent.metrics import serve_group_metrics
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import GroupPaths
-from mps_agent.model.reasons import Code
 from mps_agent.model.settings import NodeSettings, ReserveSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import listing
+from mps_agent.node import resets
 from mps_agent.node.owners import OwnShares
 from mps_agent.node.replies import OFFERS_ROUTE, OWN_ROUTE
-from mps_agent.node.routes import cluster_routes, serve_group_metrics
+from mps_agent.node.routes import cluster_routes
+from mps_agent.node.unattended import LOOK_INTERVAL, UnattendedGroups
 from mps_agent.rundir.admin import Progress, Reap, Restart, Start, Stop
 from mps_agent.rundir.lock import GroupBusy, GroupLock, reason_to_keep_vacant
 from mps_agent.rundir.status import groups_under, read_status, wall_clock_age
@@ -36,8 +39,6 @@ from mps_agent.service.deadlines import in_thread
 from mps_agent.service.lifecycle import Signals
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.service.tasks import all_tasks
-from mps_agent.sources.kai import resets
-from mps_agent.sources.kai.unattended import LOOK_INTERVAL, UnattendedGroups
 from mps_agent.sources.kai.warden import Warden
 from mps_agent.tenancy.departure import is_agent_pod
 from mps_agent.tenancy.remote_requests import RequestServer, understand

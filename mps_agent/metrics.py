@@ -1,14 +1,24 @@
-"""This module serves Prometheus metrics, read from status files at each scrape."""
+"""Serves Prometheus metrics, read from status files at each scrape.
 
+Any pod can reach the port. So whatever names a pod, a namespace or a user goes only to callers
+that have its key. That is in the query, since the API server's pod proxy passes on no credentials.
+"""
+
+import functools
+import hmac
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
+from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Struct
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from mps_agent import __version__
 from mps_agent.model.limits import MIB
+from mps_agent.model.settings import KEY_PARAMETER, ServiceSettings
 from mps_agent.model.status import (
     GroupStatus,
     State,
@@ -18,7 +28,11 @@ from mps_agent.model.status import (
     booked_mib,
 )
 from mps_agent.model.text import plain
-from mps_agent.rundir.status import heartbeat_age
+from mps_agent.rundir.status import heartbeat_age, read_all
+from mps_agent.service import http
+from mps_agent.service.tasks import Tasks
+
+Groups = Callable[[Path], Sequence[GroupStatus]]  # reads those under a root
 
 RESTART_CAUSES = ("died", "hung", "unreachable", "cannot_fork", "requested")
 # These are shown from 0, or `increase` would miss each one's first event.
@@ -198,3 +212,30 @@ class GroupCollector(Collector):
             for labels, value in series[name].values():
                 metric.add_sample(full, labels, value)
             yield metric
+
+
+def serve_group_metrics(
+    settings: ServiceSettings,
+    port: int,
+    tasks: Tasks,
+    groups: Groups = read_all,
+    routes: Mapping[str, Handler] | None = None,
+) -> None:
+    """Serve the routes, and at any other path the groups' metrics."""
+    read = functools.partial(groups, settings.root)
+    public = http.metrics_handler(GroupCollector(read, with_names=False))
+    whole = http.metrics_handler(GroupCollector(read, with_names=True))
+
+    async def metrics(request: web.Request) -> web.StreamResponse:
+        if not request.query.get(KEY_PARAMETER):
+            return await public(request)
+        require_key(request, settings)  # or a scraper with a wrong one would silently get less
+        return await whole(request)
+
+    http.serve_routes({**(routes or {}), http.ANY_PATH: metrics}, settings.address, port, tasks)
+
+
+def require_key(request: web.Request, settings: ServiceSettings) -> None:
+    given = request.query.get(KEY_PARAMETER, "")
+    if not (settings.port_key and hmac.compare_digest(ascii(given), ascii(settings.port_key))):
+        raise web.HTTPUnauthorized(text=f"this needs the port's key, as ?{KEY_PARAMETER}=KEY")

@@ -1,1 +1,0 @@
-"""This package says once what makes a process an MPS client, for every runtime."""
