@@ -1,4 +1,4 @@
-"""This module defines the variables and mounts that make a container a group's client.
+"""The variables and mounts that make a container a group's client.
 
 Each target renders the same value: a pod patch, an Allocate reply, a CDI spec, Docker options, or
 shell exports.
@@ -25,7 +25,7 @@ class Mount(Struct, frozen=True):
 
 
 class GpuAccess(Struct, frozen=True):
-    """This is what gives a container the GPU itself, on one platform."""
+    """What gives a container the GPU itself, on one platform."""
 
     env: Mapping[str, str] = {}
     mounts: Sequence[Mount] = ()
@@ -34,7 +34,7 @@ class GpuAccess(Struct, frozen=True):
 
 
 class ContainerEdits(Struct, frozen=True):
-    """This is all that one client needs. Directories are named as its runtime finds them."""
+    """All that one client needs. Directories are named as its runtime finds them."""
 
     share: Mapping[str, str]  # the variables that set the limits, and that tell them
     pipe: str | None  # None for a container that has several whole GPUs, and so no MPS

@@ -17,16 +17,10 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from mps_agent import __version__
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.limits import MIB
 from mps_agent.model.settings import KEY_PARAMETER, ServiceSettings
-from mps_agent.model.status import (
-    GroupStatus,
-    State,
-    TenantStatus,
-    Violation,
-    ViolationKind,
-    booked_mib,
-)
+from mps_agent.model.status import GroupStatus, State, TenantStatus, Violation, booked_mib
 from mps_agent.model.text import plain
 from mps_agent.rundir.status import heartbeat_age, read_all
 from mps_agent.service import http
@@ -79,7 +73,7 @@ METRICS = {
 
 
 class Point(Struct, frozen=True):
-    """A point is one value of one metric. It is left out where the value is None."""
+    """One value of one metric. It is left out where the value is None."""
 
     name: str
     labels: dict[str, str]

@@ -1,4 +1,4 @@
-"""This module lists the commands, and turns their errors into messages and exit statuses."""
+"""Lists the commands, and turns their errors into messages and exit statuses."""
 
 import importlib
 import os
@@ -42,7 +42,7 @@ COMMANDS = {name: module for section in SECTIONS.values() for name, module in se
 
 
 class _Sectioned(TyperGroup):
-    """This lists the commands by who runs them."""
+    """Lists the commands by who runs them."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for title, names in SECTIONS.items():

@@ -115,7 +115,7 @@ def exec(
 
 
 class ExecParser(TyperCommand):
-    """This parser lets the group and the time of --wait be left out.
+    """Lets the group and the time of --wait be left out.
 
     It also explains a forgotten `--`, which gives the command's options to `exec`.
     """

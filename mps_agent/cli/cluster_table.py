@@ -1,4 +1,4 @@
-"""This module lays out what `kubectl mps` shows, in columns as kubectl does.
+"""Lays out what `kubectl mps` shows, in columns as kubectl does.
 
 It pads the overview itself, because rich's own tables take seconds for thousands of rows.
 """
@@ -57,7 +57,7 @@ def _row(group: GroupStatus) -> Sequence[str]:
         group.name or "*",
         group.state,
         group.gpu.name or "?",
-        _mps_pods(group) if listed else "?",
+        _mps_pods(group, measured) if listed else "?",
         str(len(tenants)) if listed else "?",
         f"{shares}/{group.gpu.memory_mib}M" if group.gpu.memory_mib else "?",
         "?" if used is None else f"{used}M",
@@ -66,10 +66,11 @@ def _row(group: GroupStatus) -> Sequence[str]:
     )
 
 
-def _mps_pods(group: GroupStatus) -> str:
-    """Count the pods that are seen to use MPS, and those of which it is unknown, as in `2+1?`."""
+def _mps_pods(group: GroupStatus, measured: bool) -> str:
+    """Count the pods that are seen to use MPS, and those that have no process on the GPU."""
     seen = [tables.uses_mps(tenant, group) for tenant in group.tenants]
-    return f"{seen.count(True)}+{seen.count(None)}?" if None in seen else str(seen.count(True))
+    others = "unused" if measured else "unknown"
+    return str(seen.count(True)) + (f" ({seen.count(None)} {others})" if None in seen else "")
 
 
 def _notes(groups: Sequence[GroupStatus], problems: Sequence[Problem]) -> Iterator[str]:

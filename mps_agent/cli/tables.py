@@ -1,4 +1,4 @@
-"""This module lays out and prints status. Every cell is `Text`, so none is read as markup."""
+"""Lays out and prints status. Every cell is `Text`, so none is read as markup."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""This package talks to the API server and the kubelet, for every Kubernetes source."""
+"""Talks to the API server and the kubelet, for every Kubernetes source."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""This module calls the API server through the official client's configuration and transport.
+"""Calls the API server through the official client's configuration and transport.
 
 Its generated models would cost 20 MiB and most of a second in every reservation pod, so
 replies are decoded into our own few fields instead.
@@ -73,7 +73,7 @@ def pod_path(namespace: str, name: str = "") -> str:
 
 
 class Api:
-    """This client's methods block, unless they are coroutines. They raise only AgentError."""
+    """The client's methods block, unless they are coroutines. They raise only AgentError."""
 
     def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
         self._load = functools.partial(_load_client, kubeconfig, context)

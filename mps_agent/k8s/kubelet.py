@@ -1,4 +1,4 @@
-"""This module calls the kubelet, and serves gRPC to it on sockets in its directories.
+"""Calls the kubelet, and serves gRPC to it on sockets in its directories.
 
 The kubelet watches `plugins_registry/`, and asks each socket there what it is. A CSI or DRA driver
 that names no other endpoint is then called on that same socket, so it needs no sidecar.
@@ -31,7 +31,7 @@ _CHANNEL = (("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel
 
 
 class Kubelet:
-    """This client registers device plugins, and lists the devices that pods hold."""
+    """Registers device plugins, and lists the devices that pods hold."""
 
     def __init__(self, directory: Path) -> None:
         self.plugins = directory.absolute() / "device-plugins"
@@ -98,7 +98,7 @@ def service(name: str, methods: Mapping[str, Any]) -> grpc.GenericRpcHandler:
 
 
 class PluginSocket:
-    """This server listens anew whenever its socket has been deleted or replaced."""
+    """Listens anew whenever its socket has been deleted or replaced."""
 
     def __init__(self, path: Path, services: Sequence[grpc.GenericRpcHandler]) -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""This module has the names by which Kubernetes knows mps-agent, in every mode."""
+"""The names by which Kubernetes knows mps-agent, in every mode."""
 
 DRIVER = "mps-agent.io"  # our name in CSI and in DRA
 

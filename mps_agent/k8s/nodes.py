@@ -1,4 +1,4 @@
-"""This module declares the few fields of a node and of a DaemonSet that the agent reads."""
+"""The few fields of a node and of a DaemonSet that the agent reads."""
 
 from msgspec import Struct, field
 

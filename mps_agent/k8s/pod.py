@@ -49,7 +49,7 @@ class OwnerReference(Struct, frozen=True):
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
-    """This is the API's ObjectMeta, or on a list its ListMeta."""
+    """The API's ObjectMeta, or on a list its ListMeta."""
 
     name: str = ""
     namespace: str = ""
@@ -91,7 +91,7 @@ class ContainerPort(Struct, frozen=True, rename="camel"):
 
 
 class ClaimReference(Struct, frozen=True, rename="camel"):
-    """This names one of a pod's claims: in a container, in the pod's spec, or in its status."""
+    """Names one of a pod's claims: in a container, in the pod's spec, or in its status."""
 
     name: str = ""
     request: str = ""
@@ -156,7 +156,7 @@ class ContainerExtendedResourceRequest(Struct, frozen=True, rename="camel"):
 
 
 class ExtendedResourceClaim(Struct, frozen=True, rename="camel"):
-    """This is the claim that the scheduler makes for a pod that asks by extended resource."""
+    """The claim that the scheduler makes for a pod that asks by extended resource."""
 
     resource_claim_name: str = ""
     request_mappings: tuple[ContainerExtendedResourceRequest, ...] = ()
@@ -246,7 +246,7 @@ class PodEvent(Struct, frozen=True, rename="camel"):
 
 
 class Page(Struct, Generic[T], frozen=True):
-    """This is one page of a list, or all of it."""
+    """One page of a list, or all of it."""
 
     metadata: Metadata = field(default_factory=Metadata)
     items: list[T] = []

@@ -1,4 +1,4 @@
-"""This module posts Events on pods, in the background and never so many that they hurt."""
+"""Posts Events on pods, in the background and never so many that they hurt."""
 
 import os
 from collections import deque

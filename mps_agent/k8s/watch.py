@@ -1,4 +1,4 @@
-"""This module keeps objects of one kind current, by list and watch."""
+"""Keeps objects of one kind current, by list and watch."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ T = TypeVar("T", bound=_Object)
 
 
 class Watch(Generic[T]):
-    """This cache holds the objects that `keep` accepts, and knows how current it is."""
+    """Holds the objects that `keep` accepts, and knows how current it is."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""This package wraps processes, files and cgroups. It knows nothing of MPS."""
+"""Wraps processes, files and cgroups. It knows nothing of MPS."""

@@ -1,4 +1,4 @@
-"""This module tells from cgroup paths which pod, container or unit a process is in."""
+"""Tells from cgroup paths which pod, container or unit a process is in."""
 
 import errno
 import os
@@ -32,7 +32,7 @@ def parse_placement(text: str) -> Placement | None:
 
 
 class Owner(Struct, frozen=True):
-    """This says what has started a process outside Kubernetes, as far as its cgroup shows."""
+    """What has started a process outside Kubernetes, as far as its cgroup shows."""
 
     unit: str | None = None  # a systemd service, or a Slurm job
     container: str | None = None  # the id, as `docker ps` shortens it

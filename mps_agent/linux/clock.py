@@ -1,4 +1,4 @@
-"""This module has the agent's one clock, and measures the time in which processes could run.
+"""The agent's one clock, and measures the time in which processes could run.
 
 The keeper uses this module, so it imports almost nothing.
 """
@@ -33,7 +33,7 @@ def _namespace_offset() -> float:
 
 
 class RunnableTime:
-    """This clock runs slower while one of its processes is kept from running.
+    """Runs slower while one of its processes is kept from running.
 
     A process that waits for a CPU is starved, not hung, and replacing it would cure nothing.
     """

@@ -1,4 +1,4 @@
-"""This module reads, replaces and removes files in directories that others can write to.
+"""Reads, replaces and removes files in directories that others can write to.
 
 A file that the agent publishes stays locked, so that readers can tell whether its writer lives.
 """

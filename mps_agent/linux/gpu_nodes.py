@@ -1,4 +1,4 @@
-"""This module finds which of NVIDIA's device files a process can open, and closes some to it.
+"""Finds which of NVIDIA's device files a process can open, and closes some to it.
 
 CUDA and NVML count only the GPUs whose file they can open.
 """

@@ -1,4 +1,4 @@
-"""This module holds processes by pidfd, so that a signal cannot hit a stranger."""
+"""Holds processes by pidfd, so that a signal cannot hit a stranger."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _watched: dict[int, "Process"] = {}
 
 
 class Process:
-    """This is one process of ours. `ended` resolves, at once, to how it ended, in words."""
+    """One process of ours. `ended` resolves, at once, to how it ended, in words."""
 
     def __init__(self, pid: int, pidfd: int) -> None:
         loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""This module reads whose a process is. That can block, so it is called in a thread."""
+"""Reads whose a process is. That can block, so it is called in a thread."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from mps_agent.model.limits import BOOKING_VARIABLE, MEMORY_VARIABLE, Limits
 
 
 class ProcessInfo(Struct, frozen=True):
-    """This is what status shows of a process, and what accounting needs to place it."""
+    """What status shows of a process, and what accounting needs to place it."""
 
     identity: procfs.Identity
     started_at: float  # at the latest, on the monotonic clock

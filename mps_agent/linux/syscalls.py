@@ -1,4 +1,4 @@
-"""This module makes the system calls that not every Python has a function for.
+"""Makes the system calls that not every Python has a function for.
 
 Builds that are made for old systems, such as conda's, leave them out whatever kernel they run on.
 """

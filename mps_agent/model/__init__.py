@@ -1,1 +1,1 @@
-"""This package has the values that all others share. Nothing here does I/O."""
+"""The values that all others share. Nothing here does I/O."""

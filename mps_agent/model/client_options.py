@@ -1,4 +1,4 @@
-"""This module reads what a workload may ask for beside its share, and gives it its variables."""
+"""Reads what a workload may ask for beside its share, and gives it its variables."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

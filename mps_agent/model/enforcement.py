@@ -1,8 +1,9 @@
-"""This module reads `--on-violation`, which says which violations get a pod evicted."""
+"""Reads `--on-violation`, which says which violations get a pod evicted."""
 
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import UsageError
 from mps_agent.model.parsing import one_of
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.model.text import listing
 
 IF_HARMFUL = "evict-if-harmful"  # only while it takes what another pod has booked

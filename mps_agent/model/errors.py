@@ -1,4 +1,4 @@
-"""This module declares the failures that a person can act on, and tells shortages from bugs."""
+"""The failures that a person can act on, and tells shortages from bugs."""
 
 import errno
 from typing import Self

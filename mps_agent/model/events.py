@@ -1,9 +1,8 @@
-"""This module declares events, and the bounded history that keeps them. It does no I/O."""
+"""Events, and the bounded history that keeps them. It does no I/O."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from enum import StrEnum
 
 import msgspec
 from msgspec import Struct
@@ -16,36 +15,16 @@ MAX_EVENTS = 200
 MAX_BYTES = 1 << 17
 
 
-class EventCode(StrEnum):
-    """These codes never change. An event may also have a reason's code, or a violation's."""
-
-    AGENT_RESTARTED = "AgentRestarted"
-    HAND_OVER_FAILED = "HandOverFailed"
-    SERVER_LOST = "ServerLost"
-    CLIENT_REFUSED = "ClientRefused"
-    XID = "Xid"
-    NVML_FAILING = "NvmlFailing"
-    LIMIT_REPAIRED = "LimitRepaired"
-    LIMITS_CHANGED = "LimitsChanged"
-    SETTINGS_CHANGED = "SettingsChanged"
-    RENAMED = "Renamed"
-    START_REQUESTED = "StartRequested"
-    TAKES_BOOKED_MEMORY = "TakesBookedMemory"
-    EVICTED = "Evicted"
-    EVICTION_REFUSED = "EvictionRefused"
-    RECOVERED = "Recovered"
-
-
 # These are no trouble: the log has them as `info`, and Kubernetes as `Normal`.
 ROUTINE = (
-    EventCode.LIMITS_CHANGED,
-    EventCode.SETTINGS_CHANGED,
-    EventCode.RENAMED,
-    EventCode.START_REQUESTED,
+    Code.LIMITS_CHANGED,
+    Code.SETTINGS_CHANGED,
+    Code.RENAMED,
+    Code.START_REQUESTED,
     Code.RECONFIGURED,
     Code.DAEMON_MOVED,
     Code.LIMITS_RENEWED,
-    EventCode.RECOVERED,
+    Code.RECOVERED,
     Code.RESTART_REQUESTED,
     Code.STOPPED_BY_OPERATOR,
 )

@@ -1,4 +1,4 @@
-"""This module adds up many groups: their states, and how well their memory is used."""
+"""Adds up many groups: their states, and how well their memory is used."""
 
 import bisect
 from collections import Counter, defaultdict
@@ -55,7 +55,7 @@ class Totals(Struct, frozen=True):
 
 
 class ModelCapacity(Struct, frozen=True):
-    """This is the memory of all GPUs of one model and size."""
+    """The memory of all GPUs of one model and size."""
 
     model: str
     gpus: int
@@ -73,7 +73,7 @@ class NamespaceCapacity(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
-    """This is what `capacity` shows. It leaves out the groups that are named in `unknown`."""
+    """What `capacity` shows. It leaves out the groups that are named in `unknown`."""
 
     version: int
     models: list[ModelCapacity]

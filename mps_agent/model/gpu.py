@@ -1,4 +1,4 @@
-"""This module describes a GPU, and the processes on it."""
+"""Describes a GPU, and the processes on it."""
 
 from collections.abc import Collection
 from typing import Annotated
@@ -35,7 +35,7 @@ def no_memory_limits(driver_version: str | None) -> Reason:
 
 
 class MigInstance(Struct, frozen=True):
-    """This is where a MIG instance is: on which card, and under which of the driver's ids."""
+    """Where a MIG instance is: on which card, and under which of the driver's ids."""
 
     card_uuid: str
     gpu_instance: int
@@ -52,7 +52,7 @@ def is_mig_uuid(name: int | str) -> bool:
 
 
 class Gpu(Struct, frozen=True):
-    """This is what NVML says of a GPU. A MIG instance is one too, with its card's index."""
+    """What NVML says of a GPU. A MIG instance is one too, with its card's index."""
 
     index: int
     uuid: str
@@ -140,7 +140,7 @@ class Gpu(Struct, frozen=True):
 
 
 class GroupSettings(Struct, frozen=True):
-    """These are the settings, beside the limits, by which one GPU is supervised."""
+    """The settings, beside the limits, by which one GPU is supervised."""
 
     client_priority: str = "normal"
     start_server: bool = True
@@ -150,7 +150,7 @@ class GroupSettings(Struct, frozen=True):
 
 
 class Setup(Struct, frozen=True):
-    """A setup is all that the next agent needs to carry on without NVML or a config file."""
+    """All that the next agent needs to carry on without NVML or a config file."""
 
     gpu: Gpu
     limits: Limits
@@ -168,7 +168,7 @@ class Setup(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True, kw_only=True):
-    """This is `gpu.json`, which says what GPU a group's directory is for."""
+    """`gpu.json`, which says what GPU a group's directory is for."""
 
     version: int = 1
     uuid: str
@@ -183,7 +183,7 @@ class Binding(Struct, frozen=True, kw_only=True):
 
 
 class Usage(Struct, frozen=True):
-    """This maps the host pid of each process on a GPU to its MiB, or to None if unknown."""
+    """Maps the host pid of each process on a GPU to its MiB, or to None if unknown."""
 
     mps_clients: dict[int, int | None] = {}
     others: dict[int, int | None] = {}  # MPS servers among them

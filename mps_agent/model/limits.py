@@ -1,4 +1,4 @@
-"""This module computes sizes and shares in exact arithmetic.
+"""Computes sizes and shares in exact arithmetic.
 
 NVIDIA's daemon reads `1.5G` as one MiB and `abc` as no limit, so nothing that a user typed
 reaches it: everything becomes whole MiB and whole percent here.
@@ -103,7 +103,7 @@ def lowest(limits: Sequence[Limits]) -> Limits:
 
 
 class ThreadRule(Struct, frozen=True):
-    """This rule gives the thread percentage for a part of a GPU."""
+    """Gives the thread percentage for a part of a GPU."""
 
     factor: float = 1  # it counts to two decimals
     least: int = 1
@@ -123,7 +123,7 @@ def share(
 
 
 class MemoryLimit(Struct, frozen=True):
-    """This is a memory limit as it was written: a ratio of MiB, or of the GPU's memory."""
+    """A memory limit as it was written: a ratio of MiB, or of the GPU's memory."""
 
     text: str
     numerator: int
@@ -179,7 +179,7 @@ def is_none(text: str) -> bool:
 
 
 class LimitRequest(Struct, frozen=True):
-    """These are limits as they were asked for, before the GPU is known."""
+    """Limits as they were asked for, before the GPU is known."""
 
     memory: MemoryLimit | None = None
     thread_percentage: int | None = None

@@ -1,4 +1,4 @@
-"""This module describes what an operator has changed by hand."""
+"""Describes what an operator has changed by hand."""
 
 from typing import Annotated
 

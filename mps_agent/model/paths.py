@@ -1,4 +1,4 @@
-"""This module names every path of a group, on the node and in containers."""
+"""Names every path of a group, on the node and in containers."""
 
 import os
 import re

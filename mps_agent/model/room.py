@@ -1,4 +1,4 @@
-"""This module decides which of a host's GPUs has room for a job. It does no I/O.
+"""Decides which of a host's GPUs has room for a job. It does no I/O.
 
 Jobs get a GPU in the order of their arrival. One that has to wait holds up the later jobs for the
 same GPUs, so that small jobs cannot starve a large one. One that waits only for its owner's
@@ -17,7 +17,7 @@ Wish = Mapping[str, HostBooking]  # one job's booking on each GPU that it could 
 
 
 class Room(Struct, frozen=True):
-    """This is one GPU, with all that has a claim on its memory."""
+    """One GPU, with all that has a claim on its memory."""
 
     size_mib: int
     rules: BookingRules

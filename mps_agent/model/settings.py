@@ -1,4 +1,4 @@
-"""This module declares every setting of the long-running commands, once.
+"""Every setting of the long-running commands, once.
 
 A declaration is the flag, its `MPS_AGENT_*` variable, its help and default, and with `config`
 also its key in the config file. A command takes all the settings of its class.
@@ -26,7 +26,7 @@ _port = whole_number(1, 65535)
 
 
 class Setting(Struct, Generic[T], frozen=True):
-    """This declares one setting. On a `Settings` it reads as the given value or the default."""
+    """Declares one setting. On a `Settings` it reads as the given value or the default."""
 
     default: T
     parse: Callable[[Any], T]  # takes the text, or if `repeatable` a list of texts
@@ -268,9 +268,6 @@ class TenantSettings(AgentSettings):
         60.0, seconds(), "SECONDS", "Evict a pod only once its violation has lasted this long."
     )
     driver_totals = flag("Have the driver (615+) cap each pod's total.")
-    cgroup_root = Setting(
-        Path("/sys/fs/cgroup"), Path, "DIR", "The node's cgroups, for --driver-totals."
-    )
     selinux_label = text(None, "LABEL", "Give this SELinux context to what containers mount.")
 
 

@@ -1,4 +1,4 @@
-"""This module declares what a group publishes in `status.json`.
+"""What a group publishes in `status.json`.
 
 Fields are only ever added, each with a default, so that old and new versions read each
 other's files.
@@ -12,7 +12,7 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from mps_agent.model.codes import Code, Reason
+from mps_agent.model.codes import Code, Reason, ViolationKind
 from mps_agent.model.limits import Limits
 from mps_agent.model.text import sentences
 
@@ -26,28 +26,12 @@ Timestamp = Annotated[datetime, Meta(tz=True)]
 Whole = Annotated[int, Meta(ge=0, le=1 << 53)]  # so that no reader's arithmetic overflows
 
 
-class ViolationKind(StrEnum):
-    OVER_SHARE = "over_share"
-    BORROWED = "borrowed"
-    OUTSIDE_MPS = "outside_mps"
-    SHORT_SHARE = "short_share"
-    OVERSUBSCRIBED = "oversubscribed"
-    CLIENT_CAP = "client_cap"
-    FOREIGN_SERVER = "foreign_server"
-    CUT_OFF = "cut_off"
-    NO_DAEMON = "no_daemon"
-    NO_RESERVATION = "no_reservation"
-    WRONG_GPU = "wrong_gpu"
-    NOT_A_TENANT = "not_a_tenant"
-    OVERRIDDEN = "overridden"
-
-
 # The node service reports these kinds for a group whose agent is gone.
 UNATTENDED_KINDS = (ViolationKind.NO_DAEMON, ViolationKind.NO_RESERVATION)
 
 
 class State(StrEnum):
-    """These are a group's states, which docs/reference.md explains."""
+    """A group's states, which docs/reference.md explains."""
 
     STARTING = "starting"
     READY = "ready"
@@ -68,7 +52,7 @@ class GateState(Enum):
 
 
 class AccessStatus(Struct, frozen=True):
-    """This says how containers get a GPU from the device plugin or the DRA driver."""
+    """How containers get a GPU from the device plugin or the DRA driver."""
 
     strategy: str = ""
     problem: str | None = None  # why that cannot work
@@ -101,7 +85,7 @@ class Verdict(StrEnum):
 
 
 class Proof(Struct, frozen=True):
-    """This says whether CUDA has been seen to hold a client of this GPU to its share."""
+    """Whether CUDA has been seen to hold a client of this GPU to its share."""
 
     verdict: str = Verdict.UNPROVED
     detail: str = ""  # what the canary saw, or why there is no proof
@@ -111,7 +95,7 @@ class Proof(Struct, frozen=True):
 
 
 class ServerStatus(Struct, frozen=True):
-    """This is one MPS server, with the limits that its next client gets."""
+    """One MPS server, with the limits that its next client gets."""
 
     pid: Whole
     state: str  # NVIDIA's INITIALIZING, ACTIVE or FAULT; ORPHANED once its daemon is gone
@@ -121,7 +105,7 @@ class ServerStatus(Struct, frozen=True):
 
 
 class ClientStatus(Struct, frozen=True):
-    """This is one process on the GPU. None is unknown."""
+    """One process on the GPU. None is unknown."""
 
     pid: Whole
     memory_mib: Whole | None = None
@@ -139,7 +123,7 @@ class ClientStatus(Struct, frozen=True):
 
 
 class HostBooking(Struct, frozen=True):
-    """This is a job's place on a host's GPU, or in the queue for it."""
+    """A job's place on a host's GPU, or in the queue for it."""
 
     number: Whole  # in the order of arrival
     uid: Whole
@@ -167,7 +151,7 @@ class BookingRules(Struct, frozen=True):
 
 
 class ContainerUse(Struct, frozen=True):
-    """This is what the processes of one container use together."""
+    """What the processes of one container use together."""
 
     name: str
     memory_mib: Whole | None = None
@@ -201,7 +185,7 @@ class TenantStatus(Struct, frozen=True):
 
 
 class BookedTenant(Protocol):
-    """This is a tenant, as far as the scheduler's count of the GPU's memory goes."""
+    """A tenant, as far as the scheduler's count of the GPU's memory goes."""
 
     @property
     def claim(self) -> str | None: ...
@@ -244,7 +228,7 @@ class Violation(Struct, frozen=True):
 
 
 class Unattended(Struct, frozen=True):
-    """This is `unattended.json`: the pods that a group without agent and daemon still has."""
+    """`unattended.json`: the pods that a group without agent and daemon still has."""
 
     version: Whole = VERSION
     tenants: list[TenantStatus] = []

@@ -1,4 +1,4 @@
-"""This module words things, and makes other people's text safe to show."""
+"""Words things, and makes other people's text safe to show."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""This module reads a caller's CUDA variables as CUDA does: its GPUs, and its share of one."""
+"""Reads a caller's CUDA variables as CUDA does: its GPUs, and its share of one."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 class VisibleGpu(Struct, frozen=True):
-    """This is a GPU or MIG instance that a process may open."""
+    """A GPU or MIG instance that a process may open."""
 
     number: int | None  # of its card, in the order of the PCI bus, among those that it may open
     uuid: str

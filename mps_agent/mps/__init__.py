@@ -1,1 +1,1 @@
-"""This package starts NVIDIA's MPS programs, talks to them and reads their log."""
+"""Starts NVIDIA's MPS programs, talks to them and reads their log."""

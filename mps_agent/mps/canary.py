@@ -24,7 +24,7 @@ _MAX_OUTPUT = 1 << 16
 
 
 class Outcome(Struct, frozen=True):
-    """An outcome is what became of a canary. Without a hang or an error, it has made a context."""
+    """What became of a canary. Without a hang or an error, it has made a context."""
 
     hung: bool = False
     error: str | None = None

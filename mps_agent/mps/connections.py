@@ -1,4 +1,4 @@
-"""This module remembers each client's server, and so knows who has lost theirs.
+"""Remembers each client's server, and so knows who has lost theirs.
 
 Nobody else can tell: such a process keeps running, and neither the daemon nor NVML lists it.
 One that has only finished with the GPU looks the same, so an orderly end cuts nobody off.
@@ -39,7 +39,7 @@ class Loss(Struct, frozen=True):
 
 
 class Connections:
-    """This class follows the clients of a group's servers, by the probes and the daemon's log."""
+    """Follows the clients of a group's servers, by the probes and the daemon's log."""
 
     def __init__(self) -> None:
         self._clients: dict[Identity, set[Identity]] = {}  # by server, until its end is reported

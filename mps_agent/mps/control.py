@@ -1,4 +1,4 @@
-"""This module speaks on the control pipe through NVIDIA's front end, and finds its holders."""
+"""Speaks on the control pipe through NVIDIA's front end, and finds its holders."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""This module launches or adopts a group's daemon, probes it, and ends it."""
+"""Launches or adopts a group's daemon, probes it, and ends it."""
 
 import asyncio
 import contextlib

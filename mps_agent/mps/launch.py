@@ -1,4 +1,4 @@
-"""This module starts a control daemon, and recognises an earlier agent's daemon."""
+"""Starts a control daemon, and recognises an earlier agent's daemon."""
 
 import asyncio
 import contextlib
@@ -157,7 +157,7 @@ def link_socket(paths: GroupPaths) -> None:
 
 
 class LaunchSettings(Struct, frozen=True):
-    """This is how a running daemon was started, as far as can be read."""
+    """How a running daemon was started, as far as can be read."""
 
     gpu_uuid: str | None = None
     multi_user: bool = False

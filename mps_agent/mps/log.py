@@ -1,4 +1,4 @@
-"""This module reads and caps the daemon's log, which alone says why a server failed.
+"""Reads and caps the daemon's log, which alone says why a server failed.
 
 It is a file and not a pipe, because an undrained pipe hangs the daemon, and the daemon must
 outlive the agent.
@@ -151,7 +151,7 @@ class NoteReader:
 
 
 class DaemonLog:
-    """This is the file that daemon and servers write to, read as it grows."""
+    """The file that daemon and servers write to, read as it grows."""
 
     def __init__(self, paths: GroupPaths, on_text: Callable[[str], None]) -> None:
         self._paths = paths

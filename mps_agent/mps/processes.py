@@ -1,4 +1,4 @@
-"""This module holds the processes that are provably ours: a daemon, and its servers.
+"""Holds the processes that are provably ours: a daemon, and its servers.
 
 They are recorded by pid and start time, so that the next agent can take over after a crash.
 NVIDIA's own pid file is writable by everyone, and is never read.
@@ -32,7 +32,7 @@ KILL_WAIT = 0.4
 
 
 class ProcessRecord(Struct, frozen=True):
-    """This is `processes.json`, by which the next agent finds our processes."""
+    """`processes.json`, by which the next agent finds our processes."""
 
     version: int = 1
     universe: str = ""

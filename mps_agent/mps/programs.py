@@ -1,4 +1,4 @@
-"""This module finds NVIDIA's programs, and runs short-lived ones under a deadline."""
+"""Finds NVIDIA's programs, and runs short-lived ones under a deadline."""
 
 import os
 import shutil

@@ -39,7 +39,7 @@ class Server(Struct, frozen=True):
 
 
 class Reading(Struct, frozen=True):
-    """A reading is what one probe read back from a daemon."""
+    """What one probe read back from a daemon."""
 
     wanted: Limits
     defaults: Limits
@@ -73,7 +73,7 @@ class Reading(Struct, frozen=True):
 
 
 class FrontEnd(Struct, frozen=True):
-    """This is someone else's front end, which may be what holds the control pipe."""
+    """Someone else's front end, which may be what holds the control pipe."""
 
     description: str
     pod_uid: str | None

@@ -1,4 +1,4 @@
-"""This module knows the commands of `nvidia-cuda-mps-control`, and their replies."""
+"""Knows the commands of `nvidia-cuda-mps-control`, and their replies."""
 
 import math
 import re
@@ -66,7 +66,7 @@ class _Scope:
 
 
 class TextProtocol:
-    """This talks to one daemon, up to r615. Each method has a deadline, and raises ControlError."""
+    """Talks to one daemon, up to r615. Each method has a deadline, and raises ControlError."""
 
     def __init__(self, pipe: ControlPipe, total_mib: int, has_limit: bool = False) -> None:
         self._pipe = pipe

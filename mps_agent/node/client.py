@@ -1,4 +1,4 @@
-"""This module asks node services through the API server's pod proxy, all at once."""
+"""Asks node services through the API server's pod proxy, all at once."""
 
 import asyncio
 from collections import defaultdict
@@ -23,14 +23,14 @@ _FORBIDDEN = Code.FORBIDDEN.reason("you may not ask the node service (get pods/p
 
 
 class NodeReply(Struct, Generic[T], frozen=True):
-    """This is what one node said, or why it said nothing."""
+    """What one node said, or why it said nothing."""
 
     content: T | None = None
     problem: Reason | None = None
 
 
 class Problem(Struct, frozen=True):
-    """A problem is something that could not be found out, with the nodes that it concerns."""
+    """Something that could not be found out, with the nodes that it concerns."""
 
     code: str
     message: str

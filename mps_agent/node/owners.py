@@ -1,4 +1,4 @@
-"""This module answers engineers who have rights only in their own namespace.
+"""Answers engineers who have rights only in their own namespace.
 
 They reach any one node service through the API server, which passes on no credentials. So a pod's
 UID stands for the right to see it, since only those who may read a pod know that. Nothing is

@@ -1,4 +1,4 @@
-"""This module declares the node service's routes and their replies. Fields are only ever added."""
+"""The node service's routes and their replies. Fields are only ever added."""
 
 from msgspec import Struct
 
@@ -16,35 +16,35 @@ MAX_OWN_PODS = 50  # in one request
 
 
 class NodeGroups(Struct, frozen=True):
-    """This is the reply at `STATUS_ROUTE`."""
+    """The reply at `STATUS_ROUTE`."""
 
     groups: list[GroupStatus]
     service_version: str | None = None
 
 
 class NodeEvents(Struct, frozen=True):
-    """This is the reply at `EVENTS_ROUTE`, with a message for each unreadable history."""
+    """The reply at `EVENTS_ROUTE`, with a message for each unreadable history."""
 
     events: list[Event]
     problems: list[str] = []
 
 
 class NodeLog(Struct, frozen=True):
-    """This is the reply at `LOG_ROUTE`. A request with its `position` gets only later lines."""
+    """The reply at `LOG_ROUTE`. A request with its `position` gets only later lines."""
 
     lines: list[str]
     position: str
 
 
 class OwnGroups(Struct, frozen=True):
-    """This is the reply at `OWN_ROUTE`: the groups of some pods, without anybody else's."""
+    """The reply at `OWN_ROUTE`: the groups of some pods, without anybody else's."""
 
     groups: list[GroupStatus]
     silent_nodes: list[str] = []
 
 
 class Offer(Struct, frozen=True, order=True):
-    """An offer is one kind of GPU, and how to ask for a share of it."""
+    """One kind of GPU, and how to ask for a share of it."""
 
     model: str
     memory_mib: int  # the most that one share can have
@@ -52,7 +52,7 @@ class Offer(Struct, frozen=True, order=True):
 
 
 class Offers(Struct, frozen=True):
-    """This is the reply at `OFFERS_ROUTE`."""
+    """The reply at `OFFERS_ROUTE`."""
 
     offers: list[Offer]
     silent_nodes: int = 0

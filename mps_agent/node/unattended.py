@@ -14,11 +14,11 @@ from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux import files
-from mps_agent.model.codes import Code
+from mps_agent.model.codes import Code, ViolationKind
 from mps_agent.model.events import event_reason, violation_code
 from mps_agent.model.paths import GroupPaths, is_group_name
 from mps_agent.model.settings import NodeSettings
-from mps_agent.model.status import GroupStatus, TenantStatus, Unattended, Violation, ViolationKind
+from mps_agent.model.status import GroupStatus, TenantStatus, Unattended, Violation
 from mps_agent.rundir.lock import is_locked
 from mps_agent.rundir.status import groups_under, read_status
 from mps_agent.sources.kai.warden import KaiGroup, Warden, kai_groups

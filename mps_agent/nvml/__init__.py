@@ -1,1 +1,1 @@
-"""This package finds, samples and sets GPUs through NVML."""
+"""Finds, samples and sets GPUs through NVML."""

@@ -1,4 +1,4 @@
-"""This module defines what the agent asks of NVML, whether real or simulated."""
+"""What the agent asks of NVML, whether real or simulated."""
 
 from typing import Protocol
 

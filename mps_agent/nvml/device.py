@@ -1,4 +1,4 @@
-"""This module gives a group its GPU, and never waits for the driver beyond a deadline.
+"""Gives a group its GPU, and never waits for the driver beyond a deadline.
 
 The exclusive compute mode outlives a process, so the one from before is kept on disk.
 """
@@ -25,7 +25,7 @@ from mps_agent.service.logs import FailureLog, Log, log
 
 
 class ComputeMode:
-    """This sets and restores one GPU's mode, which outlives a process. Its methods block."""
+    """Sets and restores one GPU's mode, which outlives a process. Its methods block."""
 
     def __init__(self, gpus: Gpus, root: Path, uuid: str) -> None:
         self._gpus = gpus
@@ -105,7 +105,7 @@ _GONE = (GpuLost, NoSuchGpu)
 
 
 class Sample(Struct, frozen=True):
-    """A sample is one look at the processes on a GPU."""
+    """One look at the processes on a GPU."""
 
     usage: Usage | None = None  # None is unknown, which never means unused
     processes: dict[int, ProcessInfo] = {}

@@ -1,4 +1,4 @@
-"""This module keeps the one inventory of a machine's GPUs, by UUID, and gives each its number.
+"""Keeps the one inventory of a machine's GPUs, by UUID, and gives each its number.
 
 The number is what the name gpuN, `--gpu N` and `[gpu.N]` refer to. It stays with its GPU when
 NVML's indexes shift, because containers keep that GPU's `pipe/` mounted.

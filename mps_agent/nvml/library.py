@@ -1,4 +1,4 @@
-"""This module calls the real driver, through NVIDIA's `pynvml`."""
+"""Calls the real driver, through NVIDIA's `pynvml`."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ _NO_INSTANCE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION)
 
 
 class _EventSet(Struct, frozen=True):
-    """This collects a card's Xids, for the card itself or for one of its MIG instances."""
+    """Collects a card's Xids, for the card itself or for one of its MIG instances."""
 
     handle: Any
     instance: MigInstance | None
@@ -59,7 +59,7 @@ class _EventSet(Struct, frozen=True):
 
 
 class Nvml:
-    """This is `Gpus` on the real library, which it starts at the first call."""
+    """`Gpus` on the real library, which it starts at the first call."""
 
     def __init__(self) -> None:
         self._idle = threading.Condition()

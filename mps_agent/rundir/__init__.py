@@ -1,1 +1,1 @@
-"""This package keeps groups on disk: their locks, their files and their sockets."""
+"""Keeps groups on disk: their locks, their files and their sockets."""

@@ -1,4 +1,4 @@
-"""This module defines the messages on `agent.sock`, one JSON line each, and sends them."""
+"""The messages on `agent.sock`, one JSON line each, and sends them."""
 
 import contextlib
 import socket
@@ -32,19 +32,19 @@ class Interruption(_Request, frozen=True):
 
 
 class Restart(Interruption, frozen=True):
-    """This request replaces the daemon."""
+    """Replaces the daemon."""
 
 
 class Stop(Interruption, frozen=True):
-    """This request ends daemon and servers, and closes the GPU."""
+    """Ends daemon and servers, and closes the GPU."""
 
 
 class Start(_Request, frozen=True):
-    """This request undoes a `Stop`."""
+    """Undoes a `Stop`."""
 
 
 class Limit(_Request, frozen=True):
-    """This request overrides limits, as typed. None keeps one, or with `reset` restores it."""
+    """Overrides limits, as typed. None keeps one, or with `reset` restores it."""
 
     memory: str | None = None
     threads: str | None = None
@@ -52,13 +52,13 @@ class Limit(_Request, frozen=True):
 
 
 class Control(_Request, frozen=True):
-    """This request passes one command to the daemon."""
+    """Passes one command to the daemon."""
 
     line: str
 
 
 class Reap(_Request, frozen=True):
-    """This request goes to a node service, and removes a group that has no agent."""
+    """Goes to a node service, and removes a group that has no agent."""
 
     force: bool = False
     dry_run: bool = False
@@ -68,7 +68,7 @@ Request = Restart | Stop | Start | Limit | Control
 
 
 class Reply(Struct, frozen=True):
-    """A reply is a line of progress, a sign of life, or with `exit_status` the answer."""
+    """A line of progress, a sign of life, or with `exit_status` the answer."""
 
     message: str = ""
     exit_status: int | None = None  # None until the last line

@@ -1,4 +1,4 @@
-"""This module answers on `agent.sock`."""
+"""Answers on `agent.sock`."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ MAX_CONNECTIONS = 64
 
 
 class AdminServer:
-    """This server takes one request on each connection, and reports until it is done."""
+    """Takes one request on each connection, and reports until it is done."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

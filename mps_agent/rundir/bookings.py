@@ -24,7 +24,7 @@ MAX_LOCKS = 1 << 14  # the kernel searches them one by one
 
 
 class LockTable:
-    """This is one descriptor's view of a table. Its methods raise OSError."""
+    """One descriptor's view of a table. Its methods raise OSError."""
 
     def __init__(self, path: Path, columns: int) -> None:
         self.fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

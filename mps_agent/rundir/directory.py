@@ -1,4 +1,4 @@
-"""This module holds a group's directory for its agent: lock, files and `agent.sock`."""
+"""Holds a group's directory for its agent: lock, files and `agent.sock`."""
 
 import contextlib
 from collections.abc import Collection

@@ -20,7 +20,7 @@ from mps_agent.rundir.status import heartbeat_age
 
 
 class Ceiling(Struct, frozen=True):
-    """This is `ceiling.json`, which is all that a tenant may know about its group."""
+    """`ceiling.json`, which is all that a tenant may know about its group."""
 
     version: int = 1
     updated_at: Timestamp | None = None

@@ -1,4 +1,4 @@
-"""This module reads and writes the groups' histories.
+"""Reads and writes the groups' histories.
 
 They are kept beside the groups' directories, because a reservation's directory goes with its last
 pod, which is just when someone asks what happened to that pod.

@@ -23,7 +23,7 @@ class OfThisBoot(Struct, frozen=True, kw_only=True):
 
 
 class ResetDue(OfThisBoot, frozen=True, kw_only=True):
-    """This records an Xid after which the card needs a reset."""
+    """Records an Xid after which the card needs a reset."""
 
     xid: int
     damage_shown: bool = False  # by NVML, which will therefore show the reset too
@@ -34,7 +34,7 @@ class KeptProof(OfThisBoot, frozen=True, kw_only=True):
 
 
 class FixedLimits(OfThisBoot, frozen=True, kw_only=True):
-    """This records that a live server of this driver has refused a new limit."""
+    """Records that a live server of this driver has refused a new limit."""
 
     driver_version: str | None
 

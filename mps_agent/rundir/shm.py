@@ -1,4 +1,4 @@
-"""This module keeps the /dev/shm that one GPU's servers share with its tenants, before driver 580.
+"""Keeps the /dev/shm that one GPU's servers share with its tenants, before driver 580.
 
 It is on a tmpfs of limited size, so nothing has to be deleted while a tenant runs. A reservation
 has one GPU, and shares its own /dev/shm. A node agent has several, so each of its daemons runs in a

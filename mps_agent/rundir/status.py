@@ -1,4 +1,4 @@
-"""This module reads what a group's directory says of the group, without any help from its agent."""
+"""Reads what a group's directory says of the group, without any help from its agent."""
 
 import contextlib
 import math

@@ -1,1 +1,1 @@
-"""This package has what any long-running process needs. It knows nothing of MPS."""
+"""What any long-running process needs. It knows nothing of MPS."""

@@ -1,4 +1,4 @@
-"""This module waits for threads, programs and conditions without blocking the event loop."""
+"""Waits for threads, programs and conditions without blocking the event loop."""
 
 import _thread
 import asyncio
@@ -109,7 +109,7 @@ async def no_call_is_under_way(seconds: float) -> bool:
 
 
 class SingleFlight:
-    """This runs blocking calls one at a time, so that a hung driver costs one thread."""
+    """Runs blocking calls one at a time, so that a hung driver costs one thread."""
 
     def __init__(self) -> None:
         self._call: asyncio.Future[Any] | None = None
@@ -127,7 +127,7 @@ class SingleFlight:
 
 
 class Changes:
-    """This lets any number of tasks sleep until some state is as they want it."""
+    """Lets any number of tasks sleep until some state is as they want it."""
 
     def __init__(self) -> None:
         self._next = asyncio.Event()

@@ -1,4 +1,4 @@
-"""This module serves an aiohttp application within a cap on connections.
+"""Serves an aiohttp application within a cap on connections.
 
 aiohttp's own sites accept without a limit, and each TLS handshake holds 256 KiB. Import this module
 only where a port is served: aiohttp takes a quarter of a second and 20 MiB.

@@ -1,4 +1,4 @@
-"""This module gives each long-running command its log, signals, reaper and event loop."""
+"""Gives each long-running command its log, signals, reaper and event loop."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from mps_agent.service.tasks import all_tasks
 
 
 class Signals:
-    """This counts a service's signals. Those in `blocked` never arrive, nor at its children."""
+    """Counts a service's signals. Those in `blocked` never arrive, nor at its children."""
 
     def __init__(self, blocked: Collection[int] = ()) -> None:
         self.stops = self.hangups = self.hand_overs = 0

@@ -1,4 +1,4 @@
-"""This module accepts connections within a cap, so that no peer can use up our descriptors."""
+"""Accepts connections within a cap, so that no peer can use up our descriptors."""
 
 import asyncio
 import resource
@@ -11,7 +11,7 @@ RESERVED_DESCRIPTORS = 32  # for supervision, which needs a few to start a daemo
 
 
 class Connection:
-    """This is one accepted socket. It is `busy` while closing it would lose a request."""
+    """One accepted socket. It is `busy` while closing it would lose a request."""
 
     def __init__(self, peer: socket.socket) -> None:
         self.socket = peer

@@ -33,7 +33,7 @@ class _GroupLog(logging.LoggerAdapter[logging.Logger]):
 
 
 class _Handler(logging.Handler):
-    """This handler gives lines to a thread, and drops them when standard error stays full."""
+    """Gives lines to a thread, and drops them when standard error stays full."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ def flush_log() -> None:
 
 
 class FailureLog:
-    """This log says once that something keeps failing, and once that it works again."""
+    """Says once that something keeps failing, and once that it works again."""
 
     def __init__(self, to: Log, subject: str) -> None:
         self._log = to

@@ -1,4 +1,4 @@
-"""This module runs a short-lived program, and kills it at a deadline."""
+"""Runs a short-lived program, and kills it at a deadline."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""This module keeps the garbage collector from slowing a command's start and exit.
+"""Keeps the garbage collector from slowing a command's start and exit.
 
 Imports make many objects and little garbage, and looking through them took a third of their time.
 """

@@ -1,4 +1,4 @@
-"""This module owns all background work, as one tree, so that none of it can end unnoticed."""
+"""Owns all background work, as one tree, so that none of it can end unnoticed."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ MAX_PAUSE = 5.0
 
 
 class Tasks:
-    """This is one branch of the tree. A thread is owned by the task that waits for it."""
+    """One branch of the tree. A thread is owned by the task that waits for it."""
 
     def __init__(self, to: Log, parent: "Tasks | None") -> None:
         self._log = to

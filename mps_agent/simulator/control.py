@@ -1,4 +1,4 @@
-"""This script plays `nvidia-cuda-mps-control`: the front end, or with `-f` the daemon."""
+"""Plays `nvidia-cuda-mps-control`: the front end, or with `-f` the daemon."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""This script plays `mps/cuda.py` as far as the canary uses it, on a T4 that honours limits."""
+"""Plays `mps/cuda.py` as far as the canary uses it, on a T4 that honours limits."""
 
 import os
 import select

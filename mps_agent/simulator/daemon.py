@@ -1,4 +1,4 @@
-"""This module plays the daemon, with the real one's quirks. `control.py -f` loads it."""
+"""Plays the daemon, with the real one's quirks. `control.py -f` loads it."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""This module plays NVML, with Tesla T4s whose processes are files under the root."""
+"""Plays NVML, with Tesla T4s whose processes are files under the root."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ def _read_table(directory: Path) -> Usage:
 
 
 class SimulatedGpus:
-    """This is `Gpus` without a driver."""
+    """`Gpus` without a driver."""
 
     def __init__(self, root: Path, number: int) -> None:
         self._root = root

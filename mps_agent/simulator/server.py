@@ -1,4 +1,4 @@
-"""This script plays `nvidia-cuda-mps-server`, whose clients fail when it ends.
+"""Plays `nvidia-cuda-mps-server`, whose clients fail when it ends.
 
 Like the real one it is a process of its own, in its daemon's session, and outlives that daemon.
 """

@@ -1,4 +1,4 @@
-"""This module joins NVML's processes, the daemon's clients and cgroups by pid."""
+"""Joins NVML's processes, the daemon's clients and cgroups by pid."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -6,15 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.gpu import Usage
-from mps_agent.model.status import (
-    ClientStatus,
-    ContainerUse,
-    TenantStatus,
-    Violation,
-    ViolationKind,
-    total,
-)
+from mps_agent.model.status import ClientStatus, ContainerUse, TenantStatus, Violation, total
 from mps_agent.nvml.device import Sample
 from mps_agent.supervisor.desired import Tenant
 

@@ -1,4 +1,4 @@
-"""This module defines all that the supervisor asks of the world outside its process.
+"""All that the supervisor asks of the world outside its process.
 
 `mps`, `nvml` and `rundir` do these things on Linux, and the simulation does them on its model.
 """
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Daemon(Protocol):
-    """This is one group's control daemon and its servers. `mps/daemon.py` explains each member."""
+    """One group's control daemon and its servers. `mps/daemon.py` explains each member."""
 
     has_inherited: bool
     multi_user: bool
@@ -81,7 +81,7 @@ class Daemon(Protocol):
 
 
 class Device(Protocol):
-    """This is one group's GPU. `nvml/device.py` explains each member."""
+    """One group's GPU. `nvml/device.py` explains each member."""
 
     async def xids(self) -> list[int]: ...
     async def sample(self, also: Collection[int], last: Sample, after_xid: bool) -> Sample: ...
@@ -91,7 +91,7 @@ class Device(Protocol):
 
 
 class GroupDirectory(Protocol):
-    """This is one group's lock and files. `rundir/directory.py` explains each member."""
+    """One group's lock and files. `rundir/directory.py` explains each member."""
 
     paths: GroupPaths
     overrides: Overrides
@@ -119,7 +119,7 @@ class GroupDirectory(Protocol):
 
 
 class Mark(Protocol[T]):
-    """This is one thing that is known until a reboot. `rundir/marks.py` explains each member."""
+    """One thing that is known until a reboot. `rundir/marks.py` explains each member."""
 
     value: T | None
 
@@ -128,7 +128,7 @@ class Mark(Protocol[T]):
 
 
 class Parts(Struct, frozen=True):
-    """These are the adapters of one group."""
+    """The adapters of one group."""
 
     daemon: Daemon
     device: Device
@@ -139,7 +139,7 @@ class Parts(Struct, frozen=True):
 
 
 class Root(Protocol):
-    """This is the directory that holds all groups. `supervisor/root.py` explains each member."""
+    """The directory that holds all groups. `supervisor/root.py` explains each member."""
 
     def survey(
         self, wanted: Mapping[str, str], supervised: Collection[str]

@@ -1,4 +1,4 @@
-"""This module runs the canaries that `wedge.py` and `proof.py` ask for, and ends wedged servers."""
+"""Runs the canaries that `wedge.py` and `proof.py` ask for, and ends wedged servers."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ LEAST_SPARE_MIB = 600  # with less free memory, a canary could only fail, or mak
 
 
 class Canaries:
-    """This class looks at a daemon's server after each probe, and takes the step that is due."""
+    """Looks at a daemon's server after each probe, and takes the step that is due."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""This module defines what a source wants of a group, which is all that it can say."""
+"""What a source wants of a group, which is all that it can say."""
 
 from pathlib import Path
 

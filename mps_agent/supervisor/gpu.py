@@ -233,7 +233,7 @@ _LEFT_EXCLUSIVE = "the GPU stays in exclusive compute mode until the next agent 
 
 
 class GpuControl:
-    """This class orders a group's calls to its GPU, so that no sample opens a closed one."""
+    """Orders a group's calls to its GPU, so that no sample opens a closed one."""
 
     def __init__(
         self, device: Device, usage: UsageTracker, hardware: HardwareWatch, log: Log

@@ -12,7 +12,6 @@ from mps_agent.linux import keeper
 from mps_agent.linux.clock import clock
 from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
-from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.status import (
     HEARTBEAT_INTERVAL,
@@ -107,7 +106,7 @@ class Group:
         if interrupted:
             how = keeper.how_the_last_agent_ended()
             message = f"the last agent {how}; version {__version__} takes over what it left running"
-            self.events.record(EventCode.AGENT_RESTARTED, message)
+            self.events.record(Code.AGENT_RESTARTED, message)
         self._take_setup()
         self._reconcile()
         self._tasks.keep("keeping the directory", self._tend_directory)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from mps_agent.model.codes import Code, Reason
-from mps_agent.model.status import ClientStatus, Violation, ViolationKind, total
+from mps_agent.model.codes import Code, Reason, ViolationKind
+from mps_agent.model.status import ClientStatus, Violation, total
 from mps_agent.model.text import count, listing
 from mps_agent.supervisor.accounting import Account, TenantUsage
 from mps_agent.supervisor.desired import Desired
@@ -21,7 +21,7 @@ FULL_BELOW_MIB = 512  # of free memory, with which hardly any allocation or cont
 
 
 class Holding(Struct, frozen=True):
-    """A holding is one booking with what its processes use. Under DRA, pods can share one."""
+    """One booking with what its processes use. Under DRA, pods can share one."""
 
     request_mib: int
     limit_mib: int
@@ -51,7 +51,7 @@ class Holding(Struct, frozen=True):
 
 
 class Pressure(Struct, frozen=True):
-    """This says what is missing of the booked memory, and why. Holdings are named by position."""
+    """What is missing of the booked memory, and why. Holdings are named by position."""
 
     shortfall_mib: int = 0
     over_limit: tuple[int, ...] = ()  # these give way, the furthest above its limit first

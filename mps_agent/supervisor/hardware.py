@@ -1,4 +1,4 @@
-"""This module judges the GPU itself, by NVML's errors and the driver's Xids. It does no I/O."""
+"""Judges the GPU itself, by NVML's errors and the driver's Xids. It does no I/O."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mps_agent.model.codes import Code, Reason
-from mps_agent.model.events import Event, EventCode
+from mps_agent.model.events import Event
 from mps_agent.nvml.device import Sample
 from mps_agent.rundir.marks import ResetDue
 
@@ -28,7 +28,7 @@ _RESET_CURE = "Reset the GPU as the runbook says, and then run `start` on it."
 
 
 class Hardware(Struct, frozen=True):
-    """This is what is wrong with the GPU, if anything."""
+    """What is wrong with the GPU, if anything."""
 
     trouble: str | None = None  # this passes once NVML answers, but not before `until`
     until: float = 0.0
@@ -90,7 +90,7 @@ def xid_events(xids: Sequence[int]) -> Iterator[Event]:
             message += "; restart the application that it hit, and the GPU works on"
         elif xid in NEED_NO_ACTION:
             message += ", which needs no action"
-        yield Event.of(EventCode.XID, message)
+        yield Event.of(Code.XID, message)
 
 
 def nvml_failure(h: Hardware, sample: Sample, now: float) -> Event | None:
@@ -98,7 +98,7 @@ def nvml_failure(h: Hardware, sample: Sample, now: float) -> Event | None:
     if h.failing_since is None or now - h.failing_since < NVML_FAILING_AFTER:
         return None
     return Event.of(
-        EventCode.NVML_FAILING,
+        Code.NVML_FAILING,
         f"the GPU's use and its violations have been unknown for {NVML_FAILING_AFTER:g} s: "
         f"{sample.failure}. Look at `dmesg` and `nvidia-smi`.",
     )

@@ -1,4 +1,4 @@
-"""This module judges whether a daemon that answers can also serve. It does no I/O.
+"""Judges whether a daemon that answers can also serve. It does no I/O.
 
 The daemon answers normally even when no server can start, so this joins its replies with its
 log.

@@ -1,11 +1,11 @@
-"""This module says which events follow from what a group has observed. It does no I/O."""
+"""Says which events follow from what a group has observed. It does no I/O."""
 
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
 from mps_agent.model.codes import Code
-from mps_agent.model.events import RESTARTS, Event, EventCode, violation_code
+from mps_agent.model.events import RESTARTS, Event, violation_code
 from mps_agent.model.gpu import Setup
 from mps_agent.model.status import GroupStatus, State, Violation
 from mps_agent.model.text import count, listing, sentences
@@ -37,7 +37,7 @@ def of_servers(notes: Sequence[Note], before: Health, after: Health) -> Iterator
     for text in dict.fromkeys(note.text for note in notes if isinstance(note, ClientRefused)):
         cure = "Its CUDA calls fail. Run fewer processes on this GPU."
         message = sentences(f"the server refused a client: {text}", cure)
-        yield Event.of(EventCode.CLIENT_REFUSED, message)
+        yield Event.of(Code.CLIENT_REFUSED, message)
     logged = any(isinstance(note, GpuFault) for note in notes)
     if (logged or after.fault) and not before.fault:
         yield _fault(notes, before, after)
@@ -62,27 +62,27 @@ def _fault(notes: Sequence[Note], before: Health, after: Health) -> Event:
 def of_loss(loss: Loss) -> Event:
     message = f"MPS server {loss.server} has ended"
     if not loss.clients:
-        return Event.of(EventCode.SERVER_LOST, f"{message}; it had no clients")
+        return Event.of(Code.SERVER_LOST, f"{message}; it had no clients")
     clients = f"{count(len(loss.clients), 'client')} (pid {listing(loss.clients, 60)})"
     message += f", and with it the GPU work of {clients}"
-    return Event.of(EventCode.SERVER_LOST, message, loss.clients)
+    return Event.of(Code.SERVER_LOST, message, loss.clients)
 
 
 def of_change(before: Setup, after: Setup) -> Iterator[Event]:
     """Yield what a reload, or a new agent's configuration, has changed."""
     if before.limits != after.limits:
         message = f"the configured limits changed from {before.limits} to {after.limits}"
-        yield Event.of(EventCode.LIMITS_CHANGED, message)
+        yield Event.of(Code.LIMITS_CHANGED, message)
     old, new = asdict(before.settings), asdict(after.settings)
     if changes := [f"{key} from {old[key]} to {new[key]}" for key in new if old[key] != new[key]]:
         message = f"the configuration changed {listing(changes).lower()}"
-        yield Event.of(EventCode.SETTINGS_CHANGED, message)
+        yield Event.of(Code.SETTINGS_CHANGED, message)
 
 
 def of_violation(violation: Violation) -> Event:
     pods = [f"{violation.namespace}/{violation.pod}"] if violation.pod else []
     is_harmful = violation.harm_rank is not None
-    code = EventCode.TAKES_BOOKED_MEMORY if is_harmful else violation_code(violation.kind)
+    code = Code.TAKES_BOOKED_MEMORY if is_harmful else violation_code(violation.kind)
     return Event.of(code, str(violation), violation.pids, pods)
 
 

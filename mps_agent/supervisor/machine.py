@@ -33,7 +33,7 @@ class Phase(Enum):
 
 
 class Cause(StrEnum):
-    """These are the causes of a restart, as status and metrics count them."""
+    """The causes of a restart, as status and metrics count them."""
 
     DIED = "died"
     HUNG = "hung"
@@ -63,7 +63,7 @@ class Action(Enum):
 
 
 class MachineEvent(Struct, frozen=True):
-    """An event is something that the machine must react to."""
+    """Something that the machine must react to."""
 
 
 class StartWanted(MachineEvent, frozen=True):
@@ -136,7 +136,7 @@ class Ended(MachineEvent, frozen=True):
 
 
 class Machine(Struct, frozen=True):
-    """This is the state: the phase, when to wake, and what the daemons have done so far."""
+    """The state: the phase, when to wake, and what the daemons have done so far."""
 
     phase: Phase = Phase.STOPPED
     wake_at: float | None = None

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import clock
 from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError
-from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Setup
 from mps_agent.service.logs import FailureLog, group_log, log
 from mps_agent.service.tasks import all_tasks
@@ -34,7 +33,7 @@ SetupStep = Callable[[], Awaitable[object]]
 
 
 class Wanted(Struct, frozen=True):
-    """These are a source's groups. Any other group stays as it is, unless `drops` rules it out."""
+    """A source's groups. Any other group stays as it is, unless `drops` rules it out."""
 
     groups: Sequence[Desired] = ()
     drops: Callable[[str, int | None], bool] = lambda uuid, number: False
@@ -247,7 +246,7 @@ class GroupManager:
             group = Group(desired, parts, self._setup_trouble(), before)
             self.groups[desired.gpu.uuid] = group
             if before:
-                group.events.record(EventCode.RENAMED, f"the group was {before.desired.name}")
+                group.events.record(Code.RENAMED, f"the group was {before.desired.name}")
             self._on_start(group)
         return failures
 

@@ -1,4 +1,4 @@
-"""This module carries out what an operator asks of a group, or refuses it."""
+"""Carries out what an operator asks of a group, or refuses it."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,6 @@ from mps_agent.linux.clock import clock
 from mps_agent.linux.procfs import describe
 from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.limits import LimitRequest, Limits
 from mps_agent.model.overrides import Overrides
@@ -36,7 +35,7 @@ LIMITS_BACK_WITHIN = 15.0
 
 
 class GroupView(Protocol):
-    """This is what a request can see of its group."""
+    """What a request can see of its group."""
 
     desired: Desired
     status: GroupStatus
@@ -51,7 +50,7 @@ class GroupView(Protocol):
 
 
 class Operations:
-    """This class carries out `restart`, `stop`, `start`, `limits` and `ctl` for one group."""
+    """Carries out `restart`, `stop`, `start`, `limits` and `ctl` for one group."""
 
     def __init__(
         self,
@@ -120,7 +119,7 @@ class Operations:
                 if hardware.state.reset_due:
                     message += ", so its GPU counts as reset"
                     hardware.note_reset()
-                self._group.events.record(EventCode.START_REQUESTED, message)
+                self._group.events.record(Code.START_REQUESTED, message)
             self._override(replace(self._directory.overrides, stopped=False), progress)
         return await self._limits_back()
 
@@ -144,7 +143,7 @@ class Operations:
             if why := too_few_sms(wanted.thread_percentage, self._group.desired.gpu.sms):
                 progress(str(why))
             message = f"an operator set the limits to {wanted}"
-            self._group.events.record(EventCode.LIMITS_CHANGED, message)
+            self._group.events.record(Code.LIMITS_CHANGED, message)
             self._override(overrides.with_limits(wanted, configured), progress)
             if overrides.stopped:
                 return f"{self._name} is stopped; once started, it gives each client {wanted}"

@@ -1,4 +1,4 @@
-"""This module plans the way from the groups that exist to those that are wanted. It does no I/O.
+"""Plans the way from the groups that exist to those that are wanted. It does no I/O.
 
 The first start, a reload, a hand-over, a crash and a late GPU all call `plan`. A directory stays
 with its GPU's UUID throughout: a rename moves the directory, with everything in it.
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 
 class Existing(Struct, frozen=True):
-    """This is one directory under the root, and what still depends on it."""
+    """One directory under the root, and what still depends on it."""
 
     name: str
     uuid: str | None  # None if its files do not say

@@ -47,7 +47,7 @@ class Orphans(Struct, frozen=True):
 
 
 class Needs(Struct, frozen=True):
-    """This is what the tenants need now, and what they needed a moment ago."""
+    """What the tenants need now, and what they needed a moment ago."""
 
     present: Limits = Limits()
     earlier: tuple[tuple[Limits, float], ...] = ()  # each with the end of its hold-down
@@ -78,7 +78,7 @@ class Decision(Struct, frozen=True):
 
 
 class Observed(Struct, frozen=True):
-    """This is all that is known about a group at one instant."""
+    """All that is known about a group at one instant."""
 
     machine: Machine = Machine()
     health: Health = Health()

@@ -1,4 +1,4 @@
-"""This module decides what a canary proves about a GPU's limits. It does no I/O.
+"""Decides what a canary proves about a GPU's limits. It does no I/O.
 
 A limit that reads back may still be ignored by CUDA. So once for each GPU, driver, agent version
 and boot, a canary with a small share tries to exceed it.

@@ -1,4 +1,4 @@
-"""This module records a group's events: once, for the log, history, metrics and Kubernetes."""
+"""Records a group's events: once, for the log, history, metrics and Kubernetes."""
 
 import logging
 from collections import Counter, deque

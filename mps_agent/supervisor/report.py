@@ -1,4 +1,4 @@
-"""This module puts what a group's parts know into its status, and logs and publishes that."""
+"""Puts what a group's parts know into its status, and logs and publishes that."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mps_agent import __version__
 from mps_agent.linux.clock import clock
 from mps_agent.model.codes import Code, Reason
-from mps_agent.model.events import Event, EventCode
+from mps_agent.model.events import Event
 from mps_agent.model.gpu import Usage
 from mps_agent.model.limits import Limits
 from mps_agent.model.overrides import Overrides
@@ -34,7 +34,7 @@ from mps_agent.supervisor.recorder import EventRecorder
 
 
 class Remarks(Struct, frozen=True):
-    """These are the things that others have found out about a group, for its status to show."""
+    """The things that others have found out about a group, for its status to show."""
 
     pending: str | None = None  # a change of configuration that waits
     pending_mode: str | None = None  # the same, for the daemon's multi-user mode
@@ -155,7 +155,7 @@ class StatusPublisher:
             )
         elif recorded and status.state is State.READY:
             self._events.follow("trouble", {})
-            self._events.record(EventCode.RECOVERED, line)
+            self._events.record(Code.RECOVERED, line)
         else:
             bad = status.state in (State.DOWN, State.DEGRADED)
             (self._log.warning if bad else self._log.info)("%s", line)

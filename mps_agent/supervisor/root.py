@@ -1,4 +1,4 @@
-"""This module finds, opens, renames and removes the groups' directories under one root."""
+"""Finds, opens, renames and removes the groups' directories under one root."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ from mps_agent.supervisor.plan import Existing
 
 
 class Backend(Struct, frozen=True):
-    """A backend is NVML and the MPS programs: NVIDIA's, or the simulator's."""
+    """NVML and the MPS programs: NVIDIA's, or the simulator's."""
 
     gpus: Gpus
     find_programs: Callable[[], Programs]
@@ -59,7 +59,7 @@ class Scope(Struct, frozen=True):
 
 
 class Root:
-    """This is `adapters.Root` on Linux. `adjust` adds what the source gives each of its groups."""
+    """`adapters.Root` on Linux. `adjust` adds what the source gives each of its groups."""
 
     def __init__(
         self, scope: Scope, backend: Backend, adjust: Callable[[Desired], Desired] = lambda x: x

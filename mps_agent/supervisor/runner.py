@@ -1,4 +1,4 @@
-"""This module performs the state machine's actions, and feeds back their results."""
+"""Performs the state machine's actions, and feeds back their results."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from mps_agent.linux.clock import clock
 from mps_agent.model.codes import Code, Reason
 from mps_agent.model.errors import AgentError, is_shortage
-from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import GroupSettings
 from mps_agent.model.limits import Limits
 from mps_agent.model.status import GroupStatus, Verdict
@@ -214,7 +213,7 @@ class DaemonRunner:
             kind = machine.Blocked if isinstance(error, TurnedAway) else machine.Missed
             return kind(error.reason())
         for drift in reading.repaired:
-            self._events.record(EventCode.LIMIT_REPAIRED, f"{drift}; set back to {reading.wanted}")
+            self._events.record(Code.LIMIT_REPAIRED, f"{drift}; set back to {reading.wanted}")
 
         now = clock()
         notes = [*self._unfolded, *daemon.notes()]

@@ -1,4 +1,4 @@
-"""This module works out which of a machine's GPUs are wanted, and keeps that current."""
+"""Works out which of a machine's GPUs are wanted, and keeps that current."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ LOOK_INTERVAL = 5.0
 
 
 class Selection(Struct, frozen=True):
-    """A selection is a source's configuration: which GPUs it wants, and as what groups."""
+    """A source's configuration: which GPUs it wants, and as what groups."""
 
     settings: MachineSettings
     describe: Callable[[Sequence[Gpu]], list[Desired]]
@@ -32,7 +32,7 @@ class Selection(Struct, frozen=True):
 
 
 class MachineGroups:
-    """This class gives each selected GPU a group. One that comes or answers late joins then."""
+    """Gives each selected GPU a group. One that comes or answers late joins then."""
 
     def __init__(
         self,

@@ -1,9 +1,10 @@
-"""This module finds what breaks a shared GPU's rules. The unknown is no violation."""
+"""Finds what breaks a shared GPU's rules. The unknown is no violation."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.limits import Limits, highest, lowest
 from mps_agent.model.status import (
     BookingRules,
@@ -11,7 +12,6 @@ from mps_agent.model.status import (
     HostBooking,
     TenantStatus,
     Violation,
-    ViolationKind,
     booked_mib,
 )
 from mps_agent.model.text import count, listing
@@ -33,7 +33,7 @@ _CURED_BY_A_RESTART = (ViolationKind.OUTSIDE_MPS, ViolationKind.CUT_OFF)  # of a
 
 
 class LimitsAtConnect:
-    """This remembers what held when each process first showed, since it keeps that for life."""
+    """Remembers what held when each process first showed, since it keeps that for life."""
 
     def __init__(self, found_by_last_agent: Sequence[Violation] = ()) -> None:
         self.granted: dict[int, Limits | None] = {}  # at most; None if it was there before us

@@ -1,4 +1,4 @@
-"""This module decides when to test a server, and when to replace it. It does no I/O.
+"""Decides when to test a server, and when to replace it. It does no I/O.
 
 A client that is killed with work in flight can wedge its server. The server still looks healthy,
 but every later client hangs as it makes its context. So when a client has left, a canary asks,
@@ -12,8 +12,8 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mps_agent.model.codes import Code
-from mps_agent.model.status import GroupStatus, ViolationKind
+from mps_agent.model.codes import Code, ViolationKind
+from mps_agent.model.status import GroupStatus
 from mps_agent.mps.canary import Outcome
 
 CONNECT_WITHIN = 5.0  # a client that holds no memory after this seems stuck
@@ -46,7 +46,7 @@ class ProbeResult(Struct, frozen=True):
 
 
 class ServerRecord(Struct, frozen=True):
-    """This is what is known of the present server. The last two fields outlast it."""
+    """What is known of the present server. The last two fields outlast it."""
 
     server: int | None = None
     clients: frozenset[int] = frozenset()

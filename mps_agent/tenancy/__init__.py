@@ -1,1 +1,1 @@
-"""This package joins groups to pods: it follows tenants, enforces shares and gives GPU access."""
+"""Joins groups to pods: it follows tenants, enforces shares and gives GPU access."""

@@ -16,10 +16,11 @@ from mps_agent.inject import VISIBLE_DEVICES
 from mps_agent.k8s.pod import Container
 from mps_agent.linux import procfs
 from mps_agent.linux.cgroups import placement_of
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import UsageError, raise_if_shortage
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, THREADS_VARIABLE, Limits
 from mps_agent.model.paths import PIPE_MOUNTS, SHM_MOUNT
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.model.text import plain
 from mps_agent.supervisor.desired import Tenant
 
@@ -98,7 +99,7 @@ NO_CDI_CURE = "Turn CDI on in the runtime, as with containerd's enable_cdi, and 
 
 
 class Wiring(Struct, frozen=True):
-    """This is what a container's first process has."""
+    """What a container's first process has."""
 
     pipe_mounts: frozenset[str]  # where the group's pipe/ is
     own_pipe: str | None  # its variable, where that may be read

@@ -1,4 +1,4 @@
-"""This module decides how long a DaemonSet's agent serves on after SIGTERM, if no pod takes over.
+"""Decides how long a DaemonSet's agent serves on after SIGTERM, if no pod takes over.
 
 The next pod can be minutes away, so not having seen it proves nothing. Clients are ended only on
 what a request has just read: no DaemonSet wants the node, or the node shuts down. A refusal is no
@@ -112,7 +112,7 @@ def use_of(groups: Collection[Group]) -> Use:
 
 
 class Departure:
-    """This class looks at the cluster for `decide`, and makes way for the next pod."""
+    """Looks at the cluster for `decide`, and makes way for the next pod."""
 
     def __init__(self, source: str, daemon_set: str | None, own_uid: str) -> None:
         self.cluster: tuple[Api, PodWatch] | None = None

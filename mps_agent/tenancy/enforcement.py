@@ -1,4 +1,4 @@
-"""This module holds a pod's total to its share, which MPS alone cannot do.
+"""Holds a pod's total to its share, which MPS alone cannot do.
 
 It evicts a pod only for a violation that lasts, and only on fresh data. From r615, it can also
 have the driver cap each pod.
@@ -14,9 +14,9 @@ from mps_agent.k8s.api import Api, ApiError, pause_after
 from mps_agent.k8s.pod import Metadata
 from mps_agent.linux.cgroups import pod_cgroup
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code
 from mps_agent.model.enforcement import actions, evicts
 from mps_agent.model.errors import AgentError
-from mps_agent.model.events import EventCode
 from mps_agent.model.settings import TenantSettings
 from mps_agent.model.status import Violation
 from mps_agent.nvml.api import Gpus, Unsupported
@@ -32,7 +32,7 @@ _EVICTED = "evicted"
 
 
 class ViolationTimer:
-    """This timer finds the violations that have held without a break. It does no I/O."""
+    """Finds the violations that have held without a break. It does no I/O."""
 
     def __init__(self, grace: float) -> None:
         self.grace = grace
@@ -110,11 +110,11 @@ class Evictor:
         try:
             await api.evict(pod)
         except ApiError as error:
-            code = EventCode.EVICTION_REFUSED
+            code = Code.EVICTION_REFUSED
             action = f"not evicted: {error}"
             pause = max(pause, pause_after(error, 1))
         else:
-            code = EventCode.EVICTED
+            code = Code.EVICTED
             action = _EVICTED
         if (taken := self._group.remarks.actions).get(pod.uid) != action:
             message = f"{violation} The pod was {action}"
@@ -129,16 +129,15 @@ CAP_RETRY_AFTER = 2.0
 
 
 class DriverTotals:
-    """This task caps each of a group's MPS pods at its share.
+    """Caps each of a group's MPS pods at its share.
 
     The cap is on the pod's cgroup. Under one on a container's own, CUDA would give the cap as the
     GPU's total, and GPU_SHARE_FRACTION would apply twice.
     """
 
-    def __init__(self, group: Group, gpus: Gpus, cgroup_root: Path) -> None:
+    def __init__(self, group: Group, gpus: Gpus) -> None:
         self._group = group
         self._gpus = gpus
-        self._root = cgroup_root
         self._calls = SingleFlight()
         self._capped: dict[str, int] = {}  # by the pod's UID; the limit goes with the cgroup
 
@@ -168,7 +167,7 @@ class DriverTotals:
         await self._group.until(lambda: self._group.desired.tenants is not tenants)
 
     def _cap(self, pod_uid: str, mib: int) -> None:
-        cgroup = pod_cgroup(self._root, pod_uid)
+        cgroup = pod_cgroup(Path("/sys/fs/cgroup"), pod_uid)
         if (found := self._gpus.cap_cgroup(self._group.desired.gpu.uuid, str(cgroup), mib)) != mib:
             raise AgentError(f"the limit of {cgroup} reads back {found} MiB, not {mib}")
 

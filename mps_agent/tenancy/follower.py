@@ -1,4 +1,4 @@
-"""This module takes tenants' shares down to their group, and its findings out to them."""
+"""Takes tenants' shares down to their group, and its findings out to them."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,10 @@ from mps_agent.k8s.api import Api
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux.cgroups import placement_of
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.paths import ContainerMounts
 from mps_agent.model.settings import TenantSettings
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.model.text import listing
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir import shm
@@ -82,7 +83,7 @@ class TenantFollower:
         )
         self.wiring: dict[str, containers.Wiring | None] = {}  # by the id of a running container
         self._evictor = Evictor(group, source, settings)
-        self._totals = DriverTotals(group, gpus, settings.cgroup_root)
+        self._totals = DriverTotals(group, gpus)
 
     def start(self, api: Api | None) -> None:
         tasks = self._group.tasks

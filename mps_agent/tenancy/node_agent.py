@@ -1,4 +1,4 @@
-"""This module supervises all of a node's GPUs for a source that hands them to the kubelet."""
+"""Supervises all of a node's GPUs for a source that hands them to the kubelet."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ def _has_started(group: Group) -> bool:
 
 
 class NodeAgent:
-    """This is what the device plugin and the DRA driver share: groups, edits and gate."""
+    """What the device plugin and the DRA driver share: groups, edits and gate."""
 
     def __init__(
         self,

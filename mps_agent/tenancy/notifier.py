@@ -1,19 +1,20 @@
-"""This module tells pods, through Kubernetes Events, what concerns them in their group."""
+"""Tells pods, through Kubernetes Events, what concerns them in their group."""
 
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from mps_agent.inject import needs_shared_shm
 from mps_agent.k8s.pod import Metadata
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.linux.cgroups import placement_of
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, ViolationKind
 from mps_agent.model.events import ROUTINE, Event, event_reason, violation_code
 from mps_agent.model.gpu import too_few_sms
 from mps_agent.model.paths import SHM_MOUNT
-from mps_agent.model.status import GroupStatus, ViolationKind
-from mps_agent.model.text import listing
+from mps_agent.model.status import GroupStatus
+from mps_agent.model.text import listing, sentences
 from mps_agent.supervisor.desired import Desired, Tenant
 from mps_agent.supervisor.group import Group
 from mps_agent.supervisor.incidents import of_violation
@@ -32,56 +33,40 @@ _ONCE_FOR_EACH_POD = {
 
 
 def advice(
-    tenants: Sequence[Tenant], status: GroupStatus, waiting: Collection[str], shm_cure: str
-) -> Iterator[Event]:
-    """Yield why pods must wait or are badly set up. `waiting` has the UIDs of queued pods."""
-    first_user = next((t.run_as_user for t in tenants if t.mps and t.run_as_user is not None), None)
-    one_uid_at_a_time = status.daemon_pid and not status.multi_user
-    working = {f"{client.namespace}/{client.pod}" for client in status.clients}
-    for tenant in (tenant for tenant in tenants if tenant.mps and tenant.uid):
-        pods = [str(tenant)]
-        if status.takes_work is False and status.reason and str(tenant) not in working:
-            message = f"The GPU takes no new work, so this pod must wait: {status.explanation}"
-            yield Event.of("NoNewWork", message, pods=pods)
-        if needs_shared_shm(status.gpu.driver_version) and not tenant.shares_shm:
-            cure = "Remove the pod's own /dev/shm" if tenant.hides_shm else shm_cure
-            message = (
-                f"On driver {status.gpu.driver_version}, an MPS client needs the same /dev/shm as "
-                f"its server. {cure}, or use driver 580 or later."
-            )
-            yield Event.of("NeedsSharedShm", message, pods=pods)
-        if SHM_MOUNT in tenant.replaced:
-            message = (
-                "The pod's own /dev/shm was replaced by that of its MPS server, which the other "
-                "pods on its GPU can read too. Drivers from 580 do not need that."
-            )
-            yield Event.of("ShmReplaced", message, pods=pods)
-        if variables := [name for name in tenant.replaced if name != SHM_MOUNT]:
-            message = (
-                f"The pod's own {listing(variables, 120)} was replaced by its share "
-                f"({tenant.share}). To lower a limit, set its variable in the container's command, "
-                "as in `env NAME=VALUE PROGRAM`."
-            )
-            yield Event.of("VariableReplaced", message, pods=pods)
-        if tenant.ignored:
-            message = (
-                f"The pod's {listing(tenant.ignored)} counts only under KAI. With DRA, use the "
-                "claim's parameters. With the device plugin, set CUDA's own variables."
-            )
-            yield Event.of("AnnotationIgnored", message, pods=pods)
-        if at_limit := _at_limit(tenant, status):
-            yield Event.of("AtLimit", at_limit, pods=pods)
-        if why := too_few_sms(tenant.share.thread_percentage, status.gpu.sms):
-            yield Event.of("TooFewThreads", str(why), pods=pods)
-        if tenant.uid in waiting or (
-            one_uid_at_a_time and tenant.run_as_user not in (None, first_user)
-        ):
-            message = (
-                "MPS serves one uid at a time here, so this pod's CUDA calls wait while another "
-                "uid uses the GPU. Give all MPS pods the same runAsUser, or use multi-user mode "
-                "(driver 555 or later)."
-            )
-            yield Event.of("UidMustWait", message, pods=pods)
+    tenant: Tenant, status: GroupStatus, must_wait: bool, shm_cure: str
+) -> Iterator[tuple[Code, str]]:
+    """Yield why an MPS pod must wait or is badly set up. `must_wait` means: for another uid."""
+
+    def with_cure(code: Code, cause: str, cure: str = "") -> tuple[Code, str]:
+        return code, sentences(cause, cure or code.cure)
+
+    works = any((c.namespace, c.pod) == (tenant.namespace, tenant.name) for c in status.clients)
+    if status.takes_work is False and status.reason and not works:
+        cause = f"The GPU takes no new work, so this pod must wait: {status.reason}"
+        yield with_cure(Code.NO_NEW_WORK, cause, status.advice)
+    if needs_shared_shm(driver := status.gpu.driver_version) and not tenant.shares_shm:
+        cause = f"On driver {driver}, an MPS client needs the same /dev/shm as its server"
+        cure = "Remove the pod's own /dev/shm" if tenant.hides_shm else shm_cure
+        yield with_cure(Code.NEEDS_SHARED_SHM, cause, f"{cure}, or use driver 580 or later.")
+    if SHM_MOUNT in tenant.replaced:
+        cause = (
+            "The pod's own /dev/shm was replaced by that of its MPS server, which the other pods "
+            "on its GPU can read too"
+        )
+        yield with_cure(Code.SHM_REPLACED, cause)
+    if names := [name for name in tenant.replaced if name != SHM_MOUNT]:
+        cause = f"The pod's own {listing(names, 120)} was replaced by its share ({tenant.share})"
+        yield with_cure(Code.VARIABLE_REPLACED, cause)
+    if tenant.ignored:
+        cause = f"The pod's {listing(tenant.ignored)} counts only under KAI"
+        yield with_cure(Code.ANNOTATION_IGNORED, cause)
+    if at_limit := _at_limit(tenant, status):
+        yield with_cure(Code.AT_LIMIT, at_limit)
+    if why := too_few_sms(tenant.share.thread_percentage, status.gpu.sms):
+        yield with_cure(Code.TOO_FEW_THREADS, why.cause, why.cure)
+    if must_wait:
+        cause = "MPS serves one uid at a time here, so this pod's CUDA calls wait for other uids"
+        yield with_cure(Code.UID_MUST_WAIT, cause)
 
 
 def _at_limit(tenant: Tenant, status: GroupStatus) -> str | None:
@@ -95,8 +80,7 @@ def _at_limit(tenant: Tenant, status: GroupStatus) -> str | None:
         if is_own and tenant.container in (None, client.container) and used >= AT_LIMIT * limit:
             return (
                 f"A process of container {client.container} holds {used} of the {limit} MiB of GPU "
-                "memory that it may use. Beyond that it runs out of memory, even if the GPU has "
-                "more. Ask for a larger share, or have the program plan with GPU_SHARE_MIB."
+                "memory that it may use. Beyond that it runs out of memory, even on an idle GPU"
             )
     return None
 
@@ -127,9 +111,14 @@ class Notifier:
     def _advise(self) -> None:
         status = self._group.status
         waiting = {at.pod_uid for at in map(placement_of, status.waiting_clients) if at}
-        for event in advice(self._group.desired.tenants, status, waiting, self._shm_cure):
-            pod, _ = self._pods[event.pods[0]]
-            self._events.post(pod, event_reason(event.code), event.message, once=True)
+        tenants = [tenant for tenant in self._group.desired.tenants if tenant.mps]
+        uids = [tenant.run_as_user for tenant in tenants if tenant.run_as_user is not None]
+        others = set(uids) - set(uids[:1]) if status.daemon_pid and not status.multi_user else ()
+        for tenant in (tenant for tenant in tenants if tenant.uid):
+            must_wait = tenant.uid in waiting or tenant.run_as_user in others
+            pod, _ = self._pods[str(tenant)]
+            for code, message in advice(tenant, status, must_wait, self._shm_cure):
+                self._events.post(pod, event_reason(code), message, once=True)
         # Events expire, and a pod's owner may have no other way to see a violation that lasts.
         for each in status.violations:
             if (seen := self._pods.get(f"{each.namespace}/{each.pod}")) and not self._due:

@@ -1,14 +1,15 @@
-"""This module defines how a source names the tenants of its groups."""
+"""How a source names the tenants of its groups."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.model.client_options import ANNOTATIONS
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import AgentError
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.service.deadlines import Changes
 from mps_agent.supervisor.desired import Desired, Tenancy, Tenant
 

@@ -1,4 +1,4 @@
-"""This module passes a node from a DaemonSet's pod to the next, while its clients run on.
+"""Passes a node from a DaemonSet's pod to the next, while its clients run on.
 
 The deleted pod steps out of its DaemonSet, which then makes the next pod. The old agent serves on
 until the new one has checked its settings and asks for the node. So a slow image pull or a broken
@@ -38,7 +38,7 @@ MOVE_AFTER = 60.0  # without a client, on a GPU that has tenants
 
 
 class Succession:
-    """This is one agent's part in passing the node on, first as the new one and then as the old."""
+    """One agent's part in passing the node on, first as the new one and then as the old."""
 
     def __init__(self, source: str, settings: NodeAgentSettings) -> None:
         self._daemon_set = settings.daemon_set

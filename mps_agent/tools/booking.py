@@ -1,4 +1,4 @@
-"""This module finds a job a GPU that has room, queues for one, and books it.
+"""Finds a job a GPU that has room, queues for one, and books it.
 
 It asks no agent. Jobs take turns by a lock on the root directory, and read each other's bookings
 from the kernel. Only the memory in use comes from the agent's status.
@@ -32,7 +32,7 @@ Choice = Callable[[Sequence[GroupStatus]], GroupStatus]  # picks the group that 
 
 
 class Booker:
-    """This books for one job. Without a `choice`, any GPU that the caller was given will do."""
+    """Books for one job. Without a `choice`, any GPU that the caller was given will do."""
 
     def __init__(self, root: Path, ask: Ask, env: Mapping[str, str], choice: Choice | None) -> None:
         self._root = root

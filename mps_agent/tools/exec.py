@@ -1,4 +1,4 @@
-"""This module works out what a client gets from a group, and becomes that client."""
+"""Works out what a client gets from a group, and becomes that client."""
 
 import os
 import signal
@@ -38,7 +38,7 @@ from mps_agent.tools.polling import NotYet
 
 
 class Ask(Struct, frozen=True):
-    """This is what a job asks for. A `part` of the GPU gives the limits that `limits` lacks."""
+    """What a job asks for. A `part` of the GPU gives the limits that `limits` lacks."""
 
     limits: LimitRequest = LimitRequest()
     part: Fraction | None = None
@@ -56,7 +56,7 @@ class Ask(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True):
-    """This is the share that a group would give a job now."""
+    """The share that a group would give a job now."""
 
     paths: GroupPaths
     gpu: GpuStatus
@@ -94,15 +94,19 @@ def admit(paths: GroupPaths, status: GroupStatus, ask: Ask, held: Limits) -> Gra
         )
     share = asked.filled_from(lowest([held, status.limits, status.wanted_limits]))
     refuse_tiny_share(share.memory_mib, "the share", "Ask for more, or have the limit raised.")
+    if status.state is State.READY and not status.limits.covers(share):
+        raise NotYet(
+            f"{paths.name} allows each process {status.limits}, and this job asks for {share}",
+            "Ask for less, or have `memory_limit` or `thread_percentage` raised.",
+        )
     why: str | None = status.reason
     if status.gpu.uuid:
         why = gate_blocker(paths.pipe, share, for_tenant=False, uid=ask.uid)
     if not why and (ask.limits.memory or ask.part) and not status.gpu.memory_mib:
         why = "the size of its GPU is unknown"
     if why:
-        raise NotYet(
-            f"{paths.name} takes no such client now: {why}", f"See `mps-agent status {paths.name}`."
-        )
+        cure = f"See `mps-agent status {paths.name}`."
+        raise NotYet(f"{paths.name} cannot take this job now: {why}", cure)
     return Grant(paths, status.gpu, share, ask)
 
 
@@ -122,7 +126,7 @@ def group_on(root: Path, groups: Sequence[GroupStatus], minor: int) -> GroupStat
 
 
 class Caller:
-    """This knows which of a root's GPUs this process was given, and its share of each."""
+    """Knows which of a root's GPUs this process was given, and its share of each."""
 
     def __init__(self, root: Path, groups: Sequence[GroupStatus], env: Mapping[str, str]) -> None:
         self._env = env

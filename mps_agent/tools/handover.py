@@ -1,4 +1,4 @@
-"""This module asks a host's agent to hand over, and waits for the outcome in its events."""
+"""Asks a host's agent to hand over, and waits for the outcome in its events."""
 
 import contextlib
 import os
@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from mps_agent.linux import syscalls
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
-from mps_agent.model.events import Event, EventCode
+from mps_agent.model.events import Event
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.rundir.admin import agent_pid
@@ -41,12 +42,12 @@ def _replace(pid: int, one_group: GroupPaths) -> list[GroupStatus]:
         groups = [each for each in read_all(root) if each.agent_pid == own_pid]
         events = read_events(GroupPaths(root, each.name) for each in groups)[0]
         news = [event for event in events if event.time >= began]
-        if failure := _first(news, EventCode.HAND_OVER_FAILED):
+        if failure := _first(news, Code.HAND_OVER_FAILED):
             raise AgentError(failure.message)
         # A group that is being renamed or dropped passes through `stopping`.
         passing = any(each.state in (State.STARTING, State.STOPPING) for each in groups)
         taken = any(each.state is not State.UNSUPERVISED for each in groups)
-        if _first(news, EventCode.AGENT_RESTARTED) and taken and not passing:
+        if _first(news, Code.AGENT_RESTARTED) and taken and not passing:
             return groups
         if not os.path.exists(f"/proc/{pid}"):
             raise AgentError("the new agent has exited; its daemons run on", "Read its log.")
@@ -64,5 +65,5 @@ def _send_signal(pid: int, paths: GroupPaths) -> None:
             syscalls.pidfd_send_signal(pidfd, signal.SIGUSR2)
 
 
-def _first(events: list[Event], code: EventCode) -> Event | None:
+def _first(events: list[Event], code: Code) -> Event | None:
     return next((event for event in events if event.code == code), None)

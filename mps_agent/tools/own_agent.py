@@ -1,4 +1,4 @@
-"""This module runs a user's own agent for one GPU, for as long as any of their jobs needs it.
+"""Runs a user's own agent for one GPU, for as long as any of their jobs needs it.
 
 It is an ordinary agent in a private directory. Each job inherits a shared lock on `jobs` there,
 and the agent ends once it gets that lock for itself.

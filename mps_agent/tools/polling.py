@@ -1,4 +1,4 @@
-"""This module lets a command wait for what only another process's files can tell it."""
+"""Lets a command wait for what only another process's files can tell it."""
 
 from collections.abc import Callable
 from typing import TypeVar

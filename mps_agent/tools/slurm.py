@@ -1,4 +1,4 @@
-"""This module is Slurm's TaskProlog: a task with one GPU becomes a client of that GPU's group.
+"""Is Slurm's TaskProlog: a task with one GPU becomes a client of that GPU's group.
 
 The tasks of a step divide its shards among them, so one task with 2 shards of 8 gets a quarter.
 """
@@ -45,7 +45,7 @@ _OURS = *_LIMITS, PIPE_VARIABLE, SHARE_MIB_VARIABLE, SHARE_FRACTION_VARIABLE
 
 
 class Gres(Struct, frozen=True):
-    """This is one line of `slurmd -G`."""
+    """One line of `slurmd -G`."""
 
     name: str
     count: int

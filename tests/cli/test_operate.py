@@ -88,12 +88,12 @@ def test_exec_refuses_what_would_not_get_its_share(rig):
         return result.stderr
 
     agent = rig.run("--memory-limit", "4G")
-    assert "does not cover" in refusal("--memory-limit", "5G")
+    assert "allows each process 4096 MiB" in refusal("--memory-limit", "5G")
     agent.send_signal(SIGSTOP)
     eventually(lambda: psutil.Process(agent.pid).status() == "stopped")
     daemon = rig.signal_daemon(SIGKILL)["daemon_pid"]
     eventually(lambda: not alive(daemon))
-    assert "takes no such client" in refusal()
+    assert "cannot take this job now" in refusal()
     agent.stop(SIGKILL)
     assert "agent is not running" in refusal()
 

@@ -11,8 +11,7 @@ import yaml
 from mps_agent.cli.app import COMMANDS, build
 from mps_agent.k8s import names as k8s_names
 from mps_agent.model import client_options, status
-from mps_agent.model.codes import Code
-from mps_agent.model.events import EventCode
+from mps_agent.model.codes import Code, ViolationKind
 from mps_agent.mps.control import MAX_COMMAND
 from mps_agent.rundir import admin
 from mps_agent.rundir.status import MAX_BYTES as MAX_STATUS_BYTES
@@ -51,9 +50,9 @@ def test_the_tables_are_complete():
     assert listed("Config file") == {*config.TABLE_KEYS, *config.TOP_KEYS}
     assert listed("Status") == set(status.GroupStatus.__struct_fields__)
     assert listed("States") == set(status.State)
-    assert listed("Reason codes") == set(Code)
-    assert listed("Events") >= set(EventCode)
-    assert listed("Violations", "operate/enforcement") == set(status.ViolationKind)
+    assert listed("Reason codes") == {code for code in Code if code.message}
+    assert listed("Events") >= {code for code in Code if not code.message}
+    assert listed("Violations", "operate/enforcement") == set(ViolationKind)
     sizes = config.MAX_BYTES, MAX_STATUS_BYTES, admin.MAX_REQUEST_BYTES, MAX_COMMAND
     stated = [int(row[1].split()[0]) << 10 for row in rows("Size limits")]
     assert stated == [*sizes, MAX_REVIEW_BYTES]

@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import itertools
 import json
+import os
 import shutil
 import socket
 import ssl
@@ -19,9 +21,16 @@ from tests.testbed.waiting import eventually
 KAI = "kai-resource-reservation"
 
 
+# Each worker has ports of its own, below those that the kernel gives to outgoing connections.
+_FIRST_PORT = 12000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
 
 
 def certificate(directory, name, names="IP:127.0.0.1"):

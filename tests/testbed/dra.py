@@ -72,7 +72,7 @@ class DraNode(contextlib.ExitStack):
 
     def __init__(self, rig, cluster, *words, port=None, register=True, program=PROGRAM, prefix=()):
         super().__init__()
-        self._prefix = prefix
+        self._prefix, self._program = prefix, program
         self.rig, self.cluster, self.name = rig, cluster, f"node-{uuid4().hex[:8]}"
         self.specs, self._kubelet = rig.dir / "cdi", rig.dir / "kubelet"
         (self._kubelet / "plugins_registry").mkdir(parents=True)
@@ -88,15 +88,15 @@ class DraNode(contextlib.ExitStack):
             ("grpc.max_reconnect_backoff_ms", 200),
         ]
         self._channel = self.enter_context(grpc.insecure_channel(f"unix:{socket}", options))
-        self.start(register, program)
+        self.start(register)
 
-    def start(self, register=True, program=PROGRAM):
+    def start(self, register=True):
         self.agent = self.rig.start(
             "dra",
             "--hold-down=0.2",
             *self._words,
             env=self._env,
-            program=program,
+            program=self._program,
             prefix=self._prefix,
         )
         if register:

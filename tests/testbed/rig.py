@@ -16,7 +16,7 @@ import psutil
 from mps_agent.__main__ import KEPT
 from mps_agent.model.limits import Limits
 from mps_agent.rundir.gate import gate_blocker
-from tests.testbed import parts
+from tests.testbed import findings, parts
 from tests.testbed.waiting import eventually
 
 MPS_AGENT = str(Path(sys.executable).with_name("mps-agent"))
@@ -245,7 +245,7 @@ class Rig:
     def cli(self, *words, env=None, prefix=(), program=PROGRAM, timeout=60, **options):
         argv = [*prefix, *program, *map(str, words)]
         options |= {"env": self.env | (env or {}), "timeout": timeout}
-        return subprocess.run(argv, capture_output=True, text=True, **options)
+        return findings.note(subprocess.run(argv, capture_output=True, text=True, **options))
 
     def client(self, *words, group="gpu0", **options):
         client = self.start("simulate-client", group, *words, **options)

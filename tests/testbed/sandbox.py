@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.testbed import cgroups, parts
+from tests.testbed import cgroups, findings, parts
 
 TESTBED = parts.REPO / "tests/testbed/scripts"
 
@@ -48,7 +48,7 @@ class Sandbox:
             timeout=600,
         )
         assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-        return result
+        return findings.note(result)
 
     def inside(self, *argv, **options):
         return self.outside(TESTBED / "sandbox.sh", "exec", *argv, **options)

@@ -1,6 +1,7 @@
 """Each of `doctor`'s findings, with its fault caused for real.
 
 The GPU's side is the NVML stand-in, and what needs a live server runs on the simulator.
+`tests/testbed/findings.py` checks that no finding is left out.
 """
 
 import json
@@ -10,7 +11,6 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from mps_agent.model.codes import Code
 from tests.testbed import parts
 from tests.testbed.rig import AS_NOBODY, MPS_AGENT
 from tests.testbed.shared_gpu import Shared
@@ -40,28 +40,6 @@ def after(script):
     """A command prefix: mounts of its own, in which the script has run."""
     parts.need_root()
     return "unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "-"
-
-
-def test_every_finding_has_a_test():
-    source = "".join(path.read_text() for path in parts.REPO.glob("mps_agent/tools/doctor/*.py"))
-    ids = re.findall(r'(?:error|warning)\(\s*"([-a-z]+)"', source)
-    ids += [code.finding for code in Code if code.finding]
-    tests = "".join(path.read_text() for path in parts.REPO.glob("tests/tools/**/test_*.py"))
-    for other in (
-        "bad_days",
-        "csi_end_to_end",
-        "gpu_access",
-        "reconciling",
-        "wedge",
-        "proof",
-        "newer_drivers",
-        "rolling_upgrade",
-        "release",
-    ):
-        tests += next(parts.REPO.glob(f"tests/**/test_{other}.py")).read_text()
-    tests += "".join(p.read_text() for p in parts.REPO.glob("tests/sources/*/test_end_to_end.py"))
-    named = re.findall(r'"\[?([-a-z]+)\]?"', tests)  # the text report puts an id in brackets
-    assert (len(ids) > 40, [id for id in ids if id not in named]) == (True, [])
 
 
 def test_a_small_gpu_a_full_one_and_a_lost_one(rig, cluster, token):

@@ -1,1 +1,1 @@
-"""These are the kubelet's gRPC messages. `make protos` generates the Python files."""
+"""The kubelet's gRPC messages. `make protos` generates the Python files."""

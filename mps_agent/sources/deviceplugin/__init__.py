@@ -1,1 +1,1 @@
-"""This source offers GPUs to the kubelet, and takes its shares from there."""
+"""Offers GPUs to the kubelet, and takes its shares from there."""

@@ -1,4 +1,4 @@
-"""This module serves the kubelet's device plugin API.
+"""Serves the kubelet's device plugin API.
 
 A failed Allocate ends the pod, and a ReplicaSet would make another without end. So Allocate never
 fails; `admit` refuses instead, and the kubelet shows the reason and tries again.
@@ -135,7 +135,7 @@ INTERVAL = 0.5
 
 
 class Endpoint:
-    """An endpoint is the socket of one resource, which it keeps registered with the kubelet."""
+    """The socket of one resource, which it keeps registered with the kubelet."""
 
     def __init__(self, resource: str, allocator: Allocator, kubelet: Kubelet) -> None:
         self._resource = resource

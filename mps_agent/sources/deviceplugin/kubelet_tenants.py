@@ -10,9 +10,9 @@ from mps_agent.k8s.kubelet import Kubelet
 from mps_agent.k8s.pod import Container, Metadata, Pod, parse_quantity
 from mps_agent.k8s.watch import TRUST_FOR, PodWatch
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import ViolationKind
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.deviceplugin.units import by_home, grant, home, is_unit, share_of, whole_gpus
@@ -42,7 +42,7 @@ class ContainerUnits(Struct, frozen=True, order=True):
 
 
 class Holder(Struct, frozen=True):
-    """This is the container that has some units, as far as it is known."""
+    """The container that has some units, as far as it is known."""
 
     all_ids: Collection[str]
     containers: list[Container] = []  # with the init containers that use the same units
@@ -50,7 +50,7 @@ class Holder(Struct, frozen=True):
 
 
 class KubeletTenants:
-    """This `TenantSource` polls the kubelet's pod resources API."""
+    """Polls the kubelet's pod resources API."""
 
     shared_shm_cure = SET_SHARED_SHM
 

@@ -19,7 +19,7 @@ from mps_agent.tenancy.node_agent import NodeAgent, node_name, node_pods
 
 
 class Plugin:
-    """This source takes its shares from the units that the kubelet gives to containers."""
+    """Takes its shares from the units that the kubelet gives to containers."""
 
     def __init__(self, settings: PluginSettings, backend: Backend) -> None:
         self._layout = resource_layout(settings)

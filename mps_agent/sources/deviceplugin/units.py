@@ -1,4 +1,4 @@
-"""This module divides a GPU into units, and reads units as a share.
+"""Divides a GPU into units, and reads units as a share.
 
 The kubelet keeps a container's unit ids, variables and mounts for the pod's life, over restarts
 and reboots. So an id says all that it was granted under: `gpu0/GPU-5d1c.../3of10` or

@@ -1,1 +1,1 @@
-"""This source offers GPUs through Dynamic Resource Allocation, and takes its shares from claims."""
+"""Offers GPUs through Dynamic Resource Allocation, and takes its shares from claims."""

@@ -14,10 +14,11 @@ from mps_agent.k8s.api import Api, namespaced, persist
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits
 from mps_agent.model.settings import DraSettings
-from mps_agent.model.status import Violation, ViolationKind
+from mps_agent.model.status import Violation
 from mps_agent.service.deadlines import Changes
 from mps_agent.service.logs import FailureLog, log
 from mps_agent.sources.dra.claims import (
@@ -49,7 +50,7 @@ EXPECT_FOR = 120.0  # until the watch shows a prepared claim's pod. It can be si
 
 
 class ClaimTenants:
-    """This `TenantSource` reads a pod's claim until it is allocated, which then cannot change."""
+    """Reads a pod's claim until it is allocated, which then cannot change."""
 
     shared_shm_cure = SET_SHARED_SHM
 

@@ -1,4 +1,4 @@
-"""This module reads a ResourceClaim's allocation as shares. It does no I/O."""
+"""Reads a ResourceClaim's allocation as shares. It does no I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -25,7 +25,7 @@ GATE_CURE = (
 
 
 class DeviceResult(Struct, frozen=True, rename="camel"):
-    """This is the API's DeviceRequestAllocationResult: one share of one device."""
+    """The API's DeviceRequestAllocationResult: one share of one device."""
 
     request: str = ""
     driver: str = ""

@@ -119,7 +119,7 @@ HAND_OVER_PATIENCE = 3.0
 
 
 class DraDriver:
-    """This source takes its shares from the capacity that the scheduler allocates to claims."""
+    """Takes its shares from the capacity that the scheduler allocates to claims."""
 
     def __init__(self, settings: DraSettings, backend: Backend) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""This module publishes each healthy GPU as a ResourceSlice, and writes nothing while idle."""
+"""Publishes each healthy GPU as a ResourceSlice, and writes nothing while idle."""
 
 import asyncio
 import time

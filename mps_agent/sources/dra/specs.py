@@ -1,4 +1,4 @@
-"""This module keeps each prepared claim's CDI spec in step with the claim's present allocation.
+"""Keeps each prepared claim's CDI spec in step with the claim's present allocation.
 
 The kubelet prepares a claim once, and remembers the names of its CDI devices. But after a forced
 deletion, a claim can be allocated anew for the next pod before the kubelet has let go of it. That
@@ -45,7 +45,7 @@ _SPEC = re.compile(rf"\.?{_PREFIX}([-\w]+)\.json(\.new)?")
 
 
 class ClaimShare(Struct, frozen=True):
-    """This is what one of a claim's results gives a container."""
+    """What one of a claim's results gives a container."""
 
     group: Desired
     share: Limits
@@ -57,14 +57,14 @@ Shares = Mapping[str, ClaimShare]  # by the name of the claim's result
 
 
 class Prepared(Struct, frozen=True):
-    """This is what the kubelet was told of one result, and keeps until it unprepares the claim."""
+    """What the kubelet was told of one result, and keeps until it unprepares the claim."""
 
     gpu_uuid: str
     access: GpuAccess
 
 
 class ClaimFiles:
-    """These are the claims' specs, and what the kubelet was told of each. Methods raise OSError."""
+    """The claims' specs, and what the kubelet was told of each. Methods raise OSError."""
 
     def __init__(self, cdi_directory: Path, root: Path) -> None:
         self._specs = cdi_directory

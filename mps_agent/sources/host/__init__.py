@@ -1,1 +1,1 @@
-"""This source supervises the GPUs of a plain host."""
+"""Supervises the GPUs of a plain host."""

@@ -1,4 +1,4 @@
-"""This module reads the config file, with the same parsers that read flags."""
+"""Reads the config file, with the same parsers that read flags."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""This module replaces the running agent with the installed one, which adopts its daemons.
+"""Replaces the running agent with the installed one, which adopts its daemons.
 
 The process stays the same, so systemd sees no restart, and the daemons keep their parent.
 """

@@ -4,8 +4,8 @@ import asyncio
 import os
 from collections.abc import Sequence
 
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.events import EventCode
 from mps_agent.model.settings import RunSettings
 from mps_agent.service.deadlines import in_thread, within
 from mps_agent.service.lifecycle import Signals
@@ -22,7 +22,7 @@ READ_DEADLINE = 5.0
 
 
 class Host:
-    """This source takes its groups from flags and the config file."""
+    """Takes its groups from flags and the config file."""
 
     def __init__(self, flags: RunSettings, backend: Backend) -> None:
         self._flags = flags
@@ -85,7 +85,7 @@ class Host:
             await handover.hand_over(self._manager.groups.values())
         except AgentError as error:
             for group in self._manager.groups.values():
-                group.events.record(EventCode.HAND_OVER_FAILED, f"the old agent stays: {error}")
+                group.events.record(Code.HAND_OVER_FAILED, f"the old agent stays: {error}")
 
     async def _reload(self) -> None:
         before = self._machine.selection

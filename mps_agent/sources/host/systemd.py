@@ -1,4 +1,4 @@
-"""This module tells a `Type=notify` unit that the agent is ready and alive."""
+"""Tells a `Type=notify` unit that the agent is ready and alive."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from mps_agent.model.text import count, plain
 
 
 class News(Struct, frozen=True):
-    """This is what the agent has to tell systemd."""
+    """What the agent has to tell systemd."""
 
     groups: Sequence[GroupStatus]
     has_started: bool

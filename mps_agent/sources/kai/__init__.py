@@ -1,1 +1,1 @@
-"""This source has everything that exists because of KAI: reservations, the webhook and CSI."""
+"""Has everything that exists because of KAI: reservations, the webhook and CSI."""

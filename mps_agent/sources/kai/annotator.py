@@ -1,4 +1,4 @@
-"""This module keeps the reservation pod's annotations in step with its group."""
+"""Keeps the reservation pod's annotations in step with its group."""
 
 import asyncio
 import os

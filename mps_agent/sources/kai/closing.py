@@ -1,4 +1,4 @@
-"""This module decides when a GPU is closed to KAI's scheduler. It does no I/O.
+"""Decides when a GPU is closed to KAI's scheduler. It does no I/O.
 
 KAI picks the fullest GPU that has room, whether or not that can serve. But it counts a fraction on
 a running reservation as it does on any pod, and then the GPU looks full. Only the node service
@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 from mps_agent.k8s.pod import Pod
 from mps_agent.sources.kai import names
+from mps_agent.sources.kai.sharing import has_crashed
 
 FULL = "0.99"  # KAI takes no fraction of 1
 LONGEST_REQUEST = timedelta(hours=1)  # a later deadline is a mistake, or from a wrong clock
@@ -39,18 +40,11 @@ def reason_to_close(reservation: Pod, has_pods: bool, now: datetime) -> str | No
         return None
     if reservation.metadata.annotations.get(names.TAKES_WORK) == "false":
         return "it takes no new work"
-    if names.STATE in reservation.metadata.annotations and _has_crashed(reservation):
+    if names.STATE in reservation.metadata.annotations and has_crashed(reservation):
         return "its reservation's container is not running"
     return next(
         (why for key, why in _REQUESTS.items() if is_requested(reservation, key, now)), None
     )
-
-
-def _has_crashed(reservation: Pod) -> bool:
-    """Say whether its container has ended. A new one reports before the kubelet says `running`."""
-    containers = reservation.status.container_statuses
-    has_run = reservation.status.phase == "Running"
-    return has_run and any("running" not in each.state for each in containers)
 
 
 def changes(reservation: Pod, why: str | None) -> dict[str, str | None]:

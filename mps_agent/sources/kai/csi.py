@@ -39,7 +39,7 @@ _SHM = re.compile(rf"{names.SHM_ALWAYS}|{names.SHM_IF_NEEDED}(?P<own>[-a-z0-9]{{
 
 
 class TenantVolume:
-    """This is one volume of one pod, known by the path that the kubelet has chosen for it.
+    """One volume of one pod, known by the path that the kubelet has chosen for it.
 
     A group's directory is published by two symlinks and no mount. The kubelet's path points into
     the root, and from there to the group. The kubelet's directory outlasts a reboot and the root

@@ -1,4 +1,4 @@
-"""This module names the labels, annotations and variables in pods: KAI's, and ours."""
+"""Names the labels, annotations and variables in pods: KAI's, and ours."""
 
 GPU_UUID = "run.ai/reserve_for_gpu_index"
 

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from mps_agent.inject import needs_shared_shm
 from mps_agent.k8s.pod import Container, Pod
 from mps_agent.k8s.watch import PodWatch
+from mps_agent.model.codes import ViolationKind
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import SHM_MOUNT
-from mps_agent.model.status import ViolationKind
 from mps_agent.sources.kai import names
 from mps_agent.sources.kai.sharing import (
     asked_for_mps,
@@ -27,7 +27,7 @@ _NO_SHARE = AgentError(
 
 
 class KaiTenants:
-    """This `TenantSource` reads tenants from a watch on the node's pods."""
+    """Reads tenants from a watch on the node's pods."""
 
     shared_shm_cure = f'Recreate the pod with the annotation {names.SHARED_SHM}: "true"'
 

@@ -1,4 +1,4 @@
-"""This module reads a pod's sharing annotations as KAI does, in each form up to KAI 0.19.
+"""Reads a pod's sharing annotations as KAI does, in each form up to KAI 0.19.
 
 The chart's `_kai.tpl` names the same annotations for the API server.
 """
@@ -31,7 +31,7 @@ SHARE_CURE = (
 
 
 class Size(Struct, frozen=True):
-    """A size is a fraction of a GPU or a number of MiB, with the annotation that gave it."""
+    """A fraction of a GPU or a number of MiB, with the annotation that gave it."""
 
     key: str
     amount: Fraction

@@ -1,4 +1,4 @@
-"""This module judges KAI's groups from outside their agents, by their pods and their files."""
+"""Judges KAI's groups from outside their agents, by their pods and their files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,7 @@ from mps_agent.sources.kai.sharing import (
     entitlement,
     gpu_memory,
     groups_of,
+    has_crashed,
     is_ours,
     thread_factor,
     thread_rule,
@@ -88,8 +89,7 @@ def _state(reservation: Pod, holders: Sequence[Pod]) -> tuple[State, Reason]:
         )
     if names.STATE not in annotations:
         return State.STARTING, Code.NOT_REPORTED.reason("the reservation has not reported yet")
-    containers = reservation.status.container_statuses
-    if any("running" not in each.state for each in containers):
+    if has_crashed(reservation):
         return State.UNSUPERVISED, Code.NO_AGENT.reason(
             "the reservation's container is not running"
         )

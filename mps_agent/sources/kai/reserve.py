@@ -19,7 +19,6 @@ from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError, UsageError
-from mps_agent.model.events import EventCode
 from mps_agent.model.gpu import Gpu
 from mps_agent.model.limits import Limits
 from mps_agent.model.paths import SHM_MOUNT, ContainerMounts, GroupPaths, check_group_name
@@ -48,7 +47,7 @@ API_PATIENCE = 2.0
 
 
 class Reservation:
-    """This source has one group, which this pod's label names, and KAI's pods as tenants."""
+    """Has one group, which this pod's label names, and KAI's pods as tenants."""
 
     def __init__(self, settings: ReserveSettings, backend: Backend) -> None:
         if missing := [name for name in ("POD_NAME", "POD_NAMESPACE") if not os.getenv(name)]:
@@ -265,4 +264,4 @@ async def apply_live_settings(settings: ReserveSettings, path: Path, group: Grou
         f"{name} from {old} to {getattr(settings, name)}" for name, old in before.items()
     ]:
         message = f"the configuration changed {listing(changes).lower()}"
-        group.events.record(EventCode.SETTINGS_CHANGED, message)
+        group.events.record(Code.SETTINGS_CHANGED, message)

@@ -1,4 +1,4 @@
-"""This module says what a sharing pod is entitled to, and what a reservation says of itself."""
+"""Says what a sharing pod is entitled to, and what a reservation says of itself."""
 
 import contextlib
 import difflib
@@ -26,7 +26,7 @@ from mps_agent.sources.kai.request import (
 
 
 class Entitlement(Struct, frozen=True):
-    """This is a pod's share of a group, and the MiB of it that KAI has booked."""
+    """A pod's share of a group, and the MiB of it that KAI has booked."""
 
     mps: bool = False
     share: Limits = Limits()
@@ -184,6 +184,13 @@ def lost_reservation(pod: Pod, reservation: Pod | None) -> str | None:
         return "was made again without MPS"
     uuid = reservation.metadata.annotations.get(names.GPU_UUID)
     return "was made again on another GPU" if uuid and on_another_gpu(pod, uuid) else None
+
+
+def has_crashed(reservation: Pod) -> bool:
+    """Say whether its container has ended. A new one reports before the kubelet says `running`."""
+    containers = reservation.status.container_statuses
+    has_run = reservation.status.phase == "Running"
+    return has_run and any("running" not in each.state for each in containers)
 
 
 def ending(reservation: Pod) -> str:

@@ -1,4 +1,4 @@
-"""This module decides how long an ending reservation serves on, and what it deletes.
+"""Decides how long an ending reservation serves on, and what it deletes.
 
 SIGTERM alone does not tell a deleted pod from a restarted container, so the API server is asked.
 But a deleted pod's token stops working, and then only the watch that is already open can tell.

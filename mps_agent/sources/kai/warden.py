@@ -18,10 +18,10 @@ from mps_agent.k8s.pod import Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.k8s.watch import PodWatch
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code, ViolationKind
 from mps_agent.model.enforcement import actions
-from mps_agent.model.events import EventCode, event_reason
+from mps_agent.model.events import event_reason
 from mps_agent.model.settings import NodeSettings
-from mps_agent.model.status import ViolationKind
 from mps_agent.service.logs import FailureLog, group_log, log
 from mps_agent.sources.kai import closing, names
 from mps_agent.sources.kai.sharing import groups_of, lost_reservation
@@ -111,7 +111,7 @@ class Warden:
                 await self._api.annotate(reservation.metadata, annotations, if_unchanged=True)
                 message = f"closed to the scheduler, since {why}" if why else "open again"
                 group_log(group.name).info("the GPU is %s", message)
-                reason = "MpsClosed" if why else "MpsOpened"
+                reason = event_reason(Code.CLOSED if why else Code.OPENED)
                 self._events.post(reservation.metadata, reason, f"The GPU is {message}.", bool(why))
 
     async def _clear(self, group: KaiGroup) -> None:
@@ -144,12 +144,12 @@ class Warden:
             with ignoring(404, 409):  # it has gone by itself
                 await self._api.evict(meta)
             self.refusals.pop(meta.uid, None)
-            code, outcome = EventCode.EVICTED, "was evicted"
+            code, outcome = Code.EVICTED, "was evicted"
         except ApiError as error:
             if self.refusals.get(meta.uid) == str(error):
                 return
             self.refusals[meta.uid] = str(error)
-            code, outcome = EventCode.EVICTION_REFUSED, f"cannot be evicted: {error}"
+            code, outcome = Code.EVICTION_REFUSED, f"cannot be evicted: {error}"
         message = f"{pod} can never run again, since its reservation {fate}. It {outcome}"
         group_log(group).warning("%s", message)
         self._events.post(meta, event_reason(code), message)

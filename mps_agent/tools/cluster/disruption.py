@@ -1,4 +1,4 @@
-"""This module tells what evicting some pods costs their workloads, and when that is made good."""
+"""Tells what evicting some pods costs their workloads, and when that is made good."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -121,7 +121,7 @@ async def jobs_that_would_fail(api: Api, pods: Iterable[Pod]) -> list[str]:
 
 
 class Replacements:
-    """This class follows the workloads of evicted pods, until each has as many ready ones again."""
+    """Follows the workloads of evicted pods, until each has as many ready ones again."""
 
     def __init__(self, api: Api) -> None:
         self._api = api

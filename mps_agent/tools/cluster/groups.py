@@ -1,4 +1,4 @@
-"""This module joins what nodes and pods say into groups, and finds one by name. It does no I/O.
+"""Joins what nodes and pods say into groups, and finds one by name. It does no I/O.
 
 A node service reads the agent's heartbeat, and an annotation stays as it is when its agent hangs.
 So only a node service can make a group `ready`.
@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from mps_agent.k8s.pod import Pod
-from mps_agent.model.codes import Code, Reason
+from mps_agent.model.codes import Code, Reason, ViolationKind
 from mps_agent.model.errors import AgentError, UsageError
 from mps_agent.model.paths import abbreviates, check_group_name
-from mps_agent.model.status import GroupStatus, State, ViolationKind
+from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import listing
 from mps_agent.node.client import NodeReply
 from mps_agent.node.replies import NodeGroups

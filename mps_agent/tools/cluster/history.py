@@ -1,4 +1,4 @@
-"""This module reads events and MPS logs through the node services."""
+"""Reads events and MPS logs through the node services."""
 
 import asyncio
 from collections.abc import Mapping
@@ -108,7 +108,7 @@ def _is_about(event: Event, name: str) -> bool:
 
 
 class RemoteTranscript:
-    """This yields each line of a group's log once, as `Transcript` does on the node."""
+    """Yields each line of a group's log once, as `Transcript` does on the node."""
 
     def __init__(self, settings: ClusterSettings, name: str, raw: bool) -> None:
         self._runner = asyncio.Runner()

@@ -1,4 +1,4 @@
-"""This module finds the chart's pods, and what a new agent pod would be like."""
+"""Finds the chart's pods, and what a new agent pod would be like."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class ControllerRevision(Struct):
 
 
 class Install(Struct, frozen=True):
-    """An install is the chart's pods, oldest first, and the revisions of its DaemonSets."""
+    """The chart's pods, oldest first, and the revisions of its DaemonSets."""
 
     pods: Sequence[Pod] = ()
     revisions: Sequence[ControllerRevision] = ()

@@ -1,4 +1,4 @@
-"""This module shows one namespace's shares, to a user who may have no rights beyond it.
+"""Shows one namespace's shares, to a user who may have no rights beyond it.
 
 Pods, claims and Events are that user's own. Present use comes from `node/owners.py`. Without
 that, the Events say what has been.
@@ -13,10 +13,11 @@ from mps_agent.k8s import names
 from mps_agent.k8s.api import Api, ApiError, namespaced, pod_path
 from mps_agent.k8s.pod import Pod, PodEvent
 from mps_agent.k8s.pod_events import warnings
+from mps_agent.model.codes import Code, ViolationKind
 from mps_agent.model.errors import UsageError
-from mps_agent.model.events import EventCode, event_reason, violation_code
+from mps_agent.model.events import event_reason, violation_code
 from mps_agent.model.limits import Limits
-from mps_agent.model.status import VERSION, State, ViolationKind, total
+from mps_agent.model.status import VERSION, State, total
 from mps_agent.model.text import listing
 from mps_agent.node.replies import OwnGroups
 from mps_agent.sources.dra.claims import API, Claim, claim_names, holders
@@ -25,12 +26,12 @@ from mps_agent.sources.kai.sharing import asked_for_mps, stamped_share
 from mps_agent.tools.cluster.view import Cluster
 
 _KINDS = {event_reason(violation_code(kind)): kind.value for kind in ViolationKind}
-_KINDS[event_reason(EventCode.TAKES_BOOKED_MEMORY)] = ViolationKind.OVER_SHARE.value
+_KINDS[event_reason(Code.TAKES_BOOKED_MEMORY)] = ViolationKind.OVER_SHARE.value
 _AT_LIMIT = event_reason("AtLimit")
 
 
 class PodViolation(Struct, frozen=True):
-    """This is a violation that a node sees now, or one that an Event told of at `reported_at`."""
+    """A violation that a node sees now, or one that an Event told of at `reported_at`."""
 
     kind: str
     message: str
@@ -38,7 +39,7 @@ class PodViolation(Struct, frozen=True):
 
 
 class PodShare(Struct, frozen=True):
-    """This is one pod's share. None is unknown."""
+    """One pod's share. None is unknown."""
 
     name: str
     phase: str
@@ -52,7 +53,7 @@ class PodShare(Struct, frozen=True):
 
 
 class NamespaceView(Struct, frozen=True):
-    """This is what `status -n` shows. `notes` say what could not be found out."""
+    """What `status -n` shows. `notes` say what could not be found out."""
 
     version: int
     namespace: str

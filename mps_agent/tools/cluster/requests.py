@@ -30,7 +30,7 @@ DRAIN_LIFETIME = 3600.0  # without --timeout, since a drain holds new pods even 
 
 
 class RemoteGroup:
-    """This is one group of a cluster, with the pods that take requests about it."""
+    """One group of a cluster, with the pods that take requests about it."""
 
     def __init__(self, settings: ClusterSettings, name: str) -> None:
         self._runner = asyncio.Runner()

@@ -1,4 +1,4 @@
-"""This module takes one look at a cluster's groups, with as few requests as it can."""
+"""Takes one look at a cluster's groups, with as few requests as it can."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -57,7 +57,7 @@ class ClusterView(Struct, frozen=True):
 
 
 class Cluster:
-    """This is the cluster that the settings name. Use it within one event loop."""
+    """The cluster that the settings name. Use it within one event loop."""
 
     def __init__(self, settings: ClusterSettings) -> None:
         self.api = Api(settings.kubeconfig, settings.context)

@@ -1,4 +1,4 @@
-"""This module works out, as libcuda would, whether CUDA here is limited and to what."""
+"""Works out, as libcuda would, whether CUDA here is limited and to what."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ from mps_agent.tools.doctor.findings import Finding, error, warning
 
 
 class ProcessView(Struct, frozen=True):
-    """A view is the world as one process sees it."""
+    """The world as one process sees it."""
 
     env: Mapping[str, str]
     root: Path

@@ -122,7 +122,8 @@ def _check(view: ClusterView, whole: bool) -> Iterator[Finding]:
         if (group.reason_code, group.node) not in explained:
             yield from _of_group(group)
         for why in group.skipped_gpus:
-            skipped = warning("unsuitable-gpu", f"its agent skips a GPU: {why}", "Do as that says.")
+            cure = "Change the settings to fit that GPU, or leave it unused."
+            skipped = warning("unsuitable-gpu", f"its agent skips a GPU: {why}", cure)
             yield replace(skipped, group=group.node)
     for what in ("version", "settings"):
         if old := [group.full_name for group in view.groups if group.outdated == what]:

@@ -1,4 +1,4 @@
-"""These are `doctor`'s findings, and those that a status shows. Scripts may rely on the ids."""
+"""`doctor`'s findings, and those that a status shows. Scripts may rely on the ids."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal

@@ -1,4 +1,4 @@
-"""This module finds the settings of KAI, and of a pod, under which KAI and MPS do not meet."""
+"""Finds the settings of KAI, and of a pod, under which KAI and MPS do not meet."""
 
 import contextlib
 from collections import defaultdict

@@ -225,7 +225,7 @@ LOW_DISK_BYTES = 4 << 20
 
 
 class ControlProcess(Struct, frozen=True):
-    """This is a running `nvidia-cuda-mps-control`: a daemon or a front end."""
+    """A running `nvidia-cuda-mps-control`: a daemon or a front end."""
 
     pid: int
     pipe: str

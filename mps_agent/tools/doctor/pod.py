@@ -1,4 +1,4 @@
-"""This module explains why a pod waits or has no limit. It does no I/O."""
+"""Explains why a pod waits or has no limit. It does no I/O."""
 
 import contextlib
 import re
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from mps_agent.k8s.pod import Pod, PodEvent
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
 from mps_agent.model.status import GroupStatus, TenantStatus, Violation
 from mps_agent.sources.kai import names
@@ -27,29 +28,14 @@ from mps_agent.tools.doctor.findings import (
 )
 from mps_agent.tools.doctor.kai import NOT_WIRED, check_pod
 
-# These Events tell of something that a group's status does not show.
-_LASTING_EVENTS = (
-    "MpsNeedsSharedShm",
-    "MpsUidMustWait",
-    "MpsTooFewThreads",
-    "MpsShmReplaced",
-    "MpsVariableReplaced",
-    "MpsAnnotationIgnored",
-    "MpsAtLimit",
-    "MpsShareResized",
-)
-_BESIDE_THE_SHARE = {
-    "over-share",
-    "borrowed",
-    "oversubscribed",
-    "client-cap",
-}  # errors that leave it in force
+# These errors leave the share in force.
+_BESIDE_THE_SHARE = {"over-share", "borrowed", "oversubscribed", "client-cap"}
 _GATE_CURE = "It starts by itself once its group is ready. If that lasts, tell an operator."
 _NOT_YET = ("PodInitializing", "ContainerCreating")
 
 
 class Evidence(Struct, frozen=True):
-    """This is all that could be read about one pod."""
+    """All that could be read about one pod."""
 
     pod: Pod
     events: Sequence[PodEvent] = ()  # its warnings, oldest first
@@ -165,7 +151,7 @@ def _why_it_waits(evidence: Evidence) -> Iterator[Finding]:
     if not pod.spec.node_name:
         # KAI then writes PodBound=True all the same, so only this Event tells.
         if failed := [event.message for event in evidence.events if event.reason == "BindingError"]:
-            cure = "Do as that message says. KAI goes on trying."
+            cure = "KAI goes on trying. If that lasts, have an operator run `kubectl mps doctor`."
             yield error("binding-error", f"KAI could not bind it: {failed[-1]}", cure)
             return
         if evidence.unscheduled:
@@ -209,8 +195,7 @@ def _of_tenant(evidence: Evidence) -> Iterator[Finding]:
     served = group.servers[0].uid if group.servers and group.clients else None
     if not group.multi_user and None not in (uid, served) and uid != served:
         message = f"it runs as uid {uid}, and its CUDA calls wait while uid {served} uses the GPU"
-        cure = "Give all MPS pods the same runAsUser, or use driver 555 or later."
-        yield error("uid-must-wait", message, cure)
+        yield error("uid-must-wait", message, Code.UID_MUST_WAIT.cure)
 
 
 def _uid(pod: Pod) -> int | None:
@@ -225,6 +210,8 @@ def _of_events(evidence: Evidence, known: set[str]) -> Iterator[Finding]:
     latest = {event.reason: event for event in evidence.events if event.reason.startswith("Mps")}
     for reason, event in latest.items():
         id = re.sub(r"(?<=.)([A-Z])", r"-\1", reason.removeprefix("Mps")).lower()
-        if id not in known and (not live or reason in _LASTING_EVENTS):
-            cure = "Do as that Event says, if it still applies."
+        code = Code.of(reason.removeprefix("Mps"))
+        lasts = bool(code.cure and not code.message)
+        if id not in known and (lasts or not live):
+            cure = code.cure if lasts else "That may be over. Run `doctor` again to find out."
             yield warning(id, f"at {event.last_timestamp}: {event.message}", cure)

@@ -1,4 +1,4 @@
-"""This module tells why a pod of DRA or of the device plugin has no node.
+"""Tells why a pod of DRA or of the device plugin has no node.
 
 The scheduler says the same of a request that can never be met and of one that must only wait.
 """

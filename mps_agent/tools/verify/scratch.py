@@ -39,7 +39,7 @@ class CudaError(AgentError):
 
 
 class Client:
-    """A client is one running `mps/cuda.py`, and each method is one of its commands."""
+    """One running `mps/cuda.py`, and each method is one of its commands."""
 
     def __init__(
         self, argv: Sequence[str], env: Mapping[str, str], deadline: float = DEADLINE

@@ -23,7 +23,7 @@ from mps_agent.linux.files import is_listening
 from mps_agent.model.limits import Limits
 from tests.testbed.cluster import Link
 from tests.testbed.dra import API, DraNode
-from tests.testbed.rig import uuid
+from tests.testbed.rig import PROGRAM, uuid
 from tests.testbed.waiting import alive, eventually
 
 GPUS = (0, 1)
@@ -63,13 +63,15 @@ class Pod:
 
 
 class Model(contextlib.ExitStack):
-    def __init__(self, rig, cluster, cgroups, seed, patience=60):
+    def __init__(self, rig, cluster, cgroups, seed, patience=60, program=PROGRAM):
         super().__init__()
         rig.gpus(len(GPUS))
         self.rig, self.cluster, self.cgroups, self.patience = rig, cluster, cgroups, patience
         self.chance, self.story, self.done = random.Random(seed), [], collections.Counter()
         self.link = self.enter_context(contextlib.closing(Link(cluster.port)))
-        self.driver = self.enter_context(DraNode(rig, cluster, port=self.link.port))
+        self.driver = self.enter_context(
+            DraNode(rig, cluster, port=self.link.port, program=program)
+        )
         self.driver.offers(*GPUS)
         self.pods, self.free_claims = [], []
         self.driver_is_well = True  # otherwise a call to prepare would only wait, and fail

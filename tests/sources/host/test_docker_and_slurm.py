@@ -203,7 +203,7 @@ def test_a_job_that_cannot_get_its_share_is_told_why(slurm):
         slurm.cli("limits", group, "--reset", check=True)
     assert PIPE_VARIABLE not in shown(whole)
     assert result.returncode != 0 and "ran" not in result.stdout.split()
-    assert "(1024 MiB and no thread limit) does not cover this share (3840 MiB" in result.stdout
+    assert "1024 MiB and no thread limit, and this job asks for 3840 MiB" in result.stdout
 
 
 def test_without_a_device_cgroup_the_prolog_asks_slurm_for_the_gpu_and_its_shards(slurm):

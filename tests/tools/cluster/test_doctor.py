@@ -231,7 +231,7 @@ def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cg
     rig.gpu_processes(f"0 mps {worker.pid} 700 25")
     eventually(lambda: shown() == ["yes", "?"], shown)
     assert "gets 1000 MiB" in examine(on_call, rig, pod)[0]["summary"]
-    assert " 1+1? " in on_call.run(rig, "status").stdout
+    assert " 1 (1 unused) " in on_call.run(rig, "status").stdout
 
     group.kill()
     assert "no-agent" in examine(on_call, rig, neighbour)[1]

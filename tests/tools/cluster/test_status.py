@@ -51,7 +51,7 @@ def test_both_modes_show_live_use_and_any_name_finds_a_group(
     result = on_call.run(rig, "status")
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert rows[1] == f"node1 {group.name} ready Tesla T4 1 1 1000/15360M 700M 25% {__version__}"
-    assert rows[2].startswith("node2 gpu0 ready Simulated T4 0+1? 1 4608/15360M")
+    assert rows[2].startswith("node2 gpu0 ready Simulated T4 0 (1 unused) 1 4608/15360M")
     assert result.returncode == 0
 
     def node_of(name):
@@ -75,7 +75,7 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
     result = on_call.run(rig, "status")
     assert (result.returncode, result.stdout.count("no node service runs there")) == (1, 1)
     assert result.stdout.splitlines()[1].split()[2:] == [
-        *("unknown", "?", "0+1?", "1", "1000/15360M", "?", "?", __version__)
+        *("unknown", "?", "0", "(1", "unknown)", "1", "1000/15360M", "?", "?", __version__)
     ]
 
     service = node_service(cluster, rig)

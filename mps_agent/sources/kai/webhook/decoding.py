@@ -1,4 +1,4 @@
-"""This module reads an admission review, and refuses one that is malformed or too intricate.
+"""Reads an admission review, and refuses one that is malformed or too intricate.
 
 Whatever the pure functions edit is checked here, so that an exception in them is a bug of ours.
 """
@@ -26,7 +26,7 @@ class BadReview(Exception):
 
 
 class AdmissionRequest(Struct, frozen=True, rename="camel"):
-    """This is the API's AdmissionRequest, with its pods not parsed yet."""
+    """The API's AdmissionRequest, with its pods not parsed yet."""
 
     uid: Annotated[str, Meta(max_length=253)]
     operation: str
@@ -63,7 +63,7 @@ class _Spec(Struct, rename="camel"):
 
 
 class _EditedFields(Struct):
-    """These are the fields that the webhook edits, beyond those that `Pod` checks."""
+    """The fields that the webhook edits, beyond those that `Pod` checks."""
 
     spec: _Spec | None = None
 

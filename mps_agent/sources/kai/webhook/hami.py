@@ -1,4 +1,4 @@
-"""This module gives HAMi-core's limit to sharing pods that do not use MPS. It does no I/O.
+"""Gives HAMi-core's limit to sharing pods that do not use MPS. It does no I/O.
 
 The library silently enforces nothing without its variable. A fraction is not a size until KAI has
 picked the GPU, so its variables refer to a stamp, which allows 1 MiB until then.

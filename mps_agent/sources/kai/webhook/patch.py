@@ -1,4 +1,4 @@
-"""This module edits a pod, and makes the JSON patch that results.
+"""Edits a pod, and makes the JSON patch that results.
 
 Each edit states how things must end up, and changes nothing that is so already. That makes the
 webhook idempotent, which matters because the API server calls it again after other webhooks.

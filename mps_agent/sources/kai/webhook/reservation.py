@@ -1,4 +1,4 @@
-"""This module makes KAI's reservation pod run the agent. It does no I/O."""
+"""Makes KAI's reservation pod run the agent. It does no I/O."""
 
 from mps_agent.k8s.pod import Pod
 from mps_agent.model.paths import SHM_MOUNT

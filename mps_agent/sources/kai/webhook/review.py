@@ -1,4 +1,4 @@
-"""This module answers one admission review, by choosing and feeding a pure function."""
+"""Answers one admission review, by choosing and feeding a pure function."""
 
 import base64
 import itertools
@@ -14,6 +14,7 @@ from mps_agent.k8s.pod import Metadata, Pod
 from mps_agent.k8s.pod_events import PodEvents
 from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
+from mps_agent.model.events import event_reason
 from mps_agent.model.settings import WebhookSettings
 from mps_agent.model.text import plain
 from mps_agent.service.logs import log
@@ -164,9 +165,9 @@ class Reviewer:
         for key in names.STAMPS:
             patch.annotate(key, None)
 
-        def tell(reason: str, message: str) -> None:
+        def tell(code: Code, message: str) -> None:
             if not dry_run:  # KAI shows the pod's owner nothing
-                self._events.post(pod.metadata, reason, message)
+                self._events.post(pod.metadata, event_reason(code), message)
 
         try:
             if asked_for_mps(pod) or is_wired(pod):
@@ -180,18 +181,18 @@ class Reviewer:
                         await self._ask_to_close(found, group, pod)
                     raise
                 if resized := stamp.resizing(pod, stamp.total_memory(group, found)):
-                    tell("MpsShareResized", resized)
+                    tell(Code.SHARE_RESIZED, resized)
                 if factor < self._settings.thread_factor:
                     why = "its GPU's reservation is from before the factor was raised"
-                    tell("MpsOldThreadFactor", f"The pod's thread factor is {factor:g}: {why}.")
+                    tell(Code.OLD_THREAD_FACTOR, f"The pod's thread factor is {factor:g}: {why}.")
                 said = found.metadata.annotations if found else {}
                 if _must_wait(said):
                     why = said.get(names.REASON, "")
-                    tell("MpsDown", f"The pod will wait until MPS is up on its GPU: {why}")
+                    tell(Code.DOWN, f"The pod will wait until MPS is up on its GPU: {why}")
             elif hami.awaits_stamp(old):
                 hami.stamp(patch, [await self._lookup.gpu_memory(group) for group in groups])
         except UsageError as error:
-            tell("MpsRefused", f"The pod cannot be bound: {error}")
+            tell(Code.REFUSED, f"The pod cannot be bound: {error}")
             raise
 
     async def _ask_to_close(self, reservation: Pod, group: str, pod: Pod) -> None:

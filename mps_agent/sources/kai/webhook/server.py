@@ -1,4 +1,4 @@
-"""This module serves the webhook over HTTPS, with a certificate that follows its files."""
+"""Serves the webhook over HTTPS, with a certificate that follows its files."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""This module lets a new MPS pod's node choose its /dev/shm. It does no I/O.
+"""Lets a new MPS pod's node choose its /dev/shm. It does no I/O.
 
 A pod's mounts are fixed before its node, and so its driver, is known. So /dev/shm becomes a CSI
 volume, and the pod's own moves aside. The CSI driver then links to that, or to the MPS server's.

@@ -1,4 +1,4 @@
-"""This module stamps group and share on an MPS pod as KAI labels it. It does no I/O.
+"""Stamps group and share on an MPS pod as KAI labels it. It does no I/O.
 
 KAI hides a refusal here, and tends to pick the same group again. So only what can never work is
 refused; a group that is merely down is admitted, and the gate waits.

@@ -1,4 +1,4 @@
-"""This module wires a new MPS pod to a group that is not chosen yet. It does no I/O.
+"""Wires a new MPS pod to a group that is not chosen yet. It does no I/O.
 
 A pod's spec cannot change later, but its annotations can. So variables and mounts refer to the
 stamps that `stamp.py` adds once KAI has picked the GPU. Without them no container starts.
