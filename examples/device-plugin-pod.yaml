@@ -1,10 +1,11 @@
-# Half of a GPU under the device plugin. The pod prints its limits.
+# Half of a GPU under the device plugin. The pod prints its limits and its GPU.
 # Ask for a number that divides a GPU's 10 slices: the leftovers of others can strand a later pod.
 apiVersion: v1
 kind: Pod
 metadata:
   name: first-share
 spec:
+  runtimeClassName: nvidia # remove this on GKE and Bottlerocket, which have no such class
   restartPolicy: Never
   terminationGracePeriodSeconds: 1
   tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint
@@ -12,7 +13,14 @@ spec:
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
+      command:
+        - sh
+        - -c
+        - |
+          env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort
+          export PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64  # for GKE
+          nvidia-smi -L || echo "No GPU has arrived. Check the platform's values and runtime class."
+          sleep 3600
       resources:
         limits: {mps-agent.io/vgpu: 5}
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -1,4 +1,4 @@
-# An exact share of one GPU under DRA. The pod prints its limits.
+# An exact share of one GPU under DRA. The pod prints its limits and its GPU.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -18,6 +18,7 @@ kind: Pod
 metadata:
   name: first-share
 spec:
+  runtimeClassName: nvidia # remove this on GKE and Bottlerocket, which have no such class
   restartPolicy: Never
   terminationGracePeriodSeconds: 1
   resourceClaims:
@@ -27,7 +28,14 @@ spec:
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
+      command:
+        - sh
+        - -c
+        - |
+          env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort
+          export PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64  # for GKE
+          nvidia-smi -L || echo "No GPU has arrived. Check the platform's values and runtime class."
+          sleep 3600
       resources:
         claims: [{name: gpu}]
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -26,7 +26,7 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
-      # runtimeClassName: nvidia # with the GPU Operator, or wherever that is not the default runtime
+      runtimeClassName: nvidia # remove this on GKE and Bottlerocket, which have no such class
       resourceClaims:
         - {name: gpu, resourceClaimTemplateName: vllm}
       tolerations: [{key: nvidia.com/gpu, operator: Exists}] # GPU nodes often have this taint

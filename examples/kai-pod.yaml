@@ -1,4 +1,4 @@
-# 4000 MiB of a GPU under KAI, in the queue of kai-queue.yaml. The pod prints its limits.
+# 4000 MiB of a GPU under KAI, in the queue of kai-queue.yaml. The pod prints its limits and its GPU.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -17,5 +17,12 @@ spec:
   containers:
     - name: main
       image: ubuntu:24.04
-      command: [sh, -c, "env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort; sleep 3600"]
+      command:
+        - sh
+        - -c
+        - |
+          env | grep -E '^(CUDA_MPS|GPU_SHARE)_' | sort
+          export PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64  # for GKE
+          nvidia-smi -L || echo "No GPU has arrived. Check the platform's values and runtime class."
+          sleep 3600
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -51,7 +51,8 @@ def test_a_variable_can_turn_a_switch_off(rig):
 def test_a_bad_value_names_its_flag(sim, key):
     flag = "--" + (TOP_KEYS[key].repeatable or key).replace("_", "-")
     result = sim.cli("run", f"{flag}=-1")
-    assert (result.returncode, f"mps-agent: {flag}: " in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert f"mps-agent: {flag}: " in result.stderr
 
 
 @pytest.fixture

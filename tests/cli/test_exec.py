@@ -33,7 +33,8 @@ def test_no_call_raises_the_callers_share(rig):
         assert (result.returncode, result.stdout) == (1, "")
         assert "already has a share (2048 MiB and 33% of threads)" in result.stderr
     unclear = rig.cli("exec", "gpu0", "--", *SHOW, env={MEMORY_VARIABLE: "0=1.5G"})
-    assert (unclear.returncode, "Correct or unset it" in unclear.stderr) == (2, True)
+    assert unclear.returncode == 2
+    assert "Correct or unset it" in unclear.stderr
 
     rig.cli("limits", "gpu1", "--memory-limit=1G", check=True)
     assert share(env={PIPE_VARIABLE: str(rig.pipe("gpu1"))}) == "0=1024M"
@@ -58,7 +59,8 @@ def test_what_needs_no_separator_still_runs(rig):
     plain = rig.cli("exec", "--memory-limit", "1G", "gpu0", "echo", "ran")
     assert (plain.stdout, plain.stderr) == ("ran\n", "")
     late = rig.cli("exec", "gpu0", "printenv", MEMORY_VARIABLE, "--memory-limit=1G")
-    assert (late.stdout, "does not go to the command" in late.stderr) == ("0=1024M\n", True)
+    assert late.stdout == "0=1024M\n"
+    assert "does not go to the command" in late.stderr
     assert "To name none, put `--`" in rig.cli("exec", "--share=1/2", "sh", "train").stderr
     assert "--memory-limit" in rig.cli("exec", "gpu0", "--memry-limit=1G", "--", "true").stderr
 
@@ -89,7 +91,8 @@ def test_a_part_of_the_gpu_and_one_that_fits_no_context(sim):
     )
     for words, cause in (("--share=5/4", "not a part"), ("--memory-limit=4M", "gives 4 MiB")):
         result = sim.cli("exec", "gpu0", words, "--", "true")
-        assert (result.returncode, cause in result.stderr) == (2, True)
+        assert result.returncode == 2
+        assert cause in result.stderr
 
 
 def test_exec_waits_for_an_agent_that_starts_later_and_divides_the_share(sim):

@@ -22,7 +22,8 @@ def test_a_change_of_limits_outlasts_daemon_and_agent(real):
     words = "--memory-limit", "2G", "--thread-percentage", "30"
     agent = real.run(*words)
     result = real.cli("limits", "gpu0", "--memory-limit", "5%")
-    assert (result.returncode, "already running keep" in result.stdout) == (0, True)
+    assert result.returncode == 0
+    assert "already running keep" in result.stdout
     assert real.defaults() == ["768M", "30.0"]
     real.replaced(real.signal_daemon(SIGKILL))
     assert real.defaults() == ["768M", "30.0"]
@@ -49,7 +50,8 @@ def test_a_newly_configured_limit_beats_an_older_change_by_hand(rig):
 def test_limits_that_follow_tenants_cannot_be_set(rig, cluster, token):
     group = Shared(rig, cluster, token)
     result = rig.cli("limits", group.name, "--memory-limit", "1G")
-    assert (result.returncode, "follows its tenants" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "follows its tenants" in result.stderr
 
 
 def test_exec_gives_any_user_a_share_and_real_cuda_finds_the_daemon(rig):
@@ -131,7 +133,8 @@ def test_a_drain_waits_for_clients_and_holds_new_ones(sim, command):
     client, old = sim.client(), sim.status()
     assert f"pid {client.pid}" in sim.cli(command, "gpu0").stderr
     late = sim.cli(command, "gpu0", "--drain", "--timeout", "0.1")
-    assert (late.returncode, "still serving" in late.stderr) == (1, True)
+    assert late.returncode == 1
+    assert "still serving" in late.stderr
 
     given_up = sim.start(command, "gpu0", "--drain")
     given_up.says(f"waiting for 1 client: pid {client.pid}")
@@ -152,7 +155,8 @@ def test_restart_all_goes_on_past_a_refusal(sim):
     client = sim.client()
     sim.cli("stop", "gpu2", check=True)
     result = sim.cli("restart", "--all")
-    assert (result.returncode, "gpu2 stays stopped" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert "gpu2 stays stopped" in result.stdout
     assert [sim.status(f"gpu{index}")["restarts"] for index in range(3)] == [0, 1, 0]
     assert sim.cli("restart", "--all", "--drain", "--timeout=0", "--force").returncode == 0
     assert client.wait(30) == 1
@@ -222,7 +226,8 @@ def test_a_user_without_root_may_look_but_not_change(rig):
     )
     for words in changes:
         result = rig.cli(*words.split(), prefix=AS_NOBODY)
-        assert (result.returncode, "Use sudo" in result.stderr) == (1, True)
+        assert result.returncode == 1
+        assert "Use sudo" in result.stderr
 
 
 def test_an_oversized_or_malformed_request_is_refused_and_the_agent_goes_on(rig):
@@ -235,7 +240,8 @@ def test_an_oversized_or_malformed_request_is_refused_and_the_agent_goes_on(rig)
             connection.sendall(request)  # the first never ends its line
             replies = map(json.loads, connection.makefile())
             last = next(reply for reply in replies if reply["exit_status"] is not None)
-        assert (last["exit_status"], said in last["message"]) == (2, True)
+        assert last["exit_status"] == 2
+        assert said in last["message"]
     assert "larger than" in rig.cli("ctl", "gpu0", "x" * MAX_REQUEST_BYTES).stderr
     assert rig.cli("ctl", "gpu0", "get_default_client_priority").stdout == "0\n"
 
@@ -256,10 +262,8 @@ def test_a_stopped_group_is_not_launched_at_the_agents_start(rig):
     log = (rig.root / "gpu0/log/control.log").read_text()
     agent = rig.run("--memory-limit=900M", state="stopped")
     rig.heartbeats(2)
-    assert ((rig.root / "gpu0/log/control.log").read_text(), "starting" in agent.output) == (
-        log,
-        False,
-    )
+    assert (rig.root / "gpu0/log/control.log").read_text() == log
+    assert "starting" not in agent.output
 
 
 def test_a_forced_restart_is_not_overtaken_by_a_waiting_one(sim):
@@ -291,7 +295,8 @@ def test_limits_that_cannot_be_read_back_are_marked_and_the_holder_is_named(rig)
     holder = rig.hold_control_pipe()
     verified = rig.wait("degraded", reason=f"pid {holder.pid} (")["limits_verified_at"]
     table = eventually(lambda: "900M?" in (text := rig.cli("status").stdout) and text, pause=0.5)
-    assert ("last read back" in table, rig.status()["limits_verified_at"]) == (True, verified)
+    assert "last read back" in table
+    assert rig.status()["limits_verified_at"] == verified
     holder.stop()
     assert rig.wait("ready")["limits_verified_at"] > verified
     assert "900M " in rig.cli("status").stdout
@@ -332,4 +337,5 @@ def test_no_way_of_setting_a_limit_takes_one_that_fits_no_context(rig):
     rig.run()
     for words in (["limits", "gpu0"], ["exec", "gpu0", "--print-env"]):
         result = rig.cli(*words, "--memory-limit=2M")
-        assert (result.returncode, "a CUDA context alone" in result.stderr) == (2, True)
+        assert result.returncode == 2
+        assert "a CUDA context alone" in result.stderr

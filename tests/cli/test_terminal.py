@@ -50,7 +50,8 @@ def test_every_command_has_help_that_fits(sim):
     for command in COMMANDS:
         text = Terminal(sim, command, "--help").finish()
         for_charts = command in ("reserve", "webhook", "node", "device-plugin", "dra")
-        assert (widest(text) <= 80, "Example" in text or for_charts) == (True, True), text
+        assert widest(text) <= 80, text
+        assert ("Example" in text or for_charts) is True, text
     assert sim.cli("--version").stdout == f"mps-agent {__version__}\n"
 
 
@@ -61,7 +62,8 @@ def test_colour_is_for_terminals_that_want_it(sim, words):
     sim.client(group="g" * 36)
     colour = re.compile(r"\x1b\[(1;)?3[1-3]m")
     shown = Terminal(sim, *words).finish()
-    assert (bool(colour.search(shown)), widest(shown) <= 80) == (True, True)
+    assert bool(colour.search(shown)) is True
+    assert widest(shown) <= 80
     assert not colour.search(Terminal(sim, *words, NO_COLOR="1").finish())
     assert "\x1b" not in sim.cli(*words).stdout
 

@@ -174,7 +174,8 @@ def test_an_overloaded_server_gets_its_pause_and_no_new_list(server, pauses, ans
 def test_watches_that_end_at_once_back_off_though_lists_work(server, pauses, status):
     server.answer = status, {"Retry-After": "Fri, 31 Dec 1999 23:59:59 GMT"}, None
     watching(CountingApi(), "n", 300, lambda _: eventually(lambda: len(pauses) == 6))
-    assert (pauses == sorted(pauses), pauses[-1] >= 3.2) == (True, True)
+    assert pauses == sorted(pauses)
+    assert pauses[-1] >= 3.2
 
 
 def test_events_keep_to_retry_after(server, pauses):
@@ -244,7 +245,8 @@ def test_the_sweep_keeps_to_retry_after(server, tmp_path, monkeypatch):
     monkeypatch.setattr(asyncio, "sleep", first_pause)
     with pytest.raises(InterruptedError) as pause:
         asyncio.run(Sweeper(client, settings, "n").run())
-    assert (client.lists, pause.value.args[0] >= 40) == (1, True)
+    assert client.lists == 1
+    assert pause.value.args[0] >= 40
 
 
 def test_callers_that_give_up_do_not_pile_up_threads(tmp_path, monkeypatch):

@@ -43,7 +43,8 @@ def test_a_client_runs_through_the_agents_end(sim, kept, number, how):
     )
     assert (kept.poll(), kept.client.poll()) == (None, None)
     (event,) = sim.events(kept.group)
-    assert (event["code"], how in event["message"]) == ("AgentRestarted", True)
+    assert event["code"] == "AgentRestarted"
+    assert how in event["message"]
 
     # The daemon is the keeper's child now, and must neither linger nor keep its exit status.
     sim.signal_daemon(SIGKILL, kept.group)
@@ -68,7 +69,8 @@ def test_an_agent_that_dies_in_a_drain_is_followed_by_one_that_drains(sim, clust
 def test_a_stopped_agent_still_reaps_at_a_delete(sim, cluster, kept):
     os.kill(kept.first["agent_pid"], SIGSTOP)
     cluster.delete(kept.pod)
-    assert (kept.stop(), "the last agent" in kept.output) == (0, False)
+    assert kept.stop() == 0
+    assert "the last agent" not in kept.output
     assert not alive(kept.first["servers"][0]["pid"])
 
 

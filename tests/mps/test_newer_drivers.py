@@ -25,7 +25,8 @@ def test_driver_595s_victims_refusals_and_failures_are_understood():
         (ClientHit, 42),
         *[(ClientRefused, None)] * 3,
     ]
-    assert ("differ in version" in version.cause, "shared memory" in memory.cause) == (True, True)
+    assert "differ in version" in version.cause
+    assert "shared memory" in memory.cause
 
 
 @pytest.mark.slow

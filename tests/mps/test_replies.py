@@ -92,7 +92,8 @@ def test_a_server_that_failed_to_start_is_no_gpu_fault():
 def test_a_queued_client_that_gave_up_is_forgotten():
     busy = Reading(WANTED, WANTED, (Server(9, "ACTIVE", WANTED, (41,)),))
     h = observe(Health(), busy, [ClientQueued(50, 1000)], {9: 0, 50: 1000}, 0)
-    assert (trouble(h, 0), "uid 1000 is waiting" in trouble(h, 5)) == (None, True)
+    assert trouble(h, 0) is None
+    assert "uid 1000 is waiting" in trouble(h, 5)
     assert trouble(observe(h, busy, [], {9: 0}, 6), 6) is None
 
 

@@ -61,7 +61,8 @@ def test_restricted_pods_get_their_shares_without_an_init_container(node, gpu):
     assert gets(node, gpu.half) == ["0=7680M", "50", "805", "805"]
     assert gets(node, gpu.small) == ["0=3072M", "20", "805", "805"]
     spec = node.get(gpu.half)["spec"]
-    assert ("initContainers" in spec, "imagePullSecrets" in spec) == (False, False)
+    assert "initContainers" not in spec
+    assert "imagePullSecrets" not in spec
     mounts = [line.split() for line in node.sh(gpu.half, "cat /proc/self/mountinfo").splitlines()]
     group = f"/mps-agent/{group_of(gpu.new)}"
     assert {(m[3], m[4], m[5][:2]) for m in mounts if m[3].startswith("/mps-agent")} == {
@@ -128,7 +129,8 @@ def test_neither_another_mode_nor_an_uninstall_strands_a_pod(node, gpu):
     ends(node, gpu.small)
 
     said = node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent").stdout
-    assert ("mps-agent-node" in said, gets(node, gpu.half)[-1]) == (True, "805")
+    assert "mps-agent-node" in said
+    assert gets(node, gpu.half)[-1] == "805"
     ends(node, gpu.half)
     assert list((node.root / ".volumes").iterdir()) == []
     node.remove_csi_driver()

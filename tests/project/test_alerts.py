@@ -198,7 +198,8 @@ def test_a_blip_requested_restarts_and_a_stopped_gpu_are_quiet(tmp_path):
 def test_thresholds_and_severities_are_values(tmp_path):
     own = "MpsDaemonRestarting.threshold=20", "MpsDown.severity=page", "MpsViolation.enabled=false"
     spec, rules = rendered(*(f"monitoring.alerts.{each}" for each in own))
-    assert (rules["MpsDown"]["labels"], "MpsViolation" in rules) == ({"severity": "page"}, False)
+    assert rules["MpsDown"]["labels"] == {"severity": "page"}
+    assert "MpsViolation" not in rules
     rare, often = ([*HEALTHY, series("restarts_total", f"0+{n}x200", cause="died")] for n in (1, 2))
     promtool(tmp_path, spec, [fires_only(rare), fires_only(often, "MpsDaemonRestarting")])
     for setting, cause in (

@@ -25,7 +25,9 @@ dispatch(["--help"])
 def test_every_module_and_command_loads_without_a_warning():
     argv = [sys.executable, "-W", "default", "-c", IMPORT_ALL]
     result = subprocess.run(argv, capture_output=True, text=True)
-    assert (result.returncode, result.stderr, "verify" in result.stdout) == (0, "", True)
+    assert result.returncode == 0
+    assert result.stderr == ""
+    assert "verify" in result.stdout
 
 
 def test_an_older_clusters_ca_is_accepted_and_a_strangers_is_not(tmp_path):

@@ -45,9 +45,11 @@ def test_one_for_another_machine_says_so(tmp_path, other, cure):
     (tmp_path / "bundle.json").write_text(json.dumps(fits | other))
     launcher = shutil.copy(parts.REPO / "scripts/bundle-launcher", tmp_path)
     result = subprocess.run([sys.executable, launcher], capture_output=True, text=True)
-    assert (result.returncode, cure in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert cure in result.stderr
 
 
 def test_a_python_that_is_too_old_is_refused():
     result = subprocess.run([*BUILD, "--python", "3.10"], capture_output=True, text=True)
-    assert (result.returncode, "is not 3.11 or later" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "is not 3.11 or later" in result.stderr

@@ -44,7 +44,8 @@ def test_bad_values_are_named(setting, named):
 def test_kais_names_are_values():
     settings = "kai.namespace=a", "kai.serviceAccount=b", "kai.appLabel=c", "kai.groupLabel=d"
     text = str(render(*settings))
-    assert ("kai-resource-reservation" in text, "runai-gpu-group" in text) == (False, False)
+    assert "kai-resource-reservation" not in text
+    assert "runai-gpu-group" not in text
 
 
 def test_the_chart_agrees_with_the_code():

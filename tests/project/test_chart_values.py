@@ -221,7 +221,8 @@ def test_a_components_pod_settings_reach_only_its_pods(render_with, section, com
 def test_the_image(render_with, values, image):
     objects = render_with(values)
     (container,) = pod_template(objects, "webhook")["spec"]["containers"]
-    assert (container["image"], f"--image={image}" in container["args"]) == (image, True)
+    assert container["image"] == image
+    assert f"--image={image}" in container["args"]
 
 
 def test_the_thread_factor_reaches_webhook_reservations_and_device_plugin():

@@ -125,5 +125,6 @@ def test_the_sandbox_does_not_trust_a_stale_pid_file(sim):
         stranger = sim.spawn("sleep", 600)
         (box.work / "pid/init").write_text(f"{stranger.pid}\n")  # as if it had got that pid
         refused = box.inside("true", check=False)
-        assert (refused.returncode, "stale" in refused.stderr) == (1, True)
+        assert refused.returncode == 1
+        assert "stale" in refused.stderr
     assert stranger.poll() is None

@@ -87,6 +87,8 @@ def test_the_api_server_and_the_chart_take_the_examples(cluster):
         "label", "namespace", "examples", "pod-security.kubernetes.io/enforce=restricted"
     )
     cluster.account("examples")
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    cluster.apply(runtime | {"metadata": {"name": "nvidia"}})
     for path in REPO.glob("examples/*.yaml"):
         *_, document = yaml.safe_load_all(path.read_text())
         # The install pages' tests use the queue and the production values.

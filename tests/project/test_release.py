@@ -74,7 +74,7 @@ def follow(node, dist, page, meanwhile=lambda shell: None):
         make() {{ [ "$1" != release ] || shift; command make "$@"; }}
         pipx() {{ :; }}
     """
-    script = prelude + "".join(commands(page))
+    script = prelude + "".join(commands("docs/install/kubernetes.md") + commands(page))
     with ThreadPoolExecutor(1) as pool:
         shell = pool.submit(node.run, "bash", "-c", script)
         meanwhile(shell)

@@ -71,7 +71,8 @@ def test_mypy_holds_the_stand_ins_to_the_supervisors_protocols():
     words = *lenient, "--follow-imports=silent", "--cache-dir=.mypy_cache/simulation"
     argv = [sys.executable, "-m", "mypy", *words, "tests/simulation/adapters.py"]
     result = subprocess.run(argv, cwd=REPO, capture_output=True, text=True)
-    assert (result.returncode, "1 source file" in result.stdout) == (0, True), result.stdout
+    assert result.returncode == 0, result.stdout
+    assert "1 source file" in result.stdout
 
 
 def test_a_seed_replays_exactly():

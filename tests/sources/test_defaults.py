@@ -128,7 +128,8 @@ def test_four_workers_give_way_to_a_neighbour_and_their_owner_sees_why(node, ins
     try:
         installed.until(lambda: "13600/7423M" in engineer("status", "-n", RESTRICTED).stdout)
         seen = engineer("status", "-n", RESTRICTED)
-        assert (seen.returncode, "Set `processes` to 4" in seen.stdout) == (1, True)
+        assert seen.returncode == 1
+        assert "Set `processes` to 4" in seen.stdout
         assert "[over-share]" in engineer("doctor", "-n", RESTRICTED, name).stdout
         assert "forbidden" in engineer("status").stderr
         offers = engineer("capacity", "--models").stdout

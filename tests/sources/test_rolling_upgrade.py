@@ -42,7 +42,8 @@ def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
     rollout.until(lambda: [pod["metadata"]["name"] for pod in rollout.old_pods()] == [first])
     table = node.mps("status")
     assert f"runs in the replaced pod mps-agent/{first}" in table.stdout
-    assert (table.returncode, "(old " in table.stdout) == (0, False)
+    assert table.returncode == 0
+    assert "(old " not in table.stdout
     assert len(node.pids(rollout.old_pods()[0], "mps-agent")) == 1  # its keeper
     rollout.end(rollout.start_client())
 

@@ -80,7 +80,8 @@ def test_only_a_process_that_came_while_the_daemon_was_down_is_a_violation(rig):
     rig.gpu_processes(*(f"0 compute {each.pid} 10 0" for each in (before, during, after)))
     status = rig.wait(until=lambda status: len(status["other_processes"]) == 3)
     assert [(v["kind"], v["pids"]) for v in status["violations"]] == [("outside_mps", [during.pid])]
-    assert ("\x1b" in agent.output, agent.output.count("OutsideMps")) == (False, 1)
+    assert "\x1b" not in agent.output
+    assert agent.output.count("OutsideMps") == 1
 
 
 def test_a_foreign_server_is_a_violation_and_our_own_is_not(rig):

@@ -121,7 +121,8 @@ def test_shares_of_a_whole_t4_fit_only_with_a_headroom(rig, cluster, token, word
     status = group.ceiling(half, 50)
     assert (status["gpu"]["usable_mib"], status["shortfall_mib"]) == (14910, shortfall)
     shown = " ".join(rig.cli("status", group.name).stdout.split())
-    assert ("14910M usable" in shown, "by 450 MiB" in shown) == (True, bool(shortfall))
+    assert "14910M usable" in shown
+    assert ("by 450 MiB" in shown) == bool(shortfall)
 
 
 def test_a_driver_without_memory_limits_is_closed_for_a_share_of_memory(rig):
@@ -130,7 +131,8 @@ def test_a_driver_without_memory_limits_is_closed_for_a_share_of_memory(rig):
     assert gate_blocker(rig.pipe(), Limits(None, 25)) is None
     assert "has no MPS memory limits" in gate_blocker(rig.pipe(), Limits(1000, 25))
     refused = rig.cli("exec", "gpu0", "--memory-limit=1G", "--", "true")
-    assert (refused.returncode != 0, "has no MPS memory limits" in refused.stderr) == (True, True)
+    assert refused.returncode != 0
+    assert "has no MPS memory limits" in refused.stderr
     rig.cli("limits", "gpu0", "--memory-limit=1G")
     assert rig.wait("degraded")["reason_code"] == "NoMemoryLimits"
     assert "has no MPS memory limits" in rig.cli("exec", "gpu0", "--", "true").stderr

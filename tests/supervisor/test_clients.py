@@ -25,7 +25,8 @@ def serving(sim, *words):
 
 def test_the_simulator_says_what_it_is(sim):
     assert "SIMULATED" in sim.run().output
-    assert (sim.status()["simulated"], "Simulated" in sim.cli("status").stdout) == (True, True)
+    assert sim.status()["simulated"] is True
+    assert "Simulated" in sim.cli("status").stdout
 
 
 def test_the_simulator_needs_no_root(sim):
@@ -129,7 +130,8 @@ def test_restart_names_the_clients_and_needs_force(sim):
     sim.run()
     old, client = sim.status(), sim.client()  # too new for the last probe
     result = sim.cli("restart", "gpu0")
-    assert (result.returncode, f"pid {client.pid} (" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert f"pid {client.pid} (" in result.stderr
     assert sim.status()["daemon_pid"] == old["daemon_pid"]
     assert sim.cli("restart", "gpu0", "--force").returncode == 0
     assert client.wait(30) == 1

@@ -105,7 +105,8 @@ def test_a_server_that_keeps_failing_is_one_event(real):
     log = real.root / "gpu0/log/control.log"
     eventually(lambda: log.read_text().count("exited with status") >= 3)
     (failure,) = real.events()
-    assert (failure["code"], "no CUDA-capable" in failure["message"]) == ("ServerFailed", True)
+    assert failure["code"] == "ServerFailed"
+    assert "no CUDA-capable" in failure["message"]
 
 
 @pytest.mark.parametrize("when", ["between probes", "as the daemon dies", "without an agent"])
@@ -235,7 +236,8 @@ def test_the_command_filters_follows_and_survives_a_bad_file(sim):
     assert (result.returncode, "format 2" in result.stderr, "boom" in result.stdout) == (1, 1, 1)
     sim.signal_daemon(SIGKILL)
     follower.says("DaemonDied")
-    assert (follower.output.count("boom"), "03:00" in follower.output) == (1, False)
+    assert follower.output.count("boom") == 1
+    assert "03:00" not in follower.output
     assert bad.with_name("gpu0.json.unread.1").read_text() == '{"version": 2}'
 
 

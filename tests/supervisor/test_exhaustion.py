@@ -72,7 +72,8 @@ def test_a_daemon_that_dies_during_a_shortage_is_replaced_when_it_ends(rig, shor
         agent.says(" warning ")
     rig.replaced(old)
     rig.wait(until=lambda status: status["usage_known"])
-    assert (rig.defaults(), "internal error" in agent.output) == (["900M", "100.0"], False)
+    assert rig.defaults() == ["900M", "100.0"]
+    assert "internal error" not in agent.output
     assert rig.cli("restart", "gpu0").returncode == 0
 
 

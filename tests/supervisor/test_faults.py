@@ -210,7 +210,8 @@ def test_a_second_agent_is_refused_and_takes_nothing(real):
     real.start("run", "--gpu", "1", "--no-start-server")
     before = real.wait("ready", "gpu1")
     result = real.cli("run")
-    assert (result.returncode, "already supervises group gpu1" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "already supervises group gpu1" in result.stderr
     assert [path.name for path in real.root.iterdir()] == ["gpu1"]
     assert real.wait("ready", "gpu1")["daemon_pid"] == before["daemon_pid"]
 

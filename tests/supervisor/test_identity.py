@@ -75,7 +75,8 @@ def test_a_name_does_not_pass_to_another_gpu_while_it_is_mounted(rig):
     script = f"mount --bind {rig.pipe()} {rig.dir}/bin && echo mounted && exec sleep 600"
     rig.spawn("unshare", "--mount", "sh", "-c", script).says("mounted")
     result = rig.cli("run", "--gpu=1", "--group=gpu0")
-    assert (result.returncode, f"is for {uuid(0)}" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert f"is for {uuid(0)}" in result.stderr
 
 
 @given(st.lists(st.lists(st.integers(0, 6), unique=True), max_size=6))
@@ -119,7 +120,8 @@ def test_a_paused_agent_keeps_its_group_though_its_lock_file_is_deleted(rig):
     pause(agent)
     (rig.root / "gpu0/agent.lock").unlink()
     result = rig.cli("run", "--memory-limit=500M", timeout=20)
-    assert (result.returncode, "already supervises" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "already supervises" in result.stderr
     assert "supervised; left alone" in rig.cli("reap", "--force").stdout
     agent.send_signal(SIGCONT)
     assert rig.heartbeats(2)["daemon_pid"] == daemon
@@ -141,7 +143,8 @@ def test_an_agent_whose_every_file_was_deleted_yields_to_the_next(rig):
     first.send_signal(SIGCONT)
     first.says("already supervises")
     rig.heartbeats(2)
-    assert (rig.defaults(), "had drifted" in first.output) == (["500M", "100.0"], False)
+    assert rig.defaults() == ["500M", "100.0"]
+    assert "had drifted" not in first.output
 
     second.stop(SIGKILL)
     assert (

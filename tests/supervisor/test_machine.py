@@ -23,14 +23,14 @@ RESULTS = {
     Action.REAP: [sm.Ended()],
 }
 OUTSIDE = [
-    sm.Start(),
-    sm.Stop(),
-    sm.Restart(False),
-    sm.Restart(True),
+    sm.StartWanted(),
+    sm.StopWanted(),
+    sm.RestartWanted(False),
+    sm.RestartWanted(True),
     sm.ProbeRequested(),
     sm.Died("died"),
 ]
-READY = (sm.Start(), sm.Launched(), sm.Answered(True))
+READY = (sm.StartWanted(), sm.Launched(), sm.Answered(True))
 
 
 def after(*events, m=None, now=0.0):
@@ -67,12 +67,12 @@ def test_being_turned_away_never_restarts():
 
 
 def test_a_forced_restart_runs_to_its_end():
-    m, action = after(*READY, sm.Restart(cut_off_clients=True))
-    assert (action, after(sm.Restart(cut_off_clients=False), m=m)) == (Action.REAP, (m, None))
+    m, action = after(*READY, sm.RestartWanted(cut_off_clients=True))
+    assert (action, after(sm.RestartWanted(cut_off_clients=False), m=m)) == (Action.REAP, (m, None))
 
 
 def test_backoff_grows_to_a_cap_and_never_gives_up():
-    m, delays = after(sm.Start())[0], []
+    m, delays = after(sm.StartWanted())[0], []
     for _ in range(5000):
         m, action = after(sm.LaunchFailed(Reason()), m=m)
         assert state(m) is State.DOWN
@@ -105,10 +105,10 @@ def test_any_history_keeps_the_invariants(data):
         assert (m.phase is Phase.STOPPED) + (pending is not None) + (m.wake_at is not None) == 1
         assert m.wake_at in (None, before.wake_at) or m.wake_at <= now + sm.MAX_BACKOFF
         if action is Action.REAP:  # clients are cut off on request only
-            assert event in (sm.Stop(), sm.Restart(True))
+            assert event in (sm.StopWanted(), sm.RestartWanted(True))
         if action is Action.RETIRE:
-            assert isinstance(event, sm.Died | sm.Missed | sm.Unreachable | sm.Restart)
-        if before.phase in (Phase.REAPING, Phase.STOPPED) and event != sm.Start():
+            assert isinstance(event, sm.Died | sm.Missed | sm.Unreachable | sm.RestartWanted)
+        if before.phase in (Phase.REAPING, Phase.STOPPED) and event != sm.StartWanted():
             assert action is None
         if state(m) is State.READY:
             assert (m.phase, m.answered, m.misses) == (Phase.RUNNING, True, 0)

@@ -126,7 +126,8 @@ def test_a_daemon_that_has_failed_to_fork_is_replaced(rig):
 def test_ctl_refuses_what_could_signal_every_process(sim, command):
     sim.run()
     result = sim.cli("ctl", "gpu0", command)
-    assert (result.returncode, "use `restart`" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "use `restart`" in result.stderr
     assert command not in sim.cli("logs", "gpu0", "--raw").stdout
 
 

@@ -100,7 +100,8 @@ def test_no_plan_harms_a_client_or_leaves_a_gpu_without_a_word(host):
                 if isinstance(step, Rename):
                     assert directories.setdefault(step.new_name, each) is each
             case Adopt(uuid, name):
-                assert (directories[name].uuid, uuid in groups) == (uuid, False)
+                assert directories[name].uuid == uuid
+                assert uuid not in groups
                 groups[uuid] = name
             case Create(uuid, name):
                 assert name not in directories or directories[name].uuid is None

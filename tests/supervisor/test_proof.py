@@ -142,10 +142,8 @@ def test_with_nvidias_libcuda_and_no_gpu_it_stays_unproved(real):
     real.run().stop(SIGKILL)
     status = real.run() and real.heartbeats(2)
     assert (status["state"], status["takes_work"]) == ("ready", True)
-    assert (status["proof"]["verdict"], "no server" in status["proof"]["detail"]) == (
-        "unproved",
-        True,
-    )
+    assert status["proof"]["verdict"] == "unproved"
+    assert "no server" in status["proof"]["detail"]
 
 
 def test_nvidias_libcuda_in_a_canary_without_a_gpu_withdraws_nothing(gpu):

@@ -190,7 +190,8 @@ def test_a_wedged_server_is_kept_for_a_neighbour_also_by_the_next_agent(sim):
 
     neighbour.stop()
     assert next_server(sim, server)["takes_work"]
-    assert (hung.wait(30), LIMITED in sim.client().output) == (1, True)
+    assert hung.wait(30) == 1
+    assert LIMITED in sim.client().output
 
 
 def test_a_wedged_server_whose_only_client_hangs_is_replaced(sim):
@@ -203,7 +204,8 @@ def test_a_wedged_server_whose_only_client_hangs_is_replaced(sim):
     eventually(lambda: arrivals(sim) == 3)
     os.kill(agent, SIGCONT)
     next_server(sim, server)
-    assert (hung.wait(30), f"server {server} " in sim.event("ServerWedged")["message"]) == (1, True)
+    assert hung.wait(30) == 1
+    assert f"server {server} " in sim.event("ServerWedged")["message"]
 
 
 def test_a_healthy_server_passes_its_canary_unseen(sim):

@@ -171,4 +171,5 @@ def test_nvml_that_fails_for_long_is_an_event():
         h = observe(h, sample, now)
         events.append(hardware.nvml_failure(h, sample, now))
     assert events[:-1] == [None] * 4
-    assert (events[-1].code, "NVML does not answer" in events[-1].message) == ("NvmlFailing", True)
+    assert events[-1].code == "NvmlFailing"
+    assert "NVML does not answer" in events[-1].message

@@ -27,9 +27,9 @@ _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
 
 
 def free_port():
-    for port in _PORTS:
+    while True:
         with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
+            probe.bind(("", port := next(_PORTS)))
             return port
 
 

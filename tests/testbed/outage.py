@@ -30,7 +30,8 @@ def restart_without_the_agent(node, group, tenant):
         eventually(is_held, container, 60, 0.2)
         assert node.pids(tenant) == []
         report = node.mps("doctor", "{namespace}/{name}".format(**tenant["metadata"]))
-        assert (report.returncode, "[no-daemon]" in report.stdout) == (1, True), report.stdout
+        assert report.returncode == 1, report.stdout
+        assert "[no-daemon]" in report.stdout
     finally:
         no_driver.unlink()
     eventually(lambda: container()["ready"], container, 120, 0.2)

@@ -130,7 +130,8 @@ def test_odd_settings_are_named(sim, text, said):
 
 def test_a_time_that_is_no_number_is_refused(sim):
     result = sim.cli("exec", "gpu0", "--wait", "nan", "--", "true")
-    assert (result.returncode, "not a number of seconds" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "not a number of seconds" in result.stderr
 
 
 def test_a_job_stays_on_the_gpus_that_it_was_given(rig):

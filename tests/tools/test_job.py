@@ -81,7 +81,8 @@ def test_the_hosts_agent_is_used_where_it_serves_the_gpu(rig):
     assert rig.daemons() == [rig.status()["daemon_pid"]]
     assert "no room" in rig.cli(*RUN, "--memory-limit=10G", "--", "true").stderr
     refused = rig.cli(*RUN, "--compute-mode=exclusive", "--", "true")
-    assert (refused.returncode, "compute_mode = keep" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "compute_mode = keep" in refused.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])

@@ -44,7 +44,8 @@ def test_clients_are_cut_off_only_by_force(rig):
     agent.stop(SIGKILL)
     rig.gpu_processes(f"0 mps {(client := rig.spawn('sleep', 600)).pid} 100 0")
     result = rig.cli("reap")
-    assert (result.returncode, f"pid {client.pid}" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert f"pid {client.pid}" in result.stdout
     assert (alive(daemon), (rig.nvml / "mode-0").read_text()) == (True, "3")
     assert (rig.cli("reap", "--force").returncode, alive(daemon)) == (0, False)
     assert rig.cli("reap").stdout == "Nothing to reap.\n"
@@ -56,7 +57,8 @@ def test_a_directory_that_a_container_has_mounted_stays(rig):
     script = f"mount --bind {rig.pipe()} {rig.bin} && echo mounted && exec sleep 600"
     container = rig.spawn("unshare", "--mount", "sh", "-c", script)
     container.says("mounted")
-    assert ("has mounted" in rig.cli("reap").stdout, rig.pipe().exists()) == (True, True)
+    assert "has mounted" in rig.cli("reap").stdout
+    assert rig.pipe().exists() is True
     container.stop()
     assert (rig.cli("reap", "--keep-directories").returncode, rig.pipe().exists()) == (0, True)
     assert (rig.cli("reap").returncode, rig.pipe().exists()) == (0, False)
@@ -68,6 +70,8 @@ def test_a_status_of_a_newer_format_costs_neither_clients_nor_the_directory(rig)
     agent.stop(SIGKILL)
     (rig.root / "gpu0/status.json").write_text('{"version": 2}')
     rig.gpu_processes(f"0 mps {rig.spawn('sleep', 600).pid} 100 0")
-    assert ("still serving 1 client" in rig.cli("reap").stdout, alive(daemon)) == (True, True)
+    assert "still serving 1 client" in rig.cli("reap").stdout
+    assert alive(daemon) is True
     rig.gpu_processes()
-    assert ("has format 2" in rig.cli("reap").stdout, rig.pipe().exists()) == (True, True)
+    assert "has format 2" in rig.cli("reap").stdout
+    assert rig.pipe().exists() is True

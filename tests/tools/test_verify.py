@@ -215,7 +215,8 @@ def test_a_daemon_that_echoes_nothing_is_still_understood(rig, scratch_on, edit,
 def test_utilisation_that_names_no_client_does_not_tell_them_apart():
     for samples, evidence in (({}, "no utilisation"), ({9: 97}, "the server 97%")):
         answer, detail = questions.judge_utilisation(Usage({1: 80, 2: 80}, {9: 30}, samples), 1, 2)
-        assert (answer, evidence in detail) == ("no", True)
+        assert answer == "no"
+        assert evidence in detail
     with pytest.raises(AgentError, match="PID namespace"):
         questions.judge_utilisation(Usage({7: 80, 8: 80}, {}, {7: 97}), 1, 2)
 
@@ -250,13 +251,15 @@ def test_an_idle_group_is_stopped_meanwhile_and_started_again(gpu):
 def test_a_driver_that_needs_more_than_the_tenants_directory_is_named(gpu):
     failed, found, report = verify(gpu, "privileged", ["tenant_session"])
     assert "memory_cap" in failed
-    assert (found, "tenant_session: no" in report["table_row"]) == ({"tenant_session": "no"}, True)
+    assert found == {"tenant_session": "no"}
+    assert "tenant_session: no" in report["table_row"]
 
 
 def test_without_a_gpu_it_says_so(rig):
     assert "error 100" in rig.cli("verify").stderr  # NVIDIA's libcuda, under the NVML stand-in
     result = rig.cli("verify", env={"LD_LIBRARY_PATH": f"{rig.nvidia}/lib"})
-    assert (result.returncode, "there is no GPU to verify" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "there is no GPU to verify" in result.stderr
 
 
 def test_a_mig_instance_is_a_target(gpu):

@@ -54,7 +54,8 @@ def test_beside_kais_webhook_an_init_container_keeps_its_position(api):
     inits = [{"name": name, "image": "x"} for name in ("fetch", "warm")]
     pod = api.create(mps_pod(spec={"initContainers": inits}, gpu_fraction_container_name="warm"))
     assert [c["name"] for c in pod["spec"]["initContainers"]] == ["fetch", "warm"]
-    assert ("shared-gpu-i1" in str(pod["spec"]["initContainers"][1]), api.warnings) == (True, [])
+    assert "shared-gpu-i1" in str(pod["spec"]["initContainers"][1])
+    assert api.warnings == []
 
 
 def test_the_stamp_raises_a_share_of_threads_to_two_sms(api):
@@ -135,10 +136,8 @@ def test_a_namespace_can_require_mps(api):
     api.account("strict")
     eventually(lambda: "'csi'" in str(dry_run(api, tenant_pod("strict", gpu_memory="900"))))
     pod = api.create(tenant_pod("strict", gpu_memory="900", mps="false"))
-    assert (pod["metadata"]["annotations"]["mps"], "requires MPS" in api.warnings[0]) == (
-        "true",
-        True,
-    )
+    assert pod["metadata"]["annotations"]["mps"] == "true"
+    assert "requires MPS" in api.warnings[0]
     assert "'csi'" not in str(api.create(tenant_pod("strict")))
     assert 'exactly "true"' in refusal(api.create, mps_pod(mps="True"))
 

@@ -90,7 +90,8 @@ def test_large_pods_are_admitted_and_intricate_ones_refused_unparsed(webhook):
     intricate = HOSTILE["containers"](MAX_BRACKETS)
     for body in (review(intricate), review(POD, old=intricate)):
         status, text = webhook.request("POST", "/mutate", body)
-        assert (status, "brackets" in text) == (413, True)
+        assert status == 413
+        assert "brackets" in text
 
 
 def test_a_compressed_review_is_not_unpacked(webhook):

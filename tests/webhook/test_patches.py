@@ -106,8 +106,10 @@ def test_what_the_pod_brought_is_replaced_with_a_warning():
     assert ["valueFrom" in v for v in main["env"] if v["name"] == MEMORY] == [True]
     assert mounts(main) == dict.fromkeys(("/run/nvidia-mps", "/tmp/nvidia-mps"), "mps-agent")
     assert pod["metadata"]["annotations"]["mps-agent.io/replaced"] == MEMORY
-    assert (mounts(nosy), {"name": "KEEP"} in main["env"]) == ({}, True)
-    assert ("mps-agent.io/group" in pod["metadata"]["annotations"], len(warnings)) == (False, 4)
+    assert mounts(nosy) == {}
+    assert {"name": "KEEP"} in main["env"]
+    assert "mps-agent.io/group" not in pod["metadata"]["annotations"]
+    assert len(warnings) == 4
 
 
 EMPTY_DIR = {"emptyDir": {"medium": "Memory"}}

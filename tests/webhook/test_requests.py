@@ -73,7 +73,8 @@ def test_what_cannot_be_limited_does_not_pass_a_required_namespace(api, requirin
     for key in ("nvidia.com/container.main.new", "kai.scheduler/container.a.b", "gpu-memory.new"):
         assert "does not know" in refusal(api.create, tenant_pod(requiring, **{key: "1"}))
         pod = api.create(tenant_pod(requiring, gpu_memory="900", **{key: "1"}))
-        assert ("'csi'" in str(pod), key in api.warnings[0]) == (True, True)
+        assert "'csi'" in str(pod)
+        assert key in api.warnings[0]
     mode = {"nvidia.com/container.main.gpu-compute.mode": "sm-sharing"}
     assert "'csi'" not in str(api.create(tenant_pod(requiring, **mode)))
 

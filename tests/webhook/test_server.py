@@ -14,7 +14,8 @@ def test_bad_reviews_get_an_error_and_the_server_goes_on(installed):
     malformed = mps_pod(spec={"containers": [{"name": "main", "env": [5]}]})
     for body in ("", "{", "[]", "{}", b"\xff", "[" * 10**5, review({"spec": 5}), review(malformed)):
         status, text = webhook.request("POST", "/mutate", body)
-        assert (status, "not an AdmissionReview" in text) == (400, True)
+        assert status == 400
+        assert "not an AdmissionReview" in text
     assert webhook.request("POST", "/mutate", " " * (MAX_REVIEW_BYTES + 1))[0] == 413
     assert webhook.request("POST", "/mutate", iter([b" " * (MAX_REVIEW_BYTES + 1)]))[0] == 413
     assert json.loads(webhook.request("POST", "/mutate", review(mps_pod()))[1])["response"]["patch"]

@@ -109,7 +109,8 @@ def binding(paths, content):
     assert all(gpu.index >= 0 and is_group_name(f"gpu{gpu.index}") for gpu in numbered)
     if setup := GroupDirectory(paths, Binding(uuid=UUID), None).setup:
         assert all(limit is None or limit > 0 for limit in msgspec.structs.astuple(setup.limits))
-        assert (setup.gpu.uuid, (setup.limits.thread_percentage or 1) <= 100) == (UUID, True)
+        assert setup.gpu.uuid == UUID
+        assert (setup.limits.thread_percentage or 1) <= 100
 
 
 def compute_mode(paths, content):

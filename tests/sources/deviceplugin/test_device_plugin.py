@@ -109,7 +109,9 @@ def test_each_unit_has_its_gpus_numa_node_where_that_is_known(rig, kubelet):
 def test_bad_options(rig, words, said):
     (rig.dir / "device-plugins").mkdir()
     result = rig.cli("device-plugin", f"--kubelet-dir={rig.dir}", *words.split())
-    assert (result.returncode, said in result.stderr, rig.root.exists()) == (2, True, False)
+    assert result.returncode == 2
+    assert said in result.stderr
+    assert rig.root.exists() is False
 
 
 def test_the_generated_code_matches_the_protos(tmp_path):

@@ -96,7 +96,8 @@ def test_violations_and_metrics_work_as_under_kai(node, plugin):
     text = node.scrape()
     assert values(text, "container_memory_used_bytes", pod=name, container="main") == [6000 << 20]
     table = node.sh(node.ours("node"), "mps-agent status gpu0 || true")
-    assert (f"{RESTRICTED}/{name}/main" in table, "6000/4608M" in table) == (True, True)
+    assert f"{RESTRICTED}/{name}/main" in table
+    assert "6000/4608M" in table
     node.gpu_processes()
 
 
@@ -109,7 +110,9 @@ def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
     result = node.mps("restart", name, "--force")
     assert "gives each client 7680 MiB" in result.stdout, result.stderr
     (group,) = json.loads(node.mps("status", uuid(0), "--json").stdout)["groups"]
-    assert (group["live"], group["outdated"], group["daemon_pid"] != old) == (True, None, True)
+    assert group["live"] is True
+    assert group["outdated"] is None
+    assert group["daemon_pid"] != old
 
 
 def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node, plugin):
@@ -204,9 +207,8 @@ def test_on_delete_waits_for_the_operator_and_then_offers_memory_by_model(node, 
     eventually(lambda: "(old settings)" in node.mps("status").stdout, timeout=60)
     eventually(lambda: "replace mps-agent/" in node.mps("renew", "node1").stdout, timeout=60)
     result = node.mps("renew", "node1", "--yes")
-    assert (result.returncode, "the new agent is ready" in result.stdout) == (0, True), (
-        result.stdout
-    )
+    assert result.returncode == 0, result.stdout
+    assert "the new agent is ready" in result.stdout
     offered(node, **{"tesla-t4-memory": 15, "nvidia-a10g-memory": 22})
     for model in ("tesla-t4", "nvidia-a10g"):
         pod = start(node, 4, f"mps-agent.io/{model}-memory")

@@ -60,7 +60,8 @@ def test_a_missing_spec_holds_containers_and_is_reported_until_it_is_there(rig, 
     daemon = rig.wait("degraded", reason="containers cannot get the GPU")["daemon_pid"]
     eventually(lambda: not kubelet.healthy())
     found = findings()
-    assert (found["gpu-access"]["severity"], "gpu-count" in found) == ("error", False)
+    assert found["gpu-access"]["severity"] == "error"
+    assert "gpu-count" not in found
     assert "platforms.md" in findings(LD_LIBRARY_PATH="")["own-gpus"]["cure"]
 
     write_cdi_spec(rig.dir / "cdi", names=[uuid(0), uuid(1)])
@@ -68,7 +69,8 @@ def test_a_missing_spec_holds_containers_and_is_reported_until_it_is_there(rig, 
     assert kubelet.pre_start(units) is None
     for group in ("gpu0", "gpu1"):
         rig.wait(group=group, until=lambda status: not status["gpu"]["access"]["problem"])
-    assert ("gpu-access" in findings(), rig.status()["daemon_pid"]) == (False, daemon)
+    assert "gpu-access" not in findings()
+    assert rig.status()["daemon_pid"] == daemon
 
 
 def devices(*directories, settings=PluginSettings, **given):
@@ -111,7 +113,8 @@ def test_a_spec_from_before_a_driver_upgrade_is_not_used(tmp_path):
 def test_a_bare_uuid_on_a_node_of_the_gpu_operator_gets_a_warning(tmp_path):
     write_cdi_spec(tmp_path, "management.nvidia.com/gpu", ["all"])
     status = devices(tmp_path).status(GPU)
-    assert (status.problem, "runtime-cdi" in status.cure) == (None, True)
+    assert status.problem is None
+    assert "runtime-cdi" in status.cure
     assert devices(tmp_path, device_list_strategy="runtime-cdi").status(GPU).warning is None
 
 

@@ -86,7 +86,8 @@ def test_device_nodes_in_a_pool_of_its_own(node):
     assert node.sh(pod, SEES).splitlines() == ["0=7680M 50", nodes, "1", "805"]
     eventually(lambda: "device-nodes" in node.mps("status", "--json").stdout, timeout=60)
     (group,) = json.loads(node.mps("status", "node1/gpu0", "--json").stdout)["groups"]
-    assert ("plugin-gke" in group["agent_pod"], group["outdated"]) == (True, None)
+    assert "plugin-gke" in group["agent_pod"]
+    assert group["outdated"] is None
     node.delete(pod)
 
 
@@ -95,7 +96,8 @@ def test_cdi_holds_a_container_until_the_spec_is_there(node, platforms):
     join_pool(node, "cdi")
     eventually(lambda: "[gpu-access]" in node.mps("doctor").stdout, timeout=60)
     report = json.loads(node.sh(node.ours("device-plugin"), "mps-agent doctor --json || true"))
-    assert (report["place"], uuid(0) in str(report["findings"])) == ("node-agent", True)
+    assert report["place"] == "node-agent"
+    assert uuid(0) in str(report["findings"])
     away.rename(platforms)
     pod = start(node, "cdi")
     assert node.sh(pod, SEES).splitlines() == ["0=3072M 20", "void /dev/nvidia0", "1", "805"]

@@ -200,7 +200,8 @@ def test_exclusive_mode_steps_aside_for_whole_gpus(rig, gated):
         assert driver.prepare(claim).error == ""
         assert (rig.nvml / "mode-0").read_text() == "0"
         edits = driver.edits(claim)
-        assert (edits["mounts"], "CUDA_MPS" in str(edits)) == ([], False)
+        assert edits["mounts"] == []
+        assert "CUDA_MPS" not in str(edits)
         assert f"NVIDIA_VISIBLE_DEVICES={uuid(0)},{uuid(1)}" in edits["env"]
 
 

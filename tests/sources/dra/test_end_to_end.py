@@ -175,7 +175,8 @@ def test_doctor_tells_why_a_pod_has_no_node(node):
         (lost, "no-claim", "ResourceClaimTemplate misspelt"),
     ):
         said = node.mps("doctor", "-n", RESTRICTED, f"pod/{pod['metadata']['name']}").stdout
-        assert (f"[{finding}]" in said, words in said) == (True, True)
+        assert f"[{finding}]" in said
+        assert words in said
     clear(node)
 
 

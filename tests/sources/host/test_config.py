@@ -123,7 +123,9 @@ def test_a_file_that_does_not_fit_the_gpus_starts_nothing(rig, text, said):
         (rig.dir / "config.toml").write_text(text)
     for check in ([], ["--check"]):
         result = rig.cli("run", "--config", rig.dir / "config.toml", *check)
-        assert (result.returncode, said in result.stderr, rig.root.exists()) == (2, True, False)
+        assert result.returncode == 2
+        assert said in result.stderr
+        assert rig.root.exists() is False
 
 
 def test_a_reload_restarts_nothing_and_a_bad_one_changes_nothing(real):

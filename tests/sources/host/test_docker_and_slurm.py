@@ -111,7 +111,8 @@ def test_no_container_starts_when_exec_refuses(docker):
         careless.format("--memory-limt 2G"),
     ):
         result = docker.sh(script)
-        assert (result.returncode != 0, result.stdout) == (True, "")
+        assert result.returncode != 0
+        assert result.stdout == ""
 
 
 def test_a_group_keeps_its_name_while_a_container_has_it_mounted(docker):

@@ -22,7 +22,8 @@ def test_the_installed_version_takes_over_and_a_broken_one_does_not(sim):
 
     install(sim, "import no_such_module")
     refused = sim.cli("hand-over")
-    assert (refused.returncode, "no_such_module" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "no_such_module" in refused.stderr
     install(sim, "import mps_agent; mps_agent.__version__ = '9.9'")
     config.write_text("memory_limt = 1")
     assert "the old agent stays" in (said := sim.cli("hand-over").stderr) and "memory_limt" in said

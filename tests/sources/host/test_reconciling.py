@@ -193,7 +193,8 @@ def test_a_hand_over_with_a_bad_address_is_refused(rig):
     text = f'metrics_port = {free_port()}\naddress = "192.0.2.1"'  # no host has that address
     (rig.dir / "config.toml").write_text(text)
     refused = rig.cli("hand-over")
-    assert (refused.returncode, "cannot listen on 192.0.2.1" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "cannot listen on 192.0.2.1" in refused.stderr
     assert (agent.poll(), rig.heartbeats(1)["state"]) == (None, "ready")
 
 
@@ -210,7 +211,8 @@ def test_a_hand_over_to_a_port_that_is_taken_keeps_the_gpus_supervised(rig, stop
         if stopped:
             rig.cli("start", "gpu0", check=True)
         else:
-            assert (result.returncode, "cannot listen on port" in result.stderr) == (1, True)
+            assert result.returncode == 1
+            assert "cannot listen on port" in result.stderr
         rig.replaced(rig.signal_daemon(SIGKILL), state="degraded", reason="cannot listen on port")
         assert (agent.poll(), rig.defaults()[0]) == (None, "900M")
     rig.wait("ready")
@@ -304,7 +306,8 @@ def test_a_hand_over_is_refused_while_an_nvml_call_is_stuck(rig):
     (rig.nvml / "hang-gpu1").touch()
     rig.wait(group="gpu1", until=lambda status: not status["usage_known"])
     refused = rig.cli("hand-over")
-    assert (refused.returncode, "has not returned" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "has not returned" in refused.stderr
     assert "AgentRestarted" not in rig.replaced(rig.signal_daemon(SIGKILL))["event_counts"]
     (rig.nvml / "hang-gpu1").unlink()
     rig.cli("hand-over", check=True)

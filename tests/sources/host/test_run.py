@@ -127,7 +127,8 @@ def test_status_outlives_a_hung_and_a_dead_agent(rig):
     assert "does not answer" in rig.cli("restart", "gpu0").stderr
     agent.stop(SIGKILL)
     result = rig.cli("status", "gpu0")
-    assert (result.returncode, "no agent holds" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert "no agent holds" in result.stdout
     assert "no agent supervises" in rig.cli("restart", "gpu0").stderr
 
 
@@ -146,7 +147,9 @@ def test_a_bad_status_file_spoils_only_its_own_row(rig, content, cause):
     (rig.root / "other").mkdir()
     (rig.root / "other/status.json").write_text(content)
     good, bad = json.loads(rig.cli("status", "--json").stdout)["groups"]
-    assert (good["state"], bad["state"], cause in bad["reason"]) == ("ready", "unsupervised", True)
+    assert good["state"] == "ready"
+    assert bad["state"] == "unsupervised"
+    assert cause in bad["reason"]
 
 
 def test_status_shows_markup_and_escapes_as_text(rig):
@@ -159,7 +162,8 @@ def test_status_without_groups(rig):
     result = rig.cli("status", "--json")
     assert (result.returncode, json.loads(result.stdout)["groups"]) == (1, [])
     result = rig.cli("status", "gpu7")
-    assert (result.returncode, "no group gpu7" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "no group gpu7" in result.stderr
 
 
 @pytest.mark.parametrize("hung", [False, True])

@@ -73,7 +73,8 @@ def test_a_pod_that_its_budget_holds_pages_until_it_can_go(node, apps):
     assert f'kind="no_reservation",namespace="default",pod="{name}"' in node.scrape()
     assert "disruption budget" in apps.until(lambda: node.events(pod, "MpsEvictionRefused"))[0]
     table = node.mps("status")
-    assert (table.returncode, "unhealthyPodEvictionPolicy" in table.stdout) == (1, True)
+    assert table.returncode == 1
+    assert "unhealthyPodEvictionPolicy" in table.stdout
     report = node.mps("doctor", f"default/{name}")
     assert report.returncode == 1
     assert "[no-reservation]" in report.stdout and "[eviction-refused]" in report.stdout
@@ -107,7 +108,8 @@ def test_a_sick_gpu_is_passed_over_until_it_works_again(node, apps):
     (node.driver / "nvml/xids-0").unlink()
     for command, answer in (("stop", "keeps it from a reset"), ("start", "counts as reset")):
         result = node.mps(command, gpu)
-        assert (result.returncode, answer in result.stdout) == (0, True), says(result)
+        assert result.returncode == 0, says(result)
+        assert answer in result.stdout, says(result)
     assert "nothing to do" in node.mps("stop", gpu, "--drain").stdout
     apps.deploy("large", gpu_fraction="0.9")
     assert apps.gpu_of(*apps.running("large")) == sick

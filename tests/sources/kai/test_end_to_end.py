@@ -32,7 +32,8 @@ def test_pod_security_is_caught_at_install(node):
     node.kubectl("label", "namespace", KAI, f"{label}=baseline")
     result = node.helm(check=False)
     node.kubectl("label", "namespace", KAI, f"{label}-")
-    assert (result.returncode, f"{label}=privileged" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert f"{label}=privileged" in result.stderr
     assert node.kubectl("get", "mutatingwebhookconfigurations", "-o", "name") == ""
 
 

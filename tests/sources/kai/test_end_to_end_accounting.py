@@ -52,7 +52,8 @@ def test_violations_are_reported_once_and_nobody_is_evicted(node, gpu):
     (message,) = eventually(lambda: node.events(gpu.greedy, "MpsOverShare"))
     assert "1600 MiB" in message
     table = node.sh(node.ours("node"), f"mps-agent status {group_of(gpu.reservation)} || true")
-    assert ("1600/1000M" in table, f"{name(gpu.neighbour)}/main" in table) == (True, True)
+    assert "1600/1000M" in table
+    assert f"{name(gpu.neighbour)}/main" in table
     assert "deletionTimestamp" not in node.get(gpu.greedy)["metadata"]
 
 
@@ -61,9 +62,11 @@ def test_the_node_service_can_restart_and_list(node, gpu):
     assert "add --force" in node.sh(pod, f"mps-agent restart {group} 2>&1 || true")
     assert "gives each client" in node.sh(pod, f"mps-agent restart {group} --force")
     row = node.sh(pod, f"mps-agent status --cluster | grep '^node1 .*{group}'")
-    assert ("Tesla T4" in row, "(old" in row) == (True, False)
+    assert "Tesla T4" in row
+    assert "(old" not in row
     refusal = node.mps("restart", f"default/{name(gpu.greedy)}").stderr
-    assert (f"pod default/{name(gpu.greedy)}" in refusal, "pid " in refusal) == (True, False)
+    assert f"pod default/{name(gpu.greedy)}" in refusal
+    assert "pid " not in refusal
 
 
 def as_discovered(pod):

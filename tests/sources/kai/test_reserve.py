@@ -64,7 +64,8 @@ def test_where_mps_cannot_start_the_uuid_still_comes(rig, cluster, pod, cause, c
         cluster.patch(pod, labels={"runai-gpu-group": None})
     agent = cluster.reserve(rig, pod)
     found = cluster.annotated(pod, "down")
-    assert (found[UUID], cause in found[REASON]) == (uuid(0), True)
+    assert found[UUID] == uuid(0)
+    assert cause in found[REASON]
     assert found["mps-agent.io/reason-code"] == code
     assert agent.stop() == 0
 
@@ -73,18 +74,17 @@ def test_it_needs_exactly_one_gpu_and_a_pod(rig, cluster, pod):
     assert "needs POD_NAME and POD_NAMESPACE" in rig.cli("reserve").stderr
     rig.gpus(2)
     agent = cluster.reserve(rig, pod)
-    assert (agent.wait(30), "exactly one" in agent.output, cluster.annotations(pod)) == (
-        1,
-        True,
-        {},
-    )
+    assert agent.wait(30) == 1
+    assert "exactly one" in agent.output
+    assert cluster.annotations(pod) == {}
 
 
 def test_another_gpu_than_the_annotated_one_is_down(rig, cluster, pod, group):
     cluster.patch(pod, annotations={UUID: uuid(5)})
     cluster.reserve(rig, pod)
     found = cluster.annotated(pod, "down")
-    assert (found[UUID], f"reserved {uuid(5)}, but now has" in found[REASON]) == (uuid(5), True)
+    assert found[UUID] == uuid(5)
+    assert f"reserved {uuid(5)}, but now has" in found[REASON]
     assert rig.wait("down", group)["daemon_pid"] is None
 
 

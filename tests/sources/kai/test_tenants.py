@@ -66,7 +66,9 @@ def test_burst_is_limited_by_the_limit_and_booked_by_the_request(rig, cluster, t
     assert sorted(tenant["request_mib"] for tenant in status["tenants"]) == [3072, 6144]
     assert not {"over_share", "oversubscribed"} & {v["kind"] for v in status["violations"]}
     table = rig.cli("status", group.name).stdout
-    assert ("9000/10240M" in table, "REQUEST" in table, "3072M" in table) == (True, True, True)
+    assert "9000/10240M" in table
+    assert "REQUEST" in table
+    assert "3072M" in table
 
     cluster.annotated(group.pod, "ready")
     env = {"KUBECONFIG": str(cluster.admin)}

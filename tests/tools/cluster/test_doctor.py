@@ -84,10 +84,8 @@ def test_an_owner_learns_of_the_wrong_scheduler_and_of_nv_fractions(on_call, sim
     devices = {"nvidia.com/container.main.gpus.devices": "GPU-1"}
     pod = tenant_pod(spec={"schedulerName": "volcano"}, **MPS, **devices)
     _, found = examine(on_call, sim, on_call.cluster.create(pod), "tenant")
-    assert ("volcano" in found["not-kai"], "own MPS daemon" in found["nv-fractions"]) == (
-        True,
-        True,
-    )
+    assert "volcano" in found["not-kai"]
+    assert "own MPS daemon" in found["nv-fractions"]
 
 
 def test_what_keeps_kais_pods_from_mps_is_named_and_not_laid_on_a_full_cluster(on_call, sim):
@@ -167,7 +165,9 @@ def test_a_running_pod_that_no_agent_lists_has_no_limit(on_call, sim, spec, anno
     pod = cluster.create(tenant_pod(spec=spec | ON_NODE, **annotations))
     cluster.call("PATCH", f"{cluster.path(pod)}/status", {"status": {"phase": "Running"}})
     report, found = examine(on_call, sim, pod)
-    assert (list(found), report["limits"], "gets" in report["summary"]) == ([id], None, False)
+    assert list(found) == [id]
+    assert report["limits"] is None
+    assert "gets" not in report["summary"]
 
 
 def test_doctor_and_the_preflight_name_kais_nv_fractions_mode(on_call, sim):
@@ -236,10 +236,8 @@ def test_a_running_pods_share_violations_and_group(on_call, rig, reserve, pod_cg
     group.kill()
     assert "no-agent" in examine(on_call, rig, neighbour)[1]
     (finding,) = on_call.json(rig, "doctor")["findings"]
-    assert (finding["group"], "kubectl describe" in finding["cure"]) == (
-        f"node1/{group.name}",
-        True,
-    )
+    assert finding["group"] == f"node1/{group.name}"
+    assert "kubectl describe" in finding["cure"]
 
 
 def test_a_pod_of_another_uid_learns_that_it_must_wait(on_call, sim, reserve):
@@ -285,4 +283,5 @@ def test_an_idle_cluster_under_kai_has_no_problems(on_call, sim):
     assert on_call.run(sim, "status", "--problems").returncode == 1  # nothing is installed
     node_service(on_call.cluster, sim)
     result = on_call.run(sim, "status", "--problems")
-    assert (result.returncode, "no GPU is shared now" in result.stdout) == (0, True)
+    assert result.returncode == 0
+    assert "no GPU is shared now" in result.stdout

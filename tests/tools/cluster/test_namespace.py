@@ -30,7 +30,8 @@ def test_where_no_node_service_answers_for_owners_past_events_are_shown_as_such(
     ):
         assert words in result.stdout
     one = on_call.run(rig, "status", "-n", "default", quiet["metadata"]["name"], user="tenant")
-    assert (one.returncode, name in one.stdout) == (0, False)
+    assert one.returncode == 0
+    assert name not in one.stdout
     report = on_call.json(rig, "doctor", "-n", "default", name, user="tenant")
     assert "over-share" in [each["id"] for each in report["findings"]]
     assert "could not be checked" in report["summary"]
@@ -42,4 +43,5 @@ def test_where_no_node_service_answers_for_owners_past_events_are_shown_as_such(
     config["contexts"][0]["context"]["namespace"] = "team-b"
     (path := rig.dir / "other").write_text(json.dumps(config))
     elsewhere = rig.cli("status", f"pod/{name}", f"--kubeconfig={path}", program=[KUBECTL_MPS])
-    assert (elsewhere.returncode, "team-b has no pod" in elsewhere.stderr) == (2, True)
+    assert elsewhere.returncode == 2
+    assert "team-b has no pod" in elsewhere.stderr

@@ -71,7 +71,8 @@ def test_it_evicts_one_gpus_pods_together_and_then_the_next(on_call, sim, cluste
     cluster.delete(first)
     eventually(lambda: leaving(cluster, twos) == [True, True])
     cluster.delete(second)
-    assert (renew.wait(30), "Renewed 2 of 2" in renew.output) == (0, True)
+    assert renew.wait(30) == 0
+    assert "Renewed 2 of 2" in renew.output
     assert "Nothing is outdated" in on_call.run(sim, "renew", "--all", user="renewer").stdout
 
 
@@ -82,7 +83,8 @@ def test_a_budget_that_would_let_only_some_go_holds_all(on_call, sim, cluster):
     cluster.call("POST", BUDGETS, {"metadata": {"name": (name := uuid4().hex)}, "spec": spec})
     allow(cluster, name, 1)
     result = on_call.run(sim, "renew", "a", "--yes", "--timeout=0", user="renewer")
-    assert (result.returncode, "lets 1 go, and covers 2 pods" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert "lets 1 go, and covers 2 pods" in result.stdout
     assert leaving(cluster, pods) == [False, False]
     assert not is_asked_to_close(cluster, reservation)
 
@@ -129,7 +131,8 @@ def test_the_plan_names_the_jobs_that_an_eviction_would_fail(on_call, sim, clust
 def test_nothing_is_evicted_while_no_webhook_is_ready(on_call, sim):
     _, pods = gpu_without_mps(on_call.cluster, "a", 1)
     result = on_call.run(sim, "renew", "--all", "--yes", user="renewer")
-    assert (result.returncode, "no webhook is ready" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "no webhook is ready" in result.stderr
     assert leaving(on_call.cluster, pods) == [False]
 
 

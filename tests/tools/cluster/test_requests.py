@@ -41,23 +41,28 @@ def test_it_refuses_drains_and_forces_as_on_the_node(on_call, sim, reserve):
         (["--force"], "viewer", "Ask for the chart's operator role"),
     ):
         status, text = restart(*words, user=user)
-        assert (status, said in text) == (1, True), text
+        assert status == 1, text
+        assert said in text
 
     node_service(on_call.cluster, sim)
     sender = draining(on_call, sim, group)
-    assert (sender.stop(SIGINT), "was called off, and nothing" in sender.output) == (130, True)
+    assert sender.stop(SIGINT) == 130
+    assert "was called off, and nothing" in sender.output
     assert annotation(on_call, group, "request") == {}
     assert group.wait(lambda status: not status["draining"])["restarts"] == 0
 
     sender = draining(on_call, sim, group)
     client.stop()
-    assert (sender.wait(30), "gives each client" in sender.output) == (0, True)
+    assert sender.wait(30) == 0
+    assert "gives each client" in sender.output
 
     sim.client(group=group.name)
     sender = draining(on_call, sim, group)
     status, text = restart("--force")
-    assert (status, f"daemon {sim.status(group.name)['daemon_pid']} gives" in text) == (0, True)
-    assert (sender.wait(30), "someone else has replaced" in sender.output) == (1, True)
+    assert status == 0
+    assert f"daemon {sim.status(group.name)['daemon_pid']} gives" in text
+    assert sender.wait(30) == 1
+    assert "someone else has replaced" in sender.output
     assert sim.status(group.name)["restarts"] == 2
 
 
@@ -107,7 +112,8 @@ def test_a_later_agent_process_does_not_take_a_request_up(on_call, sim, reserve)
     sender = draining(on_call, sim, group)
     daemon = sim.status(group.name)["daemon_pid"]
     os.kill(group.agent.agent_pid, SIGKILL)  # its keeper starts another
-    assert (sender.wait(60), "does not repeat this" in sender.output) == (1, True), sender.output
+    assert sender.wait(60) == 1, sender.output
+    assert "does not repeat this" in sender.output
     status = sim.wait("ready", group.name)
     assert (status["daemon_pid"], status["draining"]) == (daemon, False)
 
@@ -118,7 +124,8 @@ def test_a_frozen_agent_does_not_act_after_its_sender_has_left(on_call, sim, res
     for pid in both:
         os.kill(pid, SIGSTOP)
     result = on_call.run(sim, "restart", group.name, "--force", user="operator")
-    assert (result.returncode, "nothing was done" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "nothing was done" in result.stderr
     for pid in reversed(both):
         os.kill(pid, SIGCONT)
     # This one comes later in the same watch, and only it is carried out.
@@ -133,7 +140,8 @@ def test_a_device_plugin_takes_requests_without_a_node_service(on_call, sim, plu
     assert result.returncode == 0, result.stderr
     assert sim.status()["daemon_pid"] != old["daemon_pid"]
     result = on_call.run(sim, "restart", "node2/gpu7", user="operator")
-    assert (result.returncode, "The groups are gpu0" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "The groups are gpu0" in result.stderr
 
 
 @pytest.mark.parametrize(("user", "own"), [("operator", "request"), ("plugin", "answer")])

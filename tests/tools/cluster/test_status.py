@@ -65,7 +65,8 @@ def test_both_modes_show_live_use_and_any_name_finds_a_group(
     assert "700/1000M" in on_call.run(rig, "status", tenant).stdout
     for name, said in (("gpu0", "any of node2/gpu0, node3/gpu0"), ("a/b", "no group a/b")):
         result = on_call.run(rig, "status", name)
-        assert (result.returncode, said in result.stderr) == (2, True)
+        assert result.returncode == 2
+        assert said in result.stderr
 
 
 def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
@@ -179,7 +180,8 @@ def test_a_bad_query_is_refused(on_call, rig):
 def test_bad_usage(on_call, sim, words, said):
     env = {"KUBECONFIG": str(on_call.configs["viewer"])}
     result = sim.cli(*words, program=[KUBECTL_MPS], env=env)
-    assert (result.returncode, said in result.stderr) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert said in result.stderr
 
 
 def test_the_start_of_a_uuid_names_a_group_and_the_start_of_no_other_name_does():
