@@ -279,7 +279,7 @@ class Cluster(Kube):
 
     def _start(self, command):
         program, *arguments = command.split()
-        env = {"HTTP_PROXY": f"http://127.0.0.1:{self._pod_network.port}"}
+        env = {"HTTP_PROXY": f"http://127.0.0.1:{self._pod_network.port}", "GOGC": "400"}
         with (self.dir / "log").open("ab") as log:
             argv = [self.tools / program, *arguments]
             self.processes.append(subprocess.Popen(argv, stdout=log, stderr=log, env=env))

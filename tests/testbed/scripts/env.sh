@@ -3,6 +3,7 @@
 : "${WORK:?set WORK}" "${K8S_BIN:?set K8S_BIN}"
 RECIPES=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 export PATH="$K8S_BIN:$PATH" KUBECONFIG="$WORK/admin.kubeconfig" KUBECACHEDIR="$WORK/kubecache"
+export GOGC=400  # the Go programs then spend less time on collecting garbage
 export HELM_CACHE_HOME="$WORK/helm" HELM_CONFIG_HOME="$WORK/helm" HELM_DATA_HOME="$WORK/helm"
 NODE=${NODE:-node1}
 NODE_IP=10.200.0.1   # address of the sandbox's own bridge; exists only in its network namespace
