@@ -75,16 +75,11 @@ def pod_cgroups():
         yield cgroups
 
 
-NODES = []  # the one that runs in this worker, if any
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def node():
-    """Modules that follow each other share one, which the teardown hook below ends."""
-    if not NODES:
-        NODES.append(Node())
-        NODES[0].start()
-    return NODES[0]
+    with contextlib.closing(Node()) as node:
+        node.start()
+        yield node
 
 
 @pytest.fixture
@@ -93,20 +88,28 @@ def link(cluster):
         yield link
 
 
-CLUSTERS = {"chart_roles", "cluster", "installed", "gated", "node"}
-SLOW_FIXTURES = {*CLUSTERS, "make_rig", "host", "pod_cgroups"}
+CLUSTERS = {"chart_roles", "cluster", "installed", "gated"}
+SLOW_FIXTURES = {*CLUSTERS, "node", "make_rig", "host", "pod_cgroups"}
 
 
-@pytest.hookimpl(tryfirst=True)
+def group_of(item):
+    return "_".join(sorted(mark.args[0] for mark in item.iter_markers("xdist_group")))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
+    """Give the tests that share a cluster to one worker, and start with the longest groups."""
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-        # All tests that share a cluster run in one worker, which starts it once.
-        for shared in CLUSTERS.intersection(item.fixturenames):
-            # Tests on a real kubelet mostly wait, so several workers each run one.
-            group = getattr(item.module, "NODE", shared) if shared == "node" else shared
+        # Tests on a real kubelet take longest, so their modules are divided among three.
+        lane = {getattr(item.module, "NODE", "node")} if "node" in item.fixturenames else None
+        for group in lane or CLUSTERS.intersection(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(group))
+    yield
+    items.sort(
+        key=lambda item: ("node" not in item.fixturenames, not group_of(item), group_of(item))
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -123,21 +126,11 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """End the kubelet once the next module does without it, since even an idle one is costly."""
-    try:
-        return (yield)
-    finally:
-        needed = nextitem and (nextitem.module is item.module or "node" in nextitem.fixturenames)
-        needed = needed and getattr(item.module, "NODE", "") == getattr(nextitem.module, "NODE", "")
-        if NODES and not needed:
-            NODES.pop().close()
-
-
-def pytest_sessionfinish():
-    if NODES:  # the run was interrupted
-        NODES.pop().close()
+    """End a group's clusters with its last test, since even idle ones are costly."""
+    if group_of(item) and nextitem and group_of(nextitem) != group_of(item):
+        item.session._setupstate.teardown_exact(None)
 
 
 def pytest_unconfigure(config):

@@ -33,16 +33,28 @@ def start_client(mode):
     return pod
 
 
+def start_old_client(mode):
+    """What the release does to a client before the upgrade is not in question here."""
+    pod = start_client(mode)
+    mode.until(lambda: container_of(mode, pod)["ready"] and mode.group_of(pod)["clients"])
+    return pod | {"restarts": container_of(mode, pod)["restartCount"]}
+
+
+def container_of(mode, pod):
+    return mode.node.get(pod)["status"]["containerStatuses"][0]
+
+
 def server_of(mode, pod):
     """A simulated client exits as soon as its server ends."""
-    (container,) = mode.node.get(pod)["status"]["containerStatuses"]
-    assert container["restartCount"] == 0 and "running" in container["state"]
+    container = container_of(mode, pod)
+    assert container["restartCount"] == pod.get("restarts", 0), container
+    assert "running" in container["state"]
     return mode.until(lambda: mode.group_of(pod)["servers"])[0]["pid"]
 
 
 def test_from_its_defaults(node, mode):
     install_the_release(mode)
-    server = server_of(mode, old := start_client(mode))  # under KAI, it has a hostPath
+    server = server_of(mode, old := start_old_client(mode))  # under KAI, it has a hostPath
     if mode.name == "kai":
         queued = node.create(node.workload(gpu_fraction="0.1", mps="true"))
 
@@ -84,7 +96,7 @@ def try_an_offline_rollout(node, mode):
 def test_from_its_production_values(node, mode):
     old_values = [f"--values={release.source()}/examples/production-values.yaml"]
     install_the_release(mode, AS_ON_550, flags=old_values)
-    server = server_of(mode, old := start_client(mode))
+    server = server_of(mode, old := start_old_client(mode))
     node.sh(old, "echo kept >/dev/shm/file")
 
     assert "'delivery' not allowed" in mode.helm(flags=old_values, check=False).stderr

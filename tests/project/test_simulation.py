@@ -79,11 +79,23 @@ def test_a_seed_replays_exactly():
     assert play(7) == play(7) != play(8)
 
 
+# The search begins at these seeds, only to save time. It goes on to the others.
+LIKELY_SEEDS = {
+    "a listed client is served": 11,
+    "early gate": 8,
+    "exclusive": 4,
+    "lost server": 10,
+    "mount": 11,
+    "name": 5,
+    "slow canary": 16,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(monkeypatch, bug):
     patch, invariant = BUGS[bug]
     monkeypatch.setattr(*patch)
     with pytest.raises(Breach, match=f"BREACH: {invariant}$"):
-        for seed in range(1, 30):
+        for seed in sorted(range(1, 30), key=lambda seed: seed != LIKELY_SEEDS.get(bug, 2)):
             play(seed)

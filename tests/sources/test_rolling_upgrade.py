@@ -3,8 +3,6 @@
 The daemon, its server and the clients are simulated, since a live server needs a GPU.
 """
 
-import json
-
 import pytest
 
 from mps_agent.k8s.names import SAFE_TO_EVICT
@@ -93,8 +91,7 @@ def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout):
     server = server_of(rollout)
     assert rollout.helm(BAD_SETTING, wait="10s", check=False).returncode == 1
     rollout.until(lambda: "more than the GPU's" in str(rollout.new_pod()["status"]))
-    findings = json.loads(node.mps("doctor", "--json").stdout)["findings"]
-    assert "upgrade-waits" in [finding["id"] for finding in findings]
+    rollout.until(lambda: "[upgrade-waits]" in node.mps("doctor").stdout)
     rollout.end(rollout.start_client())  # the old pod still serves new pods
     node.run("kill", "-KILL", old := node.group("gpu0")["agent_pid"])
 

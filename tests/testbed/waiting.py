@@ -6,15 +6,18 @@ import psutil
 def eventually(condition, what=None, timeout=30, pause=None):
     """The condition's first true value. The timeout only keeps a failing test from hanging.
 
-    Without a `pause`, a long wait asks less often, which leaves the cores to what it waits for.
+    Without a `pause`, a long wait asks less often, which leaves the cores to what it waits for. So
+    does a costly condition, such as one that runs a program.
     """
-    start = time.monotonic()
+    start = asked = time.monotonic()
     while not (value := condition()):
         if (waited := time.monotonic() - start) > timeout:
             raise AssertionError(
                 f"never happened: {what() if callable(what) else what or condition}"
             )
-        time.sleep(min(0.15, max(0.02, waited / 10)) if pause is None else pause)
+        least = min(0.15, max(0.02, waited / 10)) if pause is None else pause
+        time.sleep(least and max(least, min(time.monotonic() - asked, 1)))
+        asked = time.monotonic()
     return value
 
 
