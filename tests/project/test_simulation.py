@@ -97,5 +97,5 @@ def test_a_planted_bug_is_found(monkeypatch, bug):
     patch, invariant = BUGS[bug]
     monkeypatch.setattr(*patch)
     with pytest.raises(Breach, match=f"BREACH: {invariant}$"):
-        for seed in sorted(range(1, 30), key=lambda seed: seed != LIKELY_SEEDS.get(bug, 2)):
+        for seed in sorted(range(1, 30), key=lambda seed: seed != LIKELY_SEEDS.get(bug)):
             play(seed)

@@ -22,7 +22,9 @@ def eventually(condition, what=None, timeout=30, pause=None):
 
 
 def alive(pid):
+    """A process shows as a zombie once its first thread has ended, while others hold its files."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False

@@ -166,6 +166,8 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     before, daemon = offers(), wait(node, "gpu0", dict)["daemon_pid"]
     node.box.inside(TESTBED / "kubelet.sh")
     eventually(lambda: offers() > before, timeout=120, pause=0.2)
+    # Until it has admitted its first list of pods, the kubelet counts the units of ended ones too.
+    node.until_answered(lambda: node.logs(node.ours("device-plugin"), "device-plugin"))
     assert node.sh(start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit").split() == [
         *("0=6144M", "40", uuid(1), "805")
     ]

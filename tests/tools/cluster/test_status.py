@@ -88,7 +88,9 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
         "--serviceaccount=default:tenant",
     )
     found = on_call.json(rig, "status", user="tenant")
+    examined = on_call.run(rig, "doctor", user="tenant")
     cluster.kubectl("delete", "clusterrolebinding", "x")
+    assert "[forbidden]" in examined.stdout, examined.stderr
     assert summary(found) == [("node1", "unknown", "Forbidden", False)]
 
     group.kill()
@@ -103,6 +105,7 @@ def test_an_annotation_alone_never_makes_a_group_ready(on_call, rig, reserve):
         ("node2", "unknown", "NoNodeService", False),
     ]
     assert [problem["nodes"] for problem in found["problems"]] == [["node1"], ["node2"]]
+    assert "[node-silent]" in on_call.run(rig, "doctor").stdout
 
 
 def test_an_agent_with_another_image_than_the_webhook_gives_is_outdated(on_call, rig, reserve):
