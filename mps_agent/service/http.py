@@ -22,6 +22,7 @@ from mps_agent.service.tasks import Tasks
 
 ANY_PATH = "/{path:.*}"
 MAX_CONNECTIONS = 16
+READ_BUFFER = 1 << 15  # two TLS records
 HANDSHAKE_TIMEOUT = 5.0
 IDLE_TIMEOUT = 120.0  # above the API server's 90 s, so that it is the one to hang up
 
@@ -34,7 +35,7 @@ class _Protocol(web.RequestHandler):
             access_log=None,  # type: ignore[arg-type]  # as its documentation allows
             keepalive_timeout=IDLE_TIMEOUT,
             auto_decompress=False,  # no caller compresses, and a few bytes could swell
-            read_bufsize=1 << 14,
+            read_bufsize=READ_BUFFER // 2,
         )
         self.connection = connection
         self.ended = asyncio.Event()
@@ -88,6 +89,8 @@ async def serve(
                 ssl=tls,
                 ssl_handshake_timeout=HANDSHAKE_TIMEOUT if tls else None,
             )
+            if tls:  # or each connection that waits for its turn would hold 256 KiB more
+                transport.set_read_buffer_limits(READ_BUFFER)  # type: ignore[attr-defined]
             try:
                 await protocol.ended.wait()
             except asyncio.CancelledError:  # a newcomer displaces it

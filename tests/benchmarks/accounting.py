@@ -4,10 +4,9 @@ import statistics
 import time
 from contextlib import closing
 
-from tests.benchmarks.measure import Figure, cpu_percents, medians, resident_mib, stopwatch
+from tests.benchmarks.measure import Figure, cpu_percents, host, medians, resident_mib, stopwatch
 from tests.testbed.cluster import Cluster, free_port
 from tests.testbed.metrics import scrape
-from tests.testbed.rig import Rig
 from tests.testbed.shared_gpu import ACCOUNT, PodCgroups, Shared, grant_reservations
 from tests.testbed.waiting import eventually
 
@@ -27,12 +26,12 @@ def scrape_ms(rig):
 
 def bench_full_gpus():
     figures = {}
-    with closing(Rig("550")) as rig:
+    with closing(host()) as rig:
         empty = scrape_ms(rig)
         rig.gpus(8)
         idle = cpu_percents(20, [rig.run().pid])[0] / 8
     for gpus in (8, 80):
-        with closing(Rig("550")) as rig:
+        with closing(host()) as rig:
             rig.gpus(gpus)
             pids = [rig.spawn("sleep", 600).pid for _ in range(480)]
             for gpu in range(gpus):  # a file each, or the stand-in's own cost would be quadratic
@@ -57,7 +56,7 @@ def bench_tenants():
     with (
         closing(Cluster()) as cluster,
         closing(PodCgroups()) as cgroups,
-        closing(Rig("550")) as rig,
+        closing(host()) as rig,
     ):
         grant_reservations(cluster)
         groups = [Shared(rig, cluster, cluster.token(ACCOUNT)) for _ in range(8)]

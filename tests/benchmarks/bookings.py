@@ -5,15 +5,15 @@ import itertools
 import statistics
 import subprocess
 
-from tests.benchmarks.measure import Figure, stopwatch, timed
-from tests.testbed.rig import PROGRAM, Rig
+from tests.benchmarks.measure import Figure, host, stopwatch, timed
+from tests.testbed.rig import PROGRAM
 
 JOB = "--memory-limit=1G", "--", "true"
 
 
 @contextlib.contextmanager
-def host(gpus):
-    with contextlib.closing(Rig("550")) as rig:
+def serving(gpus):
+    with contextlib.closing(host()) as rig:
         rig.gpus(gpus)
         rig.run()
         for n in range(gpus):
@@ -22,7 +22,7 @@ def host(gpus):
 
 
 def bench_choosing():
-    with host(1) as one, host(8) as eight:
+    with serving(1) as one, serving(8) as eight:
         for _ in range(24):
             words = "exec", "--memory-limit=2G", "--", "sh", "-c", "echo runs; exec cat"
             eight.start(*words, stdin=subprocess.PIPE).says("runs")
@@ -40,7 +40,7 @@ def bench_choosing():
 
 def bench_queue():
     words = "exec", "--memory-limit=10G", "--wait", "--", "sh", "-c", "echo runs; exec cat"
-    with host(1) as rig:
+    with serving(1) as rig:
         jobs = []
         for n in range(16):
             jobs.append(rig.start(*words, stdin=subprocess.PIPE))

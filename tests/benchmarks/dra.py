@@ -4,10 +4,9 @@ import re
 import time
 from contextlib import closing
 
-from tests.benchmarks.measure import Figure, interpreter_mib, p99, proportional_mib, stopwatch
+from tests.benchmarks.measure import Figure, host, interpreter_mib, p99, proportional_mib, stopwatch
 from tests.testbed.cluster import Cluster
 from tests.testbed.dra import API, GATE, DraNode, grant_driver
-from tests.testbed.rig import Rig
 
 IDLE_FOR = 100
 WRITE = re.compile(
@@ -18,7 +17,7 @@ WRITE = re.compile(
 
 
 def bench_dra():
-    with closing(Cluster(GATE)) as cluster, closing(Rig("550")) as rig:
+    with closing(Cluster(GATE)) as cluster, closing(host()) as rig:
         grant_driver(cluster)
         rig.gpus(8)
         with DraNode(rig, cluster) as driver:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from tests.testbed.cgroups import scratch_cgroup
+from tests.testbed.rig import Rig
 from tests.testbed.waiting import eventually
 
 HEADING = "| Figure | Measured | Floor | Ratio | Target |\n|---|---|---|---|---|"
@@ -43,6 +44,13 @@ class Figure:
         target = f"{self.at_most:g} {self.unit}" if self.at_most is not None else target
         target += "" if self.met else " MISSED"
         return f"| {self.name} | {amount(self.value)} | {floor} | {ratio} | {target} |"
+
+
+def host(driver="550"):
+    """A rig whose root is on a tmpfs, as /run is. On ext4, each replaced file starts a write."""
+    rig = Rig(driver)
+    rig.small_root("size=512m")
+    return rig
 
 
 def stopwatch():

@@ -2,16 +2,15 @@
 
 from contextlib import closing
 
-from tests.benchmarks.measure import Figure, interpreter_mib, p99, proportional_mib, stopwatch
+from tests.benchmarks.measure import Figure, host, interpreter_mib, p99, proportional_mib, stopwatch
 from tests.testbed.cluster import Cluster
 from tests.testbed.kubelet import StandInKubelet
-from tests.testbed.rig import Rig
 
 
 def bench_plugin():
     with (
         closing(Cluster()) as cluster,
-        closing(Rig("550")) as rig,
+        closing(host()) as rig,
         closing(StandInKubelet(rig)) as kubelet,
     ):
         rig.gpus(8)

@@ -21,6 +21,7 @@ from tests.benchmarks.measure import (
     counted_percents,
     cpu_counter,
     cpu_percents,
+    host,
     interpreter_mib,
     medians,
     proportional_mib,
@@ -32,7 +33,7 @@ from tests.benchmarks.measure import (
 )
 from tests.testbed.cluster import Cluster, reservation_pod
 from tests.testbed.node import Node
-from tests.testbed.rig import A100_IN_MIG_MODE, MPS_AGENT, SIMULATED, Rig, write_mig_layout
+from tests.testbed.rig import A100_IN_MIG_MODE, MPS_AGENT, SIMULATED, write_mig_layout
 from tests.testbed.waiting import eventually
 
 LIMITS = "--memory-limit", "2G", "--thread-percentage", "30"
@@ -59,7 +60,7 @@ def bench_wedge():
     """This runs on the simulator."""
 
     def cured():
-        with closing(Rig(SIMULATED)) as rig:
+        with closing(host(SIMULATED)) as rig:
             rig.run(*LIMITS)
             client = rig.client("--wedge")
             old = rig.wait(until=lambda status: status["clients"], pause=0.001)["servers"][0]["pid"]
@@ -71,7 +72,7 @@ def bench_wedge():
     yield Figure("Wedged idle server replaced", medians(3, cured)[0], "s", at_most=15)
 
     def reported():
-        with closing(Rig(SIMULATED)) as rig:
+        with closing(host(SIMULATED)) as rig:
             rig.run(*LIMITS)
             rig.client()
             client = rig.client("--wedge")
@@ -82,7 +83,7 @@ def bench_wedge():
             return elapsed() / 1000
 
     yield Figure("Wedged busy server reported", medians(3, reported)[0], "s", at_most=30)
-    with closing(Rig(SIMULATED)) as rig:
+    with closing(host(SIMULATED)) as rig:
         rig.run(*LIMITS)
         rig.wait(until=lambda status: status["proof"]["verdict"] == "proved")
         rig.heartbeats(15)
@@ -107,7 +108,7 @@ def bench_wedge():
 
 
 def bench_recovery():
-    with closing(Rig("550")) as rig:
+    with closing(host()) as rig:
         rig.run(*LIMITS)
         shell = rig.spawn("bash", "-c", SHELL_LOOP, env={"CUDA_MPS_PIPE_DIRECTORY": str(rig.nvml)})
         soon(lambda: shell.output)
@@ -141,7 +142,7 @@ def bench_recovery():
 
 
 def launch(gpus):
-    with closing(Rig("550")) as rig:
+    with closing(host()) as rig:
         rig.gpus(gpus)
         elapsed = stopwatch()
         rig.start("run", "--no-start-server", *LIMITS)
@@ -159,7 +160,7 @@ def bench_launch():
 def bench_many_groups():
     eighty, eight = medians(5, lambda: launch(80), lambda: launch(8))
     yield Figure("Launch to ready, 80 GPUs", eighty, "ms", eight, "8 GPUs")
-    with closing(Rig("550")) as rig:
+    with closing(host()) as rig:
         rig.gpus(80)
         agent = rig.run(*LIMITS)
         for index in range(80):
@@ -177,8 +178,8 @@ def bench_mig():
     with (
         cpu_counter() as (in_split, split_counter),
         cpu_counter() as (in_plain, plain_counter),
-        closing(Rig("550")) as split,
-        closing(Rig("550")) as plain,
+        closing(host()) as split,
+        closing(host()) as plain,
     ):
         split.gpus(*[A100_IN_MIG_MODE] * 8)
         for card in range(8):
@@ -197,7 +198,7 @@ def bench_mig():
 
 
 def bench_status():
-    with closing(Rig("550")) as rig:
+    with closing(host()) as rig:
         rig.gpus(8)
         rig.run(*LIMITS)
         rig.wait("ready", "gpu7")
@@ -213,7 +214,7 @@ def bench_status():
 
 def bench_idle():
     for gpus in (1, 8):
-        with closing(Rig("550")) as rig:
+        with closing(host()) as rig:
             rig.gpus(gpus)
             agent = rig.run(*LIMITS)
             daemons = [rig.wait("ready", f"gpu{index}")["daemon_pid"] for index in range(gpus)]
@@ -231,7 +232,7 @@ def bench_idle():
 
 def bench_reaping():
     def worst_case():
-        with closing(Rig("550")) as rig:
+        with closing(host()) as rig:
             rig.program("nvidia-cuda-mps-server", "trap '' TERM; exec sleep 600")
             agent = rig.run("--drain-timeout", "60", state="starting")
             rig.wait(until=lambda status: status["servers"])
@@ -243,7 +244,7 @@ def bench_reaping():
             return taken
 
     def healthy():
-        with closing(Rig("550")) as rig:
+        with closing(host()) as rig:
             agent, elapsed = rig.run(), stopwatch()
             agent.stop()
             return elapsed()
@@ -257,7 +258,7 @@ def bench_reserve():
     memory = []
 
     def annotate():
-        with closing(Rig("550")) as rig:
+        with closing(host()) as rig:
             pod = cluster.create(reservation_pod(str(uuid4())))
             agent = cluster.reserve(rig, pod)
             elapsed = stopwatch()
