@@ -139,9 +139,7 @@ class Rig:
             process.wait()
             if process.stdin:
                 process.stdin.close()
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        self.signal_all(signal.SIGKILL)
         if self.root.is_mount() and self.root.is_relative_to(self.dir):
             subprocess.run(["umount", "--lazy", self.root], check=True)
         subprocess.run(["rm", "-rf", self.dir])  # unlike shutil, it takes a tree of any depth
@@ -215,6 +213,11 @@ class Rig:
                 if process.environ().get("NVIDIA_TEST_RIG") == str(self.dir):
                     found.append(process)
         return found
+
+    def signal_all(self, number):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def daemons(self):
         """The pids of the control daemons. Any process may end while it is being read."""

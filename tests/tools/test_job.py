@@ -90,8 +90,7 @@ def test_a_signal_to_all_of_a_jobs_processes_leaves_it_the_daemon_while_it_saves
     script = "trap 'echo saving' TERM USR1 HUP; env; echo RUNS=$$; until read x; do :; done; "
     job = rig.start(*RUN, "--", "sh", "-c", f"{script}{parts.cuinit()}", stdin=subprocess.PIPE)
     env, before = started(job), rig.daemons()
-    for process in rig.processes():
-        process.send_signal(number)
+    rig.signal_all(number)
     job.says("saving")
     assert (
         rig.cli(
@@ -132,8 +131,8 @@ def test_a_command_that_closes_its_descriptors_keeps_its_daemon(rig):
 def test_what_a_killed_agent_left_goes_with_the_next_job(rig):
     rig.gpus(2)
     env = started(hold(rig, "--gpu=0"))
-    for process in sorted(rig.processes(), key=lambda each: each.pid):
-        process.kill()
+    rig.signal_all(signal.SIGSTOP)  # or the agent would see the job end, and clean up
+    rig.signal_all(signal.SIGKILL)
     assert not nothing_is_left(rig, env)
     rig.cli(*RUN, "--gpu=1", "--", "true", check=True)
     assert nothing_is_left(rig, env)

@@ -1,5 +1,6 @@
 """`verify`'s logic, on the simulated daemon and a stand-in libcuda that can ignore limits."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -224,7 +226,10 @@ def test_utilisation_that_names_no_client_does_not_tell_them_apart():
 def test_an_interrupted_run_leaves_nothing(gpu):
     run = gpu.start("verify")
     run.says("ok    memory_cap: out of memory at 2420 MiB, limit 2500")
-    pipes = (process.environ().get("CUDA_MPS_PIPE_DIRECTORY") for process in gpu.processes())
+    pipes = []
+    for process in gpu.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # its clients come and go
+            pipes.append(process.environ().get("CUDA_MPS_PIPE_DIRECTORY"))
     root = Path(next(filter(None, pipes))).parents[1]
     assert (run.stop(), root.exists()) == (1, False)
     eventually(lambda: not gpu.processes())

@@ -84,7 +84,7 @@ def test_a_claim_that_nothing_uses_or_matches_is_named(node):
     eventually(
         lambda: "resources.claims" in findings(unused).get("not-a-tenant", {}).get("cure", "")
     )
-    assert "4096/" in node.mps("status").stdout
+    eventually(lambda: "4096/" in node.mps("status").stdout, pause=0.5)
 
     model = 'device.attributes["mps-agent.io"].model'
     assert "Tesla T4" in findings(with_selector("short", f'{model} == "T4"'))["no-match"]["cure"]
@@ -211,7 +211,7 @@ def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
     name = f"{RESTRICTED}/{both['metadata']['name']}"
     eventually(lambda: "[whole-gpus]" in node.mps("doctor", name).stdout, pause=0.5)
     for gpu in gpus.split(","):
-        (tenant,) = node.group(f"gpu{gpu[-1]}")["tenants"]
+        (tenant,) = eventually(lambda gpu=gpu: node.group(f"gpu{gpu[-1]}")["tenants"])
         assert (tenant["name"], tenant["mps"]) == (both["metadata"]["name"], False)
     script = f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit"
     script += "; grep -o 'gpu[^/]*/pipe /run/nvidia-mps ' /proc/self/mountinfo"
@@ -223,8 +223,8 @@ def test_two_whole_gpus_beside_a_share_and_a_mig_instance(node):
         "gpu3-mig5/pipe",
     ]
     assert node.group("gpu3-mig5")["limits"] == {"memory_mib": 2432, "thread_percentage": 50}
-    table = node.mps("status", "-n", RESTRICTED).stdout
-    assert all(size in table for size in ("0/8000M", "0/30720M", "0/2432M")), table
+    for size in ("0/8000M", "0/30720M", "0/2432M"):
+        eventually(lambda size=size: size in node.mps("status", "-n", RESTRICTED).stdout, pause=0.5)
     clear(node)
     write_mig_layout(node.driver / "nvml", 3, {})
     eventually(lambda: len(offered(node)) == 3, timeout=60, pause=0.2)
