@@ -85,7 +85,12 @@ async def _serves_kai(api: Api, install: Install) -> bool:
         return bool(install.pods)
     path = namespaced("/apis/apps/v1", install.pods[0].metadata.namespace, "deployments")
     selector = f"{CHART_SELECTOR},{COMPONENT}=webhook"
-    return bool((await api.list_all(path, PodTemplate, labelSelector=selector)).items)
+    try:
+        return bool((await api.list_all(path, PodTemplate, labelSelector=selector)).items)
+    except ApiError as failure:
+        if failure.status != 403:
+            raise
+        return False  # the viewer role has this right, and a finding already asks for that role
 
 
 def _check_webhook(install: Install) -> Iterator[Finding]:
