@@ -193,6 +193,7 @@ def is_mounted(directory: Path) -> bool:
 
 
 def user_name(uid: int) -> str:
+    """Look a user up. That can block, where users come from a directory service."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

@@ -1,4 +1,4 @@
-"""Is a CUDA process that needs no toolkit, only the standard library.
+"""A CUDA process that needs no toolkit, only the standard library.
 
 It is the agent's canary, and each of `verify`'s clients. Each input line is a command and its
 numbers. Each answer is CUDA's result, then a number.

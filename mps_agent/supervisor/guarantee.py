@@ -90,7 +90,7 @@ Sharers = Sequence[TenantUsage]  # those that have one booking, which under DRA 
 
 
 class Shortage(Struct, frozen=True):
-    """A shortage says why the free memory does not cover what is booked."""
+    """Why the free memory does not cover what is booked."""
 
     reason: Reason
     # Then new pods wait for that. Otherwise, they might wait for ever.

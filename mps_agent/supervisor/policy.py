@@ -61,7 +61,7 @@ class Shutdown(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
-    """A decision says what a group must do, and what it says of itself."""
+    """What a group must do, and what it says of itself."""
 
     run_daemon: bool = False
     limits: Limits = Limits()

@@ -1,4 +1,4 @@
-"""Is Slurm's TaskProlog: a task with one GPU becomes a client of that GPU's group.
+"""Slurm's TaskProlog: a task with one GPU becomes a client of that GPU's group.
 
 The tasks of a step divide its shards among them, so one task with 2 shards of 8 gets a quarter.
 """

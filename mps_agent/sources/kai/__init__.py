@@ -1,1 +1,1 @@
-"""Has everything that exists because of KAI: reservations, the webhook and CSI."""
+"""Everything that exists because of KAI: reservations, the webhook and CSI."""

@@ -39,7 +39,7 @@ class CudaError(AgentError):
 
 
 class Client:
-    """One running `mps/cuda.py`, and each method is one of its commands."""
+    """A running `mps/cuda.py`. Each method is one of its commands, under a deadline."""
 
     def __init__(
         self, argv: Sequence[str], env: Mapping[str, str], deadline: float = DEADLINE
