@@ -183,6 +183,8 @@ def step(m: Machine, event: MachineEvent, now: float) -> Transition:
         case Phase.LAUNCHING, LaunchFailed(why):
             return _try_again(replace(m, reason=why, failures=m.failures + 1, failing=True), now)
 
+        case Phase.RUNNING, ProbeRequested() if m.misses:
+            return m, None  # the pause before the retry is part of the time that a slow daemon gets
         case Phase.RUNNING, Timer() | ProbeRequested() if m.wake_at is not None:
             return replace(m, wake_at=None), Action.PROBE
         case Phase.RUNNING, Answered(settled):

@@ -61,6 +61,12 @@ def test_only_misses_in_a_row_mean_hung():
     assert (action, dict(m.restarts)) == (Action.RETIRE, {"hung": 1})
 
 
+def test_a_change_does_not_shorten_the_time_that_a_slow_daemon_gets():
+    m, _ = after(*READY, sm.Timer(), sm.Missed(Reason()))
+    assert after(sm.ProbeRequested(), m=m) == (m, None)
+    assert after(sm.Timer(), m=m)[1] is Action.PROBE
+
+
 def test_being_turned_away_never_restarts():
     m, _ = after(*READY, *(sm.Timer(), sm.Blocked(Reason())) * 1000)
     assert (m.phase, m.restarts, state(m)) == (Phase.RUNNING, (), State.DEGRADED)
