@@ -6,6 +6,7 @@ import contextlib
 from msgspec.structs import replace
 
 from mps_agent.linux.clock import clock
+from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import Limits, highest
 from mps_agent.model.status import GateState, State
@@ -169,9 +170,12 @@ class Node:
         needed = any(world.clients_of(server) for server in orphans)
         world.require(needed or not orphans, "an orphan without clients is ended")
         server = daemon.server
-        # A canary that has never worked convicts no server, unless a client hangs too.
+        # A canary that has never worked convicts no server, unless a client hangs too. A right
+        # verdict outlasts that client.
         is_known = server and (
-            world.canary_has_worked or any(c.hung for c in world.clients_of(server))
+            world.canary_has_worked
+            or any(c.hung for c in world.clients_of(server))
+            or world.status.reason_code == Code.SERVER_WEDGED
         )
         wedged = server and server.wedged and is_known
         world.require(not wedged or world.working(server), "an idle wedged server is replaced")
