@@ -204,7 +204,9 @@ class Kube:
     def annotated(self, pod, state, **options):
         def reached():
             found = self.annotations(pod)
-            return found.get("mps-agent.io/state") == state and found
+            # A slow start says this first, and then its outcome.
+            is_early = found.get("mps-agent.io/reason") == "the daemon has not started yet"
+            return found.get("mps-agent.io/state") == state and not is_early and found
 
         return eventually(reached, lambda: f"{state}: {self.annotations(pod)}", **options)
 
