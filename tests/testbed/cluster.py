@@ -205,7 +205,7 @@ class Kube:
         def reached():
             found = self.annotations(pod)
             # A slow start says this first, and then its outcome.
-            is_early = found.get("mps-agent.io/reason") == "the daemon has not started yet"
+            is_early = found.get("mps-agent.io/reason-code") == "NotReported"
             return found.get("mps-agent.io/state") == state and not is_early and found
 
         return eventually(reached, lambda: f"{state}: {self.annotations(pod)}", **options)
