@@ -73,7 +73,10 @@ class ServerRecord(Struct, frozen=True):
 
 
 def as_left(last: GroupStatus | None) -> ServerRecord:
-    """Return what the last agent knew, so that a client which has left since is noticed."""
+    """Return what the last agent knew, so that a client which has left since is noticed.
+
+    Its clients count as served, even without memory: one may have freed all that it had.
+    """
     if not last or not last.servers:
         return ServerRecord()
     wedged = last.reason_code == Code.SERVER_WEDGED

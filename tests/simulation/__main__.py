@@ -20,7 +20,9 @@ def main():
         try:
             story, faults = play(seed)
         except Breach as breach:
-            sys.exit(f"{breach}\nReplay it with --seed {seed} --faults {FAULTS_PER_SEED}")
+            shown = str(breach).split("\n")[0 if arguments.verbose else -40 :]
+            replay = f"Replay it with --seed {seed} --faults {FAULTS_PER_SEED} --verbose"
+            sys.exit("\n".join([*shown, replay]))
         if arguments.verbose:
             print("\n".join(story))
         done += faults

@@ -130,6 +130,9 @@ class Daemon:
         world.canary_has_worked = bool(world.marks["proof"])
         for server in world.servers:
             server.hangs = 0
+        listed = {each.pid for each in world.status.clients} if world.status else set()
+        for client in world.clients:
+            client.is_inherited = client.pid in listed
 
     @property
     def canaries(self) -> set[int]:

@@ -170,11 +170,11 @@ class Node:
         needed = any(world.clients_of(server) for server in orphans)
         world.require(needed or not orphans, "an orphan without clients is ended")
         server = daemon.server
-        # A canary that has never worked convicts no server, unless a client hangs too. A right
-        # verdict outlasts that client.
+        # A canary that has never worked convicts no server, unless the agent sees a client hang
+        # too. A right verdict outlasts that client.
         is_known = server and (
             world.canary_has_worked
-            or any(c.hung for c in world.clients_of(server))
+            or any(c.hung and not c.is_inherited for c in world.clients_of(server))
             or world.status.reason_code == Code.SERVER_WEDGED
         )
         wedged = server and server.wedged and is_known

@@ -21,7 +21,7 @@ class _Story(logging.Handler):
         self._world = world
 
     def emit(self, record):
-        self._world.tell(f"    agent: {self.format(record)}")
+        self._world.tell(f"    agent {getattr(record, 'group', '')}: {self.format(record)}")
         self._world.require("internal error" not in record.getMessage(), "no internal error")
 
 
@@ -43,7 +43,7 @@ def play(seed):
         log.propagate = propagate
     if world.breaches:
         first = next(n for n, line in enumerate(world.story) if "BREACH" in line)
-        raise Breach("\n".join(world.story[max(0, first - 40) : first + 1]))
+        raise Breach("\n".join(world.story[: first + 1]))
     return world.story, done
 
 

@@ -56,6 +56,7 @@ class Client:
     doomed: bool = False
     hung: bool = False  # in making its context on a wedged server, which lists it all the same
     memory_from: float = 0  # a slow one makes its context only then
+    is_inherited: bool = False  # the last agent listed it, so this one takes it for served
 
     @property
     def has_memory(self):
