@@ -27,18 +27,8 @@ if TYPE_CHECKING:
 
 _COLOURS = {State.READY: "green", State.DOWN: "bold red", State.UNSUPERVISED: "bold red"}
 _IDLE = (State.STOPPED, State.UNSUPERVISED)
-_FOLDING = (
-    "GROUP",
-    "GPU",
-    "NODE",
-    "TENANT",
-    "POD",
-    "ASKED",
-    "OWNER",
-    "USER",
-    "NOTE",
-    "COMMAND",
-)  # give way on a narrow screen
+# These columns give way on a narrow screen.
+_FOLDING = ("GROUP", "GPU", "NODE", "TENANT", "POD", "ASKED", "OWNER", "USER", "NOTE", "COMMAND")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -34,7 +34,7 @@ class ControlPipe:
         self,
         find_programs: Callable[[], Programs],
         pipe: Path,
-        answerers: Callable[[], Collection[int]] = tuple,
+        answerers: Callable[[], Collection[int]] = lambda: (),
     ) -> None:
         self._answerers = answerers  # daemon and servers, whose wait for a CPU is no hang
         self._find_programs = find_programs  # an adopted daemon can outlive its programs

@@ -33,10 +33,10 @@ def what_is_left(
     """Return those of the node's pods that a dead group still has, and their violations."""
     staying = {uid for uid, pod in pods.items() if not (pod.finished or pod.deleted)}
     tenants = {(each.uid, each.container): each for each in last.tenants if each.uid in staying}
-    for meta in (pod.metadata for pod in (group.mps_pods if group else ())):
-        tenants.setdefault(
-            (meta.uid, None), TenantStatus(meta.namespace, meta.name, meta.uid, True)
-        )
+    if group:
+        for meta in (pod.metadata for pod in group.mps_pods):
+            stamped = TenantStatus(meta.namespace, meta.name, meta.uid, mps=True)
+            tenants.setdefault((meta.uid, None), stamped)
     # Nobody measures their use now.
     unmeasured = [
         replace(each, memory_mib=None, sm_percent=None, containers=[], mps_observed=False)

@@ -40,7 +40,7 @@ class ComputeMode:
     def make_exclusive(self) -> None:
         mode = self._gpus.compute_mode(self._uuid)
         # An agent under another root had made it exclusive before us, and has now left.
-        is_ours_now = self._previous == EXCLUSIVE_PROCESS != mode
+        is_ours_now = self._previous == EXCLUSIVE_PROCESS and mode != EXCLUSIVE_PROCESS
         if self._previous is None or is_ours_now or not self._path.exists():
             previous = mode if is_ours_now else self._to_restore()
             if previous is None and self._path.exists():

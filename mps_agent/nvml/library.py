@@ -68,9 +68,7 @@ class Nvml:
         self._bus: list[str] = []
         self._indexes: dict[str, int] = {}
         self._slots: dict[str, tuple[int, int]] = {}  # each MIG instance's card and slot
-        self._event_sets: dict[
-            str, _EventSet | None
-        ] = {}  # by UUID; None where the GPU reports no Xids
+        self._event_sets: dict[str, _EventSet | None] = {}  # by UUID; None if it reports no Xids
         self._listeners: dict[str, threading.Lock] = {}  # the GPUs whose Xids are wanted
         self._unread: dict[str, list[int]] = {}  # what a release found in other GPUs' sets
 

@@ -15,9 +15,7 @@ from collections.abc import Callable
 
 SERVER_OVERRIDE = "CUDA_SIMULATED_MPS_SERVER"  # lets a test supply a server that misbehaves
 UNKNOWN_WORD = "CUDA_SIMULATED_UNKNOWN_WORD"  # `silent` or `stop`, as a newer daemon might
-FIXED_LIMITS = (
-    "CUDA_SIMULATED_FIXED_LIMITS"  # a live server refuses new limits, as reported of r615
-)
+FIXED_LIMITS = "CUDA_SIMULATED_FIXED_LIMITS"  # a live server refuses new limits, as r615's may
 
 
 def log(text: str) -> None:

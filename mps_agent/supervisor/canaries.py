@@ -51,9 +51,9 @@ class Canaries:
         self._tasks = tasks
         self._log = log
         self._judged = judged
-        self._watch = wedge.as_left(last)
+        self._record = wedge.as_left(last)
         # Until the first probe, the clients that the last agent saw working count as working.
-        self._look = ProbeResult(None, holders=self._watch.served)
+        self._probe = ProbeResult(None, holders=self._record.served)
         self._is_adopted = False
         self._canary: asyncio.Task[None] | None = None
         self._is_overdue = False
@@ -62,7 +62,7 @@ class Canaries:
         self._tried: int | None = None  # the last server on which a proof was tried to its end
         self._ignored = 0  # the canaries in a row that have exceeded their share on this server
         if self._kept_proof:
-            self._watch = replace(self._watch, canary_works=True)
+            self._record = replace(self._record, canary_works=True)
 
     @property
     def proof(self) -> Proof:
@@ -74,24 +74,24 @@ class Canaries:
     @property
     def hung(self) -> frozenset[int]:
         """The clients that hang on a wedged server."""
-        return self._watch.stuck if self._watch.hangs else frozenset()
+        return self._record.stuck if self._record.hangs else frozenset()
 
     @property
     def verdict(self) -> Reason | None:
         """Why the canaries have shown that the GPU must take no new work."""
-        if self._watch.hangs and (holders := sorted(self._look.holders)):
+        if self._record.hangs and (holders := sorted(self._probe.holders)):
             kept = f"; it is kept for its clients that hold GPU memory (pid {listing(holders, 20)})"
-            return Code.SERVER_WEDGED.reason(self._watch.server, kept)
-        if self._watch.hangs:
-            return Code.SERVER_WEDGED.reason(self._watch.server, "", cure="The agent replaces it.")
+            return Code.SERVER_WEDGED.reason(self._record.server, kept)
+        if self._record.hangs:
+            return Code.SERVER_WEDGED.reason(self._record.server, "", cure="The agent replaces it.")
         if self.proof.verdict == Verdict.IGNORED:
             return Code.LIMITS_IGNORED.reason(self.proof.detail)
         return None
 
     @property
     def suspicion(self) -> Reason | None:
-        if self._is_overdue and self._watch.would_convict:
-            return Code.CANARY_OVERDUE.reason(self._watch.server)
+        if self._is_overdue and self._record.would_convict:
+            return Code.CANARY_OVERDUE.reason(self._record.server)
         return None
 
     def note_adoption(self) -> None:
@@ -105,28 +105,28 @@ class Canaries:
     def forget(self) -> None:
         """Forget the server, since its daemon is gone."""
         self._cancel_canary()
-        self._watch = wedge.observe(self._watch, ProbeResult(None), clock())
+        self._record = wedge.observe(self._record, ProbeResult(None), clock())
 
     async def after_probe(self, health: Health, notes: Sequence[Note]) -> bool:
         """Take the next step. Return whether the next probe should come soon."""
         now = clock()
         self._is_off = False
-        look = self._look = self._look_at(health, notes, now)
-        if look.server != self._watch.server or look.other_users:
+        probe = self._probe = self._result_of(health, notes, now)
+        if probe.server != self._record.server or probe.other_users:
             self._cancel_canary()
-        watch = wedge.observe(self._watch, look, now)
-        if self._is_adopted and look.server:
-            watch = replace(wedge.doubted(watch), newcomers=frozenset())
-        self._watch, self._is_adopted = watch, False
-        step = wedge.next_step(watch, look, now)
-        if look.server and step is CanaryStep.END:
-            self._log.info("ending server %d, on which no client holds GPU memory", look.server)
+        record = wedge.observe(self._record, probe, now)
+        if self._is_adopted and probe.server:
+            record = replace(wedge.doubted(record), newcomers=frozenset())
+        self._record, self._is_adopted = record, False
+        step = wedge.next_step(record, probe, now)
+        if probe.server and step is CanaryStep.END:
+            self._log.info("ending server %d, on which no client holds GPU memory", probe.server)
             with contextlib.suppress(AgentError, OSError):  # the next probe tries again
-                await self._daemon.end_server(look.server, watch.served)
+                await self._daemon.end_server(probe.server, record.served)
             return True
-        if look.server and look.takes_a_canary and not (self._canary and not self._canary.done()):
-            self._start_canary_if_due(look.server, step is CanaryStep.RUN_CANARY, now)
-        return watch.in_doubt and not watch.clients and now < watch.left_at + wedge.IDLE_FOR
+        if probe.server and probe.takes_a_canary and not (self._canary and not self._canary.done()):
+            self._start_canary_if_due(probe.server, step is CanaryStep.RUN_CANARY, now)
+        return record.in_doubt and not record.clients and now < record.left_at + wedge.IDLE_FOR
 
     @property
     def _kept_proof(self) -> Proof | None:
@@ -144,13 +144,13 @@ class Canaries:
         if reading and self.proof.verdict != Verdict.PROVED and self._tried != server:
             if obstacle := proof.obstacle(self._gpu, spare):
                 self._why_unproved = obstacle
-            elif not self._watch.hangs:
+            elif not self._record.hangs:
                 share = proof.share_for(self._gpu, reading.in_force)
                 self._why_unproved = "the canary is running"
         if share != Limits() or (for_doubt and (spare is None or spare >= LEAST_SPARE_MIB)):
             self._canary = self._tasks.once("running the canary", self._run(server, share))
-            if self._watch.in_doubt:
-                self._watch = wedge.asking(self._watch, now)
+            if self._record.in_doubt:
+                self._record = wedge.asking(self._record, now)
 
     async def _run(self, server: int, share: Limits) -> None:
         def note_overdue() -> None:
@@ -168,8 +168,8 @@ class Canaries:
             return
         finally:
             self._is_overdue = False
-        if not outcome.hung or self._look.takes_a_canary:  # or it had another reason to wait
-            self._watch = wedge.judged(self._watch, outcome, clock())
+        if not outcome.hung or self._probe.takes_a_canary:  # or it had another reason to wait
+            self._record = wedge.judged(self._record, outcome, clock())
             if share != Limits():
                 self._note_proof(server, share, outcome)
         self._judged()
@@ -188,12 +188,12 @@ class Canaries:
             found = Proof(verdict.value, detail, self._gpu.driver_version, __version__, at)
             self._mark.keep(KeptProof(proof=found))
 
-    def _look_at(self, health: Health, notes: Sequence[Note], now: float) -> ProbeResult:
+    def _result_of(self, health: Health, notes: Sequence[Note], now: float) -> ProbeResult:
         daemon = self._daemon
         server = health.servers[0] if health.servers else None
         arrivals = (note for note in notes if isinstance(note, ClientArrived | ClientQueued))
         arrived = frozenset(note.pid for note in arrivals)
-        named = self._watch.unlisted | arrived
+        named = self._record.unlisted | arrived
         alive = frozenset(pid for pid in named if daemon.is_running(pid))
         listed = frozenset(daemon.clients)
         memory = self._usage.last.usage.mps_clients if self._usage.last.usage else {}

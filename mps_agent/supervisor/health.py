@@ -85,7 +85,8 @@ def _follow_limits(h: Health, reading: Reading) -> Health:
         return replace(h, accepted=(server.pid, reading.wanted), refusals=0)
     if not (server and h.accepted and h.accepted[0] == server.pid):
         return replace(h, accepted=None, refusals=0)
-    if server.limits is not None and h.accepted[1] != reading.wanted == reading.defaults:
+    daemon_took_new_limits = reading.defaults == reading.wanted and reading.wanted != h.accepted[1]
+    if server.limits is not None and daemon_took_new_limits:
         h = replace(h, refusals=h.refusals + 1)
     if h.refuses_limits and h.accepted:
         return replace(h, mismatch=Code.LIMIT_REFUSED.reason(h.accepted[1], reading.wanted))

@@ -136,15 +136,15 @@ def decide(desired: Desired, overrides: Overrides, observed: Observed, now: floa
     machine = observed.machine
     cannot_launch = not machine.answered and (machine.failing or machine.phase is Phase.WAITING)
     return Decision(
-        run_daemon,
-        limits,
-        exclusive,
-        gate,
-        state,
-        reason,
-        needs,
-        takes_work,
-        closed_since,
+        run_daemon=run_daemon,
+        limits=limits,
+        exclusive=exclusive,
+        gate=gate,
+        state=state,
+        reason=reason,
+        needs=needs,
+        takes_work=takes_work,
+        closed_since=closed_since,
         lacks_daemon=not takes_work and (cannot_launch or state is State.STOPPED),
     )
 

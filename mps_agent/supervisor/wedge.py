@@ -31,7 +31,7 @@ class CanaryStep(Enum):
 class ProbeResult(Struct, frozen=True):
     server: int | None
     listed: frozenset[int] = frozenset()  # its live clients, by the daemon's list
-    arrived: frozenset[int] = frozenset()  # since the last look, by the log
+    arrived: frozenset[int] = frozenset()  # since the last probe, by the log
     alive: frozenset[int] = frozenset()  # of those that have arrived at any time
     holders: frozenset[int] = frozenset()  # the clients that hold GPU memory, or may
     measured: frozenset[int] = frozenset()  # those of them for which NVML shows memory
@@ -83,65 +83,67 @@ def as_left(last: GroupStatus | None) -> ServerRecord:
     lost = (each for each in last.violations if wedged and each.kind == ViolationKind.CUT_OFF)
     hung = frozenset(pid for violation in lost for pid in violation.pids)
     clients = hung.union(client.pid for client in last.clients)
-    watch = ServerRecord(last.servers[0].pid, clients, hung, clients - hung)
-    return replace(watch, in_doubt=True, hangs=1, canary_works=True) if wedged else watch
+    record = ServerRecord(last.servers[0].pid, clients, hung, clients - hung)
+    return replace(record, in_doubt=True, hangs=1, canary_works=True) if wedged else record
 
 
-def doubted(w: ServerRecord) -> ServerRecord:
-    return replace(w, in_doubt=True, is_asked=False)
+def doubted(record: ServerRecord) -> ServerRecord:
+    return replace(record, in_doubt=True, is_asked=False)
 
 
-def observe(w: ServerRecord, look: ProbeResult, now: float) -> ServerRecord:
-    if w.server not in (None, look.server):
-        w = ServerRecord(next_canary=w.next_canary, canary_works=w.canary_works)
-    unlisted = (w.unlisted | look.arrived) & look.alive - look.listed
-    clients = (look.listed | unlisted) - look.other_users
-    newcomers = w.newcomers | look.arrived
-    if (w.clients | look.arrived) - clients - look.other_users and look.server:
-        w, newcomers = replace(doubted(w), left_at=now), frozenset()
+def observe(record: ServerRecord, probe: ProbeResult, now: float) -> ServerRecord:
+    if record.server not in (None, probe.server):
+        record = ServerRecord(next_canary=record.next_canary, canary_works=record.canary_works)
+    unlisted = (record.unlisted | probe.arrived) & probe.alive - probe.listed
+    clients = (probe.listed | unlisted) - probe.other_users
+    newcomers = record.newcomers | probe.arrived
+    if (record.clients | probe.arrived) - clients - probe.other_users and probe.server:
+        record, newcomers = replace(doubted(record), left_at=now), frozenset()
 
-    since = dict.fromkeys(look.arrived, now) | dict(w.connecting)
-    connecting = {pid: at for pid, at in since.items() if pid in clients - look.holders}
+    since = dict.fromkeys(probe.arrived, now) | dict(record.connecting)
+    connecting = {pid: at for pid, at in since.items() if pid in clients - probe.holders}
     overdue = {pid for pid, at in connecting.items() if now - at >= CONNECT_WITHIN}
-    if overdue and not w.would_convict:
-        w = doubted(w)
-    elif newcomers & look.measured - w.served:  # that is all that a canary could show
-        w = replace(w, in_doubt=False, hangs=0)
+    if overdue and not record.would_convict:
+        record = doubted(record)
+    elif newcomers & probe.measured - record.served:  # that is all that a canary could show
+        record = replace(record, in_doubt=False, hangs=0)
     return replace(
-        w,
-        server=look.server,
+        record,
+        server=probe.server,
         clients=clients,
         unlisted=unlisted,
-        served=(w.served | look.holders) & clients,
+        served=(record.served | probe.holders) & clients,
         connecting={pid: at for pid, at in connecting.items() if pid not in overdue},
         newcomers=newcomers & clients,
     )
 
 
-def next_step(w: ServerRecord, look: ProbeResult, now: float) -> CanaryStep | None:
-    if w.server is None:
+def next_step(record: ServerRecord, probe: ProbeResult, now: float) -> CanaryStep | None:
+    if record.server is None:
         return None
-    is_wedged = w.hangs >= (2 if w.clients else 1)
-    is_stuck = look.unready_for >= END_STUCK_AFTER and not look.listed
-    if (is_wedged or is_stuck) and not look.holders:
+    is_wedged = record.hangs >= (2 if record.clients else 1)
+    is_stuck = probe.unready_for >= END_STUCK_AFTER and not probe.listed
+    if (is_wedged or is_stuck) and not probe.holders:
         return CanaryStep.END
-    is_idle = not w.clients and now >= w.left_at + IDLE_FOR
-    is_due = now >= w.next_canary or (is_idle and not w.hangs)
-    return CanaryStep.RUN_CANARY if w.in_doubt and is_due and look.takes_a_canary else None
+    is_idle = not record.clients and now >= record.left_at + IDLE_FOR
+    is_due = now >= record.next_canary or (is_idle and not record.hangs)
+    return CanaryStep.RUN_CANARY if record.in_doubt and is_due and probe.takes_a_canary else None
 
 
-def asking(w: ServerRecord, now: float) -> ServerRecord:
-    return replace(w, is_asked=True, next_canary=now + CANARY_INTERVAL)
+def asking(record: ServerRecord, now: float) -> ServerRecord:
+    return replace(record, is_asked=True, next_canary=now + CANARY_INTERVAL)
 
 
-def judged(w: ServerRecord, outcome: Outcome, now: float) -> ServerRecord:
+def judged(record: ServerRecord, outcome: Outcome, now: float) -> ServerRecord:
     """Fold in a canary's outcome. An error proves nothing either way."""
-    still_in_doubt = w.in_doubt and not w.is_asked
+    still_in_doubt = record.in_doubt and not record.is_asked
     if not (outcome.hung or outcome.error):
         # A server that lets a canary in has let its other clients in too.
-        return replace(w, in_doubt=still_in_doubt, hangs=0, served=w.clients, canary_works=True)
-    hangs = w.hangs + (outcome.hung and w.would_convict)
+        return replace(
+            record, in_doubt=still_in_doubt, hangs=0, served=record.clients, canary_works=True
+        )
+    hangs = record.hangs + (outcome.hung and record.would_convict)
     if hangs:  # it is tested again, in case the verdict was wrong
-        pause = 0 if (w.hangs, hangs) == (0, 1) else 2 * CANARY_INTERVAL
-        return replace(w, hangs=hangs, next_canary=now + pause)
-    return replace(w, in_doubt=still_in_doubt)
+        pause = 0 if (record.hangs, hangs) == (0, 1) else 2 * CANARY_INTERVAL
+        return replace(record, hangs=hangs, next_canary=now + pause)
+    return replace(record, in_doubt=still_in_doubt)

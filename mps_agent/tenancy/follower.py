@@ -71,7 +71,7 @@ class TenantFollower:
         gpus: Gpus,
         events: PodEvents | None,
         own_pod: Callable[[], Metadata | None],
-        siblings: Callable[[], Iterable[Group]] = tuple,
+        siblings: Callable[[], Iterable[Group]] = lambda: (),
     ) -> None:
         """Take, with `siblings`, the other groups of the same agent."""
         self._siblings = siblings

@@ -32,14 +32,14 @@ _GENERATE = "Run `nvidia-ctk cdi generate`"
 Devices = dict[str, set[str]]  # each CDI device, with the driver versions that its spec mounts
 
 
-class _Device(msgspec.Struct):
+class _CdiDevice(msgspec.Struct):
     name: str | int = ""
 
 
-class _Spec(msgspec.Struct, rename="camel"):
+class _CdiSpec(msgspec.Struct, rename="camel"):
     cdi_version: Annotated[str, msgspec.Meta(pattern=r"^v?[01]\.[0-9]+\.[0-9]+$")]
     kind: str = ""
-    devices: list[_Device] = []
+    devices: list[_CdiDevice] = []
 
 
 class DeviceList:
@@ -186,7 +186,7 @@ def _nodes_problem(gpu: Gpu) -> AgentError | None:
 
 def _parse(text: str) -> Devices:
     try:
-        spec = msgspec.yaml.decode(text, type=_Spec)  # JSON is YAML too
+        spec = msgspec.yaml.decode(text, type=_CdiSpec)  # JSON is YAML too
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return {}
     drivers = set(re.findall(r"/libcuda\.so\.(\d+(?:\.\d+)+)", text))

@@ -76,10 +76,11 @@ class RequestServer:
             await self._watch.changes.next()
 
     def _requests(self) -> Mapping[str, PodRequest]:
-        pod = self._watch.pods.get(self._uid)
+        if not (pod := self._watch.pods.get(self._uid)):
+            return {}
         return {
             name: request
-            for key in (pod.metadata.annotations if pod else ())
+            for key in pod.metadata.annotations
             if is_group_name(name := key.removeprefix(names.REQUEST_PREFIX)) and name != key
             if (request := read_annotation(pod, key, PodRequest))
         }

@@ -59,7 +59,7 @@ class _Opaque(Struct, frozen=True):
     parameters: object = None
 
 
-class _Config(Struct, frozen=True):
+class _DeviceConfig(Struct, frozen=True):
     requests: list[str] = []  # none means all
     opaque: _Opaque = _Opaque()
 
@@ -69,7 +69,7 @@ class _Config(Struct, frozen=True):
 
 class _Devices(Struct, frozen=True):
     results: list[DeviceResult] = []
-    config: list[_Config] = []
+    config: list[_DeviceConfig] = []
 
 
 class _Allocation(Struct, frozen=True):
@@ -82,14 +82,14 @@ class ConsumerReference(Struct, frozen=True):
     uid: str = ""
 
 
-class _Status(Struct, frozen=True, rename="camel"):
+class _ClaimStatus(Struct, frozen=True, rename="camel"):
     allocation: _Allocation = field(default_factory=_Allocation)
     reserved_for: list[ConsumerReference] = []
 
 
 class Claim(Struct, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
-    status: _Status = field(default_factory=_Status)
+    status: _ClaimStatus = field(default_factory=_ClaimStatus)
 
     def __str__(self) -> str:
         return f"{self.metadata.namespace}/{self.metadata.name}"
@@ -119,18 +119,18 @@ class Claim(Struct, frozen=True):
         return any(each.uid == pod.metadata.uid or each.resource != "pods" for each in users)
 
 
-class _Capacity(Struct, frozen=True):
+class _DeviceCapacity(Struct, frozen=True):
     value: str = "0"
 
 
-class _Device(Struct, frozen=True, rename="camel"):
+class _SliceDevice(Struct, frozen=True, rename="camel"):
     allow_multiple_allocations: bool = False
-    capacity: dict[str, _Capacity] = {}
+    capacity: dict[str, _DeviceCapacity] = {}
     attributes: dict[str, dict[str, object]] = {}
 
 
 class _SliceSpec(Struct, frozen=True):
-    devices: list[_Device] = []
+    devices: list[_SliceDevice] = []
 
 
 class ResourceSlice(Struct, frozen=True):

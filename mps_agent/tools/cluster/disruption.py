@@ -13,7 +13,7 @@ from mps_agent.model.text import count
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
-class _Selector(Struct, frozen=True, rename="camel"):
+class _LabelSelector(Struct, frozen=True, rename="camel"):
     match_labels: dict[str, str] = {}
     match_expressions: list[Requirement] = []
 
@@ -26,7 +26,7 @@ class _Selector(Struct, frozen=True, rename="camel"):
 
 
 class _BudgetSpec(Struct, frozen=True):
-    selector: _Selector | None = None
+    selector: _LabelSelector | None = None
 
 
 class _BudgetStatus(Struct, frozen=True, rename="camel"):

@@ -30,7 +30,8 @@ def join(
     live = {
         (node, group.name): replace(group, node=node, live=True)
         for node, reply in replies.items()
-        for group in (reply.content.groups if reply.content else ())
+        if reply.content
+        for group in reply.content.groups
     }
     groups = []
     for pod, said in reserved:

@@ -27,7 +27,7 @@ from mps_agent.tools.cluster.view import Cluster
 
 _KINDS = {event_reason(violation_code(kind)): kind.value for kind in ViolationKind}
 _KINDS[event_reason(Code.TAKES_BOOKED_MEMORY)] = ViolationKind.OVER_SHARE.value
-_AT_LIMIT = event_reason("AtLimit")
+_AT_LIMIT = event_reason(Code.AT_LIMIT)
 
 
 class PodViolation(Struct, frozen=True):

@@ -44,7 +44,7 @@ class _Admission(Struct, frozen=True, rename="camel"):
     gpu_sharing: bool | None = None  # before KAI 0.18, which has a mode instead
 
 
-class _Spec(Struct, frozen=True):
+class _KaiConfigSpec(Struct, frozen=True):
     global_: _Global = field(default=_Global(), name="global")
     admission: _Admission = _Admission()
 
@@ -54,8 +54,8 @@ class _Spec(Struct, frozen=True):
         return self.global_.gpu_sharing_mode or ("Disabled" if is_off else None)
 
 
-class _Config(Struct):
-    spec: _Spec = _Spec()
+class _KaiConfig(Struct):
+    spec: _KaiConfigSpec = _KaiConfigSpec()
 
 
 async def check_installed(api: Api) -> list[Finding]:
@@ -71,7 +71,7 @@ async def check_installed(api: Api) -> list[Finding]:
 async def check_sharing_mode(api: Api) -> list[Finding]:
     """Read KAI's Config object, which an older KAI does not have."""
     try:
-        configs = await api.list_all("/apis/kai.scheduler/v1/configs", _Config)
+        configs = await api.list_all("/apis/kai.scheduler/v1/configs", _KaiConfig)
     except ApiError as failure:
         if failure.status == 404:
             return []
@@ -86,13 +86,13 @@ class _Quota(Struct, frozen=True):
     quota: float = 0  # -1 is no limit
 
 
-class _Resources(Struct, frozen=True):
+class _QueueResources(Struct, frozen=True):
     gpu: _Quota = _Quota()
 
 
 class _QueueSpec(Struct, frozen=True, rename="camel"):
     parent_queue: str = ""
-    resources: _Resources = _Resources()
+    resources: _QueueResources = _QueueResources()
 
 
 class _Queue(Struct):

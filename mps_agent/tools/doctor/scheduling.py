@@ -29,31 +29,31 @@ _FULL = error(
 )
 
 
-class _Capacity(Struct, frozen=True):
+class _CapacityRequirements(Struct, frozen=True):
     requests: dict[str, str | int] = {}
 
 
-class _Selector(Struct, frozen=True):
+class _DeviceSelector(Struct, frozen=True):
     cel: dict[str, str] = {}
 
 
 class _Choice(Struct, frozen=True, rename="camel"):
     device_class_name: str = ""
-    capacity: _Capacity = field(default_factory=_Capacity)
-    selectors: list[_Selector] = []
+    capacity: _CapacityRequirements = field(default_factory=_CapacityRequirements)
+    selectors: list[_DeviceSelector] = []
 
 
-class _Request(Struct, frozen=True, rename="camel"):
+class _DeviceRequest(Struct, frozen=True, rename="camel"):
     exactly: _Choice | None = None
     first_available: list[_Choice] = []
 
 
-class _Requests(Struct, frozen=True):
-    requests: list[_Request] = []
+class _DeviceClaim(Struct, frozen=True):
+    requests: list[_DeviceRequest] = []
 
 
 class _ClaimSpec(Struct, frozen=True):
-    devices: _Requests = field(default_factory=_Requests)
+    devices: _DeviceClaim = field(default_factory=_DeviceClaim)
     spec: "_ClaimSpec | None" = None  # a template has the claim's spec inside its own
 
 

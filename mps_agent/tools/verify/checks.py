@@ -9,13 +9,13 @@ from mps_agent.rundir.status import read_status
 from mps_agent.tools.verify.scratch import CEILING, PLENTY_MIB, Client, ScratchGroup
 
 Outcome = tuple[bool, str]
-CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
+LARGEST_CONTEXT_MIB = 600  # the most that a context may take of a limit; 25 to 100 is usual
 SMALL = Limits(1000, 20)
 LARGE = Limits(2000, 40)
 
 
 def is_capped(got_mib: int, limits: Limits) -> bool:
-    return 0 <= (limits.memory_mib or 0) - got_mib <= CONTEXT_MIB
+    return 0 <= (limits.memory_mib or 0) - got_mib <= LARGEST_CONTEXT_MIB
 
 
 def memory_outcome(got_mib: int, limits: Limits = CEILING) -> Outcome:
@@ -87,7 +87,7 @@ class Checks:
             except AgentError:
                 shown = seen(read_status(self._scratch.paths))
         cure = "" if shown else "; in a container, this needs the host's PID namespace"
-        passed = 0 <= shown - held <= CONTEXT_MIB
+        passed = 0 <= shown - held <= LARGEST_CONTEXT_MIB
         return passed, f"a client holds {held} MiB, and status shows {shown}{cure}"
 
     def recovery(self) -> Outcome:

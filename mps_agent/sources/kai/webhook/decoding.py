@@ -55,7 +55,7 @@ class _Container(Struct):
     resources: _Resources | None = None
 
 
-class _Spec(Struct, rename="camel"):
+class _EditedSpec(Struct, rename="camel"):
     containers: Annotated[tuple[_Container, ...], Meta(max_length=MAX_CONTAINERS)] = ()
     init_containers: Annotated[tuple[_Container, ...], Meta(max_length=MAX_CONTAINERS)] = ()
     image_pull_secrets: tuple[_Named, ...] = ()
@@ -65,7 +65,7 @@ class _Spec(Struct, rename="camel"):
 class _EditedFields(Struct):
     """The fields that the webhook edits, beyond those that `Pod` checks."""
 
-    spec: _Spec | None = None
+    spec: _EditedSpec | None = None
 
 
 def read_request(body: bytes) -> AdmissionRequest:
