@@ -14,8 +14,9 @@ from mps_agent.model.errors import AgentError, is_shortage
 from mps_agent.model.limits import PIPE_VARIABLE
 from mps_agent.model.paths import PIPE_MOUNTS
 from mps_agent.mps import protocol
-from mps_agent.mps.programs import Programs, converse
+from mps_agent.mps.programs import Programs, reply_name
 from mps_agent.mps.protocol import ControlError, FrontEnd, NoAnswer, NoDaemon, TurnedAway
+from mps_agent.service.programs import run_briefly
 
 DEADLINE = 2.0
 PROBE_DEADLINE = 1.2  # two of these and the pauses before them make less than 5 s
@@ -87,12 +88,13 @@ class ControlPipe:
             self._front_end = programs.control, programs.environment(self._pipe)
         argv, env = self._front_end
         try:
-            output = await converse(argv, env, text, deadline, waits_for)
+            name = reply_name(self._pipe)
+            how, output = await run_briefly(argv, env, deadline, text, name, waits_for)
         except OSError as error:
             message = f"cannot run {argv[0]}: {error.strerror}"
             code = Code.OUT_OF_RESOURCES if is_shortage(error) else Code.FRONT_END_FAILED
             raise TurnedAway.of(code, message) from error
-        if output is None:
+        if how is None:
             raise NoAnswer.of(Code.DAEMON_NOT_ANSWERING)
         return output
 

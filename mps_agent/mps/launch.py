@@ -17,9 +17,10 @@ from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import MEMORY_VARIABLE, PIPE_VARIABLE, Limits
 from mps_agent.model.paths import ContainerMounts, GroupPaths
 from mps_agent.mps.control import DEADLINE, ControlPipe
-from mps_agent.mps.programs import CONTROL, Programs, converse
+from mps_agent.mps.programs import CONTROL, Programs
 from mps_agent.mps.protocol import ControlError, NoDaemon
 from mps_agent.service.deadlines import within
+from mps_agent.service.programs import run_briefly
 from mps_agent.service.tasks import all_tasks
 
 MULTI_USER_FLAGS = ("-multiuser-server", "--multiuser-server", "--multiuser", "-M", "-m")
@@ -52,12 +53,22 @@ async def _try_flags(programs: Programs) -> str | None:
     env = programs.environment(nowhere) | {"CUDA_MPS_LOG_DIRECTORY": nowhere}
     attempts = [[], ["--no-such-flag"], *([flag] for flag in MULTI_USER_FLAGS)]
     plain, unknown, *flagged = await asyncio.gather(
-        *(converse([*programs.control, "-f", *flags], env, "", DEADLINE) for flags in attempts)
+        *(_complaint([*programs.control, "-f", *flags], env) for flags in attempts)
     )
-    if not plain or plain == unknown or None in flagged:
+    if not plain or plain == unknown or None in (unknown, *flagged):
         raise Inconclusive(f"{CONTROL} does not get as far as reading its flags", "Run it by hand.")
     pairs = zip(MULTI_USER_FLAGS, flagged, strict=True)
     return next((flag for flag, output in pairs if output == plain), None)
+
+
+async def _complaint(argv: list[str], env: dict[str, str]) -> str | None:
+    """Return a program's output, or None if it was killed or could not be loaded.
+
+    A shortage can hit only some of the attempts, and two such failures look alike too.
+    """
+    how, output = await run_briefly(argv, env, DEADLINE)
+    has_run = how and how.startswith("exited") and how != "exited with status 127"
+    return output if has_run else None
 
 
 async def refuse_a_stranger(pipe: ControlPipe, paths: GroupPaths) -> None:

@@ -1,9 +1,8 @@
-"""Finds NVIDIA's programs, and runs short-lived ones under a deadline."""
+"""Finds NVIDIA's programs, and gives them their environment."""
 
 import os
 import shutil
 import sys
-from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,7 +11,6 @@ from mps_agent.linux.files import inode_of
 from mps_agent.model.codes import Code
 from mps_agent.model.errors import AgentError
 from mps_agent.model.limits import PIPE_VARIABLE
-from mps_agent.service.programs import run_briefly
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
@@ -63,16 +61,3 @@ def _find(name: str) -> str:
 def reply_name(pipe: Path) -> str:
     """Name our front ends' output, by which the next agent knows one that we left behind."""
     return f"mps-agent reply {inode_of(pipe)}"
-
-
-async def converse(
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    text: str,
-    deadline: float,
-    waits_for: Collection[int] | None = None,
-) -> str | None:
-    """Run one of NVIDIA's programs as `run_briefly` does. Return None if it had to be killed."""
-    name = reply_name(Path(env[PIPE_VARIABLE]))
-    how, output = await run_briefly(argv, env, deadline, text, name, waits_for)
-    return output if how else None

@@ -177,3 +177,14 @@ def test_a_program_that_could_not_load_is_asked_about_its_flags_again(rig):
     rig.wait("down", reason="failed to map segment")
     short.unlink()
     assert rig.wait("ready")["multi_user"] is False
+
+
+@pytest.mark.parametrize("end", ["exit 127", "kill -KILL $$"])
+def test_two_attempts_that_fail_alike_prove_no_flag(rig, end):
+    """A daemon that is given a flag which it does not know would never start."""
+    parts.need_root()
+    is_hit = '[ "$CUDA_MPS_LOG_DIRECTORY" = /dev/null/none ] && [ "${2:--M}" = -M ]'
+    failing = f"{is_hit} && echo out of memory && {end}"
+    rig.program("nvidia-cuda-mps-control", f'{failing}\nexec {rig.control_program[0]} "$@"')
+    rig.run(LIMIT)
+    assert rig.status()["multi_user"] is False
