@@ -132,7 +132,8 @@ class Daemon:
             server.hangs = 0
         listed = {each.pid for each in world.status.clients} if world.status else set()
         for client in world.clients:
-            client.is_inherited = client.pid in listed
+            client.taken_for_served = client.pid in listed
+        world.is_sampled = False
 
     @property
     def canaries(self) -> set[int]:
@@ -224,6 +225,8 @@ class Daemon:
         self.reading = reading
         self.verified_at = datetime.fromtimestamp(clock(), UTC)
         world, daemon, server = self._world, self._daemon, self._daemon.server
+        for client in world.clients:
+            client.taken_for_served |= not world.is_sampled
         if reading.cannot_fork:
             world.evidence["a failed fork"] = lambda: world.daemon is daemon
         if server and any(each.state == "FAULT" and each.clients for each in reading.servers):
@@ -352,6 +355,7 @@ class Device:
         world = self._world
         if world.has("NVML hangs") or world.has("shortage"):
             await asyncio.sleep(DEADLINE)
+            world.is_sampled = False
             return Sample(processes=last.processes)
         usage = Usage(
             {client.pid: 100 for client in world.clients if client.has_memory},
@@ -363,6 +367,7 @@ class Device:
         }
         sample = Sample(usage, processes, clock())
         await _takes_a_moment(world)  # so the answer can be out of date when it arrives
+        world.is_sampled = True
         return sample
 
     def exited(self, sample: Sample) -> set[int]:

@@ -174,7 +174,7 @@ class Node:
         # too. A right verdict outlasts that client.
         is_known = server and (
             world.canary_has_worked
-            or any(c.hung and not c.is_inherited for c in world.clients_of(server))
+            or any(c.hung and not c.taken_for_served for c in world.clients_of(server))
             or world.status.reason_code == Code.SERVER_WEDGED
         )
         wedged = server and server.wedged and is_known

@@ -56,7 +56,7 @@ class Client:
     doomed: bool = False
     hung: bool = False  # in making its context on a wedged server, which lists it all the same
     memory_from: float = 0  # a slow one makes its context only then
-    is_inherited: bool = False  # the last agent listed it, so this one takes it for served
+    taken_for_served: bool = False  # the last agent listed it, or NVML had not answered yet
 
     @property
     def has_memory(self):
@@ -96,6 +96,7 @@ class World:
         self.next_canary_is_slow = False
         self.slow_until = 0  # of the last client that is slow to take memory
         self.canary_has_worked = False  # as far as the present agent can know
+        self.is_sampled = False  # the present agent has an answer from NVML
         self.starts = 0  # the `start` requests that are running
         # Why the GPU cannot serve, as far as the agent has been told. Each says if it still holds.
         self.evidence = {}
