@@ -77,7 +77,7 @@ def pod_cgroups():
 
 @pytest.fixture(scope="session")
 def node():
-    with contextlib.closing(Node()) as node:
+    with contextlib.closing(Node(retries_after="5s")) as node:
         node.start()
         yield node
 
@@ -128,9 +128,12 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """End a group's clusters with its last test, since even idle ones are costly."""
+    """End what the next test must not inherit. pytest has no public way to do that early."""
+    fixtures = item.session._setupstate
     if group_of(item) and nextitem and group_of(nextitem) != group_of(item):
-        item.session._setupstate.teardown_exact(None)
+        fixtures.teardown_exact(None)  # the group's clusters too, since even idle ones are costly
+    elif item.get_closest_marker("spends") and nextitem:
+        fixtures.teardown_exact(item.session)
 
 
 def pytest_unconfigure(config):

@@ -61,7 +61,7 @@ def main():
             starve_under_a_keeper(cluster, 30)
         print("starved from its start, under a keeper: no restart")
         if arguments.claims:
-            with closing(Node()) as node:
+            with closing(Node(retries_after="5s")) as node:
                 node.start()
                 dra.install(node)
                 kills = churn(node, arguments.claims, arguments.seed)

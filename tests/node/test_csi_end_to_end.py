@@ -1,4 +1,4 @@
-"""Tenants in a `restricted` namespace, on the real kubelet with NVIDIA's daemon. In order.
+"""Tenants in a `restricted` namespace, on the real kubelet with NVIDIA's daemon.
 
 Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it found none.
 """
@@ -120,10 +120,11 @@ def test_it_holds_across_restarts_of_kubelet_and_node_service(node, gpu):
     eventually(lambda: node.ours("node")["metadata"]["uid"] != old["metadata"]["uid"])
     node.running(pod := node.place(tenant(node, gpu_fraction="0.1"), gpu.new))
     assert (gets(node, pod)[-1], gets(node, gpu.half)[-1]) == ("805", "805")
-    assert node.get(gpu.half)["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert node.restarts(gpu.half) == 0
     ends(node, pod)
 
 
+@pytest.mark.spends
 def test_neither_another_mode_nor_an_uninstall_strands_a_pod(node, gpu):
     node.helm("kai.enabled=false", "dra.enabled=true", "dra.nodeSelector.pool=elsewhere")
     ends(node, gpu.small)

@@ -1,4 +1,4 @@
-"""`make release`, and each install page word for word, on the real kubelet. In order.
+"""`make release`, and each install page word for word, on the real kubelet.
 
 What the pages cannot know of this machine is added around their commands: the registry is on the
 sandbox's loopback, the node has its driver in a directory, and our image stands in for Ubuntu's.
@@ -8,7 +8,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -19,12 +18,12 @@ import yaml
 
 from mps_agent import __version__
 from tests.testbed import parts
-from tests.testbed.cluster import define_kind
+from tests.testbed.cluster import KAI, define_kind
 from tests.testbed.images import IMAGE
 from tests.testbed.node import group_of
 from tests.testbed.waiting import eventually
 
-NODE = "third-node"
+NODE = "second-node"
 REGISTRY = "localhost:5000"
 POD = {"metadata": {"name": "first-share", "namespace": "default"}}
 
@@ -58,6 +57,9 @@ def dist(node):
     node.run("sh", "-c", f"cd {work}; setsid {serve} >log/registry.log 2>&1 &")
     eventually(lambda: node.run("curl", "-s", f"{REGISTRY}/v2/", check=False), pause=0.2)
     node.run("ctr", "-n", "k8s.io", "images", "tag", IMAGE, "docker.io/library/ubuntu:24.04")
+    tools = {"UV_TOOL_DIR": str(work / "tools"), "UV_TOOL_BIN_DIR": str(work / "tools/bin")}
+    uv = sys.executable, "-m", "uv", "tool", "install", "--python", sys._base_executable
+    node.box.outside(*uv, *work.glob("dist/*.whl"), env=tools)
     return work / "dist"
 
 
@@ -99,12 +101,6 @@ def test_the_files_agree_on_the_version_and_the_digest(node, dist):
     assert values["image"]["digest"] == manifest["digest"]
     packages = json.loads((dist / f"{name}.spdx.json").read_text())["packages"]
     assert {"libc6", "msgspec", "mps-agent"} <= {each["name"] for each in packages}
-    tools = {
-        "UV_TOOL_DIR": str(dist.parent / "tools"),
-        "UV_TOOL_BIN_DIR": str(dist.parent / "tools/bin"),
-    }
-    uv = sys.executable, "-m", "uv", "tool", "install", "--python", sys._base_executable
-    node.box.outside(*uv, dist / wheel, env=tools)
     assert __version__ in node.run(dist.parent / "tools/bin/kubectl-mps", "--version")
 
 
@@ -121,12 +117,21 @@ def test_the_page_for_dra(node, dist):
 def test_the_page_for_the_device_plugin(node, dist):
     assert follow(node, dist, "docs/install/device-plugin.md")["GPU_SHARE_MIB"] == "7648"
     node.uninstall()
-    eventually(lambda: "mps-agent device-plugin" not in node.run("ps", "-eo", "args"), pause=0.2)
-    shutil.rmtree(node.root / "gpu0")  # the next node service would take a minute to sweep it
+
+
+def test_the_preflight_names_pod_security_in_kais_namespace(node):
+    label = "pod-security.kubernetes.io/enforce"
+    node.kubectl("label", "namespace", KAI, f"{label}=baseline")
+    result = node.helm(check=False)
+    node.kubectl("label", "namespace", KAI, f"{label}-")
+    assert result.returncode == 1
+    assert f"{label}=privileged" in result.stderr
+    assert node.kubectl("get", "mutatingwebhookconfigurations", "-o", "name") == ""
 
 
 def test_the_preflight_and_doctor_name_a_missing_kai_and_pod_security(node):
     assert "KAI Scheduler does not seem" in node.helm("kai.namespace=absent", check=False).stderr
+    node.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "mps-agent"}})
     level = "label", "--overwrite", "namespace", "mps-agent"
     node.kubectl(*level, "pod-security.kubernetes.io/enforce=baseline")
     try:
@@ -154,7 +159,7 @@ def test_the_page_for_kai(node, dist):
     define_kind(node, "Queue", "scheduling.run.ai", "v2")
     assert follow(node, dist, "docs/install/kai.md", be_the_binder)["GPU_SHARE_MIB"] == "4000"
     node.uninstall()
-    node.kubectl("label", "node", "node1", "gpu-sharing-")
+    node.kubectl("delete", "customresourcedefinition", "queues.scheduling.run.ai")
 
 
 def test_the_workflow_passes_actionlint():

@@ -1,12 +1,15 @@
-"""`helm upgrade` of the device plugin and the DRA driver, on the real kubelet. In order.
+"""`helm upgrade` of the device plugin and the DRA driver, on the real kubelet.
 
 The daemon, its server and the clients are simulated, since a live server needs a GPU.
 """
+
+import contextlib
 
 import pytest
 
 from mps_agent.k8s.names import SAFE_TO_EVICT
 from mps_agent.k8s.nodes import DRIVER_UPGRADE
+from tests.testbed.cluster import Refused
 from tests.testbed.node import is_leaving
 from tests.testbed.rollout import SECTIONS, Rollout
 
@@ -18,23 +21,31 @@ BAD_SETTING = "env.MPS_AGENT_MEMORY_LIMIT=99G"
 def rollout(node, request):
     rollout = Rollout(node, request.param)
     rollout.helm()
-    rollout.client = rollout.start_client()
     yield rollout
     node.uninstall()
 
 
-def server_of(rollout):
-    assert rollout.restarts(rollout.client) == 0
-    (server,) = rollout.group_of(rollout.client)["servers"]
+@pytest.fixture
+def client(node, rollout):
+    """Its daemon starts in the DaemonSet's pod. Afterwards, that is the only pod again."""
+    yield (pod := rollout.start_client())
+    with contextlib.suppress(Refused):  # the test has ended it
+        rollout.end(pod)
+    rollout.until(lambda: not rollout.old_pods())
+
+
+def server_of(rollout, client):
+    assert rollout.restarts(client) == 0
+    (server,) = rollout.group_of(client)["servers"]
     return server["pid"]
 
 
-def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
-    server, first = server_of(rollout), rollout.new_pod()["metadata"]["name"]
-    rollout.helm("podLabels.version=second")
+def test_a_client_outlasts_two_upgrades_and_the_old_pod_ends_with_it(node, rollout, client):
+    server, first = server_of(rollout, client), rollout.new_pod()["metadata"]["name"]
+    rollout.upgrade()
     rollout.helm("env.MPS_AGENT_CLIENT_PRIORITY=below-normal")
     assert rollout.until_the_new_pod_serves()["client_priority"] == "below-normal"
-    assert server_of(rollout) == server
+    assert server_of(rollout, client) == server
 
     # The idle GPU has moved on twice, so only the first pod is still needed.
     rollout.until(lambda: [pod["metadata"]["name"] for pod in rollout.old_pods()] == [first])
@@ -45,11 +56,17 @@ def test_a_client_keeps_its_server_through_two_upgrades(node, rollout):
     assert len(node.pids(rollout.old_pods()[0], "mps-agent")) == 1  # its keeper
     rollout.end(rollout.start_client())
 
+    rollout.end(client)
+    rollout.until(lambda: not rollout.old_pods())
+    assert node.run("ps", "-o", "pid=", "-p", server, check=False) == ""
+    rollout.until(lambda: [group["replaced_pod"] for group in rollout.groups()] == [None, None])
+    assert "DaemonMoved" in node.mps("events").stdout
+
 
 @pytest.mark.parametrize("rollout", ["device-plugin"], indirect=True)  # the modes do this alike
-def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout):
+def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout, client):
     """The old agent's connections fall silent, and it must get past a taint and a full node."""
-    server, old = server_of(rollout), rollout.new_pod()
+    server, old = server_of(rollout, client), rollout.new_pod()
     agent = rollout.until_the_new_pod_serves()["agent_pid"]
     narrow = "tolerations[0].key=nvidia.com/gpu", "tolerations[0].operator=Exists"
 
@@ -69,13 +86,14 @@ def test_a_client_outlasts_a_next_pod_that_is_kept_from_the_node(node, rollout):
     assert node.get(old)["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
     assert node.group("gpu0")["agent_pid"] == agent
 
-    rollout.helm("podLabels.version=third")
+    rollout.upgrade()
     assert rollout.until_the_new_pod_serves(not_by=agent)["staying"] is None
-    assert server_of(rollout) == server
+    assert server_of(rollout, client) == server
 
 
-def test_the_new_pod_can_be_killed_at_any_depth(node, rollout):
-    server, agent = server_of(rollout), rollout.until_the_new_pod_serves()["agent_pid"]
+def test_the_new_pod_can_be_killed_at_any_depth(node, rollout, client):
+    rollout.upgrade()
+    server, agent = server_of(rollout, client), rollout.until_the_new_pod_serves()["agent_pid"]
     for kill in (
         lambda agent: node.run("kill", "-KILL", agent),
         lambda agent: node.run("kill", "-KILL", node.parent_of(agent)),
@@ -83,12 +101,12 @@ def test_the_new_pod_can_be_killed_at_any_depth(node, rollout):
     ):
         kill(agent)
         agent = rollout.until_the_new_pod_serves(not_by=agent)["agent_pid"]
-        assert server_of(rollout) == server
+        assert server_of(rollout, client) == server
     assert "whole container" in node.mps("events").stdout
 
 
-def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout):
-    server = server_of(rollout)
+def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout, client):
+    server = server_of(rollout, client)
     assert rollout.helm(BAD_SETTING, wait="10s", check=False).returncode == 1
     rollout.until(lambda: "more than the GPU's" in str(rollout.new_pod()["status"]))
     rollout.until(lambda: "[upgrade-waits]" in node.mps("doctor").stdout)
@@ -104,29 +122,19 @@ def test_a_broken_upgrade_stops_and_its_rollback_heals_it(node, rollout):
     node.delete(rollout.new_pod())
     rollout.roll_back()
     rollout.until_the_new_pod_serves()
-    assert server_of(rollout) == server
+    assert server_of(rollout, client) == server
 
 
-def test_the_old_pod_ends_with_its_last_client(node, rollout):
-    server = server_of(rollout)
-    rollout.end(rollout.client)
-    rollout.until(lambda: not rollout.old_pods())
-    assert node.run("ps", "-o", "pid=", "-p", server, check=False) == ""
-    assert [group["replaced_pod"] for group in rollout.groups()] == [None, None]
-    assert "DaemonMoved" in node.mps("events").stdout
-
-
-def test_the_end_of_an_old_pod_costs_only_its_own_clients(node, rollout):
-    client = rollout.start_client()
-    rollout.helm()
+def test_the_end_of_an_old_pod_costs_only_its_own_clients(node, rollout, client):
+    rollout.upgrade()
     rollout.until(lambda: len(rollout.old_pods()) == 1)
     node.run("kill", "-KILL", *node.pids(rollout.old_pods()[0], "mps-agent"))
     rollout.until(lambda: rollout.restarts(client) and not rollout.old_pods())
     node.until_restarted(client)
     assert "through MPS, with 3072 MiB" in rollout.until(lambda: node.logs(client, "main"))
-    rollout.client = client
 
 
+@pytest.mark.spends
 def test_a_driver_upgrade_evicts_and_ends_everything_and_an_uninstall_waits_for_the_client(
     node, rollout
 ):
@@ -135,19 +143,19 @@ def test_a_driver_upgrade_evicts_and_ends_everything_and_an_uninstall_waits_for_
     def agents():
         return node.pods_of(rollout.component) + rollout.old_pods()
 
-    restarts = rollout.restarts(rollout.client)
-    rollout.helm("podLabels.version=last")
+    client = rollout.start_client()
+    rollout.upgrade()
     assert any(map(is_leaving, agents()))
     if rollout.component == "dra":
         node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
         rollout.until(lambda: (node.group("gpu0")["staying"] or {}).get("code") == "unknown")
-        assert rollout.restarts(rollout.client) == restarts
-        node.delete(rollout.client)
+        assert rollout.restarts(client) == 0
+        node.delete(client)
     else:
         node.kubectl("create", "pdb", "client", "--selector=!app", "--min-available=1")
         node.kubectl("label", "node", "node1", f"{DRIVER_UPGRADE}=pod-deletion-required")
         rollout.until(lambda: node.group("gpu0")["takes_work"] is False)
-        assert rollout.restarts(rollout.client) == restarts  # its budget holds it
+        assert rollout.restarts(client) == 0  # its budget holds it
         node.kubectl("delete", "pdb", "client")
         rollout.until(lambda: "client-" not in node.kubectl("get", "pods"))
     rollout.until(lambda: not agents())

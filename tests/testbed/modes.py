@@ -4,8 +4,8 @@ import json
 from uuid import uuid4
 
 from tests.testbed import dra
-from tests.testbed.cluster import KAI, reservation_pod
-from tests.testbed.node import RESTRICTED, group_of
+from tests.testbed.cluster import reservation_pod
+from tests.testbed.node import RESTRICTED, group_of, is_leaving
 from tests.testbed.rollout import SECTIONS
 from tests.testbed.waiting import eventually
 
@@ -17,7 +17,7 @@ class Mode:
 
     def __init__(self, node, name, simulated=False):
         self.node, self.name, self._simulated = node, name, simulated
-        self._reservations = []  # under KAI, each with the number of halves that it has left
+        self._reservations = []  # only under KAI
         node.offer_gpus(2)
         node.add_restricted_namespace()
 
@@ -37,8 +37,6 @@ class Mode:
             for namespace in ("default", RESTRICTED):
                 node.kubectl("delete", "pods,resourceclaims", "--all", "-n", namespace)
         node.uninstall()
-        self.until(lambda: "mps-agent" not in node.run("ps", "-eo", "comm"))
-        node.run("sh", "-c", "umount /run/mps-agent/.dev-shm; rm -rf /run/mps-agent")
 
     def start(self, own_shm=None, namespace=RESTRICTED):
         """Run a pod with half of the fullest GPU that has room."""
@@ -73,43 +71,35 @@ class Mode:
 
     def start_beside(self, pod, **options):
         """Run another half on this pod's GPU. DRA's scheduler takes any GPU that has room."""
-        group, started = self.group_of(pod)["name"], [self.start(**options)]
-        while self.group_of(started[-1])["name"] != group:
-            started.append(self.start(**options))
-        for elsewhere in started[:-1]:
-            self.end(elsewhere)
-        return started[-1]
+        group, elsewhere = self.group_of(pod)["name"], []
+        while self.group_of(new := self.start(**options))["name"] != group:
+            elsewhere.append(new)
+            assert len(elsewhere) <= 2, "the other GPU has taken more than two halves"
+        for each in elsewhere:
+            self.end(each)
+        return new
 
     def start_without_mps(self, beside):
-        """Run such a pod on another's GPU, which only KAI can, and return a list of it."""
-        if self.name != "kai":
-            return []
+        """Run such a pod on another's GPU, if the mode has such pods."""
         group = self.group_of(beside)["name"]
-        (reservation,) = (pod for pod, _ in self._reservations if group_of(pod) == group)
-        return [self.node.place(self.node.workload(gpu_fraction="0.01"), reservation)]
+        for reservation in (pod for pod in self._reservations if group_of(pod) == group):
+            self.node.place(self.node.workload(gpu_fraction="0.01"), reservation)
 
     def _reservation_with_room(self):
-        if not (self._reservations and self._reservations[-1][1]):
-            pod = self.node.create(reservation_pod(str(uuid4())))
-            self.node.annotated(pod, "ready", timeout=self.node.patience)
-            self._reservations.append([pod, 2])
-        self._reservations[-1][1] -= 1
-        return self._reservations[-1][0]
+        def halves(reservation):
+            path = f"/api/v1/pods?labelSelector=runai-gpu-group={group_of(reservation)}"
+            pods = (pod for pod in self.node.call("GET", path)["items"] if not is_leaving(pod))
+            return sum(pod["metadata"]["annotations"].get("gpu-fraction") == "0.5" for pod in pods)
+
+        if with_room := [each for each in self._reservations if halves(each) < 2]:
+            return max(with_room, key=halves)
+        self._reservations.append(pod := self.node.create(reservation_pod(str(uuid4()))))
+        self.node.annotated(pod, "ready", timeout=self.node.patience)
+        return pod
 
     def end(self, pod):
         meta = pod["metadata"]
         self.node.kubectl("delete", "pod", "-n", meta["namespace"], meta["name"])
-
-    def replace_agents(self, *settings):
-        """End the agents of a node without tenants, as for a new driver."""
-        node = self.node
-        node.call("DELETE", f"/api/v1/namespaces/{KAI}/pods?gracePeriodSeconds=0")
-        self._reservations.clear()
-        if self.name != "kai":
-            node.kubectl("delete", "daemonset", "-n", "mps-agent", f"mps-agent-{self.name}")
-            self.until(lambda: not node.pods_of(self.name) + node.pods_of("replaced-agent"))
-        if settings or self.name != "kai":
-            self.helm(*settings)
 
     def group_of(self, pod):
         def groups():

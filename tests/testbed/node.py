@@ -48,10 +48,12 @@ def restrict(pod):
 class Node(Kube):
     patience = 120  # seconds, for whatever must happen
 
-    def __init__(self):
+    def __init__(self, retries_after="1m"):
+        """By default, the kubelet takes a minute or more to repeat a call to a DRA driver."""
         parts.kubernetes()
         self.box = Sandbox("buildah", "curl", "iptables", "jq", "mmdebstrap", "runc")
         self.box.env["PATH"] = f"{parts.containerd()}:{self.box.env['PATH']}"
+        self.box.env["SYNC_FREQUENCY"] = retries_after
 
     def start(self):
         box, image = self.box, build_image(self.box)
@@ -131,7 +133,7 @@ class Node(Kube):
         return self.run("curl", "-sf", f"{pod['status']['podIP']}:9450/metrics?key={key}") + "\n"
 
     def uninstall(self):
-        """Leave nothing for the next test module."""
+        """Leave nothing for the next test."""
         for namespace in ("default", RESTRICTED):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         if self.pods_of("node"):  # the kubelet needs the CSI driver to clean up after them
@@ -141,6 +143,11 @@ class Node(Kube):
         for namespace in (KAI, "mps-agent"):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         self.remove_csi_driver()
+        eventually(
+            lambda: "mps-agent" not in self.run("ps", "-eo", "comm"), None, self.patience, 0.2
+        )
+        self.run("sh", "-c", "umount /run/mps-agent/.dev-shm; rm -rf /run/mps-agent")
+        self.call("DELETE", "/apis/resource.k8s.io/v1/resourceslices")  # its driver no longer may
         self.gpu_processes()
         self.set_gpus(1)
 
@@ -156,8 +163,10 @@ class Node(Kube):
     def offer_gpus(self, number):
         """Have this many, and wait until the kubelet would admit a reservation for each."""
         self.set_gpus(number)
-        count = "get", "nodes", "-o", r"jsonpath={.items[0].status.allocatable.nvidia\.com/gpu}"
-        eventually(lambda: self.kubectl(*count) == str(number), None, self.patience, 0.2)
+        eventually(lambda: self.allocatable().get("nvidia.com/gpu") == str(number), None, 120, 0.2)
+
+    def allocatable(self):
+        return self.call("GET", "/api/v1/nodes")["items"][0]["status"]["allocatable"]
 
     def gpu_processes(self, *lines):
         (self.driver / "nvml/draft").write_text("".join(f"{line}\n" for line in lines))
@@ -198,7 +207,9 @@ class Node(Kube):
 
     def add_restricted_namespace(self):
         """With a claim on the driver's directory, which stands in for the container toolkit."""
-        if RESTRICTED in self.kubectl("get", "namespaces", "-o", "name"):
+        if self.call("GET", f"/api/v1/namespaces?fieldSelector=metadata.name={RESTRICTED}")[
+            "items"
+        ]:
             return
         self.namespace(RESTRICTED, **{"pod-security.kubernetes.io/enforce": "restricted"})
         size = {"storage": "1Gi"}
@@ -266,10 +277,13 @@ class Node(Kube):
         for pod in pods:
             self.until(pod, lambda found: found["status"]["phase"] == "Running")
 
-    def until_restarted(self, pod):
+    def restarts(self, pod):
+        return self.get(pod)["status"]["containerStatuses"][0]["restartCount"]
+
+    def until_restarted(self, pod, more_than=0):
         def restarted():
             container = self.get(pod)["status"]["containerStatuses"][0]
-            return container["restartCount"] and container["ready"]
+            return container["restartCount"] > more_than and container["ready"]
 
         eventually(restarted, lambda: self.kubectl("get", "events", "-A")[-3000:], 300, 0.2)
 

@@ -1,6 +1,7 @@
 """A device plugin or DRA driver that is upgraded on the real kubelet, with the simulator."""
 
 import json
+from uuid import uuid4
 
 from tests.testbed import dra
 from tests.testbed.images import IMAGE
@@ -24,6 +25,10 @@ class Rollout:
         settings += ["kai.enabled=false", "node.env.MPS_AGENT_SWEEP_INTERVAL=0.5"]
         flags = ["--wait", f"--timeout={wait}"] if wait else []
         return self.node.helm(*settings, flags=flags, check=check)
+
+    def upgrade(self):
+        """Have the agent's pod replaced by one that differs only in a label."""
+        self.helm(f"podLabels.version=v{uuid4().hex[:8]}")
 
     def roll_back(self):
         self.node.box.inside("helm", "rollback", "-n", "mps-agent", "mps-agent", "--wait")
@@ -61,7 +66,8 @@ class Rollout:
 
     def end(self, pod):
         self.node.delete(pod, grace=1)
-        self.until(lambda: pod["metadata"]["name"] not in self.node.kubectl("get", "pods"))
+        listing = f"/api/v1/pods?fieldSelector=metadata.name={pod['metadata']['name']}"
+        self.until(lambda: not self.node.call("GET", listing)["items"])
 
     def restarts(self, pod):
         """A simulated client exits as soon as its server ends."""

@@ -1,16 +1,15 @@
-"""The product on pure cgroup v2, in an emulated guest. `make test-v2` runs these, in order."""
+"""The product on pure cgroup v2, in an emulated guest. `make test-v2` runs these."""
 
 import contextlib
 import json
 import re
 import shutil
-import types
 
 import pytest
 
 from tests.testbed import confinement
 from tests.testbed.guest import GuestNode
-from tests.testbed.node import SHARE, group_of
+from tests.testbed.node import SHARE
 from tests.testbed.rollout import SECTIONS, Rollout
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
@@ -34,49 +33,42 @@ def guest():
         yield node
 
 
-@pytest.fixture(scope="class")
-def gpu(guest):
-    guest.helm("webhook.replicas=1", "reservation.limits.memory=400Mi", "node.enabled=false")
+def test_a_pod_gets_its_share_and_its_use_is_counted(guest):
+    guest.helm("webhook.replicas=1")
     reservation = guest.place_first(pod := guest.workload(gpu_fraction="0.5", mps="true"))
     guest.running(pod)
-    yield types.SimpleNamespace(reservation=reservation, pod=pod)
+    assert guest.sh(pod, f"{SHARE}; cuinit").split() == ["0=7680M", "50", "805"]
+    guest.gpu_processes(f"0 mps {guest.pids(pod)[0]} 9000 10")
+    status = guest.wait(reservation, lambda status: status["violations"])
+    assert [v["pod"] for v in status["violations"]] == [pod["metadata"]["name"]]
     guest.uninstall()
 
 
-def last_end(guest, reservation, words):
-    def told():
-        return words in guest.run(
-            "cat", f"/run/mps-agent/.events/{group_of(reservation)}.json", check=False
-        )
+def test_a_leaking_agent_is_ended_before_its_container_whose_loss_is_named(guest):
+    def group(condition):
+        return eventually(lambda: condition(guest.group("gpu0")), None, guest.patience, 1)
 
-    eventually(told, lambda: guest.status(reservation), guest.patience, 1)
+    def told(words):
+        history = "cat", "/run/mps-agent/.events/gpu0.json"
+        eventually(lambda: words in guest.run(*history, check=False), words, guest.patience, 1)
 
+    own = "enabled=true", f"driverDir={guest.driver}", "resources.limits.memory=400Mi"
+    guest.helm("kai.enabled=false", *(f"devicePlugin.{each}" for each in own))
+    plugin = guest.ours("device-plugin")
+    assert guest.sh(plugin, "cat /sys/fs/cgroup/memory.oom.group") == "1"
+    daemon = group(lambda status: status["daemon_pid"])
+    (leak := guest.driver / "nvml/leak").write_text("40")
+    told("grew to")
+    leak.write_text("0")
+    assert guest.restarts(plugin) == 0
+    group(lambda status: status["daemon_pid"] == daemon)
 
-class TestUnderKai:
-    def test_a_pod_gets_its_share_and_its_use_is_counted(self, guest, gpu):
-        assert guest.sh(gpu.pod, f"{SHARE}; cuinit").split() == ["0=7680M", "50", "805"]
-        guest.gpu_processes(f"0 mps {guest.pids(gpu.pod)[0]} 9000 10")
-        status = guest.wait(gpu.reservation, lambda status: status["violations"])
-        guest.gpu_processes()
-        assert [v["pod"] for v in status["violations"]] == [gpu.pod["metadata"]["name"]]
-
-    def test_a_leaking_agent_is_ended_before_its_container(self, guest, gpu):
-        assert guest.sh(gpu.reservation, "cat /sys/fs/cgroup/memory.oom.group") == "1"
-        daemon = guest.status(gpu.reservation)["daemon_pid"]
-        (leak := guest.driver / "nvml/leak").write_text("40")
-        last_end(guest, gpu.reservation, "grew to")
-        leak.write_text("0")
-        (container,) = guest.get(gpu.reservation)["status"]["containerStatuses"]
-        assert container["restartCount"] == 0
-        guest.wait(gpu.reservation, lambda status: status["daemon_pid"] == daemon)
-
-    def test_a_lost_container_is_named_as_such(self, guest, gpu):
-        """Another process than the agent grows here, and the kernel ends the whole container."""
-        with contextlib.suppress(AssertionError):
-            guest.sh(gpu.reservation, "python3 -c 'b\"x\" * (600 << 20)'")
-        last_end(guest, gpu.reservation, "whole container")
-        guest.wait(gpu.reservation, lambda status: status["state"] == "ready")
-        assert guest.sh(gpu.pod, "cuinit") == "805"
+    # Another process than the agent grows here, and the kernel ends the whole container.
+    with contextlib.suppress(AssertionError):
+        guest.sh(plugin, "python3 -c 'b\"x\" * (600 << 20)'")
+    told("whole container")
+    group(lambda status: status["state"] == "ready")
+    guest.uninstall()
 
 
 @pytest.mark.parametrize("component", SECTIONS)

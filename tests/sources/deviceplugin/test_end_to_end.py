@@ -1,83 +1,42 @@
-"""The device plugin under the real kubelet and scheduler, with NVIDIA's daemon. In order."""
+"""The device plugin under the real kubelet and scheduler, with NVIDIA's daemon."""
 
 import json
 import types
 
 import pytest
 
-from tests.testbed.cluster import Refused
+from tests.sources.deviceplugin.on_the_node import (
+    T4,
+    clear,
+    install,
+    offered,
+    pods,
+    restricted_spec,
+    start,
+    wait,
+)
 from tests.testbed.images import IMAGE
 from tests.testbed.metrics import values
 from tests.testbed.node import RESTRICTED, SHARE
 from tests.testbed.outage import restart_without_the_agent
-from tests.testbed.rig import A100_IN_MIG_MODE, mig_uuid, uuid, write_mig_layout
+from tests.testbed.rig import uuid
 from tests.testbed.sandbox import TESTBED
 from tests.testbed.waiting import eventually
-
-VGPU = "mps-agent.io/vgpu"
-T4 = "15360 7 0 Tesla T4"
-
-
-def install(node, gpus, *settings):
-    lines = (f"{uuid(index)} {kind}\n" for index, kind in enumerate(gpus))
-    (node.driver / "nvml/gpus").write_text("".join(lines))
-    own = "enabled=true", f"driverDir={node.driver}", "env.MPS_AGENT_HOLD_DOWN=1"
-    node.helm("kai.enabled=false", *(f"devicePlugin.{each}" for each in own), *settings)
-
-
-def offered(node, **wanted):
-    def ours():
-        found = node.call("GET", "/api/v1/nodes/node1")["status"]["allocatable"].items()
-        return {k.split("/")[1]: int(n) for k, n in found if "mps-agent" in k and n != "0"}
-
-    eventually(lambda: ours() == wanted, ours, 120, 0.2)
-
-
-def restricted_spec(node, units, resource=VGPU):
-    """No variable, annotation or host path."""
-    command = ["sh", "-c", "sleep infinity & sleep infinity & wait"]
-    main = {"name": "main", "image": IMAGE, "command": command}
-    main["resources"] = {"limits": {resource: units}}
-    pod = {"spec": {"containers": [main], "terminationGracePeriodSeconds": 1}}
-    return node.restricted(pod)["spec"]
-
-
-def start(node, units, resource=VGPU):
-    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
-    node.running(
-        pod := node.create({"metadata": metadata, "spec": restricted_spec(node, units, resource)})
-    )
-    return pod
-
-
-def pods(node):
-    return node.call("GET", f"/api/v1/namespaces/{RESTRICTED}/pods")["items"]
-
-
-def clear(node):
-    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods")
-    eventually(lambda: not pods(node), timeout=120, pause=0.2)
-
-
-def wait(node, group, condition):
-    def status():
-        return json.loads((node.root / group / "status.json").read_text())
-
-    def story():
-        return f"{status()}\n{node.logs(node.ours('device-plugin'), 'device-plugin')}"
-
-    return eventually(lambda: condition(status()), story, 60, 0.1)
 
 
 @pytest.fixture(scope="module")
 def plugin(node):
     install(node, [T4, T4])
-    node.add_restricted_namespace()
     offered(node, vgpu=20)
     yield types.SimpleNamespace(three=start(node, 3), five=start(node, 5))
-    node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods")
     node.uninstall()
-    (node.driver / "nvml/gpus").write_text(f"{uuid(0)} {T4}\n")
+
+
+def end(node, *own):
+    """End a test's own pods, which leaves 2 units free on the first GPU and 10 on the second."""
+    for pod in own:
+        node.delete(pod, grace=1)
+    eventually(lambda: len(pods(node)) == 2, timeout=120, pause=0.2)
 
 
 def test_pods_get_their_share_of_one_gpu_and_reach_its_daemon(node, plugin):
@@ -116,14 +75,14 @@ def test_on_call_finds_a_pods_gpu_and_restarts_it_with_kubectl(node, plugin):
 
 
 def test_a_frozen_plugin_is_replaced_in_its_container_and_pods_start_again(node, plugin):
-    old = wait(node, "gpu0", dict)
+    old, containers = wait(node, "gpu0", dict), node.restarts(node.ours("device-plugin"))
     node.box.inside("kill", "-STOP", old["agent_pid"])
     main = {"name": "main", "image": IMAGE, "command": ["sleep", "infinity"]}
     metadata = {"name": "cpu-only", "namespace": "default"}
     node.running(pod := node.create({"metadata": metadata, "spec": {"containers": [main]}}))
     new = wait(node, "gpu0", lambda s: s["agent_pid"] != old["agent_pid"] and s["tenants"] and s)
     assert (new["daemon_pid"], node.sh(plugin.five, "cuinit")) == (old["daemon_pid"], "805")
-    assert node.ours("device-plugin")["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert node.restarts(node.ours("device-plugin")) == containers
     eventually(lambda: node.events(node.ours("device-plugin"), "MpsAgentRestarted"))
     node.delete(pod)
 
@@ -151,13 +110,11 @@ def test_an_init_container_goes_where_its_pod_fits_and_an_own_pipe_is_held(node,
     said = eventually(lambda: node.events(astray, "MpsOutsideMps"))[0]
     assert "looks for its daemon in /mps" in said
     assert node.events(fits, "MpsOutsideMps") == []
-    for pod in (fits, held, astray):
-        node.delete(pod, grace=1)
-    eventually(lambda: len(pods(node)) == 2, timeout=120, pause=0.2)
+    end(node, fits, held, astray)
 
 
 def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
-    """No container has restarted yet: a starting kubelet may fail the pod of one that has."""
+    """Neither tenant has ever restarted: a starting kubelet may fail the pod of one that has."""
 
     def offers():
         return node.box.inside("sh", "-c", f"cat {logs}").stdout.count("offering 20 of 20")
@@ -168,15 +125,15 @@ def test_allocation_goes_on_after_the_kubelet_restarts(node, plugin):
     eventually(lambda: offers() > before, timeout=120, pause=0.2)
     # Until it has admitted its first list of pods, the kubelet counts the units of ended ones too.
     node.until_answered(lambda: node.logs(node.ours("device-plugin"), "device-plugin"))
-    assert node.sh(start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit").split() == [
-        *("0=6144M", "40", uuid(1), "805")
-    ]
+    said = node.sh(new := start(node, 4), f"{SHARE}; echo $NVIDIA_VISIBLE_DEVICES; cuinit")
+    assert said.split() == ["0=6144M", "40", uuid(1), "805"]
     assert [node.sh(pod, "cuinit") for pod in (plugin.three, plugin.five)] == ["805", "805"]
     assert wait(node, "gpu0", dict)["daemon_pid"] == daemon
+    end(node, new)
 
 
 def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, plugin):
-    """The node has 8 units free: 2 on one GPU, and 6 on the other."""
+    four = start(node, 4)  # which leaves 2 units on one GPU, and 6 on the other
     template = {"metadata": {"labels": {"app": "wide"}}, "spec": restricted_spec(node, 7)}
     spec = {"selector": {"matchLabels": {"app": "wide"}}, "template": template}
     sets = f"/apis/apps/v1/namespaces/{RESTRICTED}/replicasets"
@@ -184,18 +141,21 @@ def test_a_spanning_request_is_held_with_its_reason_and_causes_no_storm(node, pl
     wide = eventually(lambda: [pod for pod in pods(node) if "wide" in pod["metadata"]["name"]])[0]
     node.until(wide, lambda pod: "span 2 GPUs" in str(pod["status"]))
     log = node.ours("device-plugin"), "device-plugin"
-    eventually(lambda: node.logs(*log).count("holding a container") >= 3, timeout=120, pause=0.5)
+    eventually(lambda: node.logs(*log).count("is stranded") >= 3, timeout=120, pause=0.5)
     assert (len(pods(node)), node.get(wide)["status"]["phase"]) == (4, "Pending")
     eventually(lambda: node.mps("doctor").stdout.count("is stranded") == 1, pause=0.5)
     node.call("DELETE", f"{sets}/wide")
-    eventually(lambda: len(pods(node)) == 3, timeout=120, pause=0.2)
+    end(node, four)
 
 
 def test_a_container_does_not_start_again_without_a_daemon(node, plugin):
-    assert restart_without_the_agent(node, "gpu0", plugin.three) == ["0=4608M", "30", "805"]
+    pod = start(node, 2)
+    assert restart_without_the_agent(node, "gpu0", pod) == ["0=3072M", "20", "805"]
     offered(node, vgpu=20)
+    end(node, pod)
 
 
+@pytest.mark.spends
 def test_on_delete_waits_for_the_operator_and_then_offers_memory_by_model(node, plugin):
     old = node.ours("device-plugin")
     settings = (
@@ -215,59 +175,3 @@ def test_on_delete_waits_for_the_operator_and_then_offers_memory_by_model(node, 
     for model in ("tesla-t4", "nvidia-a10g"):
         pod = start(node, 4, f"mps-agent.io/{model}-memory")
         assert node.sh(pod, f"{SHARE}; cuinit") == "0=4096M \n805"
-
-
-def test_two_models_in_one_container_are_held_and_an_own_shm_is_reported(node, plugin):
-    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
-    both, own_shm = (restricted_spec(node, 1, "mps-agent.io/tesla-t4-memory") for _ in range(2))
-    both["containers"][0]["resources"]["limits"]["mps-agent.io/nvidia-a10g-memory"] = 1
-    own_shm["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
-    own_shm["containers"][0]["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
-    both, own_shm = (node.create({"metadata": metadata, "spec": spec}) for spec in (both, own_shm))
-    node.until(both, lambda pod: "span 2 GPUs" in str(pod["status"]))
-    assert "one resource" in eventually(lambda: node.events(both, "MpsNotATenant"))[0]
-    assert "[not-a-tenant]" in node.mps("doctor", f"{RESTRICTED}/{both['metadata']['name']}").stdout
-    assert "own /dev/shm" in eventually(lambda: node.events(own_shm, "MpsNeedsSharedShm"))[0]
-
-
-def test_two_whole_gpus_beside_a_share_and_no_fraction_of_several(node, plugin):
-    clear(node)
-    write_mig_layout(node.driver / "nvml", 3, {1: 1})
-    gpus = [T4, T4, T4, A100_IN_MIG_MODE]
-    install(node, gpus, "devicePlugin.mig=true")
-    node.delete(node.ours("device-plugin"), grace=30)
-    offered(node, vgpu=40)
-    part, both = start(node, 3), start(node, 20)
-    said = node.sh(both, "echo $NVIDIA_VISIBLE_DEVICES; env | grep CUDA_MPS; cuinit").split()
-    assert said == [f"{uuid(1)},{uuid(2)}", "100"]
-    wait(
-        node, "gpu2", lambda s: [t["mps"] for t in s["tenants"]] == [False] and not s["violations"]
-    )
-    name = "{namespace}/{name}".format(**both["metadata"])
-    assert "[whole-gpus]" in node.mps("doctor", name).stdout
-    assert node.mps("events", name).returncode == 0
-    told = "echo $NVIDIA_VISIBLE_DEVICES $GPU_SHARE_MIB $GPU_SHARE_FRACTION; cuinit"
-    assert node.sh(part, told).split() == [uuid(0), "4608", "0.2000", "805"]
-    assert node.sh(start(node, 10), told).split() == [mig_uuid(3, 1), "4864", "0.6842", "805"]
-    with pytest.raises(Refused, match="or for a multiple"):
-        start(node, 15)
-    metadata = {"generateName": "tenant-", "namespace": RESTRICTED}
-    for units, resource, cause in ((1, f"{VGPU}s", "unknown-capacity"), (50, VGPU, "too-large")):
-        pod = node.create({"metadata": metadata, "spec": restricted_spec(node, units, resource)})
-        assert f"[{cause}]" in node.mps("doctor", "-n", RESTRICTED, pod["metadata"]["name"]).stdout
-
-
-def test_an_agent_that_never_starts_is_down_in_the_metrics(node, plugin):
-    clear(node)
-    node.kubectl("delete", "daemonset", "-n", "mps-agent", "mps-agent-device-plugin")
-    eventually(
-        lambda: not node.pods_of("device-plugin") + node.pods_of("replaced-agent"), timeout=120
-    )
-    node.run("sh", "-c", "rm -rf /run/mps-agent/gpu*")  # as after a reboot
-    (broken := node.driver / "nvml/fail-init").write_text("9")
-    try:
-        install(node, [T4])
-        eventually(lambda: 'group="device-plugin",state="down"} 1' in node.scrape(), timeout=120)
-        assert "keeps failing as it starts" in " ".join(node.mps("status").stdout.split())
-    finally:
-        broken.unlink()

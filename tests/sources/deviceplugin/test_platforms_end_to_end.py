@@ -1,4 +1,4 @@
-"""Stand-in devices reach containers under the real kubelet and containerd. In order."""
+"""Stand-in devices reach containers under the real kubelet and containerd."""
 
 import json
 
@@ -41,8 +41,7 @@ def join_pool(node, pool):
     node.kubectl("label", "node", "node1", "--overwrite", f"pool={pool}")
 
     def units():
-        status = node.call("GET", "/api/v1/nodes/node1")["status"]
-        return status["allocatable"].get(f"example.com/{pool}", "0") != "0"
+        return node.allocatable().get(f"example.com/{pool}", "0") != "0"
 
     eventually(units, lambda: node.kubectl("describe", "pods", "-n", "mps-agent"), 120, 0.2)
 
@@ -65,7 +64,6 @@ def platforms(node):
     node.call("DELETE", f"/api/v1/namespaces/{RESTRICTED}/pods?gracePeriodSeconds=0")
     node.call("DELETE", f"{dra.API}/namespaces/{RESTRICTED}/resourceclaims")
     node.uninstall()
-    node.call("DELETE", f"{dra.API}/resourceslices")  # the uninstalled driver no longer may
     node.kubectl("label", "node", "node1", "pool-")
     node.box.inside("umount", "--lazy", "/dev")
     spec.unlink()

@@ -1,4 +1,4 @@
-"""DRA under the real scheduler, kubelet and containerd, with NVIDIA's daemon. In order."""
+"""DRA under the real scheduler, kubelet and containerd, with NVIDIA's daemon."""
 
 import json
 
@@ -45,8 +45,8 @@ def driver(node):
     install(node)
     yield
     clear(node)
+    node.kubectl("delete", "resourceclaimtemplates", "--all", "-n", RESTRICTED)
     node.uninstall()
-    node.set_gpus(1)
 
 
 def test_a_claim_that_nothing_uses_or_matches_is_named(node):
@@ -259,7 +259,7 @@ def test_a_claim_that_moves_after_a_forced_deletion_gives_the_new_gpu(node):
     claim = f"{API}/namespaces/{RESTRICTED}/resourceclaims/{name}"
     node.running(first := node.create(pod_of_the_claim()))
     old = reaches(node, first)[2]
-    (record,) = (node.root / ".claims").iterdir()
+    record = node.root / f".claims/{node.call('GET', claim)['metadata']['uid']}.json"
     prepared_at = record.stat().st_mtime_ns
     node.delete(first, grace=60)  # the kubelet keeps to this, and so holds on to the claim
     eventually(lambda: node.events(first, "Killing"))
@@ -302,3 +302,4 @@ def test_a_claim_outlasts_a_restart_of_the_kubelet_and_a_reboot(node):
     assert reaches(node, pod) == before
     (spec,) = node.box.files.glob("run/cdi/*mps-agent*")
     assert "0=3000M" in json.dumps(spec.read_text())
+    clear(node)

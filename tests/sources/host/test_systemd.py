@@ -1,4 +1,4 @@
-"""The unit under a real systemd, in a sandbox, with NVIDIA's real daemon. In order."""
+"""The unit under a real systemd, in a sandbox, with NVIDIA's real daemon."""
 
 import contextlib
 import json
@@ -19,6 +19,14 @@ ROOT = "/run/mps-agent"
 class Machine:
     def __init__(self, box, rig):
         self.box, self.rig = box, rig
+        self._since = ()
+
+    def forget_journal(self):
+        cursor = self.out("journalctl", "-n0", "--show-cursor").rpartition(" ")[2]
+        self._since = (f"--after-cursor={cursor}",)
+
+    def journal(self, *options):
+        return self.out("journalctl", "-u", "mps-agent", *self._since, *options)
 
     def run(self, *argv, **options):
         return self.box.inside(TESTBED / "systemd.sh", "exec", *argv, **options)
@@ -47,10 +55,7 @@ class Machine:
         return json.loads(self.out(MPS_AGENT, "status", "--json"))["groups"][0]
 
     def wait(self, condition):
-        def story():
-            return self.out("journalctl", "-u", "mps-agent")
-
-        return eventually(condition, story, 60, 0.2)
+        return eventually(condition, self.journal, 60, 0.2)
 
     def daemons(self):
         return self.out("pgrep", "-r", "R,S,T,D", "nvidia-cuda-mps").split()
@@ -62,7 +67,7 @@ class Machine:
 
 
 @pytest.fixture(scope="module")
-def host():
+def machine():
     with (
         contextlib.closing(Rig("550")) as rig,
         contextlib.closing(Sandbox("systemctl", "systemd-analyze")) as box,
@@ -78,8 +83,24 @@ def host():
         box.inside(TESTBED / "systemd.sh", "up")
         machine = Machine(box, rig)
         machine.run("mkdir", "-p", "/etc/mps-agent")
-        machine.configure('memory_limit = "7680M"')
         yield machine
+
+
+@pytest.fixture
+def host(machine):
+    """The unit is stopped, and has left nothing."""
+    machine.configure('memory_limit = "1G"')
+    machine.forget_journal()
+    yield machine
+    machine.run("systemctl", "stop", "mps-agent")
+    machine.run("rm", "-rf", ROOT)
+
+
+@pytest.fixture
+def first(host):
+    """The group, as it is when `systemctl start` returns."""
+    host.run("systemctl", "start", "mps-agent")
+    return host.group()
 
 
 def test_the_unit_verifies(rig, tmp_path):
@@ -90,22 +111,18 @@ def test_the_unit_verifies(rig, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_start_returns_with_limits_in_force(host):
-    host.run("systemctl", "start", "mps-agent")
-    host.first, host.inode = host.group(), host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe")
-    assert (host.first["state"], host.first["limits"]["memory_mib"]) == ("ready", 7680)
+def test_start_returns_with_limits_in_force_and_the_journal_files_a_warning_as_one(host, first):
+    assert first["state"] == "ready"
+    assert first["limits"]["memory_mib"] == 1024
     assert host.unit("StatusText") == "1 ready, 0 clients"
     library = f"LD_LIBRARY_PATH={host.rig.nvidia}/lib"
     client = "env", library, MPS_AGENT, "exec", "gpu0", "--", parts.cuinit(), "1000"
     assert host.out(*client) == "805"
     # The server got as far as the driver, as that user and inside the unit's confinement.
     host.wait(lambda: "no CUDA-capable device" in host.group()["reason"])
-
-
-def test_the_journal_files_a_warning_as_one(host):
-    warnings = "journalctl", "-u", "mps-agent", "-p", "warning"
-    host.wait(lambda: "no CUDA-capable device" in host.out(*warnings))
-    assert "supervising" not in host.out(*warnings) and "<4>" not in host.out(*warnings)
+    warnings = host.wait(lambda: host.journal("-p", "warning", "--grep=no CUDA-capable", "-q"))
+    assert "<4>" not in warnings
+    assert "supervising" not in host.journal("-p", "warning")
 
 
 def test_a_job_keeps_its_own_daemon_while_its_unit_stops(host):
@@ -128,31 +145,30 @@ def test_a_job_keeps_its_own_daemon_while_its_unit_stops(host):
     assert "timed out" not in host.out("journalctl", "-u", "job")
 
 
-def test_reload(host):
-    host.configure('memory_limit = "1G"')
+def test_reload(host, first):
+    host.configure('memory_limit = "512M"')
     host.run("systemctl", "reload", "mps-agent")
-    host.wait(lambda: host.group()["limits"]["memory_mib"] == 1024)
+    host.wait(lambda: host.group()["limits"]["memory_mib"] == 512)
     host.configure('memory_limt = "2G"')
     assert host.run("systemctl", "reload", "mps-agent", check=False).returncode != 0
-    host.wait(lambda: "nearest valid one" in host.out("journalctl", "-u", "mps-agent"))
-    host.configure('memory_limit = "1G"')
+    host.wait(lambda: "nearest valid one" in host.journal())
     assert host.unit("ActiveState") == "active"
-    assert host.group()["daemon_pid"] == host.first["daemon_pid"]
+    assert host.group()["daemon_pid"] == first["daemon_pid"]
 
 
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])
-def test_a_killed_or_hung_agent_comes_back_and_adopts(host, signal):
+def test_a_killed_or_hung_agent_comes_back_and_adopts(host, first, signal):
     old = host.unit("MainPID")
     host.run("systemctl", "kill", "--kill-who=main", f"--signal={signal}", "mps-agent")
     host.new_agent(old)
     group = host.group()
-    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (host.first["daemon_pid"], 1024)
-    assert ("Watchdog timeout" in host.out("journalctl", "-u", "mps-agent")) == (signal == "STOP")
+    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (first["daemon_pid"], 1024)
+    assert ("Watchdog timeout" in host.journal()) == (signal == "STOP")
 
 
-def test_a_hand_over_is_no_restart(host):
+def test_a_hand_over_is_no_restart(host, first):
     before = host.unit("MainPID"), host.unit("NRestarts")
-    assert f"daemon {host.first['daemon_pid']}," in host.run(MPS_AGENT, "hand-over").stdout
+    assert f"daemon {first['daemon_pid']}," in host.run(MPS_AGENT, "hand-over").stdout
     assert "handed over" in host.out(MPS_AGENT, "events")
     host.run("systemctl", "reload", "mps-agent")
     assert (host.unit("MainPID"), host.unit("NRestarts")) == before
@@ -160,18 +176,17 @@ def test_a_hand_over_is_no_restart(host):
 
 @pytest.mark.parametrize("command", ["restart", "try-restart"])
 @pytest.mark.parametrize("hung", [False, True])
-def test_a_restart_keeps_the_daemon(host, command, hung):
+def test_a_restart_keeps_the_daemon(host, first, command, hung):
     old = host.unit("MainPID")
     if hung:
         host.run("kill", "-STOP", old)
-    since = host.out("journalctl", "-n0", "--show-cursor").rpartition(" ")[2]
+    host.forget_journal()
     host.run("systemctl", command, "mps-agent")
     group = host.group()
     assert str(group["agent_pid"]) == host.unit("MainPID") != old
-    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (host.first["daemon_pid"], 1024)
-    journal = "journalctl", "-u", "mps-agent", f"--after-cursor={since}"
-    host.wait(lambda: "Started" in host.out(*journal))
-    assert "Failed with result" not in host.out(*journal)
+    assert (group["daemon_pid"], group["limits"]["memory_mib"]) == (first["daemon_pid"], 1024)
+    host.wait(lambda: "Started" in host.journal())
+    assert "Failed with result" not in host.journal()
 
 
 @pytest.mark.parametrize(
@@ -183,21 +198,23 @@ def test_a_restart_keeps_the_daemon(host, command, hung):
     ],
     ids=["fails", "times-out"],
 )
-def test_a_restart_that_fails_keeps_the_daemon(host, new_agent, seconds, result):
+def test_a_restart_that_fails_keeps_the_daemon(host, first, new_agent, seconds, result):
     start = "ExecStart=", f"ExecStart={new_agent}", f"TimeoutStartSec={seconds}"
     with host.drop_in(*start, "Restart=no"):
         assert host.run("systemctl", "restart", "mps-agent", check=False).returncode != 0
         assert host.unit("Result") == result
-    assert str(host.first["daemon_pid"]) in host.daemons()
+    assert str(first["daemon_pid"]) in host.daemons()
     host.run("systemctl", "start", "mps-agent")
-    assert host.group()["daemon_pid"] == host.first["daemon_pid"]
+    assert host.group()["daemon_pid"] == first["daemon_pid"]
 
 
-def test_a_stop_reaps_what_was_adopted_and_keeps_the_pipes_inode(host):
-    assert host.daemons()
+def test_a_stop_reaps_what_was_adopted_and_keeps_the_pipes_inode(host, first):
+    inode = host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe")
+    host.run("systemctl", "restart", "mps-agent")
+    assert str(first["daemon_pid"]) in host.daemons()
     host.run("systemctl", "stop", "mps-agent")
     assert (host.daemons(), host.unit("Result")) == ([], "success")
-    assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == host.inode
+    assert host.out("stat", "-c%i", f"{ROOT}/gpu0/pipe") == inode
 
 
 def test_the_clients_unit_starts_the_agent_and_waits_for_its_share(host):
@@ -214,8 +231,7 @@ def test_the_clients_unit_starts_the_agent_and_waits_for_its_share(host):
     host.run("systemctl", "stop", "mps-client", "mps-agent")
 
 
-def test_stopping_a_hung_agent_reaps_too(host):
-    host.run("systemctl", "start", "mps-agent")
+def test_stopping_a_hung_agent_reaps_too(host, first):
     assert host.daemons()
     # systemd sends SIGCONT after SIGTERM, so the agent is made deaf by another stop signal.
     with host.drop_in("KillSignal=SIGURG", "TimeoutStopSec=5"):
@@ -229,7 +245,6 @@ def test_a_client_keeps_its_server_through_an_upgrade_from_the_release_and_a_res
     new_unit, old_unit = unit.read_text(), release.source() / "systemd/mps-agent.service"
     old_program = " ".join(map(str, release.program()))
     unit.write_text(old_unit.read_text().replace("/usr/local/bin/mps-agent", old_program))
-    host.run("rm", "-r", ROOT)
     with host.drop_in(f"Environment=MPS_AGENT_SIMULATE=1 MPS_AGENT_ROOT={ROOT}"):
         host.run("systemctl", "start", "mps-agent")
         client = "--unit=client", "-pDefaultDependencies=no", MPS_AGENT, "simulate-client", "gpu0"

@@ -1,4 +1,4 @@
-"""The chart on a real kubelet, with NVIDIA's real daemon and libcuda. The tests run in order.
+"""The chart on a real kubelet, with NVIDIA's real daemon and libcuda.
 
 Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it found none.
 """
@@ -16,6 +16,7 @@ from tests.testbed.node import SHARE, group_of
 from tests.testbed.waiting import eventually
 
 OWN_SHM = {"mps-agent.io/shared-shm": "false"}
+VALUES = "tenants.threadLimitOptOut=true"
 
 
 def ceiling(node, reservation, memory, threads):
@@ -23,25 +24,11 @@ def ceiling(node, reservation, memory, threads):
     return node.wait(reservation, lambda status: status["limits"] == wanted)
 
 
-def restarts(node, pod):
-    return node.get(pod)["status"]["containerStatuses"][0]["restartCount"]
-
-
-def test_pod_security_is_caught_at_install(node):
-    label = "pod-security.kubernetes.io/enforce"
-    node.kubectl("label", "namespace", KAI, f"{label}=baseline")
-    result = node.helm(check=False)
-    node.kubectl("label", "namespace", KAI, f"{label}-")
-    assert result.returncode == 1
-    assert f"{label}=privileged" in result.stderr
-    assert node.kubectl("get", "mutatingwebhookconfigurations", "-o", "name") == ""
-
-
 @pytest.fixture(scope="module")
 def gpu(node):
     """One shared GPU, with a pod of half of it as root and one of 2000 MiB as a user."""
     node.offer_gpus(4)
-    node.helm("tenants.threadLimitOptOut=true")
+    node.helm(VALUES)
     reservation = node.place_first(half := node.workload(gpu_fraction="0.5", mps="true"))
     small = node.place(node.workload(1000, gpu_memory="2000", mps="true", **OWN_SHM), reservation)
     node.running(half, small)
@@ -53,7 +40,8 @@ def test_two_pods_share_one_daemon(node, gpu):
     for pod, share in ((gpu.half, "0=7680M 50"), (gpu.small, "0=2000M 13")):
         output = node.sh(pod, f"{SHARE}; cuinit; env -i $(which cuinit)")
         assert output.splitlines() == [share, "805", "805"]
-    status = ceiling(node, gpu.reservation, 7680, 50)
+    ceiling(node, gpu.reservation, 7680, 50)
+    status = node.wait(gpu.reservation, lambda status: len(status["tenants"]) == 2)
     assert sorted(tenant["share"]["memory_mib"] for tenant in status["tenants"]) == [2000, 7680]
     table = node.sh(gpu.reservation, f"mps-agent status {group_of(gpu.reservation)} || true")
     assert f"default/{gpu.small['metadata']['name']}" in table
@@ -110,31 +98,40 @@ def test_the_ceiling_follows_tenants(node, gpu):
     ceiling(node, gpu.reservation, 7680, 50)
 
 
-def test_a_running_tenant_reaches_the_new_daemon(node, gpu):
-    old = node.status(gpu.reservation)["daemon_pid"]
+def replace_the_daemon(node, reservation):
+    old = node.status(reservation)["daemon_pid"]
     node.box.inside("kill", "-KILL", old)
-    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old, None))
+    return node.wait(reservation, lambda s: s["daemon_pid"] != old and s["limits_verified_at"])
+
+
+def test_a_running_tenant_reaches_the_new_daemon(node, gpu):
+    replace_the_daemon(node, gpu.reservation)
     assert node.sh(gpu.small, "cuinit") == "805"
 
 
 @pytest.mark.parametrize("signal", ["-KILL", "-STOP"])
 def test_the_agents_end_leaves_container_and_daemon(node, gpu, signal):
-    old = node.status(gpu.reservation)
+    old, containers = replace_the_daemon(node, gpu.reservation), node.restarts(gpu.reservation)
     node.box.inside("kill", signal, old["agent_pid"])
     new = node.wait(
         gpu.reservation, lambda s: s["agent_pid"] != old["agent_pid"] and s["limits_verified_at"]
     )
-    assert (new["daemon_pid"], new["restarts"]) == (old["daemon_pid"], 1)
-    assert (restarts(node, gpu.reservation), node.sh(gpu.small, "cuinit")) == (0, "805")
+    assert new["daemon_pid"] == old["daemon_pid"]
+    assert new["restarts"] == old["restarts"] > 0
+    assert node.restarts(gpu.reservation) == containers
+    assert node.sh(gpu.small, "cuinit") == "805"
     eventually(lambda: node.events(gpu.reservation, "MpsAgentRestarted"))
 
 
 def test_a_running_tenant_outlasts_the_reservations_container(node, gpu):
-    old = node.status(gpu.reservation)
-    keeper = node.box.inside("ps", "-o", "ppid=", "-p", old["agent_pid"]).stdout.strip()
-    node.box.inside("kill", "-KILL", keeper)
-    node.wait(gpu.reservation, lambda s: s["daemon_pid"] not in (old["daemon_pid"], None))
-    assert (node.sh(gpu.small, "cuinit"), restarts(node, gpu.small)) == ("805", 0)
+    old, containers = node.status(gpu.reservation), node.restarts(gpu.reservation)
+    node.box.inside("kill", "-KILL", node.parent_of(old["agent_pid"]))
+    node.until_restarted(gpu.reservation, more_than=containers)
+    node.wait(
+        gpu.reservation, lambda s: s["daemon_pid"] != old["daemon_pid"] and s["limits_verified_at"]
+    )
+    assert node.sh(gpu.small, "cuinit") == "805"
+    assert node.restarts(gpu.small) == 0
 
 
 def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu):
@@ -187,9 +184,11 @@ def test_beside_hami_pods_without_mps_get_its_limit(node, gpu):
         assert (seen, opt_out) == (([limit] * 2, None) if limit else ([], "false"))
         node.delete(pod)
     node.delete(other)
+    node.helm(VALUES)
 
 
-def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):
+@pytest.mark.spends
+def test_tenants_outlast_upgrade_and_uninstall_and_their_deletion_leaves_nothing(node, gpu):
     def certificate():
         secret = node.call("GET", "/api/v1/namespaces/mps-agent/secrets/mps-agent-webhook")
         return secret["data"]
@@ -197,18 +196,14 @@ def test_upgrade_and_uninstall_leave_tenants_running(node, gpu):
     before, daemon = certificate(), node.status(gpu.reservation)["daemon_pid"]
     node.helm("tenants.threadLimit=false", "webhook.replicas=1", "enforcement.graceSeconds=7")
     node.patch(gpu.reservation, annotations={"touched": "so that the kubelet looks now"})
-    assert (
-        "to 7"
-        in eventually(lambda: node.events(gpu.reservation, "MpsSettingsChanged"), None, 120)[0]
-    )
+    changes = eventually(lambda: node.events(gpu.reservation, "MpsSettingsChanged"), None, 120)
+    assert "to 7" in changes[0]
     assert "(old " not in node.mps("status", group_of(gpu.reservation)).stdout
     assert certificate() == before
     node.box.inside("helm", "uninstall", "-n", "mps-agent", "mps-agent")
     assert node.sh(gpu.half, "cuinit") == "805"
-    assert (node.status(gpu.reservation)["daemon_pid"], restarts(node, gpu.half)) == (daemon, 0)
+    assert (node.status(gpu.reservation)["daemon_pid"], node.restarts(gpu.half)) == (daemon, 0)
 
-
-def test_a_delete_without_grace_leaves_no_process_and_no_directory(node, gpu):
     group = group_of(gpu.reservation)
     logs = node.box.files.glob(f"var/log/pods/*{gpu.reservation['metadata']['name']}*/*/*.log")
     with max(logs).open() as log:  # the kubelet removes it with the pod

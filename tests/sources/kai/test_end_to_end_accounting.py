@@ -1,4 +1,4 @@
-"""Real pods on the real kubelet, whose real pids the NVML stand-in reports. In order."""
+"""Real pods on the real kubelet, whose real pids the NVML stand-in reports."""
 
 import json
 import re
@@ -106,7 +106,7 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
     (box.work / "prometheus.yml").write_text(json.dumps(config))
     start = f"{program('prometheus')} --config.file=prometheus.yml --storage.tsdb.path=tsdb"
     start += " --web.listen-address=127.0.0.1:9090"
-    box.inside("sh", "-c", f"cd {box.work}; setsid {start} >log/prometheus.log 2>&1 &")
+    pid = node.run("sh", "-c", f"cd {box.work}; setsid {start} >log/prometheus.log 2>&1 & echo $!")
 
     def answer(query):
         words = "curl", "-s", "127.0.0.1:9090/api/v1/query", "--data-urlencode", f"query={query}"
@@ -117,6 +117,7 @@ def test_prometheus_scrapes_it_and_answers_every_dashboard_query(node, gpu):
     for target in (t for each in dashboards for panel in each["panels"] for t in panel["targets"]):
         query = re.sub(r"\$(node|group|namespace)", ".*", target["expr"])
         eventually(lambda query=query: answer(query), query, 60, 0.3)
+    node.run("kill", pid)
 
 
 def test_a_dead_groups_directory_is_swept(node, gpu):
@@ -125,6 +126,7 @@ def test_a_dead_groups_directory_is_swept(node, gpu):
     assert (node.root / group_of(gpu.reservation)).exists()
 
 
+@pytest.mark.spends
 def test_with_eviction_on_offenders_go_and_the_neighbour_stays(node, gpu):
     node.helm("webhook.replicas=1", "enforcement.onViolation=evict", "enforcement.graceSeconds=2")
     second = crowd(node, node.reserve(), gpu=1)

@@ -47,6 +47,7 @@ failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
 nodeStatusUpdateFrequency: 1s                  # a plugin's devices become allocatable sooner
+syncFrequency: $SYNC_FREQUENCY
 makeIPTablesUtilChains: false
 resolvConf: ""
 imageGCHighThresholdPercent: 100               # a collected image could not be pulled again
