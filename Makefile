@@ -18,7 +18,7 @@ check: lint
 
 # Most tests wait on real deadlines, so there are more workers than cores. Many more would starve pods.
 test: parts .venv/installed-dev .venv/installed-uv
-	$(CONFINE) $(BIN)/pytest -n 6 --dist loadgroup --no-loadscope-reorder -m 'not v2' $(ARGS)
+	$(CONFINE) $(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder -m 'not v2' $(ARGS)
 
 # These boot an emulated node, which is too slow for every run.
 test-v2: parts .venv/installed-dev

@@ -143,13 +143,24 @@ class Node(Kube):
         for namespace in (KAI, "mps-agent"):
             self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
         self.remove_csi_driver()
-        eventually(
-            lambda: "mps-agent" not in self.run("ps", "-eo", "comm"), None, self.patience, 0.2
-        )
+
+        def agents_are_gone():
+            # An agent outstays its pod, for minutes, in case a successor comes.
+            self.kill_containers(KAI, "mps-agent")
+            return "mps-agent" not in self.run("ps", "-eo", "comm")
+
+        eventually(agents_are_gone, lambda: self.run("ps", "-ef"), self.patience, 0.2)
         self.run("sh", "-c", "umount /run/mps-agent/.dev-shm; rm -rf /run/mps-agent")
         self.call("DELETE", "/apis/resource.k8s.io/v1/resourceslices")  # its driver no longer may
         self.gpu_processes()
         self.set_gpus(1)
+
+    def kill_containers(self, *namespaces):
+        ctr = "ctr", "-n", "k8s.io"
+        filters = (f'labels."io.kubernetes.pod.namespace"=={each}' for each in namespaces)
+        theirs = set(self.run(*ctr, "containers", "list", "-q", *filters).split())
+        for container in theirs.intersection(self.run(*ctr, "tasks", "list", "-q").split()):
+            self.run(*ctr, "tasks", "kill", "--all", "--signal=KILL", container, check=False)
 
     def remove_csi_driver(self):
         """As the manual says."""
@@ -207,9 +218,8 @@ class Node(Kube):
 
     def add_restricted_namespace(self):
         """With a claim on the driver's directory, which stands in for the container toolkit."""
-        if self.call("GET", f"/api/v1/namespaces?fieldSelector=metadata.name={RESTRICTED}")[
-            "items"
-        ]:
+        query = f"fieldSelector=metadata.name={RESTRICTED}"
+        if self.call("GET", f"/api/v1/namespaces?{query}")["items"]:
             return
         self.namespace(RESTRICTED, **{"pod-security.kubernetes.io/enforce": "restricted"})
         size = {"storage": "1Gi"}
