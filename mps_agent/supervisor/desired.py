@@ -58,6 +58,7 @@ class Desired(Struct, frozen=True):
     root: Path
     settings: GroupSettings = GroupSettings()
     limits: Limits = Limits()  # as configured
+    node: str | None = None  # only in a cluster
     tenancy: Tenancy | None = None  # None where the limits do not follow tenants
     mounts: ContainerMounts | None = None
     blocker: Reason | None = None  # why no daemon may run

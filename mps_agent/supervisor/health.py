@@ -162,9 +162,9 @@ def refusal(h: Health, now: float, faulted_pods: Collection[str] = ()) -> Reason
     if h.fault:
         hit = ""
         if faulted_pods:
-            hit = f"; restart {listing(faulted_pods, 20)}"
+            hit = f": {listing(faulted_pods, 20)}"
         elif h.faulted_clients:
-            hit = f"; restart pid {listing(sorted(h.faulted_clients), 20)}"
+            hit = f": pid {listing(sorted(h.faulted_clients), 20)}"
         return Code.GPU_FAULT.reason(h.fault, hit)
     if h.cannot_fork:
         return Code.DAEMON_CANNOT_FORK.reason()

@@ -72,7 +72,7 @@ def report(
         state=decision.state,
         reason=decision.reason.message,
         reason_code=decision.reason.code,
-        cure=decision.reason.cure,
+        cure=decision.reason.cure or _cure_in_cluster(decision.reason, desired),
         takes_work=decision.takes_work,
         agent_version=__version__,
         agent_pid=os.getpid(),
@@ -121,6 +121,14 @@ def report(
     )
 
 
+def _cure_in_cluster(reason: Reason, desired: Desired) -> str:
+    """Return the cure in commands for someone who reads Events and logs through kubectl."""
+    code = Code.of(reason.code)
+    if not (desired.node and "{tool}" in code.cure):
+        return ""
+    return code.cure_for(f"{desired.node}/{desired.name}", "kubectl mps")
+
+
 class StatusPublisher:
     """The publisher remembers what it last logged and wrote, so that it repeats neither."""
 
@@ -146,6 +154,8 @@ class StatusPublisher:
             return
         self._logged = line
         trouble = incidents.trouble_code(status, health)
+        if status.reason_code == Code.GPU_FAULT:  # it has its event, and its end needs one too
+            self._events.ongoing["trouble"] = {Code.GPU_FAULT}
         recorded = self._events.ongoing.get("trouble", set())
         if trouble and trouble not in recorded:
             concerns_all = trouble in (Code.GPU_UNHEALTHY, Code.SERVER_WEDGED, Code.LIMITS_IGNORED)

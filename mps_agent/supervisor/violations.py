@@ -133,7 +133,7 @@ def without_daemon(tenants: Iterable[Tenant | TenantStatus]) -> Iterator[Violati
             f"the GPU of {pod[0]}/{pod[1]} has no MPS daemon, so its containers cannot start, and "
             "a new process in a running one has no limits"
         )
-        cure = "They start by themselves once the daemon is back. If that lasts, tell an operator."
+        cure = "Its containers start once the daemon is back. If it stays away, tell an operator."
         yield Violation(ViolationKind.NO_DAEMON.value, message, *pod, cure=cure)
 
 

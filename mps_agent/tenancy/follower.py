@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -36,8 +37,13 @@ CLEAR_INTERVAL = 2.0  # a pod that was deleted by force can still write for a mo
 
 def with_tenants(desired: Desired, settings: TenantSettings, mounts: ContainerMounts) -> Desired:
     """Make a group one that containers mount, and whose tenants are not known yet."""
-    tenancy = Tenancy(hold_down=settings.hold_down)
-    return replace(desired, tenancy=tenancy, mounts=mounts, thread_factor=settings.thread_factor)
+    return replace(
+        desired,
+        node=os.getenv("NODE_NAME"),
+        tenancy=Tenancy(hold_down=settings.hold_down),
+        mounts=mounts,
+        thread_factor=settings.thread_factor,
+    )
 
 
 def on_other_gpus(group: Group, siblings: Iterable[Group]) -> Iterator[Violation]:

@@ -197,15 +197,17 @@ def test_an_eviction_respects_the_pods_budget(sim, cluster, token, pod_cgroups, 
 def test_a_fault_names_its_pods_and_an_orphans_clients_break_no_rule(
     sim, cluster, token, pod_cgroups
 ):
-    group = Shared(sim, cluster, token)
+    group = Shared(sim, cluster, token, env={"NODE_NAME": "node1"})
     hit, idle = group.join(1000, 10), group.join(1000, 10)
     sim.client("--fault", group=group.name, prefix=pod_cgroups.enter(hit))
-    sim.wait("degraded", group.name, reason=f"; restart default/{hit['metadata']['name']}")
+    sim.wait("degraded", group.name, reason=f"have exited: default/{hit['metadata']['name']}")
     eventually(lambda: cluster.events(hit, "MpsFault"))
     assert cluster.events(idle, "MpsFault") == []
     sim.signal_daemon(SIGKILL, group.name)
     sim.wait("degraded", group.name, reason="outlived")
     assert sim.heartbeats(2, group.name)["violations"] == []
+    cure = f"`kubectl mps restart node1/{group.name} --force`"
+    assert cure in sim.event("ServerOrphaned", group.name)["message"]
 
 
 def test_driver_totals(rig, cluster, token, pod_cgroups):

@@ -71,6 +71,7 @@ def test_fault_is_degraded_until_its_clients_have_left(sim):
     )
     client.stop()
     assert sim.wait("ready")["restarts"] == 0
+    sim.event("Recovered")
 
 
 def test_a_waiting_uid_is_reported(sim):
