@@ -17,7 +17,7 @@ from mps_agent.__main__ import KEPT
 from mps_agent.model.limits import Limits
 from mps_agent.rundir.gate import gate_blocker
 from tests.testbed import findings, parts
-from tests.testbed.waiting import eventually
+from tests.testbed.waiting import alive, eventually
 
 MPS_AGENT = str(Path(sys.executable).with_name("mps-agent"))
 PROGRAM = (MPS_AGENT,)  # what `program=` is, unless a test runs another version
@@ -98,8 +98,12 @@ class Started(subprocess.Popen):
         eventually(lambda: text in self.output, lambda: f"{text!r} in:\n{self.output}", **options)
 
     def stop(self, number=signal.SIGTERM):
+        agent = self.agent_pid
         self.send_signal(number)
-        return self.wait(30)
+        code = self.wait(30)
+        if number == signal.SIGKILL:  # a keeper's agent dies later, and its status counts till then
+            eventually(lambda: not alive(agent))
+        return code
 
 
 class Rig:

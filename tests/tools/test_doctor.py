@@ -73,6 +73,7 @@ def test_the_driver(rig):
     finds(rig, "libcuda", env={"LD_LIBRARY_PATH": str(parts.nvml_stand_in().parent)})
     finds(rig, "one-uid")
     finds(rig, "shared-shm")
+    assert "[shared-shm]" not in rig.cli("doctor", env=POD).stdout
     for driver, id in (("535", "open-defaults"), ("470", "old-driver")):
         (rig.nvml / "driver").write_text(driver)
         finds(rig, id)

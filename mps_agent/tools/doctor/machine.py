@@ -130,7 +130,7 @@ def _driver(root: Path, place: Place, gpus: list[Gpu]) -> Iterator[Finding]:
         cure = "Install the chart with this platform's values, as docs/install/platforms.md says."
         yield error("own-gpus", "the container runtime has given this pod no usable GPU", cure)
     if gpus and (major := gpus[0].driver_major):
-        yield from _driver_age(major)
+        yield from _driver_age(major, place)
 
 
 def _gpu(root: Path, gpu: Gpu, mode: int) -> Iterator[Finding]:
@@ -146,17 +146,16 @@ def _gpu(root: Path, gpu: Gpu, mode: int) -> Iterator[Finding]:
         yield warning("compute-mode", message, cure)
 
 
-def _driver_age(major: int) -> Iterator[Finding]:
+def _driver_age(major: int, place: Place) -> Iterator[Finding]:
     if not driver_has_memory_limits(str(major)):
         message = f"driver {major} is older than CUDA 11.5, and has no memory limits"
         yield error("old-driver", message, "Use a newer driver.")
     elif major < 550:
         message = f"on driver {major}, any user can change the daemon's default limits"
         yield warning("open-defaults", message, "The agent repairs them; driver 550 prevents it.")
-    if needs_shared_shm(str(major)):
+    if place == "host" and needs_shared_shm(str(major)):  # the chart sees to it for pods
         message = f"on driver {major}, a client in a container needs its server's /dev/shm"
-        cure = "Use Docker's --ipc=host, or driver 580. The chart sees to it for pods."
-        yield warning("shared-shm", message, cure)
+        yield warning("shared-shm", message, "Use Docker's --ipc=host, or driver 580.")
 
 
 def _programs() -> Iterator[Finding]:

@@ -5,6 +5,8 @@ Without a GPU, `cuinit` prints 805 when it reached a daemon and 100 when it foun
 
 import base64
 import json
+import re
+import shlex
 import shutil
 import types
 
@@ -13,6 +15,7 @@ import pytest
 from tests.testbed.cluster import KAI, Refused
 from tests.testbed.images import IMAGE
 from tests.testbed.node import SHARE, group_of
+from tests.testbed.parts import REPO
 from tests.testbed.waiting import eventually
 
 OWN_SHM = {"mps-agent.io/shared-shm": "false"}
@@ -149,6 +152,12 @@ def test_neither_the_oom_killer_nor_a_drain_takes_a_reservation_early(node, gpu)
     eviction["metadata"] = {"name": gpu.reservation["metadata"]["name"]}
     with pytest.raises(Refused, match="disruption budget"):
         node.call("POST", f"{node.path(gpu.reservation)}/eviction", eviction)
+
+
+def test_the_runbooks_drain_is_not_refused(node, gpu):
+    (drain,) = re.findall(r"^kubectl (drain .*)", (REPO / "docs/runbook.md").read_text(), re.M)
+    plan = node.kubectl(*shlex.split(drain.replace("NODE", "node1")), "--dry-run=client")
+    assert gpu.reservation["metadata"]["name"] in plan
 
 
 def test_a_pod_without_mps_binds_while_mps_is_broken(node, gpu):
