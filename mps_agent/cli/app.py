@@ -12,7 +12,7 @@ from typer.core import TyperGroup
 from mps_agent import __version__
 from mps_agent.cli.options import PREFIX, meaningless
 from mps_agent.model.errors import AgentError, is_shortage
-from mps_agent.model.text import plain
+from mps_agent.service.stderr import tell
 
 # These are the sections of --help. Each command is a function of its own name, in that module.
 SECTIONS = {
@@ -102,7 +102,7 @@ def _variables_of_commands() -> Iterator[str]:
 def dispatch(arguments: Sequence[str]) -> None:
     if "_MPS_AGENT_COMPLETE" not in os.environ:  # it would land in the shell's command line
         for warning in meaningless(_variables_of_commands):
-            print(f"mps-agent: warning: {plain(warning)}", file=sys.stderr)
+            tell(f"warning: {warning}")
     # Building only the command that was named keeps start-up flat as commands are added.
     app = build(arguments[:1]) if arguments and arguments[0] in COMMANDS else build()
     invoke(app, arguments, "mps-agent")
@@ -112,12 +112,13 @@ def invoke(app: typer.Typer, arguments: Sequence[str], program: str) -> None:
     try:
         app(list(arguments), prog_name=program)
     except AgentError as error:
-        print(f"mps-agent: {plain(str(error), 4000)}", file=sys.stderr)
+        tell(error, "ERROR")
         sys.exit(error.exit_status)
     except OSError as error:
         if not is_shortage(error):
             raise
-        sys.exit(f"mps-agent: out of resources: {error.strerror}.")
+        tell(f"out of resources: {error.strerror}.", "ERROR")
+        sys.exit(1)
     finally:
         try:
             print(end="", flush=True)

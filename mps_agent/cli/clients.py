@@ -21,8 +21,9 @@ from mps_agent.model.limits import LimitRequest, parse_memory
 from mps_agent.model.paths import DEFAULT_ROOT, check_group_name
 from mps_agent.model.status import GroupStatus
 from mps_agent.rundir.status import read_status
+from mps_agent.service.stderr import tell
 from mps_agent.tools.booking import Booker
-from mps_agent.tools.exec import Ask, become, die_of_interrupts, group_on, opens_only_its_gpu, tell
+from mps_agent.tools.exec import Ask, become, die_of_interrupts, group_on, opens_only_its_gpu
 
 # `docker run $(...) IMAGE` ignores our exit status, but stops at an option that it does not know.
 REFUSED_OPTION = "--mps-agent-refused-this-container"

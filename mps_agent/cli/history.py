@@ -1,5 +1,6 @@
 """These commands show what has happened: the groups' events, and a daemon's log."""
 
+import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -14,7 +15,6 @@ from mps_agent.cli.options import (
     Group,
     Json,
     existing_group,
-    remark,
     with_settings,
 )
 from mps_agent.model import parsing
@@ -22,6 +22,7 @@ from mps_agent.model.events import Event
 from mps_agent.model.paths import GroupPaths
 from mps_agent.model.settings import ClusterSettings
 from mps_agent.model.text import plain
+from mps_agent.service.stderr import tell
 
 if TYPE_CHECKING:
     from mps_agent.mps.log import Transcript
@@ -67,7 +68,7 @@ def events(
         found, problems = read()
         for problem in problems:
             if problem not in said:
-                remark(f"mps-agent: {problem}")
+                tell(problem)
         said = problems
         found = sorted((e for e in found if e.time.timestamp() >= began), key=lambda e: e.time)
         lines = {msgspec.json.encode(event): event for event in found}
@@ -78,7 +79,7 @@ def events(
         shown = shown | lines.keys() if problems else set(lines)
         if not follow:
             if not (found or problems or json):
-                remark("No events.")
+                print("No events.", file=sys.stderr)
             raise Exit(1 if problems else 0)
         time.sleep(2 if settings.cluster else 0.25)
 

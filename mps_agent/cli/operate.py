@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated
@@ -14,7 +15,6 @@ from mps_agent.cli.options import (
     Root,
     existing_group,
     option,
-    remark,
     with_settings,
 )
 from mps_agent.model.codes import Code
@@ -25,6 +25,7 @@ from mps_agent.model.settings import AgentSettings, ClusterSettings
 from mps_agent.model.status import GroupStatus, State
 from mps_agent.model.text import duration, plain
 from mps_agent.rundir import admin
+from mps_agent.service.stderr import tell
 
 CALL_OFF_WITHIN = 12  # seconds
 Force = Annotated[
@@ -51,7 +52,7 @@ def send(paths: GroupPaths, request: admin.Request) -> None:
     from mps_agent.rundir.status import read_status
 
     with _telling_the_outcome(request, read_status(paths), lambda: read_status(paths)):
-        _print(admin.ask(paths, request, remark))
+        _print(admin.ask(paths, request, _show_progress))
 
 
 def send_anywhere(settings: ClusterSettings, name: str, request: admin.Request) -> None:
@@ -70,7 +71,11 @@ def send_anywhere(settings: ClusterSettings, name: str, request: admin.Request) 
         _print(f"There is nothing to do: {error}")
         return
     with _telling_the_outcome(request, group.first_status, group.status):
-        _print(group.ask(request, remark))
+        _print(group.ask(request, _show_progress))
+
+
+def _show_progress(line: str) -> None:
+    print(plain(line, 4000), file=sys.stderr)
 
 
 def _print(answer: str) -> None:
@@ -88,7 +93,7 @@ def _telling_the_outcome(
         yield
     except KeyboardInterrupt:
         if isinstance(request, admin.Interruption):
-            remark(f"mps-agent: interrupted. {_outcome(request, before, read)}")
+            tell(f"interrupted. {_outcome(request, before, read)}")
         raise
 
 
@@ -149,7 +154,7 @@ def restart(
             else:
                 send(paths, request)
         except AgentError as error:
-            remark(f"mps-agent: {error}")
+            tell(error)
             failed = True
     raise Exit(1 if failed else 0)
 
@@ -330,7 +335,7 @@ def reap(
 
         if group is None or keep_directories:
             raise UsageError("name one group: in a cluster, `reap` removes one dead group's files.")
-        _print(RemoteGroup(settings, group).ask(admin.Reap(force, dry_run), remark))
+        _print(RemoteGroup(settings, group).ask(admin.Reap(force, dry_run), _show_progress))
         return
     import asyncio
 

@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +15,7 @@ from mps_agent.model import settings
 from mps_agent.model.errors import UsageError
 from mps_agent.model.paths import DEFAULT_ROOT, GroupPaths, abbreviates
 from mps_agent.model.settings import AgentSettings, ClusterSettings, Setting, Settings
-from mps_agent.model.text import listing, plain
+from mps_agent.model.text import listing
 
 PREFIX = "MPS_AGENT_"
 # The keeper, `exec`, the webhook and the chart set these, and no option reads them.
@@ -238,7 +237,3 @@ def in_namespace(
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
-
-
-def remark(line: str) -> None:
-    print(plain(line, 4000), file=sys.stderr)

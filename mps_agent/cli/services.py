@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from mps_agent.cli.options import Root, remark, with_settings
+from mps_agent.cli.options import Root, with_settings
 from mps_agent.linux.procfs import own_command
 from mps_agent.model.codes import Code
 from mps_agent.model.errors import UsageError
@@ -24,6 +24,7 @@ from mps_agent.model.settings import (
 )
 from mps_agent.model.status import State
 from mps_agent.model.text import plain
+from mps_agent.service.stderr import tell
 
 if TYPE_CHECKING:
     from mps_agent.supervisor.root import Backend
@@ -83,7 +84,7 @@ def run(
         name for each in groups if each.booking_rules for name in each.booking_rules.by_user
     }:
         if not (name.isdigit() or is_user(name)):
-            remark(f"mps-agent: warning: [user.{name}] names no user of this host")
+            tell(f"warning: [user.{name}] names no user of this host")
     for each in groups:
         priority = each.settings.client_priority
         print(plain(f"{each.name}: {each.gpu}, {each.limits}, {priority} priority"))
@@ -196,5 +197,5 @@ def hand_over(root: Root = DEFAULT_ROOT) -> None:
         print(plain(f"{group.name}: {group.state}, daemon {group.daemon_pid or '-'}, {agent}"))
     failed = [g for g in groups if g.state is State.DOWN or g.reason_code == Code.SETUP_FAILED]
     for group in failed:
-        remark(f"mps-agent: {group.name}: {group.explanation}")
+        tell(f"{group.name}: {group.explanation}")
     raise Exit(1 if failed else 0)

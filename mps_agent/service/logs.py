@@ -16,11 +16,10 @@ from mps_agent.model.errors import is_shortage
 from mps_agent.model.events import Event
 from mps_agent.model.text import plain
 from mps_agent.service.deadlines import start_thread
+from mps_agent.service.stderr import priority_prefix
 
 log = logging.getLogger("mps_agent")
 Log = logging.LoggerAdapter[logging.Logger] | logging.Logger
-# The journal takes these off a line, and files it under that priority.
-_PRIORITIES = {logging.WARNING: "<4>", logging.ERROR: "<3>", logging.CRITICAL: "<2>"}
 
 
 def group_log(name: str) -> Log:
@@ -38,7 +37,6 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.as_json = False
-        self._to_journal = _goes_to_the_journal()
         self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(1000)
         self._is_writing: Callable[[], bool] = lambda: False
 
@@ -47,7 +45,7 @@ class _Handler(logging.Handler):
         with contextlib.suppress(Exception):
             if not self._is_writing():  # without a thread to be had, the line waits for the next
                 self._is_writing = start_thread(self._write)
-            priority = _PRIORITIES.get(record.levelno, "") if self._to_journal else ""
+            priority = priority_prefix(record.levelname)
             self._lines.put_nowait(f"{priority}{_line(record, self.as_json)}\n".encode())
 
     def flush(self) -> None:
@@ -64,14 +62,6 @@ class _Handler(logging.Handler):
                 continue
             with contextlib.suppress(OSError):
                 os.write(2, line)
-
-
-def _goes_to_the_journal() -> bool:
-    """systemd names the stream that it has given us, which a parent may have redirected since."""
-    with contextlib.suppress(OSError):
-        stream = os.fstat(2)
-        return os.getenv("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-    return False
 
 
 def _line(record: logging.LogRecord, as_json: bool) -> str:

@@ -23,7 +23,8 @@ from mps_agent.model.status import BookingRules, ClientStatus, GroupStatus, Host
 from mps_agent.model.visibility import VISIBLE_VARIABLE, has_slurm_gpu
 from mps_agent.rundir.bookings import LockTable, enter, entries, open_table
 from mps_agent.rundir.status import read_all
-from mps_agent.tools.exec import Ask, Caller, Grant, admit, tell
+from mps_agent.service.stderr import tell
+from mps_agent.tools.exec import Ask, Caller, Grant, admit
 from mps_agent.tools.polling import NotYet, poll
 
 LOOK_INTERVAL = 0.2

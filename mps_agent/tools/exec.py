@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -30,7 +29,7 @@ from mps_agent.model.limits import (
 from mps_agent.model.limits import share as limits_of
 from mps_agent.model.paths import SHM_MOUNT, GroupPaths
 from mps_agent.model.status import GpuStatus, GroupStatus, State
-from mps_agent.model.text import listing, plain
+from mps_agent.model.text import listing
 from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, ordinals, own_share
 from mps_agent.rundir.gate import gate_blocker, read_ceiling
 from mps_agent.rundir.status import read_binding
@@ -233,7 +232,3 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
         error = AgentError(f"cannot run {command[0]}: {failure.strerror}.")
         error.exit_status = 127 if isinstance(failure, FileNotFoundError) else 126
         raise error from None
-
-
-def tell(message: object) -> None:
-    print(plain(f"mps-agent: {message}", 4000), file=sys.stderr, flush=True)

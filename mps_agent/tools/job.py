@@ -24,12 +24,13 @@ from mps_agent.model.status import State
 from mps_agent.model.visibility import VISIBLE_VARIABLE, VisibleGpu, ordinals, own_share
 from mps_agent.nvml.api import Gpus
 from mps_agent.rundir.status import read_all, read_binding, read_status
+from mps_agent.service.stderr import tell
 from mps_agent.sources.host.config import Config, read_config
 from mps_agent.supervisor.root import Backend
 from mps_agent.supervisor.selection import as_configured
 from mps_agent.tools import own_agent
 from mps_agent.tools.booking import Booker
-from mps_agent.tools.exec import Ask, become, die_of_interrupts, opens_only_its_gpu, tell
+from mps_agent.tools.exec import Ask, become, die_of_interrupts, opens_only_its_gpu
 
 
 def run_job(

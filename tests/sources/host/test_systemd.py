@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -22,8 +23,8 @@ class Machine:
         self._since = ()
 
     def forget_journal(self):
-        cursor = self.out("journalctl", "-n0", "--show-cursor").rpartition(" ")[2]
-        self._since = (f"--after-cursor={cursor}",)
+        """Go by time: with a filter, --after-cursor would skip the first line that passes it."""
+        self._since = (f"--since=@{time.time():.6f}",)
 
     def journal(self, *options):
         return self.out("journalctl", "-u", "mps-agent", *self._since, *options)
@@ -151,7 +152,7 @@ def test_reload(host, first):
     host.wait(lambda: host.group()["limits"]["memory_mib"] == 512)
     host.configure('memory_limt = "2G"')
     assert host.run("systemctl", "reload", "mps-agent", check=False).returncode != 0
-    host.wait(lambda: "nearest valid one" in host.journal())
+    host.wait(lambda: "nearest valid one" in host.journal("-p", "warning"))
     assert host.unit("ActiveState") == "active"
     assert host.group()["daemon_pid"] == first["daemon_pid"]
 
