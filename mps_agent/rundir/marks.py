@@ -61,7 +61,7 @@ class Mark(Generic[T]):
         self.value = self._saved = read_mark(path, kind)
 
     def keep(self, value: T | None) -> None:
-        """Set or clear the mark. If the file cannot be written, `refresh` tries again."""
+        """Set or clear the mark. If the file cannot be written, the next call tries again."""
         self.value = value
         if value != self._saved:
             with contextlib.suppress(OSError):

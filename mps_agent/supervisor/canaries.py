@@ -111,6 +111,7 @@ class Canaries:
         """Take the next step. Return whether the next probe should come soon."""
         now = clock()
         self._is_off = False
+        self._mark.keep(self._mark.value)  # in case its file could not be written
         probe = self._probe = self._result_of(health, notes, now)
         if probe.server != self._record.server or probe.other_users:
             self._cancel_canary()

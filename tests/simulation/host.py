@@ -77,13 +77,17 @@ class Host:
         hangs = [node.world.daemon.hung_until for node in self.nodes if node.world.daemon]
         hangs += [node.world.slow_until for node in self.nodes]
         ends = [*self.world.until.values(), clock(), *(at for at in hangs if at < float("inf"))]
+        wedged = self._has_a_wedged_server()  # its successor needs time for a proof
         await asyncio.sleep(max(ends) - clock() + SETTLES_WITHIN)
-        wedged = any(server.wedged for node in self.nodes for server in node.world.servers)
+        wedged = wedged or self._has_a_wedged_server()
         if wedged or self.world.until["servers fail"] > clock() - 2 * SETTLES_WITHIN:
             await asyncio.sleep(SETTLES_WITHIN)  # canaries and attempts at a server are spaced out
         for node in self.nodes:
             self._check_name(node)
             node.check()
+
+    def _has_a_wedged_server(self):
+        return any(server.wedged for node in self.nodes for server in node.world.servers)
 
     def _check_name(self, node):
         world, wanted = node.world, self.names.get(node)

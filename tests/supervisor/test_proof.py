@@ -122,6 +122,16 @@ def test_each_way_of_failing_leaves_the_gpu_in_service(gpu, quirk, why):
     assert f"limits are unproved: {status['proof']['detail']}" in gpu.cli("status").stdout
 
 
+def test_a_verdict_that_could_not_be_written_is_written_later(gpu):
+    gpu.root.mkdir(exist_ok=True)
+    (proofs := gpu.root / ".proofs").symlink_to("nowhere")
+    start(gpu)
+    proof(gpu, "proved")
+    proofs.unlink()
+    eventually((proofs / uuid(0)).exists)
+    assert canaries(gpu) == 1
+
+
 def test_it_waits_until_the_gpu_has_memory_to_spare(gpu):
     gpu.gpu_processes("0 compute 1 14000 0")
     start(gpu)
