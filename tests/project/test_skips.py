@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,3 +13,22 @@ def test_the_last_line_says_what_was_skipped_and_why():
         [*argv, "-kverifies"], cwd=REPO, env=env, capture_output=True, text=True
     )
     assert result.stdout.splitlines()[-1].startswith("Skipped 1 test: needs "), result.stdout
+
+
+def test_parts_that_cannot_be_had_are_named_and_stop_nothing(tmp_path):
+    (scripts := tmp_path / "scripts").mkdir()
+    fetch = shutil.copy(REPO / "scripts/fetch-parts", scripts)
+    for program in ("apt-get", "micromamba"):
+        (scripts / program).symlink_to("/bin/false")
+    env = {"PATH": f"{scripts}:/usr/bin:/bin"}
+    result = subprocess.run([fetch], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for part in (
+        "NVIDIA 550",
+        "libcuda",
+        "Kubernetes",
+        "containerd",
+        "Apptainer",
+        "image registry",
+    ):
+        assert f"fetch-parts: no {part}" in result.stderr
