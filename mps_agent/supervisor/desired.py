@@ -58,13 +58,13 @@ class Desired(Struct, frozen=True):
     root: Path
     settings: GroupSettings = GroupSettings()
     limits: Limits = Limits()  # as configured
-    node: str | None = None  # only in a cluster
     tenancy: Tenancy | None = None  # None where the limits do not follow tenants
     mounts: ContainerMounts | None = None
     blocker: Reason | None = None  # why no daemon may run
     thread_factor: float = 1
     thread_limit: bool = True  # whether a tenant's threads follow from its part of the GPU
     booking_rules: BookingRules | None = None  # only on a host
+    node: str | None = None  # only in a cluster
 
     @property
     def thread_rule(self) -> ThreadRule:
