@@ -48,7 +48,7 @@ class Inconclusive(AgentError):
 
 async def _try_flags(programs: Programs) -> str | None:
     # `-v` prints no version. But on a directory that cannot exist, a daemon that knows the
-    # flag fails exactly as it does without it, and any other prints something else.
+    # flag fails exactly as it does without it, or asks for root. Any other prints something else.
     nowhere = "/dev/null/none"
     env = programs.environment(nowhere) | {"CUDA_MPS_LOG_DIRECTORY": nowhere}
     attempts = [[], ["--no-such-flag"], *([flag] for flag in MULTI_USER_FLAGS)]
@@ -57,8 +57,10 @@ async def _try_flags(programs: Programs) -> str | None:
     )
     if not plain or plain == unknown or None in (unknown, *flagged):
         raise Inconclusive(f"{CONTROL} does not get as far as reading its flags", "Run it by hand.")
-    pairs = zip(MULTI_USER_FLAGS, flagged, strict=True)
-    return next((flag for flag, output in pairs if output == plain), None)
+    for flag, output in zip(MULTI_USER_FLAGS, flagged, strict=True):
+        if output == plain or f"Only root user may enable {flag}" in str(output):
+            return flag
+    return None
 
 
 async def _complaint(argv: list[str], env: dict[str, str]) -> str | None:

@@ -177,9 +177,9 @@ class Node:
             or any(c.hung and not c.taken_for_served for c in world.clients_of(server))
             or world.status.reason_code == Code.SERVER_WEDGED
         )
-        wedged = server and server.wedged and is_known
+        in_fault = server and world.is_in_fault(server)  # no canary can get in then
+        wedged = server and server.wedged and is_known and not in_fault
         world.require(not wedged or world.working(server), "an idle wedged server is replaced")
-        in_fault = server and world.is_in_fault(server)
         verdict = world.status.proof.verdict
         world.require(world.ignores_limits or verdict != "ignored", "a sound driver is trusted")
         if server and not (server.wedged or in_fault or server.hit):
