@@ -41,8 +41,10 @@ def pytest_runtest_logreport(report):
 def pytest_sessionfinish(session, exitstatus):
     config = session.config
     terminal = config.pluginmanager.get_plugin("terminalreporter")
-    chosen = config.option.file_or_dir or config.option.keyword or config.option.collectonly
-    if hasattr(config, "workerinput") or chosen or config.option.markexpr != "not v2":
+    option = config.option
+    chosen = option.file_or_dir or option.keyword or option.collectonly
+    chosen = chosen or config.getoption("lf", False)
+    if hasattr(config, "workerinput") or chosen or option.markexpr != "not v2":
         return
     if not terminal.stats.get("skipped") and (unseen := sorted(declared() - _of_the_run)):
         terminal.write_line(f"\nNo test has made `doctor` report: {', '.join(unseen)}", red=True)

@@ -67,6 +67,13 @@ def test_a_healthy_host_has_no_findings(make_rig):
     assert "1 group: 0 errors" in rig.cli("doctor").stdout
 
 
+def test_a_user_without_root_is_not_told_that_multi_user_mode_is_missing(make_rig):
+    parts.need_root()
+    for driver, is_missing in (("550", True), ("555", False)):
+        report = examine(make_rig(driver), prefix=AS_NOBODY)
+        assert ("one-uid" in {each["id"] for each in report["findings"]}) == is_missing
+
+
 def test_the_driver(rig):
     assert "libnvidia-ml" in finds(rig, "nvml", env={"LD_LIBRARY_PATH": ""})
     assert "not loaded" in finds(rig, "nvml", env={"LD_LIBRARY_PATH": f"{rig.nvidia}/lib"})
