@@ -122,7 +122,7 @@ def pytest_pyfunc_call(pyfuncitem):
     result = run_confined(argv, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     if "1 passed" not in result.stdout:
-        pytest.skip(result.stdout.splitlines()[-1])
+        pytest.skip(result.stdout.splitlines()[-1].removeprefix("Skipped 1 test: "))
     return True
 
 
