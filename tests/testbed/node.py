@@ -165,7 +165,8 @@ class Node(Kube):
     def remove_csi_driver(self):
         """As the manual says."""
         page = (parts.REPO / "docs/install/chart.md").read_text()
-        self.run("sh", "-c", re.search(r"```sh\n(kubectl delete csidriver,.*?)```", page, re.S)[1])
+        commands = re.search(r"```sh\n(kubectl delete csidriver,.*?)```", page, re.S)[1]
+        self.box.inside("sh", "-c", commands)
 
     def set_gpus(self, number):
         lines = (f"{uuid(index)} 15360 7 0 Tesla T4\n" for index in range(number))
