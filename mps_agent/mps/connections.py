@@ -49,6 +49,7 @@ class Connections:
         self._announced: Identity | None = None  # the log's ready server, which may be newer
         self._ending: int | None = None  # the server that the agent ends by a signal
         self._waiting: set[ServerConnection] = set()  # the clients of another uid
+        self._latecomers: set[ServerConnection] = set()  # since the last probe began
 
     @property
     def cut_off(self) -> set[int]:
@@ -74,6 +75,10 @@ class Connections:
         self._current = max(self._clients, key=lambda server: server.started, default=None)
         self._takes_clients = True
 
+    def begin_probe(self) -> None:
+        """Note that the next answer covers all who have come so far, and maybe nobody after."""
+        self._latecomers.clear()
+
     def note_probe(self, servers: Iterable[Server]) -> None:
         """Take the daemon's word for its servers' clients. Raises OSError during a shortage."""
         for server in servers:
@@ -81,6 +86,7 @@ class Connections:
                 known = {client.pid: client for client in self._clients.get(identity, ())}
                 found = (known.get(pid) or procfs.identify(pid) for pid in server.clients)
                 clients = self._clients[identity] = set(filter(None, found))
+                clients.update(late.client for late in self._latecomers if late.server == identity)
                 self._lost = {each for each in self._lost if each.client not in clients}
                 self._waiting -= {
                     each
@@ -121,6 +127,7 @@ class Connections:
             self._waiting.add(ServerConnection(identity or Identity(pid, 0), server, waits=True))
         elif not waits and identity and probed:
             self._clients[probed].add(identity)
+            self._latecomers.add(ServerConnection(identity, probed))
 
     def forget_daemon(self) -> None:
         """Note that the daemon is gone or going, so that an idle server's end is no news."""

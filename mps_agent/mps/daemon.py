@@ -210,6 +210,8 @@ class Daemon:
         return True
 
     async def probe(self, wanted: Limits, priority: str, sets_servers: bool) -> Reading:
+        self._log.read()
+        self._processes.connections.begin_probe()
         began = clock()
         reading = await self._connected().probe(wanted, priority, sets_servers)
         self._unseen_canaries -= {pid for server in reading.servers for pid in server.clients}
@@ -217,7 +219,7 @@ class Daemon:
         self.verified_at = datetime.now(UTC)
         self.probe_seconds = round(clock() - began, 4)
         self._processes.note([server.pid for server in reading.servers], self.clients)
-        self._log.read()  # first, since the reading overrules it
+        self._log.read()  # for the clients that came during the probe
         self._processes.connections.note_probe(reading.servers)
         self.save_record()
         return reading

@@ -213,6 +213,19 @@ def test_a_uid_that_has_given_up_waiting_excuses_no_later_crash(rig, connected):
     assert connected.cut_off == {connected.client.pid}
 
 
+@pytest.mark.parametrize("during_the_probe", [True, False])
+def test_a_probe_overrules_only_the_arrivals_before_it(rig, connected, during_the_probe):
+    newcomer = rig.spawn("sleep", 600)
+    line = f"NEW CLIENT {newcomer.pid} from user 0: Server already exists"
+    connected.note_log(f"[2026-01-02 03:00:00.700 Control 5] {line}")
+    if not during_the_probe:
+        connected.begin_probe()
+    connected.note_probe(connected.listed)
+    connected.server.stop()
+    connected.take_losses()
+    assert (newcomer.pid in connected.cut_off) == during_the_probe
+
+
 def test_the_end_of_a_wedged_server_cuts_off_no_process_without_gpu_work(connected):
     connected.expect_end(connected.server.pid, unharmed={connected.client.pid})
     connected.server.stop()
