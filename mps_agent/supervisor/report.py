@@ -123,10 +123,9 @@ def report(
 
 def _cure_in_cluster(reason: Reason, desired: Desired) -> str:
     """Return the cure in commands for someone who reads Events and logs through kubectl."""
-    code = Code.of(reason.code)
-    if not (desired.node and "{tool}" in code.cure):
-        return ""
-    return code.cure_for(f"{desired.node}/{desired.name}", "kubectl mps")
+    if desired.node and reason.code and "{tool}" in (code := Code.of(reason.code)).cure:
+        return code.cure_for(f"{desired.node}/{desired.name}", "kubectl mps")
+    return ""
 
 
 class StatusPublisher:
